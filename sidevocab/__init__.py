@@ -1,0 +1,33 @@
+"""Teach a frozen Hugging Face model a domain's vocabulary.
+
+>>> pack = sidevocab.build(model, tokenizer, documents)
+>>> vocab = sidevocab.wrap(model, tokenizer)
+>>> vocab.load(pack)
+>>> model.generate(**vocab.tokenizer(text, return_tensors="pt"))
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sidevocab.errors import SideVocabError
+from sidevocab.terms import Term
+
+if TYPE_CHECKING:
+    from sidevocab.building import build
+    from sidevocab.pack import Pack
+    from sidevocab.wrapper import SideVocab, wrap
+
+__all__ = ["Pack", "SideVocab", "SideVocabError", "Term", "build", "wrap"]
+
+# Imported on first use: torch takes seconds, and running a pack needs no training code.
+_MODULES = {"Pack": "pack", "SideVocab": "wrapper", "build": "building", "wrap": "wrapper"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'sidevocab' has no attribute {name!r}")
+    return getattr(import_module(f"sidevocab.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

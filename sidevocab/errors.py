@@ -1,0 +1,38 @@
+"""Every error that a user can cause. Each message says what to do next."""
+
+
+class SideVocabError(Exception):
+    """The base of all errors that sidevocab raises on purpose."""
+
+
+class CorpusError(SideVocabError):
+    """The text can't be read, or there is too little of it."""
+
+
+class PackError(SideVocabError):
+    """A pack can't be read or written."""
+
+
+class WrongBaseError(SideVocabError):
+    """A pack was built for another model."""
+
+
+class UnsupportedModelError(SideVocabError):
+    """The model or its tokenizer can't be served correctly."""
+
+
+class BudgetError(SideVocabError):
+    """No pack could be built within the quality budget."""
+
+
+class UnknownIdError(SideVocabError):
+    """A token id belongs neither to the base nor to a loaded pack."""
+
+    def __init__(self, token_id: int) -> None:
+        super().__init__(token_id)
+
+    def __str__(self) -> str:
+        return (
+            f"Token id {self.args[0]} belongs neither to the base model nor to a loaded pack. "
+            "Load the pack that made it, or encode the text again with vocab.tokenizer."
+        )

@@ -1,0 +1,1 @@
+"""Finding terms among base tokens, and the transformers tokenizer that merges them."""

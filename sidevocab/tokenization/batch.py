@@ -1,0 +1,61 @@
+"""A batch of texts with the active packs' terms merged."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from sidevocab.tokenization.lexicon import Lexicon
+from sidevocab.tokenization.speller import Speller, Token
+from sidevocab.tokenization.stream import END
+from sidevocab.tokenization.trie import merge
+
+
+class MergedBatch:
+    def __init__(self, texts: Sequence[str], speller: Speller, lexicons: Sequence[Lexicon]) -> None:
+        # As with base special tokens, `split_special_tokens=True` reads a control term as text.
+        owners = () if speller.bare.encode_special_tokens else reversed(lexicons)
+        self._speller, self._lexicons = speller, lexicons
+        self._spelling = speller.spell(
+            texts,
+            unknown_characters=any(lexicon.has_unknown_characters for lexicon in lexicons),
+            controls={text: entry for owner in owners for text, entry in owner.controls.items()},
+        )
+        stream = self._spelling.stream
+        merged = merge(stream.symbols, stream.edges, [lexicon.trie for lexicon in lexicons])
+        self._ids, self._starts = merged.ids, merged.starts
+        if self._spelling.respelled:
+            self._close_unknown()
+        self._rows = self._starts.searchsorted(stream.text_starts).tolist()
+
+    def ids(self, text_index: int) -> list[int]:
+        return self._ids[self._rows[text_index] : self._rows[text_index + 1] - 1].tolist()
+
+    def tokens(self, text_index: int) -> list[Token]:
+        """One text's tokens. Words that a term joins count as one, so no number is skipped."""
+        pieces = self._spelling.tokens(text_index)
+        starts = self._starts[self._rows[text_index] : self._rows[text_index + 1]]
+        spans = pairwise((starts - starts[0]).tolist())
+        tokens, joined_words = [], 0
+        for token_id, (start, end) in zip(self.ids(text_index), spans, strict=True):
+            first, last = pieces[start], pieces[end - 1]
+            text = first.text if token_id == first.symbol else self._name(token_id)
+            tokens.append(Token(token_id, text, first.start, last.end, first.word - joined_words))
+            joined_words += last.word - first.word
+        return tokens
+
+    def _name(self, token_id: int) -> str:
+        names = (lexicon.names[token_id] for lexicon in self._lexicons if token_id in lexicon.ids)
+        return next(names, None) or self._speller.bare.id_to_token(token_id)
+
+    def _close_unknown(self) -> None:
+        """Turn characters that no term took back into the unknown tokens that they came from."""
+        stream = self._spelling.stream
+        resumes = np.zeros(len(stream.symbols), dtype=np.bool_)
+        for index, tokens in self._spelling.respelled.items():
+            start = stream.text_starts[index]
+            resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
+        unknown = self._ids < END
+        keep = ~(unknown & np.roll(unknown, 1) & resumes[self._starts])
+        self._ids[unknown] = self._speller.unknown_id or 0
+        self._ids, self._starts = self._ids[keep], self._starts[keep]

@@ -1,0 +1,46 @@
+"""Which characters continue a word, so that a term can't start or end between two of them."""
+
+import sys
+from functools import cache
+
+import numpy as np
+import regex
+from numpy.typing import NDArray
+
+_UNSPACED = "".join(
+    rf"\p{{Script_Extensions={script}}}"
+    for script in ("Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan", "Yi")
+)
+# Han's extensions would take in marks that Latin shares, so it goes by its own script alone.
+_SPACED = rf"[[\w\p{{N}}]--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
+_WORD = regex.compile(rf"(?V1){_SPACED}+")
+_UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}--{_SPACED}]")
+_MARKS = regex.compile(r"\p{M}+")
+
+WORD, MARK = 1, 2
+
+
+def character_kinds(text: str) -> NDArray[np.uint8]:
+    """For each character, `WORD` if it belongs to a spaced word, plus `MARK` if it combines."""
+    return _kind_table()[np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)]
+
+
+def starts_word(text: str) -> bool:
+    """Whether a letter in front of `text` would make it part of a longer word."""
+    return _WORD.match(text) is not None
+
+
+def starts_unspaced(text: str) -> bool:
+    """Whether `text` starts in a script that is written without spaces."""
+    return _UNSPACED_LETTER.match(text) is not None
+
+
+@cache
+def _kind_table() -> NDArray[np.uint8]:
+    codes = np.arange(sys.maxunicode + 1, dtype=np.uint32)
+    every_character = codes.tobytes().decode("utf-32-le", "surrogatepass")
+    table = np.zeros(len(codes), dtype=np.uint8)
+    for pattern, kind in ((_WORD, WORD), (_MARKS, MARK)):
+        for run in pattern.finditer(every_character):
+            table[run.start() : run.end()] |= kind
+    return table

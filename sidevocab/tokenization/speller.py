@@ -1,0 +1,185 @@
+"""How the base tokenizer spells texts and terms."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import regex
+from tokenizers import Encoding, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from sidevocab.errors import UnsupportedModelError
+from sidevocab.terms import Form, Term
+from sidevocab.tokenization.scripts import starts_word
+from sidevocab.tokenization.stream import Stream, to_form, to_symbol
+
+# What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
+_AFTER_SPACE = ("a", " ")
+_ATTACHED = (("a\n", ""), ("(", ""))
+_MID_WORD = ("0", "")
+
+
+class Token(NamedTuple):
+    symbol: int
+    text: str
+    start: int
+    end: int
+    word: int
+    resumes_unknown: bool = False
+    """Whether this character and the one before it come from the same unknown token."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Texts in base tokens. Those that hold control or unknown tokens were `respelled`."""
+
+    stream: Stream
+    encodings: list[Encoding]
+    respelled: dict[int, list[Token]]
+
+    def tokens(self, text_index: int) -> list[Token]:
+        return self.respelled.get(text_index) or _tokens_of(self.encodings[text_index])
+
+
+class Speller:
+    """The base tokenizer without its special tokens, truncation and padding."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        base = getattr(tokenizer, "backend_tokenizer", None)
+        if base is None:
+            raise UnsupportedModelError(
+                f"{type(tokenizer).__name__} has no `tokenizers` backend, which sidevocab needs "
+                "for offsets. Load the model's tokenizer.json with AutoTokenizer."
+            )
+        added = dict(sorted(base.get_added_tokens_decoder().items()))
+        self.bare = Tokenizer(base.model)
+        self.bare.normalizer, self.bare.pre_tokenizer = base.normalizer, base.pre_tokenizer
+        self.bare.decoder = base.decoder
+        self.bare.add_tokens(list(added.values()))
+        self.special_ids = [token_id for token_id, token in added.items() if token.special]
+        self.unknown_id: int | None = tokenizer.unk_token_id
+        self.continuation: str = getattr(base.model, "continuing_subword_prefix", None) or ""
+
+    def spell(
+        self,
+        texts: Sequence[str],
+        *,
+        unknown_characters: bool = False,
+        controls: Mapping[str, tuple[int, Form]] | None = None,
+    ) -> Spelling:
+        """Encode `texts`, putting in the ids of `controls` and opening unknown tokens if asked."""
+        encodings = self.bare.encode_batch(texts, add_special_tokens=False)
+        symbols = [encoding.ids for encoding in encodings]
+        offsets = [encoding.offsets for encoding in encodings]
+        pattern = regex.compile(r"\L<texts>", texts=list(controls)) if controls else None
+        respelled = {}
+        for index, text in enumerate(texts):
+            matches = list(pattern.finditer(text)) if pattern else []
+            if matches or (unknown_characters and self.unknown_id in symbols[index]):
+                tokens = list(self._open_unknown(text, _tokens_of(encodings[index])))
+                if controls:
+                    tokens = self._insert_controls(tokens, matches, controls)
+                respelled[index] = tokens
+                symbols[index] = [token.symbol for token in tokens]
+                offsets[index] = [(token.start, token.end) for token in tokens]
+        return Spelling(Stream.join(texts, symbols, offsets), encodings, respelled)
+
+    def with_forms(self, terms: Iterable[Term]) -> list[Term]:
+        """Fill in each term's forms, and leave out terms that have none of their own."""
+        spelled = []
+        taken: set[tuple[bool, Form]] = set()
+        for term in terms:
+            forms = tuple(form for form in self._forms(term) if (term.control, form) not in taken)
+            taken.update((term.control, form) for form in forms)
+            if forms:
+                spelled.append(replace(term, forms=forms))
+        return spelled
+
+    def run_text(self, form: Form) -> str:
+        """Pieces joined as the vocabulary writes them, less the marks of continuing subwords."""
+        texts = (piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form)
+        return "".join(text.removeprefix(self.continuation) or text for text in texts)
+
+    def _forms(self, term: Term) -> tuple[Form, ...]:
+        contexts = [_AFTER_SPACE, *_ATTACHED]
+        if term.control or not starts_word(term.text):
+            contexts.append(_MID_WORD)
+        runs = [self._run_after(anchor, gap + term.text) for anchor, gap in contexts]
+        forms = [run for run in runs if run and not any(p in self.special_ids for p in run)]
+        if term.control:
+            # One id, whatever stands before it: the spelling with no space in it.
+            return tuple(sorted(forms, key=lambda form: len(self.run_text(form)))[:1])
+        return tuple(
+            form for form in dict.fromkeys(forms) if len(form) > 1 or isinstance(form[0], str)
+        )
+
+    def _run_after(self, anchor: str, text: str) -> Form:
+        """The pieces of `text` when it follows `anchor`, or none if a token spans the two."""
+        head = self._symbols(anchor)
+        whole = self._symbols(anchor + text)
+        return to_form(whole[len(head) :]) if whole[: len(head)] == head else ()
+
+    def _symbols(self, text: str) -> list[int]:
+        encoding = self.bare.encode(text, add_special_tokens=False)
+        if self.unknown_id not in encoding.ids:
+            return list(encoding.ids)
+        return [token.symbol for token in self._open_unknown(text, _tokens_of(encoding))]
+
+    def _open_unknown(self, text: str, tokens: list[Token]) -> Iterator[Token]:
+        for token in tokens:
+            is_unknown = token.symbol == self.unknown_id
+            if not is_unknown or text[token.start : token.end] == self.bare.id_to_token(token.symbol):
+                yield token
+                continue
+            characters = [
+                (character, position)
+                for position in range(token.start, token.end)
+                for character in self._normalize(text[position])
+            ]
+            if not characters:
+                yield token
+            for index, (character, at) in enumerate(characters):
+                yield Token(to_symbol(character), character, at, at + 1, token.word, index > 0)
+
+    def _normalize(self, character: str) -> str:
+        normalizer = self.bare.normalizer
+        return (normalizer.normalize_str(character) if normalizer else character).strip(" ▁")
+
+    def _insert_controls(
+        self,
+        tokens: list[Token],
+        matches: list[regex.Match[str]],
+        controls: Mapping[str, tuple[int, Form]],
+    ) -> list[Token]:
+        """Replace each match with its id, and spell anew what it leaves of a token that it cuts."""
+        done: list[Token] = []
+        waiting = deque(tokens)
+        for match in matches:
+            start, end = match.span()
+            while waiting and waiting[0].end <= start:
+                done.append(waiting.popleft())
+            covered = []
+            while waiting and waiting[0].start < end:
+                covered.append(waiting.popleft())
+            if not covered or any(token.symbol in self.special_ids for token in covered):
+                waiting.extendleft(reversed(covered))
+                continue
+            token_id, form = controls[match[0]]
+            spelled = self.run_text(to_form([token.symbol for token in covered]))
+            before, found, after = spelled.partition(self.run_text(form))
+            first, last = covered[0], covered[-1]
+            if found:
+                done += self._fragment(before, first.start, start, first.word)
+                waiting.extendleft(reversed(self._fragment(after, end, last.end, last.word)))
+            done.append(Token(token_id, match[0], start, end, first.word))
+        return [*done, *waiting]
+
+    def _fragment(self, spelled: str, start: int, end: int, word: int) -> list[Token]:
+        pieces = self.bare.model.tokenize(spelled) if spelled else []
+        return [Token(piece.id, piece.value, start, end, word) for piece in pieces]
+
+
+def _tokens_of(encoding: Encoding) -> list[Token]:
+    columns = encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids
+    return [Token(id_, text, *span, word) for id_, text, span, word in zip(*columns, strict=True)]
