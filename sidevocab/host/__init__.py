@@ -1,0 +1,1 @@
+"""Everything that sidevocab knows about transformers models and their quirks."""

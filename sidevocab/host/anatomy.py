@@ -1,0 +1,146 @@
+"""Where a model reads token ids and where it writes logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from sidevocab.errors import UnsupportedModelError
+
+
+@dataclass(frozen=True)
+class LogitScale:
+    """What a model does after its head: `cap * tanh(factor * logit / cap)`, or just the factor."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.factor == 1 else logits * self.factor
+        return scaled if self.cap is None else self.cap * torch.tanh(scaled / self.cap)
+
+
+class Host:
+    """A model's embedding and head, with the sizes read from the modules themselves."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model = model
+        # A pack's tokenizer stands for its base, whose length leaves out the side ids.
+        self.tokenizer = getattr(tokenizer, "base_tokenizer", tokenizer)
+        try:
+            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        except (AttributeError, NotImplementedError) as error:
+            raise self.refusal("it has no token embedding that transformers can name") from error
+        if not isinstance(embedding, nn.Embedding):
+            raise self.refusal(f"its token embedding is a {type(embedding).__name__}")
+        if not isinstance(head, nn.Linear | None):
+            raise self.refusal(f"its output head is a {type(head).__name__}")
+        if head and head.in_features != embedding.embedding_dim:
+            raise self.refusal("its embedding and its head differ in width")
+        self.embedding: nn.Embedding = embedding
+        self.head: nn.Linear | None = head
+        self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
+
+    @property
+    def head_rows(self) -> int:
+        return self.head.out_features if self.head else 0
+
+    @property
+    def embeddings(self) -> list[nn.Module]:
+        """Every module that looks ids up in the input table; an encoder-decoder has several."""
+        return [
+            module
+            for module in self.model.modules()
+            if isinstance(module, nn.Embedding) and module.weight is self.embedding.weight
+        ]
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Offloaded weights report `meta`, and their hooks move what comes in."""
+        device = self.embedding.weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def is_causal(self) -> bool:
+        names = {base.__name__ for base in type(self.model).__mro__}
+        return self.head is not None and not names.isdisjoint(
+            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        )
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @torch.no_grad()
+    def embed(self, ids: Tensor) -> Tensor:
+        """Rows as the embedding module gives them, so with any scaling that it does."""
+        rows: Tensor = self.embedding(ids.to(self.device))
+        return rows.float()
+
+    def sample_rows(self) -> Tensor:
+        """Input rows from all over the table, enough to tell its mean and spread."""
+        size = min(len(self.tokenizer), self.embedding.num_embeddings)
+        return self.embed(torch.arange(0, size, 1 + size // 8192))
+
+    def run(self, ids: Tensor, *, with_loss: bool = False) -> Any:
+        """One forward pass over `ids` (batch, length), without dropout or gradients."""
+        ids = ids.to(self.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self.model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        if with_loss:
+            inputs["labels"] = ids
+        with torch.no_grad(), evaluating(self.model):
+            return self.model(**inputs, return_dict=True)
+
+    def measure_logit_scale(self) -> LogitScale:
+        """Put known values in place of the head's output, and see what the model makes of them."""
+        if self.head is None:
+            return LogitScale()
+        small, huge = 2.0**-6, 2.0**13
+
+        def probe(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+            known = torch.zeros_like(logits)
+            known[..., 1], known[..., 2] = small, huge
+            return known
+
+        with self.head.register_forward_hook(probe):
+            final = self.run(torch.tensor([[1, 2]])).logits[0, -1, :3].tolist()
+        factor = (final[1] - final[0]) / small
+        if not 1e-3 < factor < 1e3 or final[0] != 0:
+            return LogitScale()  # Not a plain scale. The self-check judges whether it can be served.
+        capped = final[2] < 0.5 * factor * huge
+        return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
+
+    def refusal(self, reason: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"sidevocab can't serve {type(self.model).__name__}: {reason}. "
+            "The model is unchanged. Use a base of another architecture."
+        )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for a block, and give each module its own mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that a causal model reads before the first one of a text."""
+    for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token_id is not None:
+            return int(token_id)
+    raise UnsupportedModelError(
+        "The tokenizer has no token to start a text with. Set its bos_token or eos_token."
+    )

@@ -1,0 +1,62 @@
+"""Loading a base model by name, for the command line."""
+
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from sidevocab.errors import SideVocabError, UnsupportedModelError
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
+    try:
+        AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _not_loaded(name, error) from error
+
+
+def load_causal_model(name: str, revision: str | None = None) -> PreTrainedModel:
+    """Load onto the best device: in the checkpoint's precision on a GPU, in fp32 on a CPU."""
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
+            config, "is_decoder", False
+        ):
+            raise UnsupportedModelError(
+                f"{name} is a masked language model. This command needs a causal one, such as "
+                "HuggingFaceTB/SmolLM2-135M."
+            )
+        model = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            trust_remote_code=False,
+            dtype=torch.float32 if device.type == "cpu" else "auto",
+        )
+    except (OSError, ValueError) as error:
+        raise _not_loaded(name, error) from error
+    return model.to(device)
+
+
+def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
+    """The model's Hub name and revision. A local path is nobody else's business."""
+    name = model.config.name_or_path
+    if not name or Path(name).exists():
+        return None, None
+    return name, getattr(model.config, "_commit_hash", None)
+
+
+def _not_loaded(name: str, error: Exception) -> SideVocabError:
+    cause = str(error).strip().partition("\n")[0]
+    return SideVocabError(
+        f"Can't load the model {name!r}. Give a Hub id such as HuggingFaceTB/SmolLM2-135M, or a "
+        f"folder with a causal model's config.json. ({cause})"
+    )

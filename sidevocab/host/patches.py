@@ -1,0 +1,63 @@
+"""Changes to a wrapped model that aren't hooks, and their undoing."""
+
+import copy
+from functools import partial
+from typing import Any, NoReturn
+
+from sidevocab.errors import SideVocabError
+from sidevocab.host.anatomy import Host
+
+_REFUSED_METHODS = {
+    "save_pretrained": "Save the pack with pack.save_pretrained(), and the base after vocab.unwrap().",
+    "push_to_hub": "Upload the pack's folder, and push the base after vocab.unwrap().",
+    "resize_token_embeddings": "Packs need no resizing: vocab.load() makes room for their ids.",
+}
+
+
+class Patches:
+    """Freezes the embedding and head, and keeps the sizes that transformers reads up to date."""
+
+    def __init__(self, host: Host) -> None:
+        self._model = model = host.model
+        ends = [host.embedding, *([host.head] if host.head else [])]
+        self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
+        for parameter in self._unfrozen:
+            parameter.requires_grad_(False)
+
+        # Other models may share this config, so the wrapped one works on a copy.
+        self._configs = [(m, m.config) for m in model.modules() if "config" in vars(m)]
+        copies: dict[int, Any] = {}
+        for module, config in self._configs:
+            module.config = copy.deepcopy(config, copies)
+
+        # Losses and generation reshape logits by one of these.
+        holders = [
+            (model.config.get_text_config(decoder=True), "vocab_size"),
+            (model, "vocab_size"),
+            (host.head, "out_features"),
+        ]
+        self._sizes = [
+            (holder, name, getattr(holder, name))
+            for holder, name in holders
+            if host.head and hasattr(holder, name)
+        ]
+        for method, advice in _REFUSED_METHODS.items():
+            setattr(model, method, partial(_refuse, method, advice))
+
+    def set_width(self, width: int | None) -> None:
+        """Report `width` logits, or with None as many as the base has."""
+        for holder, name, original in self._sizes:
+            setattr(holder, name, width or original)
+
+    def undo(self) -> None:
+        self.set_width(None)
+        for method in _REFUSED_METHODS:
+            delattr(self._model, method)
+        for module, config in self._configs:
+            module.config = config
+        for parameter in self._unfrozen:
+            parameter.requires_grad_(True)
+
+
+def _refuse(method: str, advice: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise SideVocabError(f"{method}() would give a broken model while it is wrapped. {advice}")

@@ -1,0 +1,5 @@
+"""A pack: its contents, its files, the fingerprint of its base and its card."""
+
+from sidevocab.pack.contents import Pack
+
+__all__ = ["Pack"]

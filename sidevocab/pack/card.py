@@ -1,0 +1,92 @@
+"""Describing a pack to people: its summary, and its model card."""
+
+import re
+from collections.abc import Sequence
+
+from sidevocab.pack.manifest import Manifest, Measure
+from sidevocab.terms import Term
+
+_TERMS_SHOWN = 20
+
+
+def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
+    """The few lines that say what a pack is, what it saves and what it costs."""
+    lines = {
+        "Base model": manifest.base.label,
+        "Terms": f"{len(terms):,} ({sum(len(term.forms) for term in terms):,} ids)",
+    }
+    training = manifest.training
+    if training is None:
+        return lines | {"State": "untrained: reading its terms costs the model accuracy"}
+    if not training.completed:
+        lines["State"] = "interrupted before training ended"
+    held_out, budget = training.held_out, training.settings.max_cost
+    within = "within" if held_out.cost <= budget else "OVER"
+    lines["Tokens saved"] = f"{held_out.tokens_saved:.1f}% of held-out text"
+    lines["Bits per byte"] = f"{_change(held_out)}, {within} the budget of {budget:g}%"
+    lines["Read-only mode"] = f"{held_out.read_only_cost:+.1f}%"
+    lines["Ordinary text"] = (
+        f"{_change(training.ordinary)}, on text {training.ordinary_text}"
+        if training.ordinary
+        else "not measured: too few terms occur in it"
+    )
+    if listed := training.listed_terms:
+        lines["Listed terms"] = (
+            f"alone they save {listed.tokens_saved:.1f}% and cost {listed.cost:+.1f}% "
+            f"({listed.term_uses:,} uses in held-out text)"
+        )
+    return lines
+
+
+def model_card(manifest: Manifest, terms: Sequence[Term]) -> str:
+    base = manifest.base
+    metadata = ["library_name: sidevocab", "tags: [sidevocab]"]
+    if base.name:
+        metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
+    return "\n".join(
+        [
+            "---",
+            *metadata,
+            "---",
+            "",
+            f"# A sidevocab pack for {base.label}",
+            "",
+            "It gives each of its terms one token. The base model's weights stay as they are.",
+            "",
+            *(f"- **{label}:** {value}" for label, value in summary(manifest, terms).items()),
+            "",
+            "## Use",
+            "",
+            "```python",
+            "import sidevocab",
+            "",
+            "vocab = sidevocab.wrap(model, tokenizer)  # the base model and its tokenizer",
+            'vocab.load("this pack\'s folder or Hub id")',
+            'model(**vocab.tokenizer(text, return_tensors="pt"))',
+            "```",
+            "",
+            "## Terms",
+            "",
+            "Those that save the most. `terms.jsonl` lists them all.",
+            "",
+            *(f"- {_code_span(term.text)}" for term in most_saving(terms, _TERMS_SHOWN)),
+            "",
+        ]
+    )
+
+
+def most_saving(terms: Sequence[Term], count: int) -> list[Term]:
+    return sorted(terms, key=lambda term: -term.tokens_saved)[:count]
+
+
+def _change(measure: Measure) -> str:
+    return (
+        f"{measure.base_bits_per_byte:.3f} -> {measure.pack_bits_per_byte:.3f} "
+        f"({measure.cost:+.1f}% ± {measure.cost_error:.1f})"
+    )
+
+
+def _code_span(text: str) -> str:
+    """Markdown that shows `text` as it is, whatever markup it holds."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"

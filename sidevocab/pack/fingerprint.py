@@ -1,0 +1,141 @@
+"""Recognising the base model that a pack was built on, in any precision."""
+
+import base64
+import hashlib
+import json
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, Field
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from sidevocab.errors import WrongBaseError
+from sidevocab.host.anatomy import Host
+from sidevocab.host.loading import hub_origin
+from sidevocab.pack.record import Record
+
+_TENSORS_OF_EACH_KIND = 6
+_SAMPLE_SIZE = 128
+_CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
+_ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
+
+HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
+
+
+def _decode_sample(encoded: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(encoded, validate=True), dtype="<f4")
+
+
+def _check_sample(encoded: str) -> str:
+    _decode_sample(encoded)
+    return encoded
+
+
+class Base(Record):
+    """What a pack knows of its base model."""
+
+    name: str | None = Field(pattern=HUB_ID)
+    revision: str | None = Field(pattern=r"^[0-9a-f]{40}$")
+    model_type: str = Field(pattern=r"^[\w.-]*$")
+    vocabulary_size: int = Field(gt=0)
+    embedding_width: int = Field(gt=0, le=65_536)
+    layers: int | None
+    tokenizer_sha256: str
+    weight_samples: dict[str, Annotated[str, AfterValidator(_check_sample)]]
+    """By parameter name: the start of its middle row, as little-endian fp32 in base 64."""
+
+    @classmethod
+    def of(cls, host: Host) -> Self:
+        name, revision = hub_origin(host.model)
+        config = host.model.config.get_text_config()
+        weights = _plain_weights(host)
+        norms = [key for key, weight in weights.items() if weight.ndim == 1 and "bias" not in key]
+        matrices = [key for key, weight in weights.items() if weight.ndim == 2]
+        return cls(
+            name=name,
+            revision=revision,
+            model_type=config.model_type,
+            vocabulary_size=host.side_start,
+            embedding_width=host.embedding.embedding_dim,
+            layers=getattr(config, "num_hidden_layers", None),
+            tokenizer_sha256=_tokenizer_digest(host.tokenizer),
+            weight_samples={
+                key: base64.b64encode(_sample(weights[key]).tobytes()).decode()
+                for key in _spread(norms) + _spread(matrices)
+            },
+        )
+
+    @property
+    def label(self) -> str:
+        return self.name or f"a local {self.model_type} model"
+
+    def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._check_same("tokenizer", self.tokenizer_sha256, _tokenizer_digest(tokenizer))
+
+    def check_shape(self, other: "Base") -> None:
+        self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
+        for field in ("model_type", "vocabulary_size", "embedding_width", "layers"):
+            self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
+
+    def check_weights(self, host: Host) -> None:
+        weights = _plain_weights(host)
+        for key, encoded in self.weight_samples.items():
+            if key in weights and not _same_weights(_decode_sample(encoded), _sample(weights[key])):
+                raise WrongBaseError(
+                    f"This pack was built for {self.label}, and this model has other weights "
+                    f"(in {key}). Load that base, or build a pack for this one. For your own "
+                    "fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
+                )
+
+    def _check_same(self, what: str, expected: object, actual: object) -> None:
+        if expected != actual:
+            raise WrongBaseError(
+                f"This pack was built for {self.label}, which has another {what} than this model. "
+                "Load that base, or build a pack for this one."
+            )
+
+
+def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Covers every token's id, and how a text with case, accents and digits is cut."""
+    speller = tokenizer.backend_tokenizer
+    probe = "The Café's 2048 naïve RESULTS: 北京 (ok)."
+    normalized = speller.normalizer.normalize_str(probe) if speller.normalizer else probe
+    words = speller.pre_tokenizer.pre_tokenize_str(normalized) if speller.pre_tokenizer else []
+    pieces = [token.id for word, _ in words for token in speller.model.tokenize(word)]
+    content = sorted(tokenizer.get_vocab().items()), normalized, pieces
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _plain_weights(host: Host) -> dict[str, Tensor]:
+    """The body's parameters that are neither quantised nor offloaded, named as without peft."""
+    return {
+        key.replace(".base_layer", ""): weight
+        for key, weight in host.model.base_model.named_parameters()
+        if type(weight) is nn.Parameter
+        and type(weight.data) is Tensor
+        and weight.is_floating_point()
+        and weight.element_size() > 1
+        and not weight.is_meta
+        and "pooler" not in key  # A checkpoint without one gets a new random one at each load.
+    }
+
+
+def _spread(keys: list[str]) -> list[str]:
+    positions = np.linspace(0, len(keys) - 1, min(len(keys), _TENSORS_OF_EACH_KIND))
+    return [keys[round(position)] for position in positions]
+
+
+def _sample(weight: Tensor) -> np.ndarray:
+    row = weight[len(weight) // 2] if weight.ndim == 2 else weight
+    return row[:_SAMPLE_SIZE].detach().float().cpu().numpy().astype("<f4")
+
+
+def _same_weights(expected: np.ndarray, actual: np.ndarray) -> bool:
+    if expected.shape != actual.shape:
+        return False
+    # Weights that were quantised and expanded again, as from GGUF, take few distinct values.
+    fewer, more = sorted(len(torch.tensor(row).bfloat16().unique()) for row in (expected, actual))
+    tolerance = _ROUNDED_TOLERANCE if fewer < 0.75 * more else _CAST_TOLERANCE
+    return bool(np.linalg.norm(expected - actual) <= tolerance * np.linalg.norm(expected))

@@ -1,0 +1,62 @@
+"""What a pack says about itself: its base, how it was built and what was measured."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from sidevocab.pack.fingerprint import Base
+from sidevocab.pack.record import Record
+
+
+class Settings(Record):
+    """The options of `sidevocab.build`. Costs are percentages of the base's bits per byte."""
+
+    size: int | None = Field(default=None, gt=0, le=50_000)
+    """The most terms to keep. Listed terms count towards it, but are never dropped."""
+    max_cost: float = Field(default=2.0, ge=0)
+    """The most that the pack may cost on new text from the domain."""
+    max_ordinary_cost: float = Field(default=2.0, ge=0)
+    """The most that it may cost on ordinary text."""
+    tokens: int | None = Field(default=None, ge=1_000)
+    """How much text to train on, in base tokens. By default it suits the model and the device."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    precision: Literal["bfloat16", "float32"] | None = None
+    """What the frozen model computes in. Side weights always train in float32."""
+    micro_batch_tokens: int = Field(default=1024, gt=0)
+    """The most tokens in one pass. A larger batch has its gradients accumulated."""
+    gradient_checkpointing: bool = False
+
+
+class Measure(Record):
+    """A pack against its base on one sample of text. Savings and costs are percentages."""
+
+    bytes: int
+    term_uses: int
+    tokens_saved: float
+    base_bits_per_byte: float
+    pack_bits_per_byte: float
+    cost: float
+    cost_error: float
+    """The standard error of `cost`."""
+    read_only_cost: float
+    """What reading terms alone costs: the same rise, on predicting each token's first piece."""
+
+
+class Training(Record):
+    settings: Settings
+    completed: bool
+    """False if training was interrupted."""
+    held_out: Measure
+    ordinary: Measure | None
+    """None where too few terms occurred in the ordinary text for a fair figure."""
+    ordinary_text: Literal["given", "written by the base"]
+    listed_terms: Measure | None
+    """The terms that the user listed, on held-out text, without any mined ones."""
+
+
+class Manifest(Record):
+    base: Base
+    anchored: bool
+    """Whether a term's logit starts from its first piece's, as it does in a causal model."""
+    training: Training | None = None
+    """None for an untrained pack."""
