@@ -1,0 +1,3 @@
+from sidevocab.cli import main
+
+main()

@@ -1,0 +1,106 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from sidevocab.cli.display import console, print_summary
+from sidevocab.cli.options import ModelName, Out, Overwrite, load_base
+from sidevocab.errors import SideVocabError
+from sidevocab.terms import read_terms
+
+_INTERRUPTED = 130
+_TUNING = "Training"
+
+
+def build(
+    model: ModelName,
+    corpus: Annotated[list[Path], typer.Argument(help="UTF-8 text files, or folders of them.")],
+    out: Out,
+    terms: Annotated[
+        Path | None, typer.Option(help="Terms to keep at any cost, one a line, in place of mining.")
+    ] = None,
+    size: Annotated[
+        int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
+    ] = None,
+    max_cost: Annotated[
+        float, typer.Option(metavar="PERCENT", help="The most that bits per byte may rise.")
+    ] = 2.0,
+    max_ordinary_cost: Annotated[
+        float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
+    ] = 2.0,
+    ordinary: Annotated[
+        list[Path] | None, typer.Option(help="Such text. By default the base writes some.")
+    ] = None,
+    overwrite: Overwrite = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the state that is kept beside --out.")
+    ] = False,
+    seed: Annotated[int, typer.Option(rich_help_panel=_TUNING)] = 0,
+    tokens: Annotated[
+        int | None,
+        typer.Option(help="How much text to train on; time follows it.", rich_help_panel=_TUNING),
+    ] = None,
+    precision: Annotated[
+        Literal["bfloat16", "float32"] | None,
+        typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TUNING),
+    ] = None,
+    micro_batch_tokens: Annotated[
+        int, typer.Option(help="The most tokens in one pass.", rich_help_panel=_TUNING)
+    ] = 1024,
+    gradient_checkpointing: Annotated[
+        bool,
+        typer.Option(
+            "--gradient-checkpointing", help="Spend time to save memory.", rich_help_panel=_TUNING
+        ),
+    ] = False,
+) -> None:
+    """Mine terms from a corpus, train them, and save the pack that fits the quality budget."""
+    from sidevocab import building
+    from sidevocab.corpus import Corpus, read_documents, sample_documents
+    from sidevocab.pack.folder import check_destination
+    from sidevocab.training.plan import check_settings
+    from sidevocab.training.team import Team
+
+    options = {
+        "size": size,
+        "max_cost": max_cost,
+        "max_ordinary_cost": max_ordinary_cost,
+        "seed": seed,
+        "tokens": tokens,
+        "precision": precision,
+        "micro_batch_tokens": micro_batch_tokens,
+        "gradient_checkpointing": gradient_checkpointing,
+    }
+    check_settings(options)
+    state_file = Path(f"{out.resolve()}.resume")
+    _check_state_file(state_file, resume=resume)
+    check_destination(out, overwrite=overwrite)
+    listed = read_terms(terms) if terms else None
+    documents = sample_documents(read_documents(corpus), seed)
+    Corpus.split(documents, seed)  # Too small a corpus is refused before any download.
+    ordinary_documents = sample_documents(read_documents(ordinary), seed) if ordinary else None
+
+    team = Team()  # Before the model is loaded, so that each process takes its own GPU.
+    pack = building.build(
+        *load_base(model),
+        documents,
+        terms=listed,
+        ordinary=ordinary_documents,
+        state_file=state_file,
+        **options,
+    )
+    if team.is_main:
+        pack.save_pretrained(out, overwrite=overwrite)
+        print_summary(pack, out)
+    if pack.manifest.training and not pack.manifest.training.completed:
+        console().print("To go on, repeat the command with --resume --overwrite.")
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _check_state_file(state_file: Path, *, resume: bool) -> None:
+    if resume and not state_file.exists():
+        raise SideVocabError(f"There is no {state_file} to resume from. Leave out --resume.")
+    if state_file.exists() and not resume:
+        raise SideVocabError(
+            f"{state_file} holds an unfinished build. Go on with --resume, or delete that file."
+        )

@@ -1,0 +1,54 @@
+"""Printing. Terms, prompts and a model's words are always text, never markup or escape codes."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from sidevocab.pack import Pack
+    from sidevocab.tokenization.decoding import TextPiece
+
+TERM_STYLE = "bold cyan"
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_summary(pack: "Pack", folder: Path | None = None) -> None:
+    from sidevocab.pack.card import summary
+
+    lines = summary(pack.manifest, pack.terms)
+    size = f"{sum(map(len, pack.files().values())) / 1e6:.2f} MB"
+    lines["Pack size"] = f"{size}, in {folder}" if folder else size
+    width = max(map(len, lines)) + 2
+    for label, value in lines.items():
+        line = Text.assemble((label.ljust(width), "bold"), printable(value))
+        console().print(line, soft_wrap=True)
+
+
+def print_piece(piece: "TextPiece", *, mark_terms: bool = True) -> None:
+    text = printable(piece.text)
+    if piece.is_term and mark_terms:
+        term = text.lstrip()
+        shown = Text.assemble(text.removesuffix(term), (f"⟦{term}⟧", TERM_STYLE))
+        console().print(shown, end="", soft_wrap=True)
+    else:
+        print(text, end="", flush=True)
+
+
+def plain_table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table

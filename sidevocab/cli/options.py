@@ -1,0 +1,43 @@
+"""Arguments that several commands share, and the loading that they stand for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sidevocab.errors import SideVocabError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from sidevocab.pack import Pack
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
+PackName = Annotated[str, typer.Argument(metavar="PACK", help="A pack's folder or Hub id.")]
+LocalModel = Annotated[
+    str | None, typer.Option("--model", help="The base, if it isn't the one that the pack names.")
+]
+Out = Annotated[Path, typer.Option(help="The folder to save the pack as.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a pack that is in --out.")]
+
+
+def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
+    """The name and revision of the base to load."""
+    base = pack.manifest.base
+    if model is not None:
+        return model, None
+    if base.name is None:
+        raise SideVocabError(f"This pack was built on {base.label}. Give its folder with --model.")
+    return base.name, base.revision
+
+
+def load_base(
+    name: str, revision: str | None = None
+) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    from transformers.utils import logging
+
+    from sidevocab.host.loading import load_causal_model, load_tokenizer
+
+    logging.disable_progress_bar()
+    tokenizer = load_tokenizer(name, revision)
+    return load_causal_model(name, revision), tokenizer

@@ -1,0 +1,1 @@
+"""Choosing terms by the tokens that they save against what they cost."""

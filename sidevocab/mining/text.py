@@ -1,0 +1,73 @@
+"""Documents cut into windows that a model can read, and spelled in base tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sidevocab.corpus import cut
+from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.stream import Ints, Stream
+
+_WINDOWS_AT_ONCE = 1000
+_PARTS = 100
+
+
+@dataclass(frozen=True)
+class WindowedText:
+    windows: list[str]
+    documents: Ints
+    """By window: the number of the document that it comes from."""
+    stream: Stream
+
+    @classmethod
+    def of(cls, documents: Sequence[str], speller: Speller, max_tokens: int) -> "WindowedText":
+        """Cut every document into windows of at most `max_tokens`. None of its text is lost."""
+        sample = documents[:: 1 + len(documents) // 50]
+        bytes_per_token = len("".join(sample).encode()) / max(1, sum(_lengths(sample, speller)))
+        size = int(0.85 * max_tokens * bytes_per_token)
+        pieces = [(i, part) for i, document in enumerate(documents) for part in cut(document, size)]
+
+        numbers, windows, streams = [], [], []
+        for start in range(0, len(pieces), _WINDOWS_AT_ONCE):
+            fitting = list(_fit(pieces[start : start + _WINDOWS_AT_ONCE], speller, max_tokens))
+            numbers += [number for number, _ in fitting]
+            windows += [window for _, window in fitting]
+            streams.append(speller.spell([window for _, window in fitting]).stream)
+        return cls(windows, np.array(numbers), Stream.concatenate(streams))
+
+    def span(self, window: int) -> slice:
+        """Where a window's tokens are in the stream."""
+        return slice(*(self.stream.text_starts[window : window + 2] - (0, 1)).tolist())
+
+    def by_token(self, by_window: Ints) -> Ints:
+        return np.repeat(by_window, np.diff(self.stream.text_starts))
+
+    @property
+    def parts(self) -> Ints:
+        """By window: which hundredth of the documents it lies in. Neighbours share their topics."""
+        return self.documents * _PARTS // (self.documents[-1] + 1)
+
+    def excerpt(self, start: int, length: int, speller: Speller) -> str:
+        """The source text of `length` tokens of the stream."""
+        window = int(self.stream.text_starts.searchsorted(start, side="right")) - 1
+        first = start - self.span(window).start
+        encoding = speller.bare.encode(self.windows[window], add_special_tokens=False)
+        begin, end = encoding.token_to_chars(first), encoding.token_to_chars(first + length - 1)
+        return self.windows[window][begin[0] : end[1]].strip()
+
+
+def _lengths(texts: Sequence[str], speller: Speller) -> list[int]:
+    return [len(each) for each in speller.bare.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _fit(
+    pieces: list[tuple[int, str]], speller: Speller, max_tokens: int
+) -> Iterator[tuple[int, str]]:
+    lengths = _lengths([text for _, text in pieces], speller)
+    for (number, text), length in zip(pieces, lengths, strict=True):
+        if length > max_tokens and len(text) > 1:
+            halves = cut(text, (len(text.encode()) + 1) // 2)
+            yield from _fit([(number, half) for half in halves], speller, max_tokens)
+        elif length:
+            yield number, text

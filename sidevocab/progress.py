@@ -1,0 +1,33 @@
+"""How long work reports to whoever is watching, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+def announce(label: str, *, show: bool) -> None:
+    Console(stderr=True, quiet=not show).print(label, highlight=False)
+
+
+@contextmanager
+def track(label: str, total: int, *, show: bool, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Show progress and time left: as a bar, or in a log as a line for each quarter."""
+    console = Console(stderr=True, quiet=not show)
+    in_log = not console.is_terminal
+    remaining = TimeRemainingColumn(compact=True, elapsed_when_finished=True)
+    columns = TextColumn(f"{label:<33}"), BarColumn(), TaskProgressColumn(), remaining
+    with Progress(*columns, console=console, disable=in_log or not show) as bar:
+        task_id = bar.add_task(label, total=total, completed=done)
+        task = bar.tasks[0]
+
+        def advance(amount: int) -> None:
+            quarter = task.percentage // 25
+            bar.advance(task_id, amount)
+            if in_log and task.percentage // 25 > quarter and task.time_remaining:
+                minutes, seconds = divmod(int(task.time_remaining), 60)
+                console.print(f"  {task.percentage:.0f}%, {minutes}:{seconds:02} left")
+
+        announce(label, show=show and in_log)
+        yield advance

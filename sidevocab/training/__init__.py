@@ -1,0 +1,1 @@
+"""Training the side weights, with the frozen base as their teacher."""

@@ -1,0 +1,62 @@
+"""The base's output head, worked a slice of the vocabulary at a time to spare memory."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sidevocab.host.anatomy import Host
+
+_COLUMNS_AT_ONCE = 2048
+_ROW_MULTIPLE = 32
+
+
+class BaseHead:
+    """Logits here may differ from the model's by a constant at each position, as softmax allows."""
+
+    def __init__(self, host: Host) -> None:
+        if host.head is None or host.head.weight.is_meta:
+            raise host.refusal("training needs its output head in memory")
+        self.module = host.head
+        self.scale = host.measure_logit_scale()
+        weight, bias = host.head.weight.detach().to(host.device), host.head.bias
+        # What all rows share can be huge (GPT-2's logits are near -100), too coarse for bf16.
+        self._weight = weight if self.scale.cap else weight - weight.mean(0)
+        self._bias = (weight.new_zeros(len(weight)) if bias is None else bias.detach()).to(weight)
+
+    def rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows and biases of `ids`, before the model's scale."""
+        return self._weight[ids].float(), self._bias[ids].float()
+
+    def logits_of(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """(n, width), (n,) -> (n,): one logit at each position."""
+        rows, bias = self.rows(ids)
+        return self.scale((hidden.float() * rows).sum(-1) + bias)
+
+    def log_normalizer(self, hidden: Tensor) -> Tensor:
+        """(n, width) -> (n,): the log-sum-exp of all base logits. Gradients reach `hidden`."""
+        states = functional.pad(hidden.detach(), (0, 0, 0, -len(hidden) % _ROW_MULTIPLE))
+        total = states.new_full((len(states), 1), -torch.inf, dtype=torch.float32)
+        slope = torch.zeros_like(states, dtype=torch.float32)
+        for weight, bias in zip(
+            self._weight.split(_COLUMNS_AT_ONCE), self._bias.split(_COLUMNS_AT_ONCE), strict=True
+        ):
+            logits = self.scale(functional.linear(states, weight, bias).float())
+            cap_slope = 1 - (logits / self.scale.cap) ** 2 if self.scale.cap else None
+            peak = logits.amax(-1, keepdim=True)
+            masses = logits.sub_(peak).exp_()
+            previous, total = total, total.logaddexp(peak + masses.sum(-1, keepdim=True).log())
+            if hidden.requires_grad:
+                masses = masses if cap_slope is None else masses * cap_slope
+                pull = (masses.to(weight) @ weight) * (peak - total).exp()
+                slope = slope * (previous - total).exp() + pull
+        # Worth zero, but it carries the gradient that the loop worked out without a graph.
+        carrier = ((hidden - hidden.detach()).float() * slope[: len(hidden)]).sum(-1)
+        return total[: len(hidden), 0] + self.scale.factor * carrier
+
+    def expected_counts(self, hidden: Tensor, log_normalizer: Tensor, ids: Tensor) -> Tensor:
+        """The probability of each of `ids`, summed over the positions."""
+        counts = []
+        for part in ids.split(_COLUMNS_AT_ONCE):
+            logits = functional.linear(hidden, self._weight[part], self._bias[part]).float()
+            counts.append((self.scale(logits) - log_normalizer[:, None]).exp().sum(0))
+        return torch.cat(counts)

@@ -1,0 +1,81 @@
+"""Judging a pack on held-out text, and finding how many terms its budget allows."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sidevocab.evaluation.cost import summarise
+from sidevocab.pack.manifest import Measure, Settings
+from sidevocab.training.course import Course
+from sidevocab.training.student import Student
+from sidevocab.training.teacher import Lesson
+from sidevocab.training.team import Team
+
+logger = logging.getLogger(__name__)
+
+_MARGIN = 2.5
+"""In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
+
+_CLOSE_ENOUGH = 0.2
+_QUICK_STRIDE = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    held_out: Measure
+    ordinary: Measure
+
+    def excess(self, settings: Settings) -> float:
+        """How far the worse of the two costs may lie over its limit, in points."""
+        return max(
+            self.held_out.cost + _MARGIN * self.held_out.cost_error - settings.max_cost,
+            self.ordinary.cost + _MARGIN * self.ordinary.cost_error - settings.max_ordinary_cost,
+        )
+
+
+@dataclass(frozen=True)
+class Judge:
+    student: Student
+    course: Course
+    settings: Settings
+    team: Team
+
+    def quick(self) -> Measure:
+        """On a part of the held-out text: enough to compare two states of the same terms."""
+        return self._measure(self.course.held_out[::_QUICK_STRIDE])
+
+    def verdict(self, count: int, *, quick: bool = False) -> Verdict:
+        """Keep the first `count` terms, and measure them."""
+        self.student.keep(count)
+        held_out = self.quick() if quick else self._measure(self.course.held_out)
+        verdict = Verdict(held_out, self._measure(self.course.ordinary_held_out))
+        logger.info("With %d terms: %s", count, verdict)
+        return verdict
+
+    def _measure(self, lessons: list[Lesson]) -> Measure:
+        return summarise(self.team.join(self.student.score(lessons, self.settings.micro_batch_tokens)))
+
+
+def largest_within(
+    excess_of: Callable[[int], float], fewest: int, excess_at_fewest: float, most: int, tries: int
+) -> int:
+    """The largest count of terms found with no excess, or `fewest`. Each try takes a while.
+
+    The excess is taken to be about linear in the count. Only counts that were tried are returned.
+    """
+    (low, low_excess), (high, high_excess) = (fewest, excess_at_fewest), (most, excess_of(most))
+    if high_excess <= 0:
+        return most
+    while high - low > 1 and low_excess <= 0:
+        if low > fewest and (tries <= 0 or low_excess > -_CLOSE_ENOUGH):
+            break
+        share = (-_CLOSE_ENOUGH / 2 - low_excess) / (high_excess - low_excess)
+        # Once the tries are spent, shrink fast to reach a count that fits.
+        share = min(max(share, 0.1), 0.9 if tries > 0 else 0.5)
+        count = low + max(1, int(share * (high - low)))
+        if (excess := excess_of(count)) <= 0:
+            low, low_excess = count, excess
+        else:
+            high, high_excess = count, excess
+        tries -= 1
+    return low

@@ -1,0 +1,150 @@
+"""Running the stages in order, keeping the best state, and trimming the terms to the budget."""
+
+import copy
+import logging
+import threading
+import time
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from sidevocab.errors import BudgetError
+from sidevocab.pack import tensors
+from sidevocab.pack.manifest import Measure
+from sidevocab.progress import announce, track
+from sidevocab.training.budget import Judge, Verdict, largest_within
+from sidevocab.training.resume import StateFile
+from sidevocab.training.stages import Distillation, HeadFit, JointTraining, Stage
+
+logger = logging.getLogger(__name__)
+
+_STAGES: tuple[type[Stage], ...] = (HeadFit, Distillation, JointTraining)
+_SECONDS_BETWEEN_SAVES = 120
+_READING_COST_WON_BACK = 0.4  # About what joint training goes on to recover.
+
+
+@dataclass
+class _Position:
+    kept: int
+    best_cost: float
+    best_weights: dict[str, Tensor]
+    stage: int = 0
+    step: int = 0
+
+
+class Trainer:
+    """`listed` counts the leading terms that must stay."""
+
+    def __init__(self, judge: Judge, listed: int, state_file: StateFile, *, show: bool) -> None:
+        self._judge, self._student, self._team = judge, judge.student, judge.team
+        self._listed, self._state_file, self._show = listed, state_file, show
+
+    def train(self, saved: dict[str, Any] | None, interrupt: threading.Event) -> bool:
+        """Train from the start or from `saved`. False if `interrupt` cut it short."""
+        student, judge = self._student, self._judge
+        if saved:
+            position = _Position(**saved["position"])
+            student.keep(position.kept)
+            student.weights.load_state_dict(saved["weights"])
+        else:
+            position = _Position(student.kept, judge.quick().cost, self._weights())
+
+        while position.stage < len(_STAGES):
+            if _STAGES[position.stage] is JointTraining and position.step == 0:
+                self._trim_early(position)
+            stage = _STAGES[position.stage](student, judge.course, judge.settings, self._team)
+            if saved and position.step:
+                stage.load_state_dict(saved["stage"])
+            finished = self._run(stage, position, interrupt)
+            self._keep_best(position)
+            if not finished:
+                return False
+            position.stage, position.step = position.stage + 1, 0
+        return True
+
+    def fit_budget(self) -> tuple[Verdict, Measure | None]:
+        """Keep as many terms as fit. Returns their verdict, and the cost of the listed ones."""
+        announce("Checking on held-out text", show=self._show)
+        student, settings = self._student, self._judge.settings
+        # What is measured is what will be saved, rounding included.
+        student.weights.load_state_dict(tensors.expand(tensors.compress(self._weights())))
+        verdict_of = cache(self._judge.verdict)
+        most = student.kept
+        count = largest_within(
+            lambda count: verdict_of(count).excess(settings),
+            self._listed,
+            verdict_of(self._listed).excess(settings) if self._listed else -self._headroom,
+            most,
+            tries=3,
+        )
+        if count == 0 or not (self._listed or verdict_of(count).held_out.tokens_saved):
+            whole = verdict_of(most)
+            raise BudgetError(
+                f"No terms fit the budget of {settings.max_cost:g}%. The {most:,} best would save "
+                f"{whole.held_out.tokens_saved:.1f}% of tokens, at {whole.held_out.cost:+.1f}% "
+                f"± {whole.held_out.cost_error:.1f} on held-out text and {whole.ordinary.cost:+.1f}% "
+                f"± {whole.ordinary.cost_error:.1f} on ordinary text, and the budget leaves a margin "
+                "for that error. More text from the domain would help, as would more --tokens, or "
+                "a larger --max-cost or --max-ordinary-cost."
+            )
+        verdict = verdict_of(count)
+        listed = verdict_of(self._listed).held_out if self._listed else None
+        student.keep(count)
+        return verdict, listed
+
+    @property
+    def _headroom(self) -> float:
+        settings = self._judge.settings
+        return min(settings.max_cost, settings.max_ordinary_cost)
+
+    def _run(self, stage: Stage, position: _Position, interrupt: threading.Event) -> bool:
+        saved_at = time.monotonic()
+        with track(stage.label, stage.steps, show=self._show, done=position.step) as advance:
+            while position.step < stage.steps:
+                stage.step(position.step)
+                position.step += 1
+                advance(1)
+                is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
+                stops, dues = zip(*self._team.gather((interrupt.is_set(), is_due)), strict=True)
+                if any(stops) or any(dues) or position.step == stage.steps:
+                    state = {"weights": self._weights(), "stage": stage.state_dict()}
+                    self._state_file.save(state | {"position": asdict(position)})
+                    saved_at = time.monotonic()
+                if any(stops):
+                    return False
+        return True
+
+    def _keep_best(self, position: _Position) -> None:
+        try:
+            measure = self._judge.quick()
+            logger.info("After stage %d: %s", position.stage, measure)
+            is_better = measure.cost <= position.best_cost
+        except ValueError:  # Figures that aren't finite.
+            is_better = False
+        if is_better:
+            position.best_cost, position.best_weights = measure.cost, self._weights()
+        else:
+            self._student.weights.load_state_dict(position.best_weights)
+
+    def _trim_early(self, position: _Position) -> None:
+        """Drop terms that are far out of reach, so that the last stage trains what will be kept."""
+        announce("Dropping the terms that cost most", show=self._show)
+        verdict_of = cache(lambda count: self._judge.verdict(count, quick=True))
+        settings = self._judge.settings
+
+        def excess(count: int) -> float:
+            held_out, ordinary = verdict_of(count).held_out, verdict_of(count).ordinary
+            return max(
+                held_out.cost - _READING_COST_WON_BACK * held_out.read_only_cost - settings.max_cost,
+                ordinary.cost - settings.max_ordinary_cost,
+            )
+
+        fewest = max(self._listed, position.kept // 8, 1)
+        position.kept = largest_within(excess, fewest, -self._headroom, position.kept, tries=1)
+        position.best_cost = verdict_of(position.kept).held_out.cost
+        self._student.keep(position.kept)
+
+    def _weights(self) -> dict[str, Tensor]:
+        return copy.deepcopy(self._student.weights.state_dict())
