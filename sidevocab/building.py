@@ -89,7 +89,9 @@ def build(
         listed_terms=listed_measure,
     )
     kept = with_usage(ranked[: student.kept], course.prices.text.stream)
-    return Pack.from_state(Manifest(base=base, anchored=True, training=training), kept, student.state())
+    return Pack.from_state(
+        Manifest(base=base, anchored=True, training=training), kept, student.state()
+    )
 
 
 def _causal_host(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Host:
@@ -116,13 +118,14 @@ def _trainable(terms: list[Term]) -> list[Term]:
 def _choose_terms(
     listed: Sequence[Term], prices: Prices, speller: Speller, settings: Settings
 ) -> list[Term]:
-    """The listed terms, then mined ones in order of merit: more than the budget is likely to fit."""
+    """The listed terms, then mined ones in order of merit: more than are likely to fit."""
     room = (settings.size or (0 if listed else _DEFAULT_SIZE)) - len(listed)
     if room <= 0:
         return list(listed)
-    found = select_terms(prices, speller, room, max_cost=1.5 * settings.max_cost + 1)
-    mined = speller.with_forms([*listed, *found])[len(listed) :]
-    if ranked := [*listed, *rank_terms(listed, mined, prices)]:
+    limits = (1.1 * limit + 0.7 for limit in (settings.max_cost, settings.max_ordinary_cost))
+    found = select_terms(prices, speller, room, *limits)
+    mined = speller.with_forms([*listed, *found.terms])[len(listed) :]
+    if ranked := [*listed, *rank_terms(listed, mined, prices, found.ordinary_weight)]:
         return ranked
     raise BudgetError(
         "No word or phrase recurs in enough documents to be worth a token. "

@@ -20,6 +20,7 @@ MAX_SAMPLE_BYTES = 16_000_000
 _DOCUMENT_BYTES = 4_000
 _RECORD_BYTES = 200  # A line this long wasn't wrapped by an editor, so it stands alone.
 _RUN_BYTES = 600  # Shorter lines are gathered up to about this size.
+_LINES_REMEMBERED = 1_000_000
 _HELD_OUT_STRETCHES = 8
 _SHINGLE_CHARACTERS = 50
 
@@ -68,7 +69,7 @@ def read_documents(paths: Sequence[Path]) -> Iterator[str]:
     The paths are checked at once, and read as the result is consumed.
     """
     files = [file for path in paths for file in _files_at(path)]
-    return (document for file in files for document in _documents_in(file))
+    return _with_a_new_line(document for file in files for document in _documents_in(file))
 
 
 def sample_documents(documents: Iterable[str], seed: int = 0) -> list[str]:
@@ -144,6 +145,18 @@ def _documents_in(file: Path) -> Iterator[str]:
             size += length
     if run:
         yield "\n".join(run).strip()
+
+
+def _with_a_new_line(documents: Iterable[str]) -> Iterator[str]:
+    """Drop repeats line by line: short lines that come again may be gathered differently."""
+    recent: set[int] = set()
+    for document in documents:
+        lines = {hash(line) for line in document.splitlines()}
+        if not lines <= recent:
+            yield document
+        if len(recent) > _LINES_REMEMBERED:
+            recent.clear()
+        recent |= lines
 
 
 def _lines_of(file: Path) -> Iterator[str]:

@@ -14,7 +14,9 @@ _DOCUMENT_CHARACTERS = 800
 
 def language_reference() -> list[str]:
     """The prose of Python's language reference. Topics quote each other; a paragraph comes once."""
-    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    paragraphs = (
+        " ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")
+    )
     documents = [""]
     for paragraph in dict.fromkeys(paragraphs):
         if len(regex.findall(r"\p{L}", paragraph)) > 0.6 * len(paragraph):  # Not a table or code.

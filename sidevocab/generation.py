@@ -46,7 +46,9 @@ class Continuation:
             ids = _first_step(host, ids, completions, temperature)
             streamer.show(pieces.rewrite(ids))
             stops = host.model.generation_config.eos_token_id
-            remaining = 0 if ids[-1] in (stops if isinstance(stops, list) else [stops]) else remaining - 1
+            remaining = (
+                0 if ids[-1] in (stops if isinstance(stops, list) else [stops]) else remaining - 1
+            )
         if remaining:
             inputs = torch.tensor([ids], device=host.device)
             host.model.generate(
@@ -93,7 +95,9 @@ def _first_step(
     choice is weighed by the probability of all its tokens, so that they compete on equal terms.
     """
     first = min(completion.position for completion in completions)
-    odds: Tensor = host.run(torch.tensor([ids])).logits[0, first - 1 :].float().log_softmax(-1).cpu()
+    odds: Tensor = (
+        host.run(torch.tensor([ids])).logits[0, first - 1 :].float().log_softmax(-1).cpu()
+    )
     steps = odds[:-1].gather(1, torch.tensor(ids[first:])[:, None])[:, 0]
     reached = torch.cat([torch.zeros(1), steps.cumsum(0)])
     rows = torch.tensor([completion.position - first for completion in completions])

@@ -130,7 +130,7 @@ class SideVocab(nn.Module):
         return name
 
     def use(self, *names: str) -> None:
-        """Make exactly these packs active. Where two have the same term, the first one's is used."""
+        """Make exactly these packs active. Where two have the same term, the first one wins."""
         self._check_wrapped()
         chosen = {name: self._named(name) for name in names}
         self._active = tuple(chosen)

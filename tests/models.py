@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Tokeni
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
+QUICK = {"size": 30, "tokens": 3000, "max_ordinary_cost": 50, "precision": "float32"}
+
 COMMON = "the a of and to in was with for on we saw that it is not but they had one day".split()
 JARGON = ["apixaban", "atrial fibrillation", "renal artery stenosis", "Sjögren", "心肌梗死"]
 

@@ -64,11 +64,25 @@ def test_case(case):
         assert all(match in decoded for match in case["matches"])
 
 
-WORDS = ["apixaban", "Sjögren", "IL-6", "心肌", "梗死", "インスリン", "ยา", "сердце", "قلب", "🩺", "e\u0301"]
+WORDS = [
+    "apixaban",
+    "Sjögren",
+    "IL-6",
+    "心肌",
+    "梗死",
+    "インスリン",
+    "ยา",
+    "сердце",
+    "قلب",
+    "🩺",
+    "e\u0301",
+]
 GLUE = [" ", " ", "  ", "\n", "", "-", "(", ").", "s", "7", "\u0301", "\u200d", "<s>", "的"]
 mixed_text = st.lists(st.sampled_from(WORDS + GLUE) | st.text(max_size=2), max_size=14).map("".join)
 mixed_terms = st.lists(
-    st.lists(st.sampled_from([*WORDS, " ", "-"]), min_size=1, max_size=3).map("".join).map(str.strip),
+    st.lists(st.sampled_from([*WORDS, " ", "-"]), min_size=1, max_size=3)
+    .map("".join)
+    .map(str.strip),
     max_size=8,
 ).map(lambda terms: list(filter(None, [*terms, *WORDS[::2]])))
 

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from sidevocab.tokenization.tokenizer import PackTokenizer
 
 
-def tokenize(pack: PackName, text: Annotated[str, typer.Argument()], model: LocalModel = None) -> None:
+def tokenize(
+    pack: PackName, text: Annotated[str, typer.Argument()], model: LocalModel = None
+) -> None:
     """Show a text in the base's tokens and in the pack's, side by side."""
     from sidevocab.host.loading import load_tokenizer
     from sidevocab.pack import Pack
@@ -28,8 +30,12 @@ def print_tokens(tokenizer: "PackTokenizer", text: str) -> None:
     pack_count = sum(1 if each.term else len(each.base_tokens) for each in stretches)
     table = plain_table(f"Base: {base_count} tokens", f"Pack: {pack_count} tokens")
     for stretch in stretches:
-        base = Text("|", "dim").join(Text(_visible(token), "not dim") for token in stretch.base_tokens)
-        table.add_row(base, Text(f"⟦{_visible(stretch.term)}⟧", TERM_STYLE) if stretch.term else base)
+        base = Text("|", "dim").join(
+            Text(_visible(token), "not dim") for token in stretch.base_tokens
+        )
+        table.add_row(
+            base, Text(f"⟦{_visible(stretch.term)}⟧", TERM_STYLE) if stretch.term else base
+        )
     console().print(table)
 
 

@@ -113,7 +113,9 @@ class Host:
             final = self.run(torch.tensor([[1, 2]])).logits[0, -1, :3].tolist()
         factor = (final[1] - final[0]) / small
         if not 1e-3 < factor < 1e3 or final[0] != 0:
-            return LogitScale()  # Not a plain scale. The self-check judges whether it can be served.
+            return (
+                LogitScale()
+            )  # Not a plain scale. The self-check judges whether it can be served.
         capped = final[2] < 0.5 * factor * huge
         return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
 

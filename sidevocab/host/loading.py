@@ -1,8 +1,11 @@
 """Loading a base model by name, for the command line."""
 
+import re
 from pathlib import Path
 
 import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -13,6 +16,8 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
+
+HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
@@ -41,7 +46,7 @@ def load_causal_model(name: str, revision: str | None = None) -> PreTrainedModel
             trust_remote_code=False,
             dtype=torch.float32 if device.type == "cpu" else "auto",
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
     return model.to(device)
 
@@ -49,9 +54,12 @@ def load_causal_model(name: str, revision: str | None = None) -> PreTrainedModel
 def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
     """The model's Hub name and revision. A local path is nobody else's business."""
     name = model.config.name_or_path
-    if not name or Path(name).exists():
+    if not re.match(HUB_ID, name) or Path(name).exists():
         return None, None
-    return name, getattr(model.config, "_commit_hash", None)
+    # transformers forgets which commit it loaded. The cache tells, unless it holds several.
+    cached = try_to_load_from_cache(name, "config.json")
+    snapshots = list(Path(cached).parents[1].iterdir()) if isinstance(cached, str) else []
+    return name, snapshots[0].name if len(snapshots) == 1 else None
 
 
 def _not_loaded(name: str, error: Exception) -> SideVocabError:

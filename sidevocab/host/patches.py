@@ -4,11 +4,13 @@ import copy
 from functools import partial
 from typing import Any, NoReturn
 
+from torch import Tensor, nn
+
 from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host
 
 _REFUSED_METHODS = {
-    "save_pretrained": "Save the pack with pack.save_pretrained(), and the base after vocab.unwrap().",
+    "save_pretrained": "Save the pack with its own method, and the base after vocab.unwrap().",
     "push_to_hub": "Upload the pack's folder, and push the base after vocab.unwrap().",
     "resize_token_embeddings": "Packs need no resizing: vocab.load() makes room for their ids.",
 }
@@ -21,6 +23,9 @@ class Patches:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
         self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
+        self._hooks = []
+        if host.head and host.head.weight.requires_grad:
+            self._hooks.append(host.head.register_forward_pre_hook(as_one_matrix))
         for parameter in self._unfrozen:
             parameter.requires_grad_(False)
 
@@ -51,12 +56,23 @@ class Patches:
 
     def undo(self) -> None:
         self.set_width(None)
+        for hook in self._hooks:
+            hook.remove()
         for method in _REFUSED_METHODS:
             delattr(self._model, method)
         for module, config in self._configs:
             module.config = config
         for parameter in self._unfrozen:
             parameter.requires_grad_(True)
+
+
+def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A hook that has a frozen head multiply as a trainable one does.
+
+    Given the last position of a batch, torch would copy a frozen weight once for each row. That is
+    far slower, and rounds differently.
+    """
+    return tuple(each.flatten().view(each.shape) for each in args)
 
 
 def _refuse(method: str, advice: str, *args: Any, **kwargs: Any) -> NoReturn:

@@ -33,5 +33,7 @@ def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
     # The arithmetic is the same on both sides, but some GPU kernels aren't deterministic.
-    tolerance = 4 * torch.finfo(expected.dtype).eps * float(expected.abs().nan_to_num(posinf=0).max())
+    tolerance = (
+        4 * torch.finfo(expected.dtype).eps * float(expected.abs().nan_to_num(posinf=0).max())
+    )
     return actual.shape == expected.shape and torch.allclose(actual, expected, 0, tolerance)

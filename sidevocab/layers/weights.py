@@ -64,7 +64,7 @@ class SideWeights(nn.Module):
 
     @classmethod
     def starting(cls, terms: Sequence[Term], base_rows: Tensor, seed: int = 0) -> "SideWeights":
-        """Weights whose input rows are a mix of each form's pieces, for a table like `base_rows`."""
+        """Weights whose input rows mix each form's pieces, for a table like `base_rows`."""
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             weights = cls(terms, base_rows.shape[1]).to(base_rows.device)
@@ -78,7 +78,9 @@ class SideWeights(nn.Module):
         self, terms: Sequence[Term], embed: Callable[[Tensor], Tensor], *, anchored: bool
     ) -> Pieces:
         def standard_rows(ids: Tensor) -> Tensor:
-            return (embed(ids).to(self.embedding_mean) - self.embedding_mean) / self.embedding_spread
+            return (
+                embed(ids).to(self.embedding_mean) - self.embedding_mean
+            ) / self.embedding_spread
 
         return Pieces(terms, standard_rows, anchored=anchored)
 

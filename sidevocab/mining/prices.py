@@ -1,14 +1,16 @@
 """What a term will cost the model, in nats, worked out before anything is trained.
 
 The base spells a term a piece at a time, and pays its surprise at each. The side head pays for the
-first piece, and then for guessing that this term is the one meant. It also strands about a nat on
-the first piece's own logit, which may not change. So a term is cheap when its first piece is
-seldom anything else, and better than free when the base is always surprised by the rest of it.
+first piece, and then for guessing that this term is the one meant. So a term is cheap when its
+first piece is seldom anything else, and better than free when the base is always surprised by the
+rest of it. On top come two costs that every term has; docs/method.md says how they were measured.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +18,12 @@ from numpy.typing import NDArray
 from sidevocab.mining.text import WindowedText
 from sidevocab.tokenization.stream import Ints
 
-NATS_PER_TERM = 3.0
-"""The cost of having one more row to learn from limited text."""
-
-_STRANDED_NATS = 0.8
-_READING_NATS = 0.8
+_STRANDED_NATS = 0.45  # The first piece's own logit may not change, so it keeps its probability.
+_NATS_PER_PIECE = 0.1
+_INEXPERIENCE_NATS = 4.1  # Falls with the root of the number of examples.
 _TYPICAL_GAIN = -0.3
 _PRIOR_USES = 2
-_ORDINARY_NATS = 0.7  # Charged for each use in as much ordinary text as there is domain text.
+_NATS_PER_ORDINARY_USE = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class Prices:
     """By token of the text: the base's loss on it, or NaN where the base didn't read it."""
     expected: NDArray[np.float64]
     """By base id: how often the base expects it in the whole text."""
-    ordinary: WindowedText
+    ordinary: list[int]
+    """The base ids of some ordinary text."""
 
-    @property
+    @cached_property
     def total_nats(self) -> float:
         return float(np.nanmean(self.surprise)) * self.text.stream.token_count
 
@@ -53,14 +54,15 @@ class Prices:
             evidence = len(read) * parts / len(starts)
             measured = rest - guess + math.log(1 - 1 / parts)
             gain = (evidence * measured + _PRIOR_USES * gain) / (evidence + _PRIOR_USES)
-        return _STRANDED_NATS + _READING_NATS - gain
+        inexperience = _INEXPERIENCE_NATS / math.sqrt(len(starts) * self._share_read + 0.5)
+        return _STRANDED_NATS + _NATS_PER_PIECE * length + inexperience - gain
 
     def in_ordinary_text(self, start: int, length: int) -> float:
-        """What the run at `start` is charged in all for also occurring in ordinary text."""
-        run = self.text.stream.symbols[start : start + length].astype(np.uint32) | 1 << 31
-        uses = max(0.0, self._ordinary_bytes.count(run.tobytes()) - 0.5)
-        scale = self.text.stream.token_count / self.ordinary.stream.token_count
-        return _ORDINARY_NATS * uses * scale
+        """What the run at `start` would cost in as much ordinary text as there is domain text."""
+        run = self.text.stream.symbols[start : start + length].tolist()
+        places = self._ordinary_pairs.get((run[0], run[1]), ())
+        uses = sum(self.ordinary[at : at + length] == run for at in places)
+        return uses and _NATS_PER_ORDINARY_USE * uses * len(self.surprise) / len(self.ordinary)
 
     def _part_count(self, starts: Ints) -> int:
         parts = self._parts[starts]
@@ -71,10 +73,16 @@ class Prices:
         return self.text.by_token(self.text.parts)
 
     @cached_property
+    def _share_read(self) -> float:
+        return float(np.mean(~np.isnan(self.surprise)))
+
+    @cached_property
     def _surprise_before(self) -> NDArray[np.float64]:
         return np.concatenate([[0], np.nancumsum(self.surprise)])
 
     @cached_property
-    def _ordinary_bytes(self) -> bytes:
-        # The top bit is set so that a match can't start in the middle of an id.
-        return (self.ordinary.stream.symbols.astype(np.uint32) | 1 << 31).tobytes()
+    def _ordinary_pairs(self) -> dict[tuple[int, int], list[int]]:
+        places = defaultdict(list)
+        for at, pair in enumerate(pairwise(self.ordinary)):
+            places[pair].append(at)
+        return places

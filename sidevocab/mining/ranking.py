@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sidevocab.mining.prices import NATS_PER_TERM, Prices
+from sidevocab.mining.prices import Prices
 from sidevocab.terms import Form, Term
 from sidevocab.tokenization.stream import Ints, Stream
 from sidevocab.tokenization.trie import Trie, merge
@@ -13,7 +13,9 @@ from sidevocab.tokenization.trie import Trie, merge
 _DROPPED_PER_ROUND = 0.06
 
 
-def rank_terms(listed: Sequence[Term], mined: Sequence[Term], prices: Prices) -> list[Term]:
+def rank_terms(
+    listed: Sequence[Term], mined: Sequence[Term], prices: Prices, ordinary_weight: float
+) -> list[Term]:
     """Order `mined` by cost for each token saved, and leave out those that save nothing.
 
     The worst are taken away a few at a time, because that changes what the others save.
@@ -21,7 +23,8 @@ def rank_terms(listed: Sequence[Term], mined: Sequence[Term], prices: Prices) ->
     remaining = list(mined)
     worst_first: list[Term] = []
     while remaining:
-        ratios = _cost_ratios(remaining, Usage([*listed, *remaining], prices.text.stream), prices)
+        usage = Usage([*listed, *remaining], prices.text.stream)
+        ratios = _cost_ratios(remaining, usage, prices, ordinary_weight)
         remaining = sorted(ratios, key=ratios.__getitem__)
         kept = int(len(remaining) * (1 - _DROPPED_PER_ROUND))
         worst_first += reversed(remaining[kept:])
@@ -29,17 +32,19 @@ def rank_terms(listed: Sequence[Term], mined: Sequence[Term], prices: Prices) ->
     return worst_first[::-1]
 
 
-def _cost_ratios(terms: Sequence[Term], usage: "Usage", prices: Prices) -> dict[Term, float]:
+def _cost_ratios(
+    terms: Sequence[Term], usage: "Usage", prices: Prices, ordinary_weight: float
+) -> dict[Term, float]:
     """The nats that each term adds for a token that it saves, given all the others."""
     per_use = {form: prices.per_use(starts, len(form)) for form, starts in usage.starts.items()}
     ratios = {}
     for term in terms:
-        saved, cost = 0.0, NATS_PER_TERM
+        saved, cost = 0.0, 0.0
         for form, starts, fallback in usage.of(term):
             uses = len(starts) * prices.recurrence(starts)
             saved += uses * (len(fallback) - 1)
             cost += uses * (per_use[form] - sum(per_use.get(part, 0) for part in fallback))
-            cost += prices.in_ordinary_text(starts[0], len(form))
+            cost += ordinary_weight * prices.in_ordinary_text(starts[0], len(form))
         if saved:
             ratios[term] = cost / saved
     return ratios

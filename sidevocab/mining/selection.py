@@ -1,7 +1,6 @@
 """Picking the candidates that are worth most, once their overlaps are counted."""
 
 import heapq
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,12 +8,19 @@ import numpy as np
 import regex
 
 from sidevocab.mining.candidates import NOT_IN_A_TERM, Candidate, find_candidates
-from sidevocab.mining.prices import NATS_PER_TERM, Prices
+from sidevocab.mining.prices import Prices
 from sidevocab.terms import MAX_TERM_CHARACTERS, Term
 from sidevocab.tokenization.speller import Speller
 
-_RATES = 0.3, 8.0  # The least and the most that a saved token may be worth, in nats.
-_BISECTIONS = 4
+_SEARCH_STEPS = (1.6, 1.6, 1.4, 1.25, 1.15, 1.1, 1.05, 1)
+_LEAST_GAIN = 2.0  # In nats. Below it, a term isn't worth its place in the pack.
+
+
+@dataclass(frozen=True)
+class Selection:
+    terms: list[Term]
+    ordinary_weight: float
+    """How much a nat lost on ordinary text had to count against one lost in the domain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,64 +28,70 @@ class _Offer:
     candidate: Candidate
     nats_per_use: float
     recurrence: float
+    ordinary_nats: float
 
 
-def select_terms(prices: Prices, speller: Speller, size: int, max_cost: float) -> list[Term]:
-    """At most `size` terms that save the most for a predicted `max_cost` percent, or just over."""
+def select_terms(
+    prices: Prices, speller: Speller, size: int, cost: float, ordinary_cost: float
+) -> Selection:
+    """At most `size` terms that save the most for about these predicted costs, in percent."""
     offers = [
-        _Offer(each, prices.per_use(each.starts, each.length), prices.recurrence(each.starts))
+        _Offer(
+            each,
+            prices.per_use(each.starts, each.length),
+            prices.recurrence(each.starts),
+            prices.in_ordinary_text(each.starts[0], each.length),
+        )
         for each in find_candidates(prices.text, speller)
     ]
-    low, high = _RATES
-    chosen = None
-    for _ in range(_BISECTIONS):
-        rate = math.sqrt(low * high)
-        picked, nats = _pick(offers, prices, rate, size)
-        if 100 * nats / prices.total_nats < max_cost:
-            low = rate
-        else:
-            high, chosen = rate, picked
-    texts = [
-        prices.text.excerpt(each.starts[0], each.length, speller) for each in chosen or picked
-    ]
-    return [Term(text) for text in dict.fromkeys(texts) if _is_readable(text)]
+    # Each limit has a price that moves until it is met: of a saved token, and of an ordinary nat.
+    rate, weight = 1.5, 0.3
+    for step in _SEARCH_STEPS:
+        picked, nats = _pick(offers, len(prices.surprise), rate, weight, size)
+        ordinary_nats = sum(offer.ordinary_nats for offer in picked)
+        rate *= step if 100 * nats < cost * prices.total_nats else 1 / step
+        weight *= step**2 if 100 * ordinary_nats > ordinary_cost * prices.total_nats else step**-2
+
+    runs = (offer.candidate for offer in picked)
+    texts = dict.fromkeys(prices.text.excerpt(run.starts[0], run.length, speller) for run in runs)
+    return Selection([Term(text) for text in texts if _is_readable(text)], weight)
 
 
 def _pick(
-    offers: Sequence[_Offer], prices: Prices, rate: float, size: int
-) -> tuple[list[Candidate], float]:
+    offers: Sequence[_Offer], token_count: int, rate: float, ordinary_weight: float, size: int
+) -> tuple[list[_Offer], float]:
     """Greedily pick the best offers when a saved token is worth `rate` nats, and sum their cost."""
-    token_count = len(prices.text.stream.symbols)
     is_boundary = np.ones(token_count + 1, dtype=np.bool_)
     worth_at = np.zeros(token_count)  # Of the picked term that starts at each token.
-    picked: list[Candidate] = []
+    picked: list[_Offer] = []
 
     def worth(offer: _Offer) -> float:
         return rate * (offer.candidate.length - 1) - offer.nats_per_use
 
+    def gain(offer: _Offer, uses: int, displaced: float) -> float:
+        in_domain = (uses * worth(offer) - displaced) * offer.recurrence
+        return in_domain - ordinary_weight * offer.ordinary_nats - _LEAST_GAIN
+
     # An offer's gain mostly shrinks as others are picked, so stale gains serve as upper bounds.
-    bounds = (len(each.candidate.starts) * worth(each) * each.recurrence for each in offers)
-    queue = [(-bound, index) for index, bound in enumerate(bounds) if bound > NATS_PER_TERM]
+    bounds = (gain(offer, len(offer.candidate.starts), 0) for offer in offers)
+    queue = [(-bound, index) for index, bound in enumerate(bounds) if bound > 0]
     heapq.heapify(queue)
     while queue and len(picked) < size:
         _, index = heapq.heappop(queue)
-        offer, length = offers[index], offers[index].candidate.length
-        starts = offer.candidate.starts
+        offer = offers[index]
+        starts, length = offer.candidate.starts, offer.candidate.length
         starts = starts[is_boundary[starts] & is_boundary[starts + length]]
-        starts = starts[np.diff(starts, prepend=-length) >= length]  # A run may overlap itself.
+        starts = np.delete(starts, 1 + np.flatnonzero(np.diff(starts) < length))  # Self-overlaps.
         covered = starts[:, None] + np.arange(length)
-        gain = (len(starts) * worth(offer) - worth_at[covered].sum()) * offer.recurrence
-        gain -= NATS_PER_TERM
-        if gain > 0:
-            gain -= prices.in_ordinary_text(offer.candidate.starts[0], length)
-        if gain <= 0:
+        current = gain(offer, len(starts), worth_at[covered].sum())
+        if current <= 0:
             continue
-        if queue and gain < -queue[0][0]:
-            heapq.heappush(queue, (-gain, index))
+        if queue and current < -queue[0][0]:
+            heapq.heappush(queue, (-current, index))
             continue
         is_boundary[covered[:, 1:]], worth_at[covered] = False, 0
         worth_at[starts] = worth(offer)
-        picked.append(offer.candidate)
+        picked.append(offer)
     return picked, rate * int(np.count_nonzero(~is_boundary)) - float(worth_at.sum())
 
 

@@ -15,10 +15,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.host.anatomy import Host
+from sidevocab.host.loading import HUB_ID
 from sidevocab.layers.router import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, format, tensors
-from sidevocab.pack.fingerprint import HUB_ID, Base
+from sidevocab.pack.fingerprint import Base
 from sidevocab.pack.folder import CARD, FILES, write_folder
 from sidevocab.pack.manifest import Manifest
 from sidevocab.terms import Term, clean_terms

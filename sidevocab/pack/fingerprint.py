@@ -13,15 +13,13 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import WrongBaseError
 from sidevocab.host.anatomy import Host
-from sidevocab.host.loading import hub_origin
+from sidevocab.host.loading import HUB_ID, hub_origin
 from sidevocab.pack.record import Record
 
 _TENSORS_OF_EACH_KIND = 6
 _SAMPLE_SIZE = 128
 _CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
 _ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
-
-HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 
 
 def _decode_sample(encoded: str) -> np.ndarray:

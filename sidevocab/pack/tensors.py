@@ -41,7 +41,11 @@ def check(stored: Mapping[str, Tensor], terms: Sequence[Term], width: int) -> No
     expected = compress(blank_weights(terms, width).state_dict())
     for name in sorted(expected.keys() | stored.keys()):
         ours, theirs = expected.get(name), stored.get(name)
-        if ours is None or theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        if (
+            ours is None
+            or theirs is None
+            or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype)
+        ):
             raise ValueError(f"the tensor {name!r} doesn't fit the terms")
         if not theirs.isfinite().all():
             raise ValueError(f"the tensor {name!r} isn't finite")

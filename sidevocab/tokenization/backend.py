@@ -79,7 +79,9 @@ class MergingBackend:
                 pair = encode(second[0], type_id=1) if second else None
                 encodings.append(finisher.finish(encode(first), pair))
             else:
-                encodings.append(finisher.finish_lazily(batch.ids(first[0]), partial(encode, first)))
+                encodings.append(
+                    finisher.finish_lazily(batch.ids(first[0]), partial(encode, first))
+                )
         if padding := self.base.padding:
             pad_batch(encodings, padding)
         return encodings

@@ -12,7 +12,9 @@ _UNSPACED = "".join(
     for script in ("Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan", "Yi")
 )
 # Han's extensions would take in marks that Latin shares, so it goes by its own script alone.
-_SPACED = rf"[[\w\p{{N}}]--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
+_SPACED = (
+    rf"[[\w\p{{N}}]--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
+)
 _WORD = regex.compile(rf"(?V1){_SPACED}+")
 _UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}--{_SPACED}]")
 _MARKS = regex.compile(r"\p{M}+")

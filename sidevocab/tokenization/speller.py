@@ -98,7 +98,9 @@ class Speller:
 
     def run_text(self, form: Form) -> str:
         """Pieces joined as the vocabulary writes them, less the marks of continuing subwords."""
-        texts = (piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form)
+        texts = (
+            piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form
+        )
         return "".join(text.removeprefix(self.continuation) or text for text in texts)
 
     def _forms(self, term: Term) -> tuple[Form, ...]:
@@ -129,7 +131,9 @@ class Speller:
     def _open_unknown(self, text: str, tokens: list[Token]) -> Iterator[Token]:
         for token in tokens:
             is_unknown = token.symbol == self.unknown_id
-            if not is_unknown or text[token.start : token.end] == self.bare.id_to_token(token.symbol):
+            if not is_unknown or text[token.start : token.end] == self.bare.id_to_token(
+                token.symbol
+            ):
                 yield token
                 continue
             characters = [

@@ -13,7 +13,7 @@ from sidevocab.training.team import Team
 
 logger = logging.getLogger(__name__)
 
-_MARGIN = 2.5
+_MARGIN = 2.0
 """In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
 
 _CLOSE_ENOUGH = 0.2
@@ -30,6 +30,18 @@ class Verdict:
         return max(
             self.held_out.cost + _MARGIN * self.held_out.cost_error - settings.max_cost,
             self.ordinary.cost + _MARGIN * self.ordinary.cost_error - settings.max_ordinary_cost,
+        )
+
+    def why_nothing_fits(self, count: int, settings: Settings) -> str:
+        domain, ordinary = (
+            f"{measure.cost:+.1f}% ± {measure.cost_error:.1f}"
+            for measure in (self.held_out, self.ordinary)
+        )
+        return (
+            f"No terms fit the budget of {settings.max_cost:g}%, with a margin for error. The "
+            f"{count:,} best would save {self.held_out.tokens_saved:.1f}% of tokens, at {domain} "
+            f"on held-out text and {ordinary} on ordinary text. More text from the domain would "
+            "help, as would more --tokens, or a larger --max-cost or --max-ordinary-cost."
         )
 
 
@@ -53,7 +65,9 @@ class Judge:
         return verdict
 
     def _measure(self, lessons: list[Lesson]) -> Measure:
-        return summarise(self.team.join(self.student.score(lessons, self.settings.micro_batch_tokens)))
+        return summarise(
+            self.team.join(self.student.score(lessons, self.settings.micro_batch_tokens))
+        )
 
 
 def largest_within(

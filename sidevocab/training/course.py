@@ -19,7 +19,7 @@ from sidevocab.terms import Term
 from sidevocab.tokenization.speller import Speller
 from sidevocab.training import teacher
 from sidevocab.training.frozen import FrozenModel
-from sidevocab.training.ordinary import TEXT_TOKENS, common_openings, write_on
+from sidevocab.training.ordinary import TEXT_TOKENS, plain_openings, write_on
 from sidevocab.training.teacher import Lesson
 from sidevocab.training.team import Team
 
@@ -60,18 +60,19 @@ def prepare_course(
     rng = random.Random(settings.seed)
 
     def windowed(documents: Sequence[str], max_tokens: int) -> WindowedText:
-        return WindowedText.of(documents, speller, min(max_tokens, frozen.host.context_length or 512))
+        return WindowedText.of(
+            documents, speller, min(max_tokens, frozen.host.context_length or 512)
+        )
 
     train = windowed(corpus.train, _WINDOW_TOKENS)
     held_out = windowed(corpus.held_out, _HELD_OUT_WINDOW_TOKENS)
     ordinary_tokens = max(_ORDINARY_SHARE * settings.tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
     if ordinary_documents is None:
-        openings = team.share(common_openings(train, int(ordinary_tokens / TEXT_TOKENS)))
+        openings = team.share(plain_openings(frozen, train, int(ordinary_tokens / TEXT_TOKENS)))
         with track("Writing ordinary text", len(openings), show=show) as advance:
             written = write_on(frozen, list(openings), settings.seed + team.rank, advance)
         ordinary_documents = team.join(written)
     ordinary = windowed(ordinary_documents, _WINDOW_TOKENS)
-    frozen.tune_for_training()
 
     ordinary_windows = sorted(_enough(ordinary, _shuffled(ordinary, rng), ordinary_tokens))
     third = max(1, len(ordinary_windows) // 3)
@@ -89,7 +90,7 @@ def prepare_course(
             teacher.read(frozen, text, windows, settings.micro_batch_tokens, advance)
             for text, windows in shares
         )
-    prices = teacher.measure_prices(frozen, train, lessons, ordinary, team)
+    prices = teacher.measure_prices(frozen, train, lessons, ordinary_lessons, team)
     sample = [(each.middle[1::4].clone(), each.final[1::4].clone()) for each in lessons[:100]]
     middle, final = map(torch.cat, zip(*team.join(sample), strict=True))
     spread = unit_length(middle).std(0).to(frozen.device) + 1e-6

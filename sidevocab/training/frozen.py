@@ -12,7 +12,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from sidevocab.host.anatomy import Host, start_token_id
+from sidevocab.host.patches import as_one_matrix
 from sidevocab.training.base_head import BaseHead
+from sidevocab.training.cpu_attention import use_plain_attention
 
 _TEACHING_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
 _LENGTH_MULTIPLE = 16  # Few distinct shapes keep the matrix kernels' caches warm.
@@ -52,11 +54,9 @@ class FrozenModel:
         self._middle_layer = layers[round(_TEACHING_DEPTH * len(layers)) - 1]
         for layer in layers if checkpointing else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def tune_for_training(self) -> None:
         if self.device.type == "cpu":
-            # On a CPU the fused kernel's backward pass is several times slower than plain matmuls.
-            self.model.set_attn_implementation("eager")
+            use_plain_attention(self.model)
+        self.head.module.register_forward_pre_hook(as_one_matrix)
 
     def states(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True

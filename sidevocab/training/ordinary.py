@@ -2,29 +2,43 @@
 
 from collections import Counter
 from collections.abc import Callable
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 import regex
 import torch
-from transformers import GenerationConfig
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.mining.text import WindowedText
 from sidevocab.training.frozen import FrozenModel
 
 TEXT_TOKENS = 96
-_TEXTS_AT_ONCE = 48
-_OPENINGS = 48
+_TEXTS_AT_ONCE = 64
+_SHORTLIST = 100
+_COMMON_PAIRS = 100
+_OPENINGS = 16
 
 # Two words, or two characters of a script that is written without spaces.
 _PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
 
 
-def common_openings(text: WindowedText, count: int) -> list[str]:
-    """The word pairs found in the most windows. They fix the language, and hardly the topic."""
+@torch.no_grad()
+def plain_openings(frozen: FrozenModel, text: WindowedText, count: int) -> list[str]:
+    """Word pairs that fix the language and hardly the topic.
+
+    They are common all over the corpus, and of those, the ones that the base expects most anyway.
+    """
     sample = text.windows[:: 1 + len(text.windows) // 2000]
     spread = Counter(pair for window in sample for pair in dict.fromkeys(_PAIR.findall(window)))
-    pairs = [pair[0].upper() + pair[1:] for pair, _ in spread.most_common(_OPENINGS)]
-    return list(islice(cycle(pairs or [""]), count))
+    pairs = sorted({pair[0].upper() + pair[1:] for pair, _ in spread.most_common(_COMMON_PAIRS)})
+    if not pairs:
+        return [""] * count
+    encoded = frozen.host.tokenizer(pairs, add_special_tokens=False).input_ids
+    _, hidden = frozen.states(list(map(torch.tensor, encoded)))
+    ids = torch.tensor(list(chain.from_iterable(encoded)), device=hidden.device)
+    surprise = frozen.head.log_normalizer(hidden) - frozen.head.logits_of(hidden, ids)
+    nats = torch.stack([part.sum() for part in surprise.split(list(map(len, encoded)))])
+    return list(islice(cycle(pairs[i] for i in nats.argsort()[:_OPENINGS]), count))
 
 
 @torch.no_grad()
@@ -34,23 +48,27 @@ def write_on(
     """A sampled text for each opening. `on_written` is told each batch's size."""
     tokenizer, start = frozen.host.tokenizer, frozen.start_id
     length = min(TEXT_TOKENS, frozen.host.context_length or TEXT_TOKENS)
-    frozen.model.generation_config = GenerationConfig(
-        do_sample=True,
-        top_k=100,
-        max_length=length,
-        pad_token_id=start,
-        suppress_tokens=[i for i in tokenizer.all_special_ids if i < frozen.host.head_rows],
-    )
+    frozen.model.generation_config = GenerationConfig(max_length=length, pad_token_id=start)
+    special = [i for i in tokenizer.all_special_ids if i < frozen.host.head_rows]
+    generator = torch.Generator().manual_seed(seed)
+
+    def sample(ids: Tensor, scores: Tensor) -> Tensor:
+        """Leave one drawn token for greedy search. Drawing from a shortlist is much quicker."""
+        scores[:, special] = -torch.inf
+        best = scores.topk(min(_SHORTLIST, scores.shape[1]))
+        drawn = best.values.softmax(-1).cpu().multinomial(1, generator=generator)
+        return scores.scatter_(1, best.indices.gather(1, drawn.to(scores.device)), torch.inf)
+
     texts: list[str] = []
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        for first in range(0, len(openings), _TEXTS_AT_ONCE):
-            encoded = tokenizer(openings[first : first + _TEXTS_AT_ONCE], add_special_tokens=False)
-            prompts = [torch.tensor([start, *ids][: length // 2]) for ids in encoded.input_ids]
-            ids = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left").to(frozen.device)
-            written = frozen.model.generate(
-                input_ids=ids.masked_fill(ids < 0, start), attention_mask=(ids >= 0).long()
-            )
-            texts += tokenizer.batch_decode(written, skip_special_tokens=True)
-            on_written(len(prompts))
+    for first in range(0, len(openings), _TEXTS_AT_ONCE):
+        encoded = tokenizer(openings[first : first + _TEXTS_AT_ONCE], add_special_tokens=False)
+        prompts = [torch.tensor([start, *ids][: length // 2]) for ids in encoded.input_ids]
+        ids = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left").to(frozen.device)
+        written = frozen.model.generate(
+            input_ids=ids.masked_fill(ids < 0, start),
+            attention_mask=(ids >= 0).long(),
+            logits_processor=LogitsProcessorList([sample]),
+        )
+        texts += tokenizer.batch_decode(written, skip_special_tokens=True)
+        on_written(len(prompts))
     return [text.replace("\ufffd", "") for text in texts]

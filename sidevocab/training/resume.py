@@ -55,7 +55,7 @@ class StateFile:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Let the first Ctrl-C set an event, so that work can stop in good order. A second is raised."""
+    """Let the first Ctrl-C set an event, for work to stop in good order. A second is raised."""
     pressed = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield pressed

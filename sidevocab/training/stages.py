@@ -72,11 +72,15 @@ class HeadFit(Stage):
         self.ordinary = [student.exercise(lesson) for lesson in course.ordinary_train]
         exercises = self.domain + self.ordinary
         ends = torch.tensor([len(each) for each in exercises]).cumsum(0).tolist()
-        self._rows = {each: slice(end - len(each), end) for each, end in zip(exercises, ends, strict=True)}
+        self._rows = {
+            each: slice(end - len(each), end) for each, end in zip(exercises, ends, strict=True)
+        }
         self._domain_rows = sum(map(len, self.domain))
         self._ids = torch.cat([each.ids for each in exercises])
         self._hidden = torch.cat([each.lesson.final[each.starts] for each in exercises])
-        self._normalizer = torch.cat([each.lesson.log_normalizer[each.starts] for each in exercises])
+        self._normalizer = torch.cat(
+            [each.lesson.log_normalizer[each.starts] for each in exercises]
+        )
 
         # Forms that never occur are left out of the sums. Their bias keeps them out of the way.
         seen = (self._ids[self._ids >= student.side_start] - student.side_start).unique()
@@ -108,7 +112,10 @@ class HeadFit(Stage):
     def remember(self, batch: Sequence[Exercise], hidden: Tensor, normalizer: Tensor) -> None:
         """Put the student's own states in the place of the teacher's."""
         rows = torch.cat([torch.arange(self._rows[e].start, self._rows[e].stop) for e in batch])
-        self._hidden[rows], self._normalizer[rows] = hidden.detach().cpu(), normalizer.detach().cpu()
+        self._hidden[rows], self._normalizer[rows] = (
+            hidden.detach().cpu(),
+            normalizer.detach().cpu(),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"hidden": self._hidden, "normalizer": self._normalizer}

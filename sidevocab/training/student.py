@@ -144,7 +144,7 @@ class Student:
         for each in exercises:
             lesson = each.lesson
             hidden, normalizer = (tensor.to(device) for tensor in states[each])
-            first_pieces = torch.from_numpy(lesson.text.stream.symbols[lesson.span])[each.starts]
+            first_pieces = lesson.ids[each.starts]
             reading = normalizer - base_head.logits_of(hidden, first_pieces.to(device))
             score = Score(
                 bytes=len(lesson.text.windows[lesson.window].encode()),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -31,6 +32,10 @@ class Lesson:
     @property
     def span(self) -> slice:
         return self.text.span(self.window)
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.from_numpy(self.text.stream.symbols[self.span])
 
 
 def batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> Iterator[list[T]]:
@@ -73,7 +78,7 @@ def measure_prices(
     frozen: FrozenModel,
     text: WindowedText,
     lessons: Sequence[Lesson],
-    ordinary: WindowedText,
+    ordinary_lessons: Sequence[Lesson],
     team: Team,
 ) -> Prices:
     """Prices from every process's `lessons` of `text`. They are the same on all."""
@@ -96,4 +101,5 @@ def measure_prices(
     # Where the base expected a token half as often as it came, so it will in the unread text.
     expected = np.maximum(overall, 1.0)
     expected[frequent] *= (sum(team.gather(masses.cpu().numpy())) + 1) / (seen[frequent] + 1)
-    return Prices(text, surprise, expected, ordinary)
+    ordinary = team.join([lesson.ids.tolist() for lesson in ordinary_lessons])
+    return Prices(text, surprise, expected, list(chain.from_iterable(ordinary)))

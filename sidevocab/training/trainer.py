@@ -80,15 +80,7 @@ class Trainer:
             tries=3,
         )
         if count == 0 or not (self._listed or verdict_of(count).held_out.tokens_saved):
-            whole = verdict_of(most)
-            raise BudgetError(
-                f"No terms fit the budget of {settings.max_cost:g}%. The {most:,} best would save "
-                f"{whole.held_out.tokens_saved:.1f}% of tokens, at {whole.held_out.cost:+.1f}% "
-                f"± {whole.held_out.cost_error:.1f} on held-out text and {whole.ordinary.cost:+.1f}% "
-                f"± {whole.ordinary.cost_error:.1f} on ordinary text, and the budget leaves a margin "
-                "for that error. More text from the domain would help, as would more --tokens, or "
-                "a larger --max-cost or --max-ordinary-cost."
-            )
+            raise BudgetError(verdict_of(most).why_nothing_fits(most, settings))
         verdict = verdict_of(count)
         listed = verdict_of(self._listed).held_out if self._listed else None
         student.keep(count)
@@ -137,7 +129,9 @@ class Trainer:
         def excess(count: int) -> float:
             held_out, ordinary = verdict_of(count).held_out, verdict_of(count).ordinary
             return max(
-                held_out.cost - _READING_COST_WON_BACK * held_out.read_only_cost - settings.max_cost,
+                held_out.cost
+                - _READING_COST_WON_BACK * held_out.read_only_cost
+                - settings.max_cost,
                 ordinary.cost - settings.max_ordinary_cost,
             )
 

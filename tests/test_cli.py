@@ -1,0 +1,135 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from models import domain_documents, tiny_model, tiny_tokenizer
+
+from sidevocab import Pack, cli, demo
+from sidevocab.corpus import Corpus
+
+QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    tokenizer = tiny_tokenizer("byte_level")
+    model = tiny_model("llama", tokenizer)
+    model.save_pretrained(folder / "base")
+    tokenizer.save_pretrained(folder / "base")
+    Pack.from_terms(model, tokenizer, ["apixaban", "[red]x[/red]"]).save_pretrained(folder / "pack")
+    (folder / "corpus.txt").write_text("\n\n".join(d * 2 for d in domain_documents(40)), "utf-8")
+    (folder / "short.txt").write_text("One line.")
+    (folder / "empty.txt").touch()
+    return folder
+
+
+@pytest.fixture
+def run(prepared, tmp_path, monkeypatch, capsys):
+    """Run a command in a copy of the prepared folder. Gives its exit value and its output."""
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sidevocab", *arguments])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, capsys.readouterr().out
+
+    return run
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def test_from_a_corpus_to_generated_text(run):
+    code, report = run("build", "base", "corpus.txt", "--out", "packs/new", *QUICKLY)
+    held_out = Pack.from_pretrained("packs/new").manifest.training.held_out
+    assert code == 0 and list(Path("packs").iterdir()) == [Path("packs/new")]
+    assert f"{held_out.tokens_saved:.1f}%" in report and re.search(r"Pack size +0\.\d\d MB", report)
+    assert f"{held_out.base_bits_per_byte:.3f} -> {held_out.pack_bits_per_byte:.3f}" in report
+
+    assert "renal artery stenosis" in run("inspect", "packs/new", "--terms", "30")[1]
+    sample = [
+        "generate",
+        "packs/new",
+        "we saw",
+        "--model",
+        "base",
+        "--temperature",
+        "1",
+        "--seed",
+        "1",
+    ]
+    code, text = run(*sample)
+    assert code == 0 and text.startswith("we saw") and "⟦" in text
+    assert run(*sample, "--no-mark")[1] == text.replace("⟦", "").replace("⟧", "")
+    assert "⟦" not in run(*sample, "--read-only")[1]
+
+
+def test_init_makes_a_pack_that_says_it_is_untrained(run):
+    Path("terms.txt").write_text("rivaroxaban\n")
+    code, report = run("init", "base", "--terms", "terms.txt", "--out", "pack", "--overwrite")
+    assert code == 0 and "untrained" in report
+    assert re.search(r"untrained.*rivaroxaban", run("inspect", "pack")[1], re.DOTALL)
+
+
+def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
+    code, table = run("tokenize", "pack", "we saw apixaban [red]x[/red]\x1b[2J", "--model", "base")
+    base, pack = map(int, re.findall(r"(\d+) tokens", table))
+    assert code == 0 and pack == 8 and base > 20
+    assert "⟦apixaban⟧" in table and "⟦[red]x[/red]⟧" in table and "\x1b" not in table
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("build base missing.txt --out new", "missing.txt doesn't exist"),
+        ("build base empty.txt --out new", "corpus is empty"),
+        ("build base short.txt --out new", "too few"),
+        ("build ./no/such/model corpus.txt --out new", "Can't load the model"),
+        ("build pack corpus.txt --out new", "Can't load the model"),
+        ("build base corpus.txt --out base --overwrite", "something other than a pack"),
+        ("build base corpus.txt --out pack", "--overwrite"),
+        ("build base corpus.txt --out new --size 0", "size=0"),
+        ("build base corpus.txt --out new --resume", "to resume from"),
+        ("build base corpus.txt --out new --terms empty.txt", "empty.txt is empty"),
+        ("inspect base", "isn't a pack"),
+        ("generate pack hello", "--model"),
+        ("generate pack hello --model base --chat", "chat template"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(run, command, message):
+    before = snapshot()
+    error, output = run(*command.split())
+    assert error.startswith("Error: ") and message in error and "\n" not in error
+    assert not output and snapshot() == before
+
+
+def test_truncated_weights_of_a_base_get_a_message(run):
+    Path("base/model.safetensors").write_bytes(b"\0" * 20)
+    assert "Can't load the model" in run("generate", "pack", "hello", "--model", "base")[0]
+
+
+def test_help_needs_no_heavy_import():
+    command = [sys.executable, "-X", "importtime", "-m", "sidevocab", "build", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "transformers", "numpy"}
+
+
+def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
+    corpus = Corpus.split(demo.language_reference())
+    train, held_out = (set("\n".join(part).split("\n")) for part in (corpus.train, corpus.held_out))
+    assert len(held_out) > 50 and not train & held_out
+
+
+def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
+    monkeypatch.setattr(demo, "MODEL", "base")
+    monkeypatch.setattr(demo, "OPTIONS", {"tokens": 3000, "size": 30, "max_ordinary_cost": 50})
+    code, output = run("demo", "--out", "reference")
+    assert code == 0 and "Tokens saved" in output and demo.PROMPT in output
+    assert Pack.from_pretrained("reference").trained

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import tiny_model, tiny_tokenizer
+
+import sidevocab
+from sidevocab import Pack, SideVocabError
+from sidevocab.generation import Continuation
+from sidevocab.pack import tensors
+from sidevocab.tokenization.decoding import TextPiece, TextPieces
+
+
+def wrapped(terms, lift=0, family="byte_level"):
+    tokenizer = tiny_tokenizer(family)
+    model = tiny_model("llama", tokenizer)
+    pack = Pack.from_terms(model, tokenizer, terms)
+    state = tensors.expand(pack.stored_tensors)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_state(pack.manifest, pack.terms, state | {"bias": state["bias"] + lift}))
+    return vocab
+
+
+def pieces(vocab, prompt, temperature=0, **options):
+    received = []
+    Continuation(vocab, prompt, **options).stream(received.append, temperature)
+    return received
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_prompt_that_ends_inside_a_phrase_goes_on_with_the_phrase(temperature):
+    vocab = wrapped(["one day with the", "one day"], lift=torch.tensor([14, 14, 0, 0]))
+    for prompt, rest in [("we saw one", " day with the"), ("we saw one day with", " the")]:
+        vocab.router.bias[0] = 3
+        assert pieces(vocab, prompt, temperature, max_new_tokens=1) == [TextPiece(rest, True)]
+
+
+def test_an_unlikely_phrase_leaves_greedy_text_as_it_is():
+    vocab = wrapped(["one day with the"], lift=-30)
+    ids = vocab.tokenizer("we saw one day", return_tensors="pt")
+    expected = vocab.model.generate(**ids, max_new_tokens=12, do_sample=False)[0]
+    text = "".join(piece.text for piece in pieces(vocab, "we saw one day", max_new_tokens=12))
+    assert "we saw one day" + text == vocab.tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_chat_needs_a_template_and_uses_it():
+    vocab = wrapped(["apixaban"])
+    with pytest.raises(SideVocabError, match="no chat template"):
+        pieces(vocab, "we saw", chat=True)
+    vocab.tokenizer.chat_template = "<s>{{ messages[0].content }} and"
+    assert pieces(vocab, "we saw", chat=True) == pieces(vocab, "<s>we saw and")
+
+
+def test_a_prompt_beyond_the_context_is_refused():
+    with pytest.raises(SideVocabError, match="context of 256"):
+        Continuation(wrapped(["apixaban"]), "we saw " * 100)
+
+
+@pytest.fixture(scope="module", params=["byte_level", "byte_fallback"])
+def pack_tokenizer(request):
+    return wrapped(["apixaban", "心肌"], family=request.param).tokenizer
+
+
+@given(st.lists(st.sampled_from(["apixaban", " ", "心肌", "梗死", "🩺", "the", "\n"]), max_size=80))
+def test_streamed_pieces_add_up_to_the_text_in_whole_characters(pack_tokenizer, words):
+    ids = pack_tokenizer.encode("".join(words), add_special_tokens=False)
+    stream = TextPieces(pack_tokenizer, after=[])
+    received = [*map(stream.append, ids), stream.finish()]
+    assert "".join(piece.text for piece in received if piece) == pack_tokenizer.decode(ids)

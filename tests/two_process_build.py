@@ -1,0 +1,22 @@
+"""Run by test_build.py on two processes. Each saves what it built, for comparison."""
+
+import os
+import sys
+
+from models import QUICK, domain_documents, tiny_model, tiny_tokenizer
+
+import sidevocab
+from sidevocab.corpus import Corpus
+from sidevocab.training import trainer
+
+tokenizer = tiny_tokenizer("byte_level")
+model = tiny_model("llama", tokenizer)
+documents = domain_documents(40)
+folder, rank = sys.argv[1], os.environ["RANK"]
+sidevocab.build(model, tokenizer, documents, **QUICK).save_pretrained(f"{folder}/mined{rank}")
+
+# The term is in one window alone, so one process never has a batch with a side token.
+documents[documents.index(Corpus.split(documents).train[0])] = "we saw rivaroxaban in the day"
+trainer.Trainer._keep_best = lambda *args: None  # Held-out text can't tell that it was learned.
+pack = sidevocab.build(model, tokenizer, documents, terms=["rivaroxaban"], **QUICK | {"size": 1})
+pack.save_pretrained(f"{folder}/one_window{rank}")
