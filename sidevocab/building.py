@@ -33,6 +33,7 @@ from sidevocab.wrapper import wrap
 
 _DEFAULT_SIZE = 4000
 _FEWEST_ORDINARY_USES = 20
+_ROOM_FOR_LUCK = 1.8  # In points. Prices are estimates, and terms can be dropped but not added.
 
 
 def build(
@@ -76,16 +77,14 @@ def build(
     trainer = Trainer(Judge(student, course, settings, team), len(listed), state, show=show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
         completed = trainer.train(saved, interrupt)
-        verdict, listed_measure = trainer.fit_budget()
-    if completed:
-        state.delete()
+        verdict, listed_measure = trainer.fit_budget(completed=completed)
 
     training = Training(
         settings=settings,
         completed=completed,
         held_out=verdict.held_out,
         ordinary=verdict.ordinary if verdict.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None,
-        ordinary_text="given" if ordinary else "written by the base",
+        ordinary_text="written by the base" if course.ordinary_is_written else "given",
         listed_terms=listed_measure,
     )
     kept = with_usage(ranked[: student.kept], course.prices.text.stream)
@@ -122,8 +121,8 @@ def _choose_terms(
     room = (settings.size or (0 if listed else _DEFAULT_SIZE)) - len(listed)
     if room <= 0:
         return list(listed)
-    limits = (1.1 * limit + 0.7 for limit in (settings.max_cost, settings.max_ordinary_cost))
-    found = select_terms(prices, speller, room, *limits)
+    cost = 1.1 * settings.max_cost + _ROOM_FOR_LUCK
+    found = select_terms(prices, speller, room, cost, settings.max_ordinary_cost)
     mined = speller.with_forms([*listed, *found.terms])[len(listed) :]
     if ranked := [*listed, *rank_terms(listed, mined, prices, found.ordinary_weight)]:
         return ranked

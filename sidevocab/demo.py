@@ -1,11 +1,12 @@
 """What the demo builds on: a small model, and real text that every Python install has."""
 
 from pydoc_data.topics import topics
+from typing import Any
 
 import regex
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-OPTIONS = {"tokens": 40_000, "max_cost": 5.0}
+OPTIONS: dict[str, Any] = {"tokens": 40_000, "max_cost": 5.0}
 SAMPLE = "If the expression list is omitted, a TypeError exception is raised by the interpreter."
 PROMPT = "When an exception is raised in the"
 

@@ -69,6 +69,6 @@ def read_terms(path: Path) -> list[Term]:
         raise SideVocabError(f"Can't read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise SideVocabError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from error
-    if terms := clean_terms(filter(str.strip, lines)):
+    if terms := clean_terms(line for line in lines if line.strip()):
         return terms
     raise SideVocabError(f"{path} is empty. List one term on each line.")

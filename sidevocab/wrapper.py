@@ -14,6 +14,7 @@ from sidevocab.host.patches import Patches
 from sidevocab.host.self_check import check_clones
 from sidevocab.id_ranges import IdRanges
 from sidevocab.layers.router import Router, Rows
+from sidevocab.layers.steering import TermSteering
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import Base
 from sidevocab.tokenization.lexicon import Lexicon
@@ -165,7 +166,7 @@ class SideVocab(nn.Module):
     def _attach(self) -> None:
         # Bound methods survive pickling and follow a deep copy, as closures would not.
         router, host = self.router, self._host
-        self._patches = Patches(host)
+        self._patches = Patches(host, self._steering)
         self._hooks = []
         for embedding in host.embeddings:
             self._hooks += [
@@ -177,6 +178,9 @@ class SideVocab(nn.Module):
         if self._scale.cap:
             self._hooks.append(host.model.register_forward_hook(router.after_capped_model))
         host.model.sidevocab = self.train(host.model.training)
+
+    def _steering(self) -> TermSteering:
+        return TermSteering(self.router, self.tokenizer.backend_tokenizer.expand)
 
     def _place(self, new: dict[range, Rows] | None = None) -> None:
         kept: dict[range, Rows | None] = dict.fromkeys(self._ranges.owned.values())

@@ -89,3 +89,11 @@ def tiny_model(model_type, tokenizer, seed=0, auto=AutoModelForCausalLM, **chang
     }
     torch.manual_seed(seed)
     return auto.from_config(AutoConfig.for_model(model_type, **sizes | changes)).eval()
+
+
+def unchanging_model(tokenizer):
+    """Its weights come from a formula, so no release of torch or transformers can change them."""
+    model = tiny_model("llama", tokenizer, hidden_size=8, tie_word_embeddings=True)
+    for weight in model.parameters():
+        weight.data = torch.arange(weight.numel()).double().sin().float().view_as(weight)
+    return model

@@ -19,7 +19,7 @@ from sidevocab.corpus import Corpus
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
 from sidevocab.training import stages
-from sidevocab.training.budget import largest_within
+from sidevocab.training.budget import Verdict, largest_within
 from sidevocab.training.frozen import FrozenModel
 
 DOCUMENTS = domain_documents(40)
@@ -158,6 +158,18 @@ def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
 def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
     with pytest.raises(BudgetError, match="more text"):
         sidevocab.build(model, tokenizer, [f"{n}" * 40 for n in range(100, 140)], **QUICK)
+
+
+@pytest.mark.parametrize(("stop", "advice"), [(False, "--max-cost"), (True, "--resume")])
+def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
+    model, tokenizer, tmp_path, monkeypatch, stop, advice
+):
+    monkeypatch.setattr(Verdict, "excess", lambda self, settings: 1.0)
+    if stop:
+        monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(BudgetError, match=advice):
+        build(model, tokenizer, state_file=tmp_path / "state")
+    assert (tmp_path / "state").exists() == stop
 
 
 def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):

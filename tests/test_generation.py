@@ -43,6 +43,39 @@ def test_an_unlikely_phrase_leaves_greedy_text_as_it_is():
     assert "we saw one day" + text == vocab.tokenizer.decode(expected, skip_special_tokens=True)
 
 
+def steered(vocab, ids, odds):
+    """The probabilities that `generate` draws from, when the model's own are `odds`, by id."""
+
+    def replace_logits(module, args, logits):
+        known = torch.full_like(logits, -1e4)
+        known[..., list(odds)] = torch.tensor(list(odds.values())).log()
+        return known
+
+    with vocab.model.lm_head.register_forward_hook(replace_logits):
+        output = vocab.model.generate(
+            torch.tensor([ids]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True
+        )
+    return output.scores[0][0].softmax(-1)[list(odds)].tolist()
+
+
+def test_a_term_takes_its_probability_from_its_first_piece():
+    vocab = wrapped(["one day"])
+    (term,), (one, _) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" one the")
+    odds = {term: 0.2, one: 0.4, 5: 0.4}
+    # The base gives each of its two tokens a half, and the term is a part of the first one's.
+    assert steered(vocab, [7, 8], odds) == pytest.approx([0.2, 0.3, 0.5])
+
+
+def test_a_term_is_copied_whole_where_the_model_would_copy_its_last_piece():
+    vocab = wrapped(["one day"])
+    (term,), (day,) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" day")
+    odds = {term: 1e-9, day: 0.9, 5: 0.1}
+    assert steered(vocab, [7, 8, term, 9, 7, 8], odds)[0] > 0.8
+    assert steered(vocab, [7, 8, term, 9, 6, 8], odds)[0] < 1e-8
+    vocab.use()
+    assert steered(vocab, [7, 8, term, 9, 7, 8], odds)[0] < 1e-8
+
+
 def test_chat_needs_a_template_and_uses_it():
     vocab = wrapped(["apixaban"])
     with pytest.raises(SideVocabError, match="no chat template"):

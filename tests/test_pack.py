@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from models import SMOL, real_tokenizer, tiny_model, tiny_tokenizer
+from models import SMOL, real_tokenizer, tiny_model, tiny_tokenizer, unchanging_model
 from transformers import AutoModelForCausalLM
 
 import sidevocab
@@ -51,15 +51,22 @@ def test_the_card_says_untrained_and_shows_terms_as_code(saved):
     assert "untrained" in card.text and "- `` `<script>` ``" in card.text
 
 
-def test_a_pack_of_format_1_still_opens():
+def test_a_pack_of_format_1_still_opens_and_means_the_same():
     pack = Pack.from_pretrained(Path(__file__).with_name("format_1_pack"))
     assert [(term.text, term.control) for term in pack.terms] == [
         ("apixaban", False),
         ("心肌梗死", False),
         ("[TRADE]", True),
     ]
-    assert pack.manifest.base.embedding_width == 8
-    assert pack.stored_tensors["inputs.mix"][:, 0].tolist() == [0.25, 0, 0, 0.5, 0.25]
+    tokenizer = real_tokenizer(SMOL)
+    vocab = sidevocab.wrap(unchanging_model(tokenizer), tokenizer)
+    vocab.load(pack)
+    ids = vocab.tokenizer("[TRADE] apixaban心肌梗死", return_tensors="pt").input_ids
+    assert ids.tolist() == [[49156, 49152, 49155]]
+    side_logits = vocab.model(ids).logits[0, -1, len(tokenizer) :].tolist()
+    assert side_logits == pytest.approx(
+        [-10.7964, -10.2825, -12.0394, -13.0132, -11.7764], abs=1e-3
+    )
 
 
 def test_terms_that_need_no_id_are_reported(model, tokenizer, caplog):

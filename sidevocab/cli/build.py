@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -61,7 +61,7 @@ def build(
     from sidevocab.training.plan import check_settings
     from sidevocab.training.team import Team
 
-    options = {
+    options: dict[str, Any] = {
         "size": size,
         "max_cost": max_cost,
         "max_ordinary_cost": max_ordinary_cost,

@@ -1,10 +1,12 @@
 """Changes to a wrapped model that aren't hooks, and their undoing."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host
@@ -17,9 +19,9 @@ _REFUSED_METHODS = {
 
 
 class Patches:
-    """Freezes the embedding and head, and keeps the sizes that transformers reads up to date."""
+    """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, first_processor: Callable[[], LogitsProcessor]) -> None:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
         self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
@@ -46,8 +48,12 @@ class Patches:
             for holder, name in holders
             if host.head and hasattr(holder, name)
         ]
-        for method, advice in _REFUSED_METHODS.items():
-            setattr(model, method, partial(_refuse, method, advice))
+        self._methods = {
+            name: partial(_refuse, name, fix) for name, fix in _REFUSED_METHODS.items()
+        }
+        if hasattr(model, "_get_logits_processor"):
+            self._methods["_get_logits_processor"] = partial(_processors, model, first_processor)
+        vars(model).update(self._methods)
 
     def set_width(self, width: int | None) -> None:
         """Report `width` logits, or with None as many as the base has."""
@@ -58,7 +64,7 @@ class Patches:
         self.set_width(None)
         for hook in self._hooks:
             hook.remove()
-        for method in _REFUSED_METHODS:
+        for method in self._methods:
             delattr(self._model, method)
         for module, config in self._configs:
             module.config = config
@@ -73,6 +79,15 @@ def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ..
     far slower, and rounds differently.
     """
     return tuple(each.flatten().view(each.shape) for each in args)
+
+
+def _processors(
+    model: PreTrainedModel, first: Callable[[], LogitsProcessor], *args: Any, **kwargs: Any
+) -> LogitsProcessorList:
+    """Ours goes first, so that the user's bans, penalties and temperature have the last word."""
+    return LogitsProcessorList(
+        [first(), *type(model)._get_logits_processor(model, *args, **kwargs)]
+    )
 
 
 def _refuse(method: str, advice: str, *args: Any, **kwargs: Any) -> NoReturn:

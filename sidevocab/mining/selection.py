@@ -14,6 +14,8 @@ from sidevocab.tokenization.speller import Speller
 
 _SEARCH_STEPS = (1.6, 1.6, 1.4, 1.25, 1.15, 1.1, 1.05, 1)
 _LEAST_GAIN = 2.0  # In nats. Below it, a term isn't worth its place in the pack.
+# A small sample misses most ordinary uses, and avoiding those that it shows costs next to nothing.
+_LEAST_ORDINARY_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,13 @@ def select_terms(
         for each in find_candidates(prices.text, speller)
     ]
     # Each limit has a price that moves until it is met: of a saved token, and of an ordinary nat.
-    rate, weight = 1.5, 0.3
+    rate, weight = 1.5, _LEAST_ORDINARY_WEIGHT
     for step in _SEARCH_STEPS:
         picked, nats = _pick(offers, len(prices.surprise), rate, weight, size)
         ordinary_nats = sum(offer.ordinary_nats for offer in picked)
         rate *= step if 100 * nats < cost * prices.total_nats else 1 / step
         weight *= step**2 if 100 * ordinary_nats > ordinary_cost * prices.total_nats else step**-2
+        weight = max(weight, _LEAST_ORDINARY_WEIGHT)
 
     runs = (offer.candidate for offer in picked)
     texts = dict.fromkeys(prices.text.excerpt(run.starts[0], run.length, speller) for run in runs)

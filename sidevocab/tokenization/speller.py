@@ -186,4 +186,7 @@ class Speller:
 
 def _tokens_of(encoding: Encoding) -> list[Token]:
     columns = encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids
-    return [Token(id_, text, *span, word) for id_, text, span, word in zip(*columns, strict=True)]
+    return [
+        Token(token_id, text, start, end, word)
+        for token_id, text, (start, end), word in zip(*columns, strict=True)
+    ]

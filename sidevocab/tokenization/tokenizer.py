@@ -28,7 +28,7 @@ class PackTokenizer(TokenizersBackend):
         own_base = copy.deepcopy(base)
         backend = MergingBackend(own_base.backend_tokenizer, Speller(own_base), side_start)
         tokenizer = _blank(type(base))
-        vars(tokenizer).update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
+        tokenizer.__dict__.update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
         return tokenizer
 
     @property

@@ -16,6 +16,9 @@ logger = logging.getLogger(__name__)
 _MARGIN = 2.0
 """In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
 
+_WRITTEN_TEXT_MARGIN = 1.25
+"""Real text is more varied than what the base writes, which the head has also trained on."""
+
 _CLOSE_ENOUGH = 0.2
 _QUICK_STRIDE = 3
 
@@ -24,13 +27,16 @@ _QUICK_STRIDE = 3
 class Verdict:
     held_out: Measure
     ordinary: Measure
+    ordinary_is_written: bool
 
     def excess(self, settings: Settings) -> float:
         """How far the worse of the two costs may lie over its limit, in points."""
-        return max(
-            self.held_out.cost + _MARGIN * self.held_out.cost_error - settings.max_cost,
-            self.ordinary.cost + _MARGIN * self.ordinary.cost_error - settings.max_ordinary_cost,
+        domain, ordinary = (
+            measure.cost + _MARGIN * measure.cost_error
+            for measure in (self.held_out, self.ordinary)
         )
+        ordinary *= _WRITTEN_TEXT_MARGIN if self.ordinary_is_written else 1
+        return max(domain - settings.max_cost, ordinary - settings.max_ordinary_cost)
 
     def why_nothing_fits(self, count: int, settings: Settings) -> str:
         domain, ordinary = (
@@ -60,7 +66,8 @@ class Judge:
         """Keep the first `count` terms, and measure them."""
         self.student.keep(count)
         held_out = self.quick() if quick else self._measure(self.course.held_out)
-        verdict = Verdict(held_out, self._measure(self.course.ordinary_held_out))
+        ordinary = self._measure(self.course.ordinary_held_out)
+        verdict = Verdict(held_out, ordinary, self.course.ordinary_is_written)
         logger.info("With %d terms: %s", count, verdict)
         return verdict
 

@@ -38,6 +38,7 @@ class Course:
     held_out: list[Lesson]
     ordinary_train: list[Lesson]
     ordinary_held_out: list[Lesson]
+    ordinary_is_written: bool
     prices: Prices
     sample_states: Tensor
     """Some of the teacher's final hidden states, to set the side head's units by."""
@@ -67,6 +68,7 @@ def prepare_course(
     train = windowed(corpus.train, _WINDOW_TOKENS)
     held_out = windowed(corpus.held_out, _HELD_OUT_WINDOW_TOKENS)
     ordinary_tokens = max(_ORDINARY_SHARE * settings.tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
+    is_written = ordinary_documents is None
     if ordinary_documents is None:
         openings = team.share(plain_openings(frozen, train, int(ordinary_tokens / TEXT_TOKENS)))
         with track("Writing ordinary text", len(openings), show=show) as advance:
@@ -95,7 +97,14 @@ def prepare_course(
     middle, final = map(torch.cat, zip(*team.join(sample), strict=True))
     spread = unit_length(middle).std(0).to(frozen.device) + 1e-6
     return Course(
-        lessons, held_out_lessons, ordinary_lessons, ordinary_held_out, prices, final, spread
+        lessons,
+        held_out_lessons,
+        ordinary_lessons,
+        ordinary_held_out,
+        is_written,
+        prices,
+        final,
+        spread,
     )
 
 

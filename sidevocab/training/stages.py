@@ -22,6 +22,7 @@ _HEAD_BATCH = 1024
 _HEAD_EPOCHS = 3
 _MIN_HEAD_STEPS = 60
 _ORDINARY_SHARE_OF_HEAD_BATCH = 0.3
+_ORDINARY_WEIGHT_PER_TERM_SHARE = 12
 
 
 class Stage:
@@ -82,6 +83,10 @@ class HeadFit(Stage):
             [each.lesson.log_normalizer[each.starts] for each in exercises]
         )
 
+        # The more of the domain is terms, the more a head offers them where they don't belong.
+        term_share = float((self._ids[: self._domain_rows] >= student.side_start).float().mean())
+        self._ordinary_weight = 1 + _ORDINARY_WEIGHT_PER_TERM_SHARE * term_share
+
         # Forms that never occur are left out of the sums. Their bias keeps them out of the way.
         seen = (self._ids[self._ids >= student.side_start] - student.side_start).unique()
         everywhere = torch.cat([student.used_forms.cpu(), *team.gather(seen)]).unique()
@@ -103,7 +108,9 @@ class HeadFit(Stage):
             rows[:ordinary].random_(self._domain_rows, len(self._ids), generator=generator)
         device = self.student.frozen.device
         batch = (each[rows].to(device) for each in (self._hidden, self._normalizer, self._ids))
-        self.student.losses(self.head(), *batch).mean().backward()
+        losses = self.student.losses(self.head(), *batch)
+        total = self._ordinary_weight * losses[:ordinary].sum() + losses[ordinary:].sum()
+        (total / _HEAD_BATCH).backward()
         self._update(self.optimizers, pace)
 
     def head(self) -> SideHead:

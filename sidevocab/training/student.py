@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -71,8 +72,7 @@ class Student:
         stream = self._prices.text.stream
         ids = merge(stream.symbols, stream.edges, [self._trie]).ids
         uses = np.bincount(ids[ids >= self.side_start] - self.side_start, minlength=len(forms))
-        expected = self._prices.expected[self.pieces.anchors[: len(forms)].cpu().numpy()]
-        shares = np.log((uses + _UNSEEN_USES) / (expected + 1)).clip(max=_HIGHEST_STARTING_BIAS)
+        shares = self._log_shares(uses + _UNSEEN_USES)
         self._starting_bias = torch.tensor(shares, dtype=torch.float32, device=self.frozen.device)
         self.used_forms = torch.from_numpy(np.flatnonzero(uses)).to(self.frozen.device)
 
@@ -103,7 +103,7 @@ class Student:
         with self._fast_matmuls():
             views = self.pieces.views(forms) if views is None else views
             learned = weights.output_rows(views, self.pieces.terms[forms])
-        anchor_rows, anchor_bias = head.rows(self.pieces.anchors[forms])
+        anchor_rows, anchor_bias = self._anchor_rows(forms)
         factor = head.scale.factor
         rows = anchor_rows + learned * (weights.projected[forms, None] / factor)
         own_bias = (self._starting_bias[forms] + weights.bias[forms]) / factor
@@ -157,6 +157,14 @@ class Student:
             )
             scores.append(score)
         return scores
+
+    def _anchor_rows(self, forms: Tensor) -> tuple[Tensor, Tensor]:
+        return self.frozen.head.rows(self.pieces.anchors[forms])
+
+    def _log_shares(self, uses: NDArray[np.floating]) -> NDArray[np.float64]:
+        """By form: how often it is used, against how often the base expects its anchor."""
+        expected = self._prices.expected[self.pieces.anchors[: len(uses)].cpu().numpy()]
+        return np.log(uses / (expected + 1)).clip(max=_HIGHEST_STARTING_BIAS)
 
     def _fast_matmuls(self) -> torch.autocast:
         enabled = self.frozen.dtype == torch.bfloat16

@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 _STAGES: tuple[type[Stage], ...] = (HeadFit, Distillation, JointTraining)
 _SECONDS_BETWEEN_SAVES = 120
 _READING_COST_WON_BACK = 0.4  # About what joint training goes on to recover.
+_STOPPED_TOO_SOON = (
+    "Training stopped before any term fitted the budget, so there is no pack yet. To go on from "
+    "what was learned, repeat the build with --resume (in Python, with the same state_file)."
+)
 
 
 @dataclass
@@ -64,7 +68,7 @@ class Trainer:
             position.stage, position.step = position.stage + 1, 0
         return True
 
-    def fit_budget(self) -> tuple[Verdict, Measure | None]:
+    def fit_budget(self, *, completed: bool) -> tuple[Verdict, Measure | None]:
         """Keep as many terms as fit. Returns their verdict, and the cost of the listed ones."""
         announce("Checking on held-out text", show=self._show)
         student, settings = self._student, self._judge.settings
@@ -79,8 +83,11 @@ class Trainer:
             most,
             tries=3,
         )
+        if completed:
+            self._state_file.delete()
         if count == 0 or not (self._listed or verdict_of(count).held_out.tokens_saved):
-            raise BudgetError(verdict_of(most).why_nothing_fits(most, settings))
+            why = verdict_of(most).why_nothing_fits(most, settings)
+            raise BudgetError(why if completed else _STOPPED_TOO_SOON)
         verdict = verdict_of(count)
         listed = verdict_of(self._listed).held_out if self._listed else None
         student.keep(count)
@@ -136,7 +143,7 @@ class Trainer:
             )
 
         fewest = max(self._listed, position.kept // 8, 1)
-        position.kept = largest_within(excess, fewest, -self._headroom, position.kept, tries=1)
+        position.kept = largest_within(excess, fewest, -self._headroom, position.kept, tries=2)
         position.best_cost = verdict_of(position.kept).held_out.cost
         self._student.keep(position.kept)
 

@@ -1,0 +1,63 @@
+"""Two corrections for `generate` that the forward pass can't make, as it must keep base logits."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from sidevocab.layers.router import NO_ANCHOR, Router
+
+_SHARE_LEFT = 0.05  # A base token always keeps this much, so that no text becomes impossible.
+
+
+class TermSteering(LogitsProcessor):
+    """For one call of `generate`. `spell` expands side ids to base ids."""
+
+    def __init__(self, router: Router, spell: Callable[[list[int]], list[Any]]) -> None:
+        slots = (router.emitted & (router.anchors != NO_ANCHOR)).nonzero()[:, 0]
+        self._terms = router.side_start + slots
+        self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
+        self._side_start, self._spell = router.side_start, spell
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if len(self._terms) == 0:
+            return scores
+        return self._copy_whole_terms(input_ids, self._share_first_pieces(scores))
+
+    def _share_first_pieces(self, scores: Tensor) -> Tensor:
+        """Take each term's probability out of its first piece's.
+
+        The base still expects to spell the term out. Left alone, it would be counted twice.
+        """
+        terms, pieces, groups = (
+            each.to(scores.device) for each in (self._terms, self._first_pieces, self._groups)
+        )
+        base_total = scores[:, : self._side_start].logsumexp(-1, keepdim=True)
+        total = base_total.logaddexp(scores[:, self._side_start :].logsumexp(-1, keepdim=True))
+        # Terms keep their probability among all ids, and base tokens get theirs among base ids.
+        term_scores = scores.index_select(1, terms) + (base_total - total)
+        piece_scores = scores.index_select(1, pieces)
+        shares = (term_scores - piece_scores.index_select(1, groups)).exp()
+        taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)
+        left = (1 - taken).clamp(min=_SHARE_LEFT)
+        scores = scores.index_copy(1, terms, term_scores)
+        return scores.index_copy_(1, pieces, piece_scores + left.log())
+
+    def _copy_whole_terms(self, ids: Tensor, scores: Tensor) -> Tensor:
+        """Where the last two ids have led to a term before, give it the probability of its pieces.
+
+        A term's row reads much like its last piece, so the model would copy that piece alone.
+        """
+        follows = ids[:, 2:]
+        echoes = (ids[:, :-2] == ids[:, -2:-1]) & (ids[:, 1:-1] == ids[:, -1:])
+        rows, places = (echoes & (follows >= self._side_start)).nonzero(as_tuple=True)
+        latest = dict(zip(rows.tolist(), follows[rows, places].tolist(), strict=True))
+        for row, term in latest.items():
+            if term in self._terms:
+                pieces = list(set(self._spell([term])))
+                scores[row, term] = scores[row, [term, *pieces]].logsumexp(0)
+                scores[row, pieces] += math.log(_SHARE_LEFT)
+        return scores
