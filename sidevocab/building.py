@@ -99,7 +99,8 @@ def _causal_host(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> 
     if not host.is_causal:
         raise UnsupportedModelError(
             f"build trains packs for causal language models, and {type(model).__name__} isn't one. "
-            "Load it with AutoModelForCausalLM, or make an untrained pack with Pack.from_terms."
+            "Load a decoder with AutoModelForCausalLM. For an encoder, Pack.from_terms makes an "
+            "untrained pack."
         )
     return host
 

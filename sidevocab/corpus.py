@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import io
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -69,13 +70,17 @@ def read_documents(paths: Sequence[Path]) -> Iterator[str]:
     The paths are checked at once, and read as the result is consumed.
     """
     files = [file for path in paths for file in _files_at(path)]
-    return _with_a_new_line(document for file in files for document in _documents_in(file))
+    return _with_a_new_line(
+        document for file in files for document in _documents_in(_lines_of(file))
+    )
 
 
 def sample_documents(documents: Iterable[str], seed: int = 0) -> list[str]:
     """The distinct documents, with long ones cut up, to at most `MAX_SAMPLE_BYTES`."""
-    if isinstance(documents, str | Path):
+    if isinstance(documents, str) or not isinstance(documents, Iterable):
         raise CorpusError("Pass documents as a list of strings, not as one string or a path.")
+    if isinstance(documents, io.TextIOBase):
+        documents = _with_a_new_line(_documents_in(_lines_in(documents)))
     # Keeping the largest hashes samples and finds repeats in one pass.
     kept: list[tuple[bytes, int, str]] = []
     seen: set[bytes] = set()
@@ -129,11 +134,11 @@ def _files_at(path: Path) -> list[Path]:
     return [path]
 
 
-def _documents_in(file: Path) -> Iterator[str]:
+def _documents_in(lines: Iterable[str]) -> Iterator[str]:
     """A long line is a document. Short lines and paragraphs are gathered into one."""
     run: list[str] = []
     size = 0
-    for line in _lines_of(file):
+    for line in lines:
         length = len(line.encode())
         if run and (length >= _RECORD_BYTES or size >= (3 if line else 1) * _RUN_BYTES):
             yield "\n".join(run).strip()
@@ -161,15 +166,21 @@ def _with_a_new_line(documents: Iterable[str]) -> Iterator[str]:
 
 def _lines_of(file: Path) -> Iterator[str]:
     try:
-        with file.open(encoding="utf-8-sig") as stream:
-            for line in iter(partial(stream.readline, 1_000_000), ""):
-                if "\0" in line:
-                    raise UnicodeError
-                yield line.rstrip()
-    except UnicodeError as error:
-        raise CorpusError(f"{file} isn't UTF-8 text. Save it as UTF-8.") from error
+        with file.open(encoding="utf-8") as stream:
+            yield from _lines_in(stream)
     except OSError as error:
         raise CorpusError(f"Can't read {file}: {error.strerror}.") from error
+
+
+def _lines_in(stream: io.TextIOBase) -> Iterator[str]:
+    try:
+        for line in iter(partial(stream.readline, 1_000_000), ""):
+            if "\0" in line:
+                raise UnicodeError
+            yield line.removeprefix("\ufeff").rstrip()
+    except UnicodeError as error:
+        name = getattr(stream, "name", "The corpus")
+        raise CorpusError(f"{name} isn't UTF-8 text. Save it as UTF-8.") from error
 
 
 def _squeeze(text: str) -> str:

@@ -43,7 +43,7 @@ class Continuation:
         pieces = TextPieces(self._vocab.tokenizer, after=ids, skip_special_tokens=True)
         streamer = _Streamer(pieces, on_piece)
         if completions := _completions(self._vocab, ids):
-            ids = _first_step(host, ids, completions, temperature)
+            ids = self._first_step(completions, temperature)
             streamer.show(pieces.rewrite(ids))
             stops = host.model.generation_config.eos_token_id
             remaining = (
@@ -61,6 +61,35 @@ class Continuation:
                 **({"temperature": temperature} if temperature else {}),
             )
         streamer.show(pieces.finish())
+
+    def _first_step(self, completions: Sequence[_Completion], temperature: float) -> list[int]:
+        """Choose between going on from the prompt and rewriting its end as a longer term.
+
+        A model that knows "aim of this study" as one token has never seen "aim of" lead to "this".
+        Each choice is weighed by the probability of all its tokens, so they compete fairly.
+        """
+        ids, first = self._ids, min(completion.position for completion in completions)
+        odds = self._log_odds_from(first)
+        steps = odds[:-1].gather(1, torch.tensor(ids[first:])[:, None])[:, 0]
+        reached = torch.cat([torch.zeros(1), steps.cumsum(0)])
+        rows = torch.tensor([completion.position - first for completion in completions])
+        columns = torch.tensor([completion.token_id for completion in completions])
+        scores = torch.cat([reached[rows] + odds[rows, columns], reached[-1] + odds[-1]])
+
+        best = scores.topk(min(50, len(scores)))  # As `generate` does by default when it samples.
+        drawn = int((best.values / temperature).softmax(0).multinomial(1)) if temperature else 0
+        choice = int(best.indices[drawn])
+        if choice >= len(completions):
+            return [*ids, choice - len(completions)]
+        return [*ids[: completions[choice].position], completions[choice].token_id]
+
+    def _log_odds_from(self, first: int) -> Tensor:
+        """As `generate` sees them, for the token at each position from `first` to the next one."""
+        ids = torch.tensor([self._ids], device=self._host.device)
+        logits = self._host.run(ids).logits[:, first - 1 :].float()
+        process = self._vocab.logits_processors(self._host.model.generation_config)
+        rows = [process(ids[:, :at], row) for at, row in enumerate(logits.unbind(1), first)]
+        return torch.cat(rows).log_softmax(-1).cpu()
 
 
 def _prompt_ids(vocab: SideVocab, prompt: str, *, chat: bool) -> list[int]:
@@ -84,32 +113,6 @@ def _completions(vocab: SideVocab, ids: Sequence[int]) -> list[_Completion]:
         for length in range(1, len(form))
         if form[:length] in open_ends
     ]
-
-
-def _first_step(
-    host: Host, ids: list[int], completions: Sequence[_Completion], temperature: float
-) -> list[int]:
-    """Choose between going on from the prompt and rewriting its end as a longer term.
-
-    A model that knows "aim of this study" as one token has never seen "aim of" lead to "this". Each
-    choice is weighed by the probability of all its tokens, so that they compete on equal terms.
-    """
-    first = min(completion.position for completion in completions)
-    odds: Tensor = (
-        host.run(torch.tensor([ids])).logits[0, first - 1 :].float().log_softmax(-1).cpu()
-    )
-    steps = odds[:-1].gather(1, torch.tensor(ids[first:])[:, None])[:, 0]
-    reached = torch.cat([torch.zeros(1), steps.cumsum(0)])
-    rows = torch.tensor([completion.position - first for completion in completions])
-    columns = torch.tensor([completion.token_id for completion in completions])
-    scores = torch.cat([reached[rows] + odds[rows, columns], reached[-1] + odds[-1]])
-
-    best = scores.topk(min(50, len(scores)))  # As `generate` does by default when it samples.
-    drawn = int((best.values / temperature).softmax(0).multinomial(1)) if temperature else 0
-    choice = int(best.indices[drawn])
-    if choice >= len(completions):
-        return [*ids, choice - len(completions)]
-    return [*ids[: completions[choice].position], completions[choice].token_id]
 
 
 class _Streamer(BaseStreamer):

@@ -35,8 +35,8 @@ class Term:
 
 def clean_terms(terms: Iterable[str | Term]) -> list[Term]:
     """Strip and check the terms that a user listed."""
-    if isinstance(terms, str):
-        raise SideVocabError(f"Pass terms as a list, such as [{terms[:40]!r}].")
+    if isinstance(terms, str) or not isinstance(terms, Iterable):
+        raise SideVocabError(f"Pass terms as a list of strings, not as {terms!r:.60}.")
     cleaned: list[Term] = []
     for entry in terms:
         term = Term(entry) if isinstance(entry, str) else entry

@@ -6,13 +6,19 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host
 from sidevocab.host.patches import Patches
 from sidevocab.host.self_check import check_clones
 from sidevocab.id_ranges import IdRanges
+from sidevocab.layers.bans import SpelledBans
 from sidevocab.layers.router import Router, Rows
 from sidevocab.layers.steering import TermSteering
 from sidevocab.pack import Pack
@@ -53,13 +59,13 @@ class SideVocab(nn.Module):
         capacity: int | None = None,
     ) -> None:
         super().__init__()
-        if capacity is not None and capacity < 1:
-            raise SideVocabError("capacity must be a positive number of side ids, or None.")
+        if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
+            raise SideVocabError("capacity must be a positive whole number of side ids, or None.")
+        self._host = host = Host(model, tokenizer)
         if any(isinstance(module, SideVocab) for module in model.modules()):
             raise SideVocabError(
                 "This model is wrapped already. Use model.sidevocab, or call its unwrap() first."
             )
-        self._host = host = Host(model, tokenizer)
         self._base = Base.of(host)
         self._scale = host.measure_logit_scale()
         self._ranges = IdRanges(host.side_start, capacity)
@@ -70,10 +76,10 @@ class SideVocab(nn.Module):
         self._attach()
         try:
             check_clones(host, self._place_clones)
+            self._place()
         except BaseException:
             self.unwrap()
             raise
-        self._place()
         self.use()
 
     @property
@@ -108,13 +114,13 @@ class SideVocab(nn.Module):
         `allow_other_weights` accepts a fine-tune of the pack's base.
         """
         self._check_wrapped()
+        pack = source if isinstance(source, Pack) else Pack.from_pretrained(source)
         if name is None:
             name = "default" if isinstance(source, Pack) else Path(source).absolute().name
         if name in self._loaded:
             raise SideVocabError(
                 f"A pack named {name!r} is loaded already. Pass another name, or unload it first."
             )
-        pack = source if isinstance(source, Pack) else Pack.from_pretrained(source)
         pack.manifest.base.check_shape(self._base)
         if not allow_other_weights:
             pack.manifest.base.check_weights(self._host)
@@ -131,7 +137,7 @@ class SideVocab(nn.Module):
         return name
 
     def use(self, *names: str) -> None:
-        """Make exactly these packs active. Where two have the same term, the first one wins."""
+        """Make exactly these packs active. A term that two have is encoded by the first."""
         self._check_wrapped()
         chosen = {name: self._named(name) for name in names}
         self._active = tuple(chosen)
@@ -156,6 +162,20 @@ class SideVocab(nn.Module):
         del self.model.sidevocab
         return self.model
 
+    def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
+        """What `generate` runs first for the active packs. A decoding loop of your own can too."""
+        active = [self._loaded[name] for name in self._active]
+        spell, processors = self.tokenizer.backend_tokenizer.expand, LogitsProcessorList()
+        if ranges := [
+            each.lexicon.ids for each in active if each.pack.trained and not each.read_only
+        ]:
+            processors.append(TermSteering(self.router, ranges, spell))
+        banned = [*(config.bad_words_ids or []), *([i] for i in config.suppress_tokens or [])]
+        if active and banned:
+            forms = {i: form for each in active for i, (_, form) in each.lexicon.entries.items()}
+            processors.append(SpelledBans(banned, forms, spell))
+        return processors
+
     def extra_repr(self) -> str:
         return ", ".join(
             f"{name!r} ({'active' if name in self._active else 'inactive'}"
@@ -166,7 +186,7 @@ class SideVocab(nn.Module):
     def _attach(self) -> None:
         # Bound methods survive pickling and follow a deep copy, as closures would not.
         router, host = self.router, self._host
-        self._patches = Patches(host, self._steering)
+        self._patches = Patches(host, self.logits_processors)
         self._hooks = []
         for embedding in host.embeddings:
             self._hooks += [
@@ -178,9 +198,6 @@ class SideVocab(nn.Module):
         if self._scale.cap:
             self._hooks.append(host.model.register_forward_hook(router.after_capped_model))
         host.model.sidevocab = self.train(host.model.training)
-
-    def _steering(self) -> TermSteering:
-        return TermSteering(self.router, self.tokenizer.backend_tokenizer.expand)
 
     def _place(self, new: dict[range, Rows] | None = None) -> None:
         kept: dict[range, Rows | None] = dict.fromkeys(self._ranges.owned.values())

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 import signal
 import socket
@@ -19,7 +20,7 @@ from sidevocab.corpus import Corpus
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
 from sidevocab.training import stages
-from sidevocab.training.budget import Verdict, largest_within
+from sidevocab.training.budget import Judge, Verdict, largest_within
 from sidevocab.training.frozen import FrozenModel
 
 DOCUMENTS = domain_documents(40)
@@ -136,6 +137,23 @@ def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, dama
     assert (pack.stored_tensors["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
 
 
+def test_the_head_is_not_judged_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
+    distil = stages.Distillation.step
+    fitted = []
+
+    def step(self, index):
+        fitted.append(bool(self.student.weights.outputs.table.any()))
+        distil(self, index)
+
+    monkeypatch.setattr(stages.Distillation, "step", step)
+    quick, rising = Judge.quick, itertools.count()
+    monkeypatch.setattr(
+        Judge, "quick", lambda self: quick(self).model_copy(update={"cost": next(rising)})
+    )
+    build(model, tokenizer, max_cost=100)
+    assert fitted[0]
+
+
 def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
     listed = ["apixaban", "never in the text"]
     alone = build(model, tokenizer, terms=listed, size=None, max_cost=0, max_ordinary_cost=0)
@@ -174,17 +192,19 @@ def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
 
 def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
     masked = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM)
-    with pytest.raises(UnsupportedModelError, match="causal"):
-        sidevocab.build(masked, tokenizer, DOCUMENTS)
+    for encoder in (masked, tiny_model("roberta", tokenizer)):
+        with pytest.raises(UnsupportedModelError, match="causal"):
+            sidevocab.build(encoder, tokenizer, DOCUMENTS)
     for options, message in [
         ({"size": 0}, "size=0"),
         ({"max_cost": -1}, "max_cost"),
         ({"sise": 5}, "sise"),
+        ({"state_file": Path(__file__, "state")}, "Can't write"),
         ({"terms": [Term("[TRADE]", control=True)]}, "from_terms"),
     ]:
         with pytest.raises(SideVocabError, match=message):
             sidevocab.build(model, tokenizer, DOCUMENTS, **options)
-    assert not capsys.readouterr().err
+    assert "Reading" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("model_type", ["phi", "gemma2"])

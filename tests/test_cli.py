@@ -1,7 +1,9 @@
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from models import domain_documents, tiny_model, tiny_tokenizer
 
 from sidevocab import Pack, cli, demo
 from sidevocab.corpus import Corpus
+from sidevocab.training.stages import Distillation
 
 QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
 
@@ -31,6 +34,7 @@ def prepared(tmp_path_factory):
 def run(prepared, tmp_path, monkeypatch, capsys):
     """Run a command in a copy of the prepared folder. Gives its exit value and its output."""
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+    monkeypatch.setenv("HOME", str(tmp_path / "work"))
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["sidevocab", *arguments])
@@ -70,6 +74,24 @@ def test_from_a_corpus_to_generated_text(run):
     assert "⟦" not in run(*sample, "--read-only")[1]
 
 
+def test_ctrl_c_never_replaces_a_finished_pack_and_resume_does(run, monkeypatch):
+    command, before = ["build", "base", "corpus.txt", "--out", "pack", "--overwrite"], snapshot()
+    with monkeypatch.context() as patch:
+        patch.setattr(Distillation, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert run(*command, *QUICKLY)[0] == 130
+    assert before.items() < snapshot().items() and "--resume" in run(*command, *QUICKLY)[0]
+    assert run(*command, *QUICKLY, "--resume")[0] == 0
+    assert Pack.from_pretrained("pack").trained and snapshot().keys() == before.keys()
+
+
+def test_a_build_whose_folder_is_taken_meanwhile_is_not_lost(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(Distillation, "step", lambda *_: Path("new").write_text("mine"))
+    error, _ = run("build", "base", "corpus.txt", "--out", "new", *QUICKLY)
+    assert Pack.from_pretrained(re.search(r"pack is in (\S+)", error)[1]).trained
+    assert Path("new").read_text() == "mine"
+
+
 def test_init_makes_a_pack_that_says_it_is_untrained(run):
     Path("terms.txt").write_text("rivaroxaban\n")
     code, report = run("init", "base", "--terms", "terms.txt", "--out", "pack", "--overwrite")
@@ -97,6 +119,8 @@ def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
         ("build base corpus.txt --out new --size 0", "size=0"),
         ("build base corpus.txt --out new --resume", "to resume from"),
         ("build base corpus.txt --out new --terms empty.txt", "empty.txt is empty"),
+        ("build base corpus.txt --out=~/base", "something other than a pack"),
+        ("generate pack caf\udce9 --model base", "UTF-8"),
         ("inspect base", "isn't a pack"),
         ("generate pack hello", "--model"),
         ("generate pack hello --model base --chat", "chat template"),

@@ -36,6 +36,12 @@ def test_one_huge_line_and_wrapped_prose_become_documents_and_lose_nothing(tmp_p
     assert " ".join(documents).split() == text.split()
 
 
+def test_an_open_file_is_read_as_the_command_reads_it(tmp_path):
+    expected = read(tmp_path, "\ufeff" + "\n\n".join(map(textwrap.fill, DOCUMENTS)))
+    with (tmp_path / "corpus.txt").open(encoding="utf-8") as file:
+        assert sample_documents(file) == expected
+
+
 def test_short_lines_that_repeat_count_once(tmp_path):
     lines = [document[:80].strip() for document in DOCUMENTS]
     kept = "\n".join(read(tmp_path, "\n".join(lines * 3))).splitlines()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,14 +12,17 @@ from sidevocab.generation import Continuation
 from sidevocab.pack import tensors
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 
+TRAINING = Pack.from_pretrained(Path(__file__).with_name("format_1_pack")).manifest.training
 
-def wrapped(terms, lift=0, family="byte_level"):
+
+def wrapped(terms, lift=0, family="byte_level", *, trained=True):
     tokenizer = tiny_tokenizer(family)
     model = tiny_model("llama", tokenizer)
     pack = Pack.from_terms(model, tokenizer, terms)
     state = tensors.expand(pack.stored_tensors)
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(Pack.from_state(pack.manifest, pack.terms, state | {"bias": state["bias"] + lift}))
+    manifest = pack.manifest.model_copy(update={"training": TRAINING if trained else None})
+    vocab.load(Pack.from_state(manifest, pack.terms, state | {"bias": state["bias"] + lift}))
     return vocab
 
 
@@ -43,27 +48,61 @@ def test_an_unlikely_phrase_leaves_greedy_text_as_it_is():
     assert "we saw one day" + text == vocab.tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def steered(vocab, ids, odds):
-    """The probabilities that `generate` draws from, when the model's own are `odds`, by id."""
+def with_odds(vocab, odds):
+    """A block in which the model's own probabilities are `odds`, by id."""
 
     def replace_logits(module, args, logits):
         known = torch.full_like(logits, -1e4)
         known[..., list(odds)] = torch.tensor(list(odds.values())).log()
         return known
 
-    with vocab.model.lm_head.register_forward_hook(replace_logits):
-        output = vocab.model.generate(
-            torch.tensor([ids]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True
-        )
-    return output.scores[0][0].softmax(-1)[list(odds)].tolist()
+    return vocab.model.lm_head.register_forward_hook(replace_logits)
 
 
-def test_a_term_takes_its_probability_from_its_first_piece():
+def steered(vocab, ids, odds, **options):
+    """The probabilities that `generate` makes of `odds`."""
+    options |= {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    with with_odds(vocab, odds):
+        output = vocab.model.generate(torch.tensor([ids]), **options)
+    return output.scores[0][0].exp()[list(odds)].tolist()
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_term_takes_its_probability_from_its_first_piece(beams):
     vocab = wrapped(["one day"])
     (term,), (one, _) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" one the")
     odds = {term: 0.2, one: 0.4, 5: 0.4}
     # The base gives each of its two tokens a half, and the term is a part of the first one's.
-    assert steered(vocab, [7, 8], odds) == pytest.approx([0.2, 0.3, 0.5])
+    assert steered(vocab, [7, 8], odds, num_beams=beams) == pytest.approx([0.2, 0.3, 0.5])
+    assert steered(vocab, [7, 8], {term: 0.0, one: 0.0, 5: 1.0}, num_beams=beams) == [0, 0, 1]
+
+
+def test_a_prompt_that_could_open_a_term_is_steered_like_any_other():
+    vocab = wrapped(["one day", "the a of"])
+    (term,), (one,), (the,) = map(vocab.tokenizer.encode, (" one day", " one", " the"))
+    with with_odds(vocab, {term: 0.36, one: 0.43, the: 0.2}):
+        assert pieces(vocab, "we saw the", max_new_tokens=1) == [TextPiece(" one day", True)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "banned", "allowed"),
+    [
+        ("we saw", " day", [" one", " the"]),
+        ("we saw", " one day", [" one", " day", " the"]),
+        ("we saw one", " one day", [" one", " the"]),
+        ("we saw", " saw one", [" day", " the"]),
+        ("we had", " saw one", [" one day", " one", " day", " the"]),
+        ("we saw one day", " day the", [" one day", " one", " day"]),
+    ],
+)
+def test_bans_hold_for_the_text_however_it_is_merged(prompt, banned, allowed):
+    vocab = wrapped(["one day"], trained=False)
+    encode, texts = vocab.tokenizer.encode, [" one day", " one", " day", " the"]
+    odds = {encode(text)[0]: 0.25 for text in texts}
+    for run in (encode(banned), vocab.tokenizer.base_tokenizer.encode(banned)):
+        left = steered(vocab, encode(prompt), odds, bad_words_ids=[run])
+        assert [text for text, share in zip(texts, left, strict=True) if share] == allowed
+    assert steered(vocab, [7], odds, suppress_tokens=encode(" one")) == [0, 0, 0.25, 0.25]
 
 
 def test_a_term_is_copied_whole_where_the_model_would_copy_its_last_piece():
@@ -73,7 +112,8 @@ def test_a_term_is_copied_whole_where_the_model_would_copy_its_last_piece():
     assert steered(vocab, [7, 8, term, 9, 7, 8], odds)[0] > 0.8
     assert steered(vocab, [7, 8, term, 9, 6, 8], odds)[0] < 1e-8
     vocab.use()
-    assert steered(vocab, [7, 8, term, 9, 7, 8], odds)[0] < 1e-8
+    for quiet in (vocab, wrapped(["one day"], trained=False)):
+        assert steered(quiet, [7, 8, term, 9, 7, 8], odds)[0] < 1e-8
 
 
 def test_chat_needs_a_template_and_uses_it():

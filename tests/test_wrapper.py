@@ -2,12 +2,19 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
 import torch
 from models import COMMON, SMOL, real_tokenizer, sentences, tiny_model, tiny_tokenizer
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, pipeline
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    ByT5Tokenizer,
+    pipeline,
+)
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
@@ -239,6 +246,28 @@ def test_calls_that_would_break_the_model_are_refused(model, tokenizer, drugs, t
         with pytest.raises(SideVocabError, match=message):
             call()
     assert vocab.active == ("drugs",) and not list(tmp_path.iterdir())
+
+
+def test_a_pack_made_on_a_wrapped_model_is_the_same_pack(model, tokenizer, drugs, hearts):
+    vocab = sidevocab.wrap(model, tokenizer, capacity=50)
+    vocab.load(hearts, "hearts")
+    assert Pack.from_terms(model, vocab.tokenizer, drugs.terms).files() == drugs.files()
+    assert drugs.tokenizer(vocab.tokenizer).encode(TEXT) == drugs.tokenizer(tokenizer).encode(TEXT)
+
+
+def test_arguments_of_the_wrong_kind_are_explained(model, tokenizer):
+    for call, message in [
+        (lambda: sidevocab.wrap(tokenizer, model), "model and then its tokenizer"),
+        (lambda: sidevocab.build("gpt2", "gpt2", []), "from_pretrained"),
+        (lambda: sidevocab.wrap(model, ByT5Tokenizer()), "backend"),
+        (lambda: sidevocab.wrap(model, tokenizer, capacity=1e3), "whole number"),
+        (lambda: Pack.from_terms(model, tokenizer, Path("terms.txt")), "list of strings"),
+        (lambda: Pack.from_pretrained(None), "folder"),
+        (lambda: Pack.from_pretrained("word " * 80), "no pack"),
+    ]:
+        with pytest.raises(SideVocabError, match=message):
+            call()
+    assert not hasattr(model, "sidevocab")
 
 
 def test_a_model_that_bypasses_its_head_is_refused_and_left_alone(tokenizer):

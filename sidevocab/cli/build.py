@@ -1,12 +1,17 @@
+import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from sidevocab.cli.display import console, print_summary
 from sidevocab.cli.options import ModelName, Out, Overwrite, load_base
-from sidevocab.errors import SideVocabError
+from sidevocab.errors import PackError, SideVocabError
 from sidevocab.terms import read_terms
+
+if TYPE_CHECKING:
+    from sidevocab.pack import Pack
 
 _INTERRUPTED = 130
 _TUNING = "Training"
@@ -90,11 +95,26 @@ def build(
         **options,
     )
     if team.is_main:
-        pack.save_pretrained(out, overwrite=overwrite)
-        print_summary(pack, out)
-    if pack.manifest.training and not pack.manifest.training.completed:
+        _save(pack, out, overwrite=overwrite)
+    if pack.interrupted:
         console().print("To go on, repeat the command with --resume --overwrite.")
         raise typer.Exit(_INTERRUPTED)
+
+
+def _save(pack: "Pack", out: Path, *, overwrite: bool) -> None:
+    """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
+    if pack.interrupted:
+        with suppress(PackError):
+            if not pack.from_pretrained(out).interrupted:
+                console().print(f"Interrupted. The pack in {out} is as it was.")
+                return
+    try:
+        pack.save_pretrained(out, overwrite=overwrite)
+    except PackError as error:
+        spare = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
+        pack.save_pretrained(spare)
+        raise PackError(f"{error} The new pack is in {spare} for now.") from error
+    print_summary(pack, out)
 
 
 def _check_state_file(state_file: Path, *, resume: bool) -> None:

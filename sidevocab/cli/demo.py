@@ -1,15 +1,13 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from sidevocab.cli.display import console, print_piece, print_summary
-from sidevocab.cli.options import Overwrite, load_base
+from sidevocab.cli.options import OUT, Overwrite, load_base
 from sidevocab.cli.tokenize import print_tokens
 
 
 def demo(
-    out: Annotated[Path | None, typer.Option(help="A folder to keep the pack in.")] = None,
+    out: Annotated[Path | None, OUT] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Build a pack from Python's language reference and try it: about five minutes on two cores."""

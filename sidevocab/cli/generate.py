@@ -4,13 +4,13 @@ from typing import Annotated
 import typer
 
 from sidevocab.cli.display import print_piece, printable
-from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
+from sidevocab.cli.options import LocalModel, PackName, PlainText, base_of, load_base
 from sidevocab.progress import announce
 
 
 def generate(
     pack: PackName,
-    prompt: Annotated[str, typer.Argument()],
+    prompt: PlainText,
     model: LocalModel = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the base's chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 100,

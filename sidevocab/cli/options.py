@@ -12,12 +12,26 @@ if TYPE_CHECKING:
 
     from sidevocab.pack import Pack
 
+
+def _at_home(path: Path | None) -> Path | None:
+    """A shell leaves the `~` of `--out=~/pack` as it is."""
+    return path and path.expanduser()
+
+
+def _valid_text(text: str) -> str:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise SideVocabError("The text isn't valid in your terminal's encoding. Pass it as UTF-8.")
+    return text
+
+
+PlainText = Annotated[str, typer.Argument(callback=_valid_text)]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
 PackName = Annotated[str, typer.Argument(metavar="PACK", help="A pack's folder or Hub id.")]
 LocalModel = Annotated[
     str | None, typer.Option("--model", help="The base, if it isn't the one that the pack names.")
 ]
-Out = Annotated[Path, typer.Option(help="The folder to save the pack as.")]
+OUT = typer.Option(help="The folder to save the pack as.", callback=_at_home)
+Out = Annotated[Path, OUT]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a pack that is in --out.")]
 
 

@@ -1,18 +1,15 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
 from rich.text import Text
 
 from sidevocab.cli.display import TERM_STYLE, console, plain_table, printable
-from sidevocab.cli.options import LocalModel, PackName, base_of
+from sidevocab.cli.options import LocalModel, PackName, PlainText, base_of
 
 if TYPE_CHECKING:
     from sidevocab.tokenization.tokenizer import PackTokenizer
 
 
-def tokenize(
-    pack: PackName, text: Annotated[str, typer.Argument()], model: LocalModel = None
-) -> None:
+def tokenize(pack: PackName, text: PlainText, model: LocalModel = None) -> None:
     """Show a text in the base's tokens and in the pack's, side by side."""
     from sidevocab.host.loading import load_tokenizer
     from sidevocab.pack import Pack

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
-from sidevocab.errors import UnsupportedModelError
+from sidevocab.errors import SideVocabError, UnsupportedModelError
+
+BASE_ROWS = "sidevocab_base_rows"
+"""The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,21 @@ class Host:
     """A model's embedding and head, with the sizes read from the modules themselves."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.model = model
+        if not (isinstance(model, nn.Module) and isinstance(tokenizer, PreTrainedTokenizerBase)):
+            raise SideVocabError(
+                "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
+                f"{type(model).__name__} and {type(tokenizer).__name__}."
+            )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UnsupportedModelError(
+                f"{type(tokenizer).__name__} has no `tokenizers` backend, which sidevocab needs "
+                "for offsets. Load the model's tokenizer.json with AutoTokenizer."
+            )
+        self.model: PreTrainedModel = model
         # A pack's tokenizer stands for its base, whose length leaves out the side ids.
         self.tokenizer = getattr(tokenizer, "base_tokenizer", tokenizer)
         try:
-            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+            embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         except (AttributeError, NotImplementedError) as error:
             raise self.refusal("it has no token embedding that transformers can name") from error
         if not isinstance(embedding, nn.Embedding):
@@ -48,7 +64,7 @@ class Host:
 
     @property
     def head_rows(self) -> int:
-        return self.head.out_features if self.head else 0
+        return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
 
     @property
     def embeddings(self) -> list[nn.Module]:
@@ -68,9 +84,12 @@ class Host:
     @property
     def is_causal(self) -> bool:
         names = {base.__name__ for base in type(self.model).__mro__}
-        return self.head is not None and not names.isdisjoint(
-            MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        )
+        if self.head is None or names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+            return False
+        # BERT's kin have causal classes that look both ways unless their config says otherwise.
+        config = self.model.config
+        is_encoder_kin = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return not is_encoder_kin or getattr(config, "is_decoder", False)
 
     @property
     def context_length(self) -> int | None:
@@ -113,9 +132,7 @@ class Host:
             final = self.run(torch.tensor([[1, 2]])).logits[0, -1, :3].tolist()
         factor = (final[1] - final[0]) / small
         if not 1e-3 < factor < 1e3 or final[0] != 0:
-            return (
-                LogitScale()
-            )  # Not a plain scale. The self-check judges whether it can be served.
+            return LogitScale()  # Not a plain scale, so it is for the self-check to judge.
         capped = final[2] < 0.5 * factor * huge
         return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
 

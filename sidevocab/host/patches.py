@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.anatomy import Host
+from sidevocab.host.anatomy import BASE_ROWS, Host
+
+Processors = Callable[[GenerationConfig], LogitsProcessorList]
 
 _REFUSED_METHODS = {
     "save_pretrained": "Save the pack with its own method, and the base after vocab.unwrap().",
@@ -21,7 +23,7 @@ _REFUSED_METHODS = {
 class Patches:
     """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
 
-    def __init__(self, host: Host, first_processor: Callable[[], LogitsProcessor]) -> None:
+    def __init__(self, host: Host, processors: Processors) -> None:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
         self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
@@ -36,6 +38,10 @@ class Patches:
         copies: dict[int, Any] = {}
         for module, config in self._configs:
             module.config = copy.deepcopy(config, copies)
+
+        self._head = host.head
+        if self._head:
+            vars(self._head)[BASE_ROWS] = host.head_rows
 
         # Losses and generation reshape logits by one of these.
         holders = [
@@ -52,7 +58,7 @@ class Patches:
             name: partial(_refuse, name, fix) for name, fix in _REFUSED_METHODS.items()
         }
         if hasattr(model, "_get_logits_processor"):
-            self._methods["_get_logits_processor"] = partial(_processors, model, first_processor)
+            self._methods["_get_logits_processor"] = partial(_processors, model, processors)
         vars(model).update(self._methods)
 
     def set_width(self, width: int | None) -> None:
@@ -62,6 +68,8 @@ class Patches:
 
     def undo(self) -> None:
         self.set_width(None)
+        if self._head:
+            delattr(self._head, BASE_ROWS)
         for hook in self._hooks:
             hook.remove()
         for method in self._methods:
@@ -82,12 +90,11 @@ def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ..
 
 
 def _processors(
-    model: PreTrainedModel, first: Callable[[], LogitsProcessor], *args: Any, **kwargs: Any
+    model: PreTrainedModel, ours: Processors, generation_config: GenerationConfig, **kwargs: Any
 ) -> LogitsProcessorList:
-    """Ours goes first, so that the user's bans, penalties and temperature have the last word."""
-    return LogitsProcessorList(
-        [first(), *type(model)._get_logits_processor(model, *args, **kwargs)]
-    )
+    """Ours go first, so that the user's penalties and temperature have the last word."""
+    theirs = type(model)._get_logits_processor(model, generation_config, **kwargs)
+    return LogitsProcessorList([*ours(generation_config), *theirs])
 
 
 def _refuse(method: str, advice: str, *args: Any, **kwargs: Any) -> NoReturn:

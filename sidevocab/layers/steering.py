@@ -1,7 +1,7 @@
 """Two corrections for `generate` that the forward pass can't make, as it must keep base logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +14,21 @@ _SHARE_LEFT = 0.05  # A base token always keeps this much, so that no text becom
 
 
 class TermSteering(LogitsProcessor):
-    """For one call of `generate`. `spell` expands side ids to base ids."""
+    """For one call of `generate`, and the ids in `ranges`. `spell` expands them to base ids."""
 
-    def __init__(self, router: Router, spell: Callable[[list[int]], list[Any]]) -> None:
-        slots = (router.emitted & (router.anchors != NO_ANCHOR)).nonzero()[:, 0]
+    def __init__(
+        self, router: Router, ranges: Sequence[range], spell: Callable[[list[int]], list[Any]]
+    ) -> None:
+        slots = torch.cat([torch.arange(ids.start, ids.stop) for ids in ranges]) - router.side_start
+        slots = slots.to(router.anchors.device)
+        slots = slots[router.anchors[slots] != NO_ANCHOR]
         self._terms = router.side_start + slots
         self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
         self._side_start, self._spell = router.side_start, spell
+        self._width = router.side_start + len(router.anchors)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if len(self._terms) == 0:
+        if scores.shape[1] != self._width:  # An assistant model's.
             return scores
         return self._copy_whole_terms(input_ids, self._share_first_pieces(scores))
 
@@ -40,11 +45,12 @@ class TermSteering(LogitsProcessor):
         # Terms keep their probability among all ids, and base tokens get theirs among base ids.
         term_scores = scores.index_select(1, terms) + (base_total - total)
         piece_scores = scores.index_select(1, pieces)
-        shares = (term_scores - piece_scores.index_select(1, groups)).exp()
+        shares = (term_scores - piece_scores.index_select(1, groups)).exp().nan_to_num(0)
         taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)
         left = (1 - taken).clamp(min=_SHARE_LEFT)
         scores = scores.index_copy(1, terms, term_scores)
-        return scores.index_copy_(1, pieces, piece_scores + left.log())
+        scores.index_copy_(1, pieces, piece_scores + left.log())
+        return scores.add_(total - scores.logsumexp(-1, keepdim=True))  # Beams compare totals.
 
     def _copy_whole_terms(self, ids: Tensor, scores: Tensor) -> Tensor:
         """Where the last two ids have led to a term before, give it the probability of its pieces.

@@ -81,11 +81,13 @@ class Pack:
         local_files_only: bool = False,
     ) -> "Pack":
         """Read and check a pack from a folder or a Hub id. No code from it is run."""
+        if not isinstance(source, str | os.PathLike):
+            raise PackError(f"Give a pack's folder or its Hub id, not {source!r:.60}.")
         folder = Path(source).expanduser()
-        if not folder.exists():
+        if not os.path.lexists(folder):
             missing = f"There is no pack at {folder}"
             # `packs/biomd` beside a folder `packs` is a slip of the hand, not a Hub id.
-            is_local = "/" not in str(source) or folder.parent.is_dir()
+            is_local = "/" not in str(source) or os.path.lexists(folder.parent)
             if is_local or not isinstance(source, str) or not re.match(HUB_ID, source):
                 raise PackError(f"{missing}. Give a pack's folder, or its Hub id as owner/name.")
             try:
@@ -115,6 +117,7 @@ class Pack:
 
     def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
         """The tokenizer that the pack gives when it is loaded alone, with no model needed."""
+        base_tokenizer = getattr(base_tokenizer, "base_tokenizer", base_tokenizer)
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)
         backend = tokenizer.backend_tokenizer
@@ -124,6 +127,10 @@ class Pack:
     @property
     def trained(self) -> bool:
         return self.manifest.training is not None
+
+    @property
+    def interrupted(self) -> bool:
+        return self.manifest.training is not None and not self.manifest.training.completed
 
     def rows(self, host: Host) -> Rows:
         """The plain rows that the pack's weights give on `host`."""

@@ -70,7 +70,8 @@ class Base(Record):
         return self.name or f"a local {self.model_type} model"
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._check_same("tokenizer", self.tokenizer_sha256, _tokenizer_digest(tokenizer))
+        digest = _tokenizer_digest(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
+        self._check_same("tokenizer", self.tokenizer_sha256, digest)
 
     def check_shape(self, other: "Base") -> None:
         self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)

@@ -9,7 +9,6 @@ import regex
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from sidevocab.errors import UnsupportedModelError
 from sidevocab.terms import Form, Term
 from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.stream import Stream, to_form, to_symbol
@@ -46,12 +45,7 @@ class Speller:
     """The base tokenizer without its special tokens, truncation and padding."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        base = getattr(tokenizer, "backend_tokenizer", None)
-        if base is None:
-            raise UnsupportedModelError(
-                f"{type(tokenizer).__name__} has no `tokenizers` backend, which sidevocab needs "
-                "for offsets. Load the model's tokenizer.json with AutoTokenizer."
-            )
+        base = tokenizer.backend_tokenizer
         added = dict(sorted(base.get_added_tokens_decoder().items()))
         self.bare = Tokenizer(base.model)
         self.bare.normalizer, self.bare.pre_tokenizer = base.normalizer, base.pre_tokenizer

@@ -1,6 +1,7 @@
 """Stopping on Ctrl-C, and the state that lets a build go on later."""
 
 import hashlib
+import os
 import pickle
 import signal
 import threading
@@ -26,7 +27,11 @@ class StateFile:
         self._job = digest.hexdigest()
 
     def load(self) -> dict[str, Any] | None:
-        if self._path is None or not self._path.exists():
+        if self._path is None:
+            return None
+        if not os.path.lexists(self._path):
+            self.save({})  # A place that can't be written should show before the work.
+            self.delete()
             return None
         try:
             state = dict(torch.load(self._path, map_location="cpu", weights_only=True))
@@ -42,11 +47,17 @@ class StateFile:
         return state
 
     def save(self, state: dict[str, Any]) -> None:
-        if self._path is not None:
+        if self._path is None:
+            return
+        unfinished = Path(f"{self._path}.part")
+        try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = Path(f"{self._path}.part")
             torch.save(state | {"job": self._job}, unfinished)
             unfinished.replace(self._path)
+        except (OSError, RuntimeError) as error:
+            raise SideVocabError(
+                f"Can't write the build's state to {self._path}. Check the path and the disk space."
+            ) from error
 
     def delete(self) -> None:
         if self._path is not None:

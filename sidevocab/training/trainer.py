@@ -62,7 +62,9 @@ class Trainer:
             if saved and position.step:
                 stage.load_state_dict(saved["stage"])
             finished = self._run(stage, position, interrupt)
-            self._keep_best(position)
+            # A good head can look bad until the model has learned to read the terms.
+            if not (finished and isinstance(stage, HeadFit)):
+                self._keep_best(position)
             if not finished:
                 return False
             position.stage, position.step = position.stage + 1, 0
