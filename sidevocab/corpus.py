@@ -173,13 +173,16 @@ def _lines_of(file: Path) -> Iterator[str]:
 
 
 def _lines_in(stream: io.TextIOBase) -> Iterator[str]:
+    name = getattr(stream, "name", "The corpus")
     try:
         for line in iter(partial(stream.readline, 1_000_000), ""):
             if "\0" in line:
-                raise UnicodeError
+                raise CorpusError(
+                    f"{name} holds a NUL character, as UTF-16 and binary files do. "
+                    "Save it as UTF-8 text without any."
+                )
             yield line.removeprefix("\ufeff").rstrip()
     except UnicodeError as error:
-        name = getattr(stream, "name", "The corpus")
         raise CorpusError(f"{name} isn't UTF-8 text. Save it as UTF-8.") from error
 
 

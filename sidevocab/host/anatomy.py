@@ -35,7 +35,7 @@ class Host:
     """A model's embedding and head, with the sizes read from the modules themselves."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        if not (isinstance(model, nn.Module) and isinstance(tokenizer, PreTrainedTokenizerBase)):
+        if not (hasattr(model, "config") and isinstance(tokenizer, PreTrainedTokenizerBase)):
             raise SideVocabError(
                 "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
                 f"{type(model).__name__} and {type(tokenizer).__name__}."
@@ -45,7 +45,7 @@ class Host:
                 f"{type(tokenizer).__name__} has no `tokenizers` backend, which sidevocab needs "
                 "for offsets. Load the model's tokenizer.json with AutoTokenizer."
             )
-        self.model: PreTrainedModel = model
+        self.model = model
         # A pack's tokenizer stands for its base, whose length leaves out the side ids.
         self.tokenizer = getattr(tokenizer, "base_tokenizer", tokenizer)
         try:

@@ -1,0 +1,59 @@
+"""sidevocab with one part taken out. Each block holds for building a pack and for loading it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sidevocab import building
+from sidevocab.layers import pieces, weights
+from sidevocab.layers.weights import RowNetwork
+from sidevocab.training.student import Student
+
+
+class _PlainRows(RowNetwork):
+    """No MLP. To make up for it, each term has a table row of the model's whole width."""
+
+    def __init__(self, term_count: int, width: int, table_width: int) -> None:
+        super().__init__(term_count, width, table_width=width)
+
+    def forward(self, views: Tensor, terms: Tensor) -> Tensor:
+        return (views * self.mix.to(views)).sum(1) + self.table[terms]
+
+
+class _FreeHead(Student):
+    """A side logit starts from the mean base logit, with a bias that fits the term's frequency."""
+
+    def _anchor_rows(self, forms: Tensor) -> tuple[Tensor, Tensor]:
+        rows, bias = super()._anchor_rows(forms)
+        return torch.zeros_like(rows), torch.zeros_like(bias)  # The base's head is centred.
+
+    def _log_shares(self, uses: NDArray[np.floating]) -> NDArray[np.float64]:
+        typical_state = self.weights.hidden_mean[None].to(self.frozen.dtype)
+        normalizer = float(self.frozen.head.log_normalizer(typical_state))
+        return np.log(uses / self._prices.text.stream.token_count) + normalizer
+
+
+@contextmanager
+def _without_anchors() -> Iterator[None]:
+    create = pieces.Pieces.__init__
+
+    def create_unanchored(*args: object, anchored: bool) -> None:
+        create(*args, anchored=False)
+
+    with (
+        patch.object(building, "Student", _FreeHead),
+        patch.object(pieces.Pieces, "__init__", create_unanchored),
+    ):
+        yield
+
+
+VARIANTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
+    "sidevocab": nullcontext,
+    "sidevocab, no adapter": lambda: patch.object(weights, "RowNetwork", _PlainRows),
+    "sidevocab, no anchors": _without_anchors,
+}

@@ -1,0 +1,203 @@
+"""The usual ways to add tokens. Each resizes a copy of the base, for the same ids as the pack."""
+
+import copy
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, cycle
+
+import torch
+from peft import TrainableTokensConfig, get_peft_model
+from scoring import encode, passages
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.host.anatomy import start_token_id
+from sidevocab.training.cpu_attention import use_plain_attention
+
+_WINDOWS, _WINDOW_TOKENS = 4, 128
+_SNIPPETS, _SNIPPET_TOKENS, _SNIPPETS_PER_TERM = 16, 50, 100
+_WARM_UP = 0.05
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every method is given. `tokenizer` merges the terms, exactly as the pack's does."""
+
+    base: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    documents: Sequence[str]
+    dtype: torch.dtype
+
+    @property
+    def new_ids(self) -> range:
+        return range(self.tokenizer.backend_tokenizer.side_start, len(self.tokenizer))
+
+    def pieces(self, ids: Iterable[int]) -> list[int]:
+        return self.tokenizer.backend_tokenizer.expand(ids)
+
+
+def add_tokens(task: Task, words: list[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The two calls that the transformers documentation shows."""
+    model, tokenizer = copy.deepcopy(task.base), copy.deepcopy(task.tokenizer.base_tokenizer)
+    tokenizer.add_tokens(words)
+    torch.manual_seed(0)
+    model.resize_token_embeddings(len(tokenizer))
+    return model, tokenizer
+
+
+def piece_mean(task: Task) -> PreTrainedModel:
+    return _resized(task, input_slope=0, output_slope=0)
+
+
+def adaptivocab_start(task: Task) -> PreTrainedModel:
+    """Input rows lean to a term's last piece, and output rows to its first."""
+    return _resized(task, input_slope=2, output_slope=-2)
+
+
+def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
+    """peft trains the new rows on the next-token loss, from the piece mean."""
+    model = _for_training(task)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = ends[0].weight is ends[1].weight
+    names = [name for name, module in model.named_modules() if module in ends[: 1 if tied else 2]]
+    config = TrainableTokensConfig(target_modules=names, token_indices=list(task.new_ids))
+    tuned = get_peft_model(model, config)
+    rows = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
+    for parameter in rows:
+        parameter.data = parameter.data.float()
+
+    start, room = start_token_id(task.tokenizer), _WINDOW_TOKENS - 1
+    encoded = (encode(task.tokenizer, text) for text in task.documents)
+    windows = [[start, *ids[at : at + room]] for ids in encoded for at in range(0, len(ids), room)]
+
+    def loss(batch: list[list[int]]) -> Tensor:
+        labels = _padded(batch, -100).to(model.device)
+        return tuned(input_ids=labels.clamp(min=0), labels=labels, use_cache=False).loss
+
+    _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)
+    return _with_rows_of(tuned.merge_and_unload(), task)
+
+
+def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedModel:
+    """New rows should give the last hidden states that their pieces give, on found snippets.
+
+    A term is aligned with its last piece. The next-token loss is added at the size of that error,
+    because the same rows also serve the head.
+    """
+    model, first_new = _for_training(task), task.new_ids.start
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    inputs = nn.Parameter(embedding.weight[first_new:].float())
+    tied = head.weight is embedding.weight
+    outputs = inputs if tied else nn.Parameter(head.weight[first_new:].float())
+
+    def loss(batch: list[list[int]]) -> Tensor:
+        ids = _padded(batch, -100).to(model.device)
+        last_pieces = [list(accumulate(len(task.pieces([i])) for i in row)) for row in batch]
+        aligned = (_padded(last_pieces, 1) - 1).to(model.device)
+        with torch.no_grad():
+            spelled = _padded([task.pieces(row) for row in batch], 0).to(model.device)
+            taught = model.base_model(input_ids=spelled, use_cache=False)[0]
+        is_new = ids >= first_new
+        read = embedding(ids.clamp(min=0)).index_put(
+            (is_new,), inputs[ids[is_new] - first_new].to(task.dtype)
+        )
+        hidden = model.base_model(inputs_embeds=read, use_cache=False)[0]
+        affected = (is_new.cumsum(1) > 0) & (ids >= 0)
+        target = taught.take_along_dim(aligned[..., None], 1)
+        error = functional.mse_loss(hidden[affected].float(), target[affected].float())
+        rows = head.weight[:first_new], outputs.to(task.dtype)
+        logits = torch.cat([functional.linear(hidden[:, :-1], each) for each in rows], -1)
+        prediction = functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+        return error + prediction * (error / prediction).detach()
+
+    batches = _batches(_snippets(task), _SNIPPETS)
+    _train([inputs] if tied else [inputs, outputs], map(loss, batches), rate, seconds)
+    embedding.weight[first_new:], head.weight[first_new:] = inputs.detach(), outputs.detach()
+    return _with_rows_of(model, task)
+
+
+@torch.no_grad()
+def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedModel:
+    """Each new row is a mean of its pieces' rows, with piece `i` weighted by `exp(slope * i)`."""
+    model = copy.deepcopy(task.base).requires_grad_(False)
+    model.resize_token_embeddings(task.new_ids.stop, mean_resizing=False)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if input_slope != output_slope:
+        head.weight = nn.Parameter(head.weight.clone())
+    for module, slope in ((embedding, input_slope), (head, output_slope)):
+        for token_id in task.new_ids:
+            rows = module.weight[task.pieces([token_id])]
+            module.weight[token_id] = (slope * torch.arange(len(rows)).to(rows)).softmax(0) @ rows
+    return model
+
+
+def _for_training(task: Task) -> PreTrainedModel:
+    """The piece mean, with the precision and the quick attention that sidevocab trains with."""
+    model = piece_mean(task).requires_grad_(False)
+    for parameter in model.parameters():  # `to` would also round the rotary frequencies.
+        parameter.data = parameter.data.to(task.dtype)
+    if model.device.type == "cpu":
+        use_plain_attention(model)
+    return model
+
+
+@torch.no_grad()
+def _with_rows_of(trained: PreTrainedModel, task: Task) -> PreTrainedModel:
+    """The base in its own precision, with the new rows of `trained`."""
+    model, new = piece_mean(task), slice(task.new_ids.start, None)
+    model.get_input_embeddings().weight[new] = trained.get_input_embeddings().weight[new]
+    model.get_output_embeddings().weight[new] = trained.get_output_embeddings().weight[new]
+    return model
+
+
+def _snippets(task: Task) -> list[list[int]]:
+    """Up to about 50 base tokens around each of a term's first uses."""
+    found = defaultdict(list)
+    start = start_token_id(task.tokenizer)
+    for text in passages(task.documents, 4000):
+        ids = encode(task.tokenizer, text)
+        half = _SNIPPET_TOKENS * len(ids) // len(task.pieces(ids)) // 2
+        for at, token_id in enumerate(ids):
+            if token_id in task.new_ids and len(found[token_id]) < _SNIPPETS_PER_TERM:
+                found[token_id].append([start, *ids[max(0, at - half) : at + half + 1]])
+    return [snippet for snippets in found.values() for snippet in snippets]
+
+
+def _batches(examples: list[list[int]], size: int) -> Iterator[list[list[int]]]:
+    shuffled = cycle(random.Random(0).sample(examples, len(examples)))
+    while True:
+        yield [next(shuffled) for _ in range(size)]
+
+
+def _padded(rows: list[list[int]], value: int) -> Tensor:
+    """Padding comes last, where a causal model can't see it. Few lengths keep the kernels quick."""
+    padded = pad_sequence(list(map(torch.tensor, rows)), True, value)
+    return functional.pad(padded, (0, -padded.shape[1] % 4), value=value)
+
+
+def _train(rows: list[nn.Parameter], losses: Iterator[Tensor], rate: float, seconds: float) -> None:
+    """AdamW with warm-up and linear decay, by the clock."""
+    optimizer, began = torch.optim.AdamW(rows, weight_decay=0), time.monotonic()
+    for loss in losses:
+        if (done := (time.monotonic() - began) / seconds) >= 1:
+            return
+        optimizer.param_groups[0]["lr"] = rate * min(done / _WARM_UP, 1 - done)
+        loss.backward()
+        nn.utils.clip_grad_norm_(rows, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+STARTS: dict[str, Callable[[Task], PreTrainedModel]] = {
+    "Resize, piece mean": piece_mean,
+    "AdaptiVocab's start": adaptivocab_start,
+}
+TRAINED: dict[str, Callable[[Task, float, float], PreTrainedModel]] = {
+    "peft trainable tokens": trainable_tokens,
+    "Token Distillation": token_distillation,
+}

@@ -1,0 +1,134 @@
+"""Measure one pack on test text: python benchmarks/quality.py PACK TEST_FILE
+
+Costs, savings and rates are percentages. docs/benchmarks.md says what each check does.
+"""
+
+import json
+from collections.abc import Sequence
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from health import continue_all, copying, describe_writing
+from scoring import Reading, bits, encode, evenly, passages, percent, read_lines, rise
+
+import sidevocab
+from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
+from sidevocab.host.anatomy import start_token_id
+
+_LONG_PASSAGE_TOKENS = 1500
+_WRITTEN_TOKENS = 64
+_COPIED_PIECES = 8
+_REQUEST = "Write the next paragraph of this text, in its language:\n\n"
+
+
+class Check(StrEnum):
+    domain = "domain"
+    ordinary = "ordinary"
+    read_only = "read_only"
+    long = "long"
+    copying = "copying"
+    writing = "writing"
+
+
+class Trial:
+    """One method for each check. With `chat`, a prompt is a request and what follows the reply."""
+
+    def __init__(
+        self, vocab: sidevocab.SideVocab, lines: list[str], count: int, *, chat: bool
+    ) -> None:
+        self._vocab, self._lines, self._count, self._chat = vocab, lines, count, chat
+        self._pack = vocab.packs["pack"]
+
+    def domain(self) -> dict[str, Any]:
+        if self._chat:
+            return self._second_halves("pack")
+        return self.on(passages(self._lines), self._count)
+
+    def on(self, texts: Sequence[str], count: int) -> dict[str, Any]:
+        vocab = self._vocab
+        vocab.use()
+        base = Reading.of(vocab.model, vocab.tokenizer, texts, count)
+        vocab.use("pack")
+        return base.compare(vocab.model, vocab.tokenizer)
+
+    def read_only(self) -> dict[str, Any]:
+        return self._second_halves("read-only")
+
+    def long(self) -> dict[str, Any]:
+        text, tokenizer = " ".join(self._lines), self._vocab.tokenizer.base_tokenizer
+        tokens = min(_LONG_PASSAGE_TOKENS, self._vocab.model.config.max_position_embeddings // 2)
+        size = tokens * len(text.encode()) // len(encode(tokenizer, text))
+        return {"passage_bytes": size, **self.on(passages([text], size), self._count // 8)}
+
+    def copying(self) -> dict[str, Any]:
+        terms = [term.text for term in self._pack.terms if len(term.forms[0]) <= _COPIED_PIECES]
+        rates = {}
+        for name in ("base", "pack", "read-only"):
+            self._use(name)
+            rates[name] = copying(self._vocab, terms, self._count)
+        return rates
+
+    def writing(self) -> dict[str, Any]:
+        vocab, figures = self._vocab, {}
+        openings = evenly(passages(self._lines, 150), self._count // 2)
+        with_terms = self._pack.tokenizer(vocab.tokenizer.base_tokenizer)
+        for name in ("base", "pack"):
+            self._use(name)
+            write = partial(continue_all, vocab, list(map(self._prompt, openings)), _WRITTEN_TOKENS)
+            for way, sample in (("greedy", False), ("sampled", True)):
+                written = write(sample=sample)
+                figures[f"{name}, {way}"] = describe_writing(written, with_terms, _WRITTEN_TOKENS)
+        return figures
+
+    def _second_halves(self, name: str) -> dict[str, Any]:
+        """The cost of a passage's second half, when its first half is the prompt."""
+        vocab, scores, tokens = self._vocab, [], []
+        pairs = [passages([text], 520) for text in evenly(passages(self._lines), self._count)]
+        pairs = [parts for parts in pairs if len(parts) > 1]
+        for each in ("base", name):
+            self._use(each)
+            writer = vocab.tokenizer if each == "pack" else vocab.tokenizer.base_tokenizer
+            prompts = [self._prompt(parts[0]) for parts in pairs]
+            gap = " " if " " in pairs[0][0] and not self._chat else ""
+            replies = [encode(writer, gap + parts[1]) for parts in pairs]
+            scores.append([bits(vocab.model, *pair) for pair in zip(prompts, replies, strict=True)])
+            tokens.append(sum(map(len, prompts + replies if name == "pack" else prompts)))
+        return {"tokens_saved": percent(1 - tokens[1] / tokens[0]), **rise(*scores)}
+
+    def _prompt(self, text: str) -> list[int]:
+        tokenizer = self._vocab.tokenizer
+        if not self._chat:
+            return [start_token_id(tokenizer), *encode(tokenizer, text)]
+        messages = [{"role": "user", "content": _REQUEST + text}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+    def _use(self, name: str) -> None:
+        self._vocab.use(*([] if name == "base" else [name]))
+
+
+def main(
+    pack: PackName,
+    test: Annotated[Path, typer.Argument(help="Domain text, one document a line.")],
+    ordinary: Annotated[Path | None, typer.Option(help="Text from outside the domain.")] = None,
+    check: Annotated[list[Check] | None, typer.Option(help="By default, all of them.")] = None,
+    chat: Annotated[bool, typer.Option(help="Go through the base's chat template.")] = False,
+    count: Annotated[int, typer.Option(min=8, help="How many passages to score.")] = 64,
+    model: LocalModel = None,
+) -> None:
+    loaded = sidevocab.Pack.from_pretrained(pack)
+    vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
+    vocab.load(loaded, "pack")
+    vocab.load(loaded, "read-only", read_only=True)
+    trial = Trial(vocab, read_lines(test), count, chat=chat)
+    for name in check or Check:
+        if name is not Check.ordinary:
+            print(json.dumps({name: getattr(trial, name)()}), flush=True)
+        elif ordinary:
+            print(json.dumps({name: trial.on(passages(read_lines(ordinary)), count)}), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,96 @@
+"""Tokens saved and bits per byte, for any model and tokenizer. No training code is involved."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.host.anatomy import start_token_id
+
+
+def passages(lines: Sequence[str], size: int = 1000) -> list[str]:
+    """`lines` in parts of about `size` bytes, cut between words where there are any."""
+    widths = (size * len(line) // len(line.encode()) for line in lines)
+    return [
+        passage
+        for line, width in zip(lines, widths, strict=True)
+        for passage in textwrap.wrap(line, width, break_on_hyphens=False)
+    ]
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+
+
+def evenly(texts: Sequence[str], count: int) -> list[str]:
+    count = min(count, len(texts))
+    return [texts[index * len(texts) // count] for index in range(count)]
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+@torch.no_grad()
+def bits(model: PreTrainedModel, context: list[int], ids: list[int]) -> float:
+    """What it takes to predict `ids` after `context`."""
+    inputs = torch.tensor([context + ids], device=model.device)
+    logits = model(input_ids=inputs, use_cache=False).logits[0, len(context) - 1 : -1].float()
+    return float(cross_entropy(logits, inputs[0, len(context) :], reduction="sum")) / math.log(2)
+
+
+def rise(base_bits: Sequence[float], new_bits: Sequence[float]) -> dict[str, object]:
+    """The cost in percent, and its 90% bootstrap interval over passages."""
+    base, new = np.array(base_bits), np.array(new_bits)
+    draws = np.random.default_rng(0).integers(len(base), size=(1000, len(base)))
+    interval = np.percentile(new[draws].sum(1) / base[draws].sum(1), [5, 95])
+    return {
+        "cost": percent(new.sum() / base.sum() - 1),
+        "interval": [percent(ratio - 1) for ratio in interval],
+    }
+
+
+def percent(share: float) -> float:
+    return round(100 * float(share), 2)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one model reads some passages: its tokens in all, and its bits on a sample of them."""
+
+    texts: Sequence[str]
+    sample: Sequence[str]
+    tokens: int
+    sample_bits: list[float]
+
+    @classmethod
+    def of(
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        texts: Sequence[str],
+        count: int,
+    ) -> "Reading":
+        sample, start = evenly(texts, count), [start_token_id(tokenizer)]
+        tokens = sum(len(encode(tokenizer, text)) for text in texts)
+        return cls(
+            texts, sample, tokens, [bits(model, start, encode(tokenizer, t)) for t in sample]
+        )
+
+    def compare(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+    ) -> dict[str, object]:
+        """What another model and tokenizer save and cost, with this reading as the base."""
+        other = Reading.of(model, tokenizer, self.texts, len(self.sample))
+        size = len("".join(self.sample).encode())
+        return {
+            "tokens_saved": percent(1 - other.tokens / self.tokens),
+            **rise(self.sample_bits, other.sample_bits),
+            "bits_per_byte": [round(sum(each.sample_bits) / size, 4) for each in (self, other)],
+        }

@@ -1,0 +1,166 @@
+"""Speed and size, as ratios to the base in one run: python benchmarks/speed.py PACK TEST_FILE
+
+The two sides take turns, call by call, so that a busy machine slows both alike.
+"""
+
+import json
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any, TypeVar
+
+import torch
+import typer
+from scoring import encode, evenly, passages, percent, read_lines
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import sidevocab
+from sidevocab import Pack, SideVocab, Term
+from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
+from sidevocab.host.anatomy import start_token_id
+from sidevocab.tokenization.speller import Speller
+
+T = TypeVar("T")
+
+
+def timed(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter() - began
+
+
+def in_turns(
+    base: Callable[[T], object], pack: Callable[[T], object], items: Iterable[T]
+) -> list[tuple[float, float]]:
+    """Both sides' seconds for each item. They alternate in going first."""
+    times = []
+    for index, item in enumerate(items):
+        order = 1 if index % 2 else -1
+        first, second = [timed(partial(side, item)) for side in (base, pack)[::order]][::order]
+        times.append((first, second))
+    return times
+
+
+def gain(times: Sequence[tuple[float, float]], base_tokens: int, pack_tokens: int) -> dict:
+    """The speed-up on the same bytes, and its share of the one that the saved tokens allow."""
+    base_seconds, pack_seconds = map(sum, zip(*times, strict=True))
+    measured, allowed = base_seconds / pack_seconds, base_tokens / pack_tokens
+    share = percent((measured - 1) / (allowed - 1))
+    return {"speed_up": round(measured, 3), "allowed": round(allowed, 3), "share": share}
+
+
+def prefill(
+    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab: SideVocab, texts: list[str]
+) -> dict:
+    def read(model: PreTrainedModel, its_tokenizer: PreTrainedTokenizerBase, text: str) -> None:
+        model(**its_tokenizer(text, return_tensors="pt").to(model.device), logits_to_keep=1)
+
+    sides = partial(read, base, tokenizer), partial(read, vocab.model, vocab.tokenizer)
+    counts = (sum(len(encode(t, text)) for text in texts) for t in (tokenizer, vocab.tokenizer))
+    return gain(in_turns(*sides, texts), *counts)
+
+
+def generation(
+    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab: SideVocab, texts: list[str]
+) -> dict:
+    """`generate` is steered along the same domain text on both sides, so the bytes are equal."""
+
+    def write(model: PreTrainedModel, its_tokenizer: PreTrainedTokenizerBase, text: str) -> None:
+        start = start_token_id(its_tokenizer)
+        ids = torch.tensor([[start, *encode(its_tokenizer, text)]], device=model.device)
+
+        def steer(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            return scores.scatter(1, ids[:, so_far.shape[1], None], torch.inf)
+
+        written = model.generate(
+            ids[:, :1],
+            attention_mask=torch.ones_like(ids[:, :1]),
+            max_new_tokens=ids.shape[1] - 1,
+            do_sample=False,
+            logits_processor=[steer],
+            pad_token_id=start,
+        )
+        its_tokenizer.decode(written[0])
+
+    sides = partial(write, base, tokenizer), partial(write, vocab.model, vocab.tokenizer)
+    counts = (sum(len(encode(t, text)) for text in texts) for t in (tokenizer, vocab.tokenizer))
+    return gain(in_turns(*sides, texts), *counts)
+
+
+def decoding_step(base: PreTrainedModel, wrapped: PreTrainedModel, steps: int = 400) -> float:
+    def stepper(model: PreTrainedModel) -> Callable[[int], None]:
+        cache = model(torch.arange(100, 228, device=model.device)[None]).past_key_values
+        token = torch.tensor([[100]], device=model.device)
+
+        def step(index: int) -> None:
+            model(token, past_key_values=cache).logits.argmax()
+            cache.crop(-1)
+
+        return step
+
+    return _median_ratio(in_turns(stepper(base), stepper(wrapped), range(steps)))
+
+
+def encoding(
+    base: PreTrainedTokenizerBase, pack: PreTrainedTokenizerBase, texts: list[str]
+) -> dict:
+    return {
+        "batch": _median_ratio(in_turns(base, pack, [texts] * 15)),
+        "one_at_a_time": _median_ratio(in_turns(base, pack, texts * 3)),
+    }
+
+
+def phrases(lines: Sequence[str], tokenizer: PreTrainedTokenizerBase, count: int) -> list[Term]:
+    """`count` terms cut from the text at random, so that they really match in it."""
+    rng, speller = random.Random(0), Speller(tokenizer)
+    text = " ".join(lines)
+    words, gap = (text.split(), " ") if text.count(" ") > len(text) / 20 else (list(text), "")
+    starts = (rng.randrange(len(words)) for _ in range(3 * count))
+    found = dict.fromkeys(gap.join(words[at : at + rng.randint(2, 5)]).strip() for at in starts)
+    return speller.with_forms(Term(each[:100]) for each in found if each)[:count]
+
+
+def _median_ratio(times: Sequence[tuple[float, float]]) -> float:
+    return round(median(pack / base for base, pack in times), 3)
+
+
+def _report(name: str, figures: Any) -> None:
+    print(json.dumps({name: figures}), flush=True)
+
+
+@torch.no_grad()
+def main(
+    pack: PackName,
+    test: Annotated[Path, typer.Argument(help="Domain text, one document a line.")],
+    overhead: Annotated[bool, typer.Option(help="Also time packs of stated sizes.")] = True,
+    model: LocalModel = None,
+) -> None:
+    loaded, lines = Pack.from_pretrained(pack), read_lines(test)
+    base, tokenizer = load_base(*base_of(loaded, model))
+    vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
+    vocab.load(loaded)
+    prefill(base, tokenizer, vocab, passages(lines)[:2])  # Warms both sides up.
+    _report("prefill", prefill(base, tokenizer, vocab, evenly(passages(lines, 2000), 24)))
+    _report("generation", generation(base, tokenizer, vocab, evenly(passages(lines, 150), 32)))
+    if not overhead:
+        return
+
+    terms = phrases(lines, tokenizer, 50_000)
+    ids = torch.tensor([len(term.forms) for term in terms]).cumsum(0)
+    vocab.unload("default")
+    vocab.load(Pack.from_terms(base, tokenizer, terms[: int((ids < 5000).sum()) + 1]))
+    _report("decoding step, 5,000 side ids", decoding_step(base, vocab.model))
+    for some in (terms[:5000], terms):
+        merging = Pack.from_terms(base, tokenizer, some).tokenizer(tokenizer)
+        _report(f"encoding, {len(some):,} terms", encoding(tokenizer, merging, passages(lines)))
+    files = Pack.from_terms(base, tokenizer, terms[:1000]).files()
+    _report("megabytes, 1,000 terms", round(sum(map(len, files.values())) / 1e6, 2))
+
+
+if __name__ == "__main__":
+    typer.run(main)
