@@ -49,7 +49,7 @@ class Host:
         # A pack's tokenizer stands for its base, whose length leaves out the side ids.
         self.tokenizer = getattr(tokenizer, "base_tokenizer", tokenizer)
         try:
-            embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         except (AttributeError, NotImplementedError) as error:
             raise self.refusal("it has no token embedding that transformers can name") from error
         if not isinstance(embedding, nn.Embedding):
