@@ -7,7 +7,7 @@ import regex
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 OPTIONS: dict[str, Any] = {"tokens": 40_000, "max_cost": 5.0}
-SAMPLE = "If the expression list is omitted, a TypeError exception is raised by the interpreter."
+SAMPLE = "A user-defined function returns the value of the expression list in its return statement."
 PROMPT = "When an exception is raised in the"
 
 _DOCUMENT_CHARACTERS = 800

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from sidevocab.cli.display import console, print_piece, print_summary
+from sidevocab.cli.display import print_piece, print_summary
 from sidevocab.cli.options import OUT, Overwrite, load_base
 from sidevocab.cli.tokenize import print_tokens
 
@@ -18,7 +18,7 @@ def demo(
 
     if out:
         check_destination(out, overwrite=overwrite)
-    console().print(f"Teaching {MODEL} the vocabulary of Python's language reference.\n")
+    print(f"Teaching {MODEL} the vocabulary of Python's language reference.\n", flush=True)
     model, tokenizer = load_base(MODEL)
     pack = build(model, tokenizer, language_reference(), **OPTIONS)
     if out:
@@ -32,4 +32,4 @@ def demo(
     print_tokens(vocab.tokenizer, SAMPLE)
     print(f"\n{PROMPT}", end="")
     Continuation(vocab, PROMPT, max_new_tokens=40).stream(print_piece)
-    console().print(f"\n\nNow with your own text: sidevocab build {MODEL} TEXT... --out PACK")
+    print(f"\n\nNow with your own text: sidevocab build {MODEL} TEXT... --out PACK")

@@ -1,9 +1,11 @@
 """The check that ends every wrap: side rows that clone base tokens must act as those tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from sidevocab.host.anatomy import Host
 
@@ -20,7 +22,8 @@ def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None
         mixed_ids = torch.tensor([[*originals, *clones]])
         actual = host.run(mixed_ids)[0]
         if host.head:
-            host.run(mixed_ids, with_loss=True)
+            with _quietly():  # GPT-2 warns about its loss, which the user didn't ask for.
+                host.run(mixed_ids, with_loss=True)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise host.refusal(f"a trial with side ids failed ({cause})") from error
@@ -29,6 +32,16 @@ def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None
         raise host.refusal("it reads token ids somewhere other than in its embedding")
     if host.head and not _close(actual[..., clones.start :], actual[..., originals]):
         raise host.refusal("its logits don't come from its output head alone")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

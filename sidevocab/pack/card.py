@@ -33,7 +33,7 @@ def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
     if listed := training.listed_terms:
         lines["Listed terms"] = (
             f"alone they save {listed.tokens_saved:.1f}% and cost {listed.cost:+.1f}% "
-            f"({listed.term_uses:,} uses in held-out text)"
+            f"(uses in held-out text: {listed.term_uses:,})"
         )
     return lines
 
