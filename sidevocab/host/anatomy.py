@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -84,12 +84,8 @@ class Host:
     @property
     def is_causal(self) -> bool:
         names = {base.__name__ for base in type(self.model).__mro__}
-        if self.head is None or names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
-            return False
-        # BERT's kin have causal classes that look both ways unless their config says otherwise.
-        config = self.model.config
-        is_encoder_kin = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        return not is_encoder_kin or getattr(config, "is_decoder", False)
+        has_causal_class = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        return self.head is not None and has_causal_class and not looks_both_ways(self.model.config)
 
     @property
     def context_length(self) -> int | None:
@@ -153,6 +149,12 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def looks_both_ways(config: PreTrainedConfig) -> bool:
+    """BERT's kin do, even in their causal classes, unless their config says otherwise."""
+    is_decoder = getattr(config, "is_decoder", False)
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
 
 
 def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:

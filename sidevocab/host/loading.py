@@ -13,9 +13,9 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.host.anatomy import looks_both_ways
 
 HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 
@@ -33,9 +33,7 @@ def load_causal_model(name: str, revision: str | None = None) -> PreTrainedModel
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(
-            config, "is_decoder", False
-        ):
+        if looks_both_ways(config):
             raise UnsupportedModelError(
                 f"{name} is a masked language model. This command needs a causal one, such as "
                 "HuggingFaceTB/SmolLM2-135M."
