@@ -1,6 +1,9 @@
 """The benchmarks run from end to end on a tiny base, and their measures are the right ones."""
 
+import itertools
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import baselines
 import compare
@@ -14,11 +17,19 @@ from scoring import Reading
 import sidevocab
 
 
+@pytest.fixture(autouse=True)
+def steady_clocks(monkeypatch):
+    """Baselines train by the clock, and what they reach must not depend on the machine."""
+    for module, tick in ((compare, 2), (baselines, 0.04)):
+        clock = SimpleNamespace(monotonic=itertools.count(step=tick).__next__)
+        monkeypatch.setattr(module, "time", clock)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jargon")
     tokenizer = tiny_tokenizer("byte_level")
-    model = tiny_model("llama", tokenizer, max_position_embeddings=2048, tie_word_embeddings=True)
+    model = tiny_model("llama", tokenizer, max_position_embeddings=2048)
     model.save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     for seed, name in enumerate(["train.txt", "test.txt"]):
@@ -54,6 +65,14 @@ def test_a_trained_baseline_improves_the_new_rows_alone(task, name):
     assert after < before
     for old, new in zip(start.parameters(), trained.parameters(), strict=True):
         assert torch.equal(old[: task.new_ids.start], new[: task.new_ids.start])
+
+
+@pytest.mark.parametrize("name", baselines.TRAINED)
+def test_a_tied_base_stays_tied_and_its_new_rows_move(task, tokenizer, name):
+    task = replace(task, base=tiny_model("llama", tokenizer, tie_word_embeddings=True))
+    trained = baselines.TRAINED[name](task, 0.05, seconds=0.5)
+    assert trained.lm_head.weight is trained.model.embed_tokens.weight
+    assert not torch.equal(trained.lm_head.weight, baselines.piece_mean(task).lm_head.weight)
 
 
 def test_the_comparison_writes_every_method_and_a_chart(folder, tmp_path):
