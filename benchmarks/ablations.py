@@ -5,37 +5,32 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from unittest.mock import patch
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sidevocab import building
 from sidevocab.layers import pieces, weights
 from sidevocab.layers.weights import RowNetwork
-from sidevocab.training.student import Student
+from sidevocab.training.causal import recipe
+from sidevocab.training.causal.student import CausalStudent
 
 
 class _PlainRows(RowNetwork):
     """No MLP. To make up for it, each term has a table row of the model's whole width."""
 
-    def __init__(self, term_count: int, width: int, table_width: int) -> None:
-        super().__init__(term_count, width, table_width=width)
+    def __init__(self, term_count: int, width: int, table_width: int, row_width: int) -> None:
+        super().__init__(term_count, width, row_width, row_width)
 
     def forward(self, views: Tensor, terms: Tensor) -> Tensor:
         return (views * self.mix.to(views)).sum(1) + self.table[terms]
 
 
-class _FreeHead(Student):
+class _FreeHead(CausalStudent):
     """A side logit starts from the mean base logit, with a bias that fits the term's frequency."""
 
-    def _anchor_rows(self, forms: Tensor) -> tuple[Tensor, Tensor]:
-        rows, bias = super()._anchor_rows(forms)
-        return torch.zeros_like(rows), torch.zeros_like(bias)  # The base's head is centred.
-
-    def _log_shares(self, uses: NDArray[np.floating]) -> NDArray[np.float64]:
+    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.float64]:
         typical_state = self.weights.hidden_mean[None].to(self.frozen.dtype)
         normalizer = float(self.frozen.head.log_normalizer(typical_state))
-        return np.log(uses / self._prices.text.stream.token_count) + normalizer
+        return np.log(uses / self.stream.token_count) + normalizer
 
 
 @contextmanager
@@ -46,7 +41,7 @@ def _without_anchors() -> Iterator[None]:
         create(*args, anchored=False)
 
     with (
-        patch.object(building, "Student", _FreeHead),
+        patch.object(recipe, "CausalStudent", _FreeHead),
         patch.object(pieces.Pieces, "__init__", create_unanchored),
     ):
         yield

@@ -6,10 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, cycle
 
 import torch
-from peft import TrainableTokensConfig, get_peft_model
+from peft import PeftModel, TrainableTokensConfig, get_peft_model
 from scoring import encode, passages
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,6 +23,11 @@ from sidevocab.training.cpu_attention import use_plain_attention
 _WINDOWS, _WINDOW_TOKENS = 4, 128
 _SNIPPETS, _SNIPPET_TOKENS, _SNIPPETS_PER_TERM = 16, 50, 100
 _WARM_UP = 0.05
+_FIRST_RATE, _RATE_STEP = 3e-3, 3
+_MASKED_TERMS, _MASKED_NEIGHBOURS, _MASKED_OTHERS = 0.4, 0.4, 0.07
+
+TUNING_SHARE = 0.15
+"""Of the training time: how long each learning rate is tried for."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,23 @@ class Task:
         return range(self.tokenizer.backend_tokenizer.side_start, len(self.tokenizer))
 
     def pieces(self, ids: Iterable[int]) -> list[int]:
-        return self.tokenizer.backend_tokenizer.expand(ids)
+        pieces = self.tokenizer.backend_tokenizer.expand(ids)
+        return [each if isinstance(each, int) else self.tokenizer.unk_token_id for each in pieces]
+
+
+def tuned_rate(loss_at: Callable[[float], float]) -> tuple[float, dict[str, float]]:
+    """Walk the rates until both neighbours of one are worse. Returns it, and each try's loss."""
+    tries: dict[str, float] = {}
+
+    @cache
+    def loss(steps: int) -> float:
+        rate = _FIRST_RATE * _RATE_STEP**steps
+        return tries.setdefault(f"{rate:.2g}", round(loss_at(rate)))
+
+    at = 0
+    while (best := min(at, at - 1, at + 1, key=loss)) != at:
+        at = best
+    return _FIRST_RATE * _RATE_STEP**at, tries
 
 
 def add_tokens(task: Task, words: list[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
@@ -61,24 +83,39 @@ def adaptivocab_start(task: Task) -> PreTrainedModel:
 
 def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
     """peft trains the new rows on the next-token loss, from the piece mean."""
-    model = _for_training(task)
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = ends[0].weight is ends[1].weight
-    names = [name for name, module in model.named_modules() if module in ends[: 1 if tied else 2]]
-    config = TrainableTokensConfig(target_modules=names, token_indices=list(task.new_ids))
-    tuned = get_peft_model(model, config)
-    rows = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
-    for parameter in rows:
-        parameter.data = parameter.data.float()
-
+    tuned, rows = _with_trainable_tokens(task)
     start, room = start_token_id(task.tokenizer), _WINDOW_TOKENS - 1
     encoded = (encode(task.tokenizer, text) for text in task.documents)
     windows = [[start, *ids[at : at + room]] for ids in encoded for at in range(0, len(ids), room)]
 
     def loss(batch: list[list[int]]) -> Tensor:
-        labels = _padded(batch, -100).to(model.device)
+        labels = _padded(batch, -100).to(tuned.device)
         return tuned(input_ids=labels.clamp(min=0), labels=labels, use_cache=False).loss
 
+    _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)
+    return _with_rows_of(tuned.merge_and_unload(), task)
+
+
+def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
+    """The same for a masked model. Terms and their neighbours are masked most, as for a pack."""
+    tuned, rows = _with_trainable_tokens(task)
+    tokenizer, first_new = task.tokenizer, task.new_ids.start
+    encoded = tokenizer(passages(task.documents, 400), truncation=True).input_ids
+    special, generator = torch.tensor(tokenizer.all_special_ids), torch.Generator().manual_seed(0)
+
+    def loss(batch: list[list[int]]) -> Tensor:
+        ids = _padded(batch, tokenizer.pad_token_id)
+        is_term, draws = ids >= first_new, torch.rand(ids.shape, generator=generator)
+        shown = is_term & (draws >= _MASKED_TERMS)
+        chance = torch.where(shown.roll(1) | shown.roll(-1), _MASKED_NEIGHBOURS, _MASKED_OTHERS)
+        at = (draws < chance.masked_fill(is_term, _MASKED_TERMS)) & ~torch.isin(ids, special)
+        inputs = ids.masked_fill(at, tokenizer.mask_token_id), ids != tokenizer.pad_token_id
+        # Logits at the masks alone, to spare it the time that a pack's build is spared.
+        with tuned.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][at]):
+            logits = tuned(*(each.to(tuned.device) for each in inputs)).logits
+        return functional.cross_entropy(logits.float(), ids[at].to(logits.device))
+
+    windows = [ids for ids in encoded if max(ids) >= first_new]
     _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)
     return _with_rows_of(tuned.merge_and_unload(), task)
 
@@ -133,6 +170,8 @@ def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedM
         for token_id in task.new_ids:
             rows = module.weight[task.pieces([token_id])]
             module.weight[token_id] = (slope * torch.arange(len(rows)).to(rows)).softmax(0) @ rows
+    for token_id in task.new_ids if head.bias is not None else ():
+        head.bias[token_id] = head.bias[task.pieces([token_id])].mean()
     return model
 
 
@@ -144,6 +183,19 @@ def _for_training(task: Task) -> PreTrainedModel:
     if model.device.type == "cpu":
         use_plain_attention(model)
     return model
+
+
+def _with_trainable_tokens(task: Task) -> tuple[PeftModel, list[nn.Parameter]]:
+    model = _for_training(task)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = ends[0].weight is ends[1].weight
+    names = [name for name, module in model.named_modules() if module in ends[: 1 if tied else 2]]
+    config = TrainableTokensConfig(target_modules=names, token_indices=list(task.new_ids))
+    tuned = get_peft_model(model, config)
+    rows = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
+    for parameter in rows:
+        parameter.data = parameter.data.float()
+    return tuned, rows
 
 
 @torch.no_grad()

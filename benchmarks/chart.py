@@ -23,7 +23,8 @@ def draw(results: list[Path], out: Annotated[Path, typer.Option()]) -> None:
 def _panel(axes: Axes, result: dict[str, Any]) -> None:
     rows = sorted(result["rows"], key=lambda row: row["cost"])
     right = max(row["tokens_saved"] for row in rows)
-    axes.set_title(f"{result['corpus']}, {result['terms']:,} terms", loc="left", parse_math=False)
+    terms = result["rows"][0]["terms"]
+    axes.set_title(f"{result['corpus']}, {terms:,} terms", loc="left", parse_math=False)
     axes.set(xlabel="Tokens saved", ylabel="Cost in bits per byte (lower is better)")
     axes.set_xlim(min(0, *(1.1 * row["tokens_saved"] for row in rows)), 2.5 * right)
     axes.set_xticks(

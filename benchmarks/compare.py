@@ -8,68 +8,63 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 from ablations import VARIANTS
-from baselines import STARTS, TRAINED, Task, add_tokens
+from baselines import STARTS, TRAINED, TUNING_SHARE, Task, add_tokens, tuned_rate
 from chart import draw
 from scoring import Reading, encode, passages, percent, read_lines
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import load_base
 from sidevocab.corpus import Corpus, read_documents
 
-_FIRST_RATE, _RATE_STEP = 3e-3, 3
-_TUNING_SHARE = 0.15
+_NO_BUDGET = {"max_cost": 1e3, "max_ordinary_cost": 1e3}
 
 Row = dict[str, Any]
+Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
-def tuned_rate(
-    train: Callable[[float], PreTrainedModel], task: Task, held_out: list[str], count: int
-) -> tuple[float, dict[str, float]]:
-    """Walk the rates until both neighbours of one are worse. Returns it, and each try's bits."""
-    tries: dict[str, float] = {}
-
-    @cache
-    def loss(steps: int) -> float:
-        rate = _FIRST_RATE * _RATE_STEP**steps
-        total = sum(Reading.of(train(rate), task.tokenizer, held_out, count).sample_bits)
-        return tries.setdefault(f"{rate:.2g}", round(total))
-
-    at = 0
-    while (best := min(at, at - 1, at + 1, key=loss)) != at:
-        at = best
-    return _FIRST_RATE * _RATE_STEP**at, tries
+def score_pack(pack: Pack, base_model: Base, base: Reading) -> Row:
+    vocab = sidevocab.wrap(*base_model)
+    vocab.load(pack)
+    figures = base.compare(vocab.model, vocab.tokenizer)
+    vocab.unwrap()
+    return {"terms": len(pack.terms), **figures}
 
 
-def run_methods(task: Task, terms: list[str], base: Reading, tokens: int | None) -> Iterator[Row]:
-    model, tokenizer, seconds = task.base, task.tokenizer.base_tokenizer, {}
+def run_sidevocab(
+    base_model: Base, documents: list[str], base: Reading, **options: Any
+) -> Iterator[tuple[Pack, Row]]:
+    """With no budget to cut the list, every variant mines and keeps the same terms."""
     for name, variant in VARIANTS.items():
         with variant():
             began = time.monotonic()
-            pack = sidevocab.build(model, tokenizer, task.documents, terms=terms, tokens=tokens)
-            seconds[name] = round(time.monotonic() - began)
-            vocab = sidevocab.wrap(model, tokenizer)
-            vocab.load(pack)
-        yield {"method": name, "seconds": seconds[name], **base.compare(model, vocab.tokenizer)}
-        vocab.unwrap()
+            pack = sidevocab.build(*base_model, documents, **_NO_BUDGET, **options)
+            seconds = round(time.monotonic() - began, 1)
+            figures = score_pack(pack, base_model, base)
+        yield pack, {"method": name, "seconds": seconds, **figures}
 
+
+def run_peers(task: Task, terms: list[str], base: Reading, budget: float) -> Iterator[Row]:
     for name, start in STARTS.items():
         yield {"method": name, **base.compare(start(task), task.tokenizer)}
 
-    budget, corpus = seconds["sidevocab"], Corpus.split(task.documents)
+    corpus = Corpus.split(task.documents)
+    held_out, count = passages(corpus.held_out), len(base.sample) // 6
+
+    def held_out_bits(train: Callable[[Task, float, float], PreTrainedModel], rate: float) -> float:
+        model = train(replace(task, documents=corpus.train), rate, TUNING_SHARE * budget)
+        return sum(Reading.of(model, task.tokenizer, held_out, count).sample_bits)
+
     for name, train in TRAINED.items():
-        briefly = partial(
-            train, replace(task, documents=corpus.train), seconds=_TUNING_SHARE * budget
-        )
-        rate, tries = tuned_rate(briefly, task, passages(corpus.held_out), len(base.sample) // 6)
+        rate, tries = tuned_rate(partial(held_out_bits, train))
         figures = base.compare(train(task, rate, budget), task.tokenizer)
         yield {"method": name, "seconds": budget, **figures, "rate": rate, "tuning_bits": tries}
 
@@ -83,33 +78,33 @@ def main(
     folder: Annotated[Path, typer.Argument(help="A folder with train.txt and test.txt.")],
     out: Annotated[Path, typer.Option(help="A folder for the JSON and the chart.")],
     model: str = "HuggingFaceTB/SmolLM2-135M",
-    pack: Annotated[Path | None, typer.Option(help="The default build, if you have it.")] = None,
+    size: Annotated[int, typer.Option(help="How many terms every method gets.")] = 1000,
     tokens: Annotated[int | None, typer.Option(help="Sets every method's training time.")] = None,
+    pack: Annotated[Path | None, typer.Option(help="A default build, to show as well.")] = None,
     count: Annotated[int, typer.Option(min=6, help="How many passages to score.")] = 64,
 ) -> None:
     documents = list(read_documents([folder / "train.txt"]))
-    test = passages(read_lines(folder / "test.txt"))
-    base_model, tokenizer = load_base(model)
-    built = (
-        Pack.from_pretrained(pack) if pack else sidevocab.build(base_model, tokenizer, documents)
-    )
-    base = Reading.of(base_model, tokenizer, test, count)
-    vocab = sidevocab.wrap(base_model, tokenizer)
-    vocab.load(built)
-    rows = [{"method": "sidevocab, default build", **base.compare(base_model, vocab.tokenizer)}]
-    vocab.unwrap()
-
-    assert built.manifest.training, "--pack must be a trained one"
-    dtype = getattr(torch, str(built.manifest.training.settings.precision))
-    task = Task(base_model, built.tokenizer(tokenizer), documents, dtype)
-    terms = [term.text for term in built.terms]
-    result = {"corpus": folder.resolve().name, "model": model, "terms": len(terms), "rows": rows}
+    base_model = load_base(model)
+    base = Reading.of(*base_model, passages(read_lines(folder / "test.txt")), count)
+    result: Row = {"corpus": folder.resolve().name, "model": model, "rows": []}
     file = out / f"{result['corpus']}.json"
     out.mkdir(parents=True, exist_ok=True)
-    for row in run_methods(task, terms, base, tokens):
+
+    def record(row: Row) -> None:
         print(json.dumps(row), flush=True)
-        rows.append(row)
+        result["rows"].append(row)
         file.write_text(json.dumps(result, indent=2) + "\n")
+
+    for built, row in run_sidevocab(base_model, documents, base, size=size, tokens=tokens):
+        record(row)
+        terms = [term.text for term in built.terms]
+    dtype = getattr(torch, built.manifest.training.settings.precision)
+    task = Task(base_model[0], built.tokenizer(base_model[1]), documents, dtype)
+    for row in run_peers(task, terms, base, budget=result["rows"][0]["seconds"]):
+        record(row)
+    if pack:
+        figures = score_pack(Pack.from_pretrained(pack), base_model, base)
+        record({"method": "sidevocab, default build", **figures})
     draw([file], file.with_suffix(".png"))
 
 

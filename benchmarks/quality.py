@@ -6,7 +6,7 @@ Costs, savings and rates are percentages. docs/benchmarks.md says what each chec
 import json
 from collections.abc import Sequence
 from enum import StrEnum
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,7 @@ from sidevocab.host.anatomy import start_token_id
 
 _LONG_PASSAGE_TOKENS = 1500
 _WRITTEN_TOKENS = 64
+_WAYS_OF_WRITING = [*product(["base", "pack"], ["greedy", "sampled"]), ("unrestrained", "sampled")]
 _COPIED_PIECES = 8
 _REQUEST = "Write the next paragraph of this text, in its language:\n\n"
 
@@ -75,12 +76,11 @@ class Trial:
         vocab, figures = self._vocab, {}
         openings = evenly(passages(self._lines, 150), self._count // 2)
         with_terms = self._pack.tokenizer(vocab.tokenizer.base_tokenizer)
-        for name in ("base", "pack"):
+        for name, way in _WAYS_OF_WRITING:
             self._use(name)
-            write = partial(continue_all, vocab, list(map(self._prompt, openings)), _WRITTEN_TOKENS)
-            for way, sample in (("greedy", False), ("sampled", True)):
-                written = write(sample=sample)
-                figures[f"{name}, {way}"] = describe_writing(written, with_terms, _WRITTEN_TOKENS)
+            prompts = list(map(self._prompt, openings))
+            written = continue_all(vocab, prompts, _WRITTEN_TOKENS, sample=way == "sampled")
+            figures[f"{name}, {way}"] = describe_writing(written, with_terms, _WRITTEN_TOKENS)
         return figures
 
     def _second_halves(self, name: str) -> dict[str, Any]:
@@ -122,6 +122,7 @@ def main(
     vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
     vocab.load(loaded, "pack")
     vocab.load(loaded, "read-only", read_only=True)
+    vocab.load(loaded, "unrestrained", restrain=False)
     trial = Trial(vocab, read_lines(test), count, chat=chat)
     for name in check or Check:
         if name is not Check.ordinary:

@@ -1,7 +1,7 @@
 """From a corpus to a checked pack."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +9,27 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.corpus import Corpus, sample_documents
-from sidevocab.errors import BudgetError, SideVocabError, UnsupportedModelError
+from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
-from sidevocab.mining.prices import Prices
-from sidevocab.mining.ranking import rank_terms, with_usage
-from sidevocab.mining.selection import select_terms
+from sidevocab.mining.ranking import with_usage
 from sidevocab.pack.contents import Pack, spell_listed
 from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.manifest import Manifest, Settings, Training
-from sidevocab.progress import announce
+from sidevocab.pack.manifest import Manifest, Training
 from sidevocab.terms import Term
 from sidevocab.tokenization.lexicon import has_unknown
 from sidevocab.tokenization.speller import Speller
+from sidevocab.training.brief import Brief
 from sidevocab.training.budget import Judge
-from sidevocab.training.course import prepare_course
+from sidevocab.training.causal import recipe as causal
 from sidevocab.training.frozen import FrozenModel
+from sidevocab.training.masked import recipe as masked
 from sidevocab.training.plan import check_settings, complete_settings
 from sidevocab.training.resume import StateFile, deferred_interrupt
-from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import wrap
 
-_DEFAULT_SIZE = 4000
-_FEWEST_ORDINARY_USES = 20
-_ROOM_FOR_LUCK = 1.8  # In points. Prices are estimates, and terms can be dropped but not added.
+_OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
 
 
 def build(
@@ -54,13 +50,13 @@ def build(
 
     `options` are the fields of `Settings`, such as `size`, `max_cost` and `seed`. Listed `terms`
     are never dropped, and others are mined beside them only if `size` leaves room. `ordinary` is
-    text from outside the domain, which the base otherwise writes. Ctrl-C during training returns
-    the best pack so far, and the same call with the same `state_file` goes on from there.
+    text from outside the domain, which a causal base otherwise writes. Ctrl-C during training
+    returns the best pack so far, and the same call with the same `state_file` goes on from there.
     """
-    host, team = _causal_host(model, tokenizer), Team()
+    host, team = _language_model(model, tokenizer), Team()
     settings = complete_settings(check_settings(options), host)
     speller, base, show = Speller(host.tokenizer), Base.of(host), progress and team.is_main
-    listed = [] if terms is None else _trainable(spell_listed(terms, speller))
+    listed = [] if terms is None else _teachable(spell_listed(terms, speller), host)
     corpus = Corpus.split(documents, settings.seed)
     ordinary = None if ordinary is None else sample_documents(ordinary, settings.seed)
     job = [repr((base, settings, listed)), *corpus.train, *corpus.held_out, *(ordinary or [])]
@@ -69,65 +65,50 @@ def build(
 
     dtype = getattr(torch, str(settings.precision))
     frozen = FrozenModel(host, dtype, checkpointing=settings.gradient_checkpointing)
-    course = prepare_course(frozen, speller, corpus, ordinary, listed, settings, team, show=show)
-    announce("Choosing terms", show=show)
-    ranked = _choose_terms(listed, course.prices, speller, settings)
-
-    student = Student(frozen, ranked, course.prices, course.sample_states, settings.seed)
+    recipe = causal if host.is_causal else masked
+    brief = Brief(frozen, speller, corpus, ordinary, listed, settings, team, show)
+    student, course = recipe.prepare(brief)
     trainer = Trainer(Judge(student, course, settings, team), len(listed), state, show=show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
-        completed = trainer.train(saved, interrupt)
+        completed = trainer.train(recipe.STAGES, saved, interrupt)
         verdict, listed_measure = trainer.fit_budget(completed=completed)
 
     training = Training(
         settings=settings,
         completed=completed,
         held_out=verdict.held_out,
-        ordinary=verdict.ordinary if verdict.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None,
-        ordinary_text="written by the base" if course.ordinary_is_written else "given",
+        ordinary=verdict.ordinary_if_fair,
+        ordinary_text=verdict.ordinary_text,
         listed_terms=listed_measure,
     )
-    kept = with_usage(ranked[: student.kept], course.prices.text.stream)
-    return Pack.from_state(
-        Manifest(base=base, anchored=True, training=training), kept, student.state()
-    )
+    manifest = Manifest(base=base, anchored=host.writes_in_order, training=training)
+    kept = with_usage(student.terms[: student.kept], student.stream)
+    return Pack.from_state(manifest, kept, student.state())
 
 
-def _causal_host(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Host:
+def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Host:
     wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
-    host = Host(model, tokenizer)
-    if not host.is_causal:
+    host, name = Host(model, tokenizer), type(model).__name__
+    if host.model.config.is_encoder_decoder and not host.is_causal:
+        raise UnsupportedModelError(f"build has no recipe for an encoder-decoder. {_OWN_LOOP}")
+    if not (host.is_causal or host.is_masked):
         raise UnsupportedModelError(
-            f"build trains packs for causal language models, and {type(model).__name__} isn't one. "
-            "Load a decoder with AutoModelForCausalLM. For an encoder, Pack.from_terms makes an "
-            "untrained pack."
+            f"build needs a causal or a masked language model, and {name} is neither. Load the "
+            "base with AutoModelForCausalLM or AutoModelForMaskedLM; its pack fits other heads too."
         )
+    if host.is_masked and tokenizer.mask_token_id is None:
+        raise UnsupportedModelError("The tokenizer has no mask token. Set its mask_token.")
     return host
 
 
-def _trainable(terms: list[Term]) -> list[Term]:
+def _teachable(terms: list[Term], host: Host) -> list[Term]:
     for term in terms:
-        if term.control or any(map(has_unknown, term.forms)):
+        if term.control:
             raise SideVocabError(
-                f"The base can't teach {term.text!r}, a control term or one with characters that "
-                "it doesn't know. Put it in a pack of its own with Pack.from_terms."
+                f"The base can't teach the control term {term.text!r}. {_OWN_LOOP}"
+            )
+        if host.is_causal and any(map(has_unknown, term.forms)):
+            raise SideVocabError(
+                f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )
     return terms
-
-
-def _choose_terms(
-    listed: Sequence[Term], prices: Prices, speller: Speller, settings: Settings
-) -> list[Term]:
-    """The listed terms, then mined ones in order of merit: more than are likely to fit."""
-    room = (settings.size or (0 if listed else _DEFAULT_SIZE)) - len(listed)
-    if room <= 0:
-        return list(listed)
-    cost = 1.1 * settings.max_cost + _ROOM_FOR_LUCK
-    found = select_terms(prices, speller, room, cost, settings.max_ordinary_cost)
-    mined = speller.with_forms([*listed, *found.terms])[len(listed) :]
-    if ranked := [*listed, *rank_terms(listed, mined, prices, found.ordinary_weight)]:
-        return ranked
-    raise BudgetError(
-        "No word or phrase recurs in enough documents to be worth a token. "
-        "Give more text from the domain, or list the terms yourself."
-    )

@@ -1,5 +1,6 @@
-"""Streaming text from a wrapped causal model, also from a prompt that ends inside a term."""
+"""Streaming text from a wrapped model, also from a prompt that ends inside a term."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,8 +31,12 @@ class Continuation:
         self, vocab: SideVocab, prompt: str, *, chat: bool = False, max_new_tokens: int = 100
     ) -> None:
         self._vocab, self._host = vocab, Host(vocab.model, vocab.tokenizer)
+        if not self._host.writes_in_order:
+            raise SideVocabError("This pack's base is a masked language model. Use fill.")
+        self.is_a_new_text: bool = vocab.model.config.is_encoder_decoder
         self._ids, self._max_new_tokens = _prompt_ids(vocab, prompt, chat=chat), max_new_tokens
-        if (limit := self._host.context_length) and len(self._ids) + max_new_tokens > limit:
+        needed = (max if self.is_a_new_text else sum)((len(self._ids), max_new_tokens))
+        if (limit := self._host.context_length) and needed > limit:
             raise SideVocabError(
                 f"The prompt's {len(self._ids):,} tokens and {max_new_tokens:,} new ones exceed "
                 f"the model's context of {limit:,}. Shorten the prompt, or lower --max-new-tokens."
@@ -40,9 +45,10 @@ class Continuation:
     def stream(self, on_piece: Callable[[TextPiece], None], temperature: float = 0.0) -> None:
         """Pass on each piece of new text as it is written. A temperature of 0 is greedy."""
         host, ids, remaining = self._host, self._ids, self._max_new_tokens
-        pieces = TextPieces(self._vocab.tokenizer, after=ids, skip_special_tokens=True)
+        before = [] if self.is_a_new_text else ids
+        pieces = TextPieces(self._vocab.tokenizer, after=before, skip_special_tokens=True)
         streamer = _Streamer(pieces, on_piece)
-        if completions := _completions(self._vocab, ids):
+        if completions := _completions(self._vocab, before):
             ids = self._first_step(completions, temperature)
             streamer.show(pieces.rewrite(ids))
             stops = host.model.generation_config.eos_token_id
@@ -57,6 +63,7 @@ class Continuation:
                 max_new_tokens=remaining,
                 pad_token_id=start_token_id(host.tokenizer),
                 streamer=streamer,
+                num_beams=1,
                 do_sample=temperature > 0,
                 **({"temperature": temperature} if temperature else {}),
             )
@@ -69,7 +76,7 @@ class Continuation:
         Each choice is weighed by the probability of all its tokens, so they compete fairly.
         """
         ids, first = self._ids, min(completion.position for completion in completions)
-        odds = self._log_odds_from(first)
+        odds = self._log_odds_from(first, sampling=temperature > 0)
         steps = odds[:-1].gather(1, torch.tensor(ids[first:])[:, None])[:, 0]
         reached = torch.cat([torch.zeros(1), steps.cumsum(0)])
         rows = torch.tensor([completion.position - first for completion in completions])
@@ -83,11 +90,13 @@ class Continuation:
             return [*ids, choice - len(completions)]
         return [*ids[: completions[choice].position], completions[choice].token_id]
 
-    def _log_odds_from(self, first: int) -> Tensor:
+    def _log_odds_from(self, first: int, *, sampling: bool) -> Tensor:
         """As `generate` sees them, for the token at each position from `first` to the next one."""
         ids = torch.tensor([self._ids], device=self._host.device)
         logits = self._host.run(ids).logits[:, first - 1 :].float()
-        process = self._vocab.logits_processors(self._host.model.generation_config)
+        config = copy.copy(self._host.model.generation_config)
+        config.do_sample = sampling
+        process = self._vocab.logits_processors(config)
         rows = [process(ids[:, :at], row) for at, row in enumerate(logits.unbind(1), first)]
         return torch.cat(rows).log_softmax(-1).cpu()
 

@@ -1,11 +1,10 @@
 """Loading, switching and unloading packs on a model."""
 
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     GenerationConfig,
     LogitsProcessorList,
@@ -16,14 +15,19 @@ from transformers import (
 from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host
 from sidevocab.host.patches import Patches
+from sidevocab.host.quirks import id_readers
 from sidevocab.host.self_check import check_clones
 from sidevocab.id_ranges import IdRanges
 from sidevocab.layers.bans import SpelledBans
-from sidevocab.layers.router import Router, Rows
+from sidevocab.layers.learner import Learner
+from sidevocab.layers.pieces import Pieces
+from sidevocab.layers.router import Router
+from sidevocab.layers.rows import Rows
 from sidevocab.layers.steering import TermSteering
+from sidevocab.layers.weights import SideWeights
+from sidevocab.loaded_pack import LoadedPack
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import Base
-from sidevocab.tokenization.lexicon import Lexicon
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 
@@ -39,13 +43,6 @@ def wrap(
     'biomed'
     """
     return SideVocab(model, tokenizer, capacity=capacity)
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    pack: Pack
-    lexicon: Lexicon
-    read_only: bool
 
 
 class SideVocab(nn.Module):
@@ -69,7 +66,7 @@ class SideVocab(nn.Module):
         self._base = Base.of(host)
         self._scale = host.measure_logit_scale()
         self._ranges = IdRanges(host.side_start, capacity)
-        self._loaded: dict[str, _Loaded] = {}
+        self._loaded: dict[str, LoadedPack] = {}
         self._active: tuple[str, ...] = ()
         self.tokenizer = PackTokenizer.over(host.tokenizer, host.side_start)
         self.router = Router(host.side_start, _clones(host, []), fixed_shapes=capacity is not None)
@@ -88,8 +85,8 @@ class SideVocab(nn.Module):
 
     @property
     def packs(self) -> dict[str, Pack]:
-        """The loaded packs, by name."""
-        return {name: loaded.pack for name, loaded in self._loaded.items()}
+        """The loaded packs, by name. A trainable one has its weights as they are now."""
+        return {name: loaded.as_it_is_now() for name, loaded in self._loaded.items()}
 
     @property
     def active(self) -> tuple[str, ...]:
@@ -106,11 +103,15 @@ class SideVocab(nn.Module):
         *,
         activate: bool = True,
         read_only: bool = False,
+        restrain: bool = True,
+        is_trainable: bool = False,
         allow_other_weights: bool = False,
     ) -> str:
         """Load a pack, a folder or a Hub id, switch to it, and return its name.
 
         A `read_only` pack shortens prompts, but the model writes base tokens only.
+        Without `restrain`, sampling uses terms as the domain does, not as the base would.
+        With `is_trainable`, the pack's weights are among the model's parameters.
         `allow_other_weights` accepts a fine-tune of the pack's base.
         """
         self._check_wrapped()
@@ -125,13 +126,12 @@ class SideVocab(nn.Module):
         if not allow_other_weights:
             pack.manifest.base.check_weights(self._host)
 
-        rows = pack.rows(self._host)
-        # Packs hold what they add to the final logits, and the model scales what the head gives.
-        factor = self._scale.factor
-        rows = replace(rows, outputs=rows.outputs / factor, bias=rows.bias / factor)
-        ids = self._ranges.claim(name, len(rows.bias))
+        weights, pieces = pack.unpack(self._host)
+        rows = weights.fold(pieces).for_head(self.router.outputs.shape[1], self._scale.factor)
+        ids = self._ranges.claim(name, len(pieces))
+        learner = self._add_learner(weights, pieces, ids, read_only) if is_trainable else None
         lexicon = self.tokenizer.backend_tokenizer.add(pack.terms, ids.start)
-        self._loaded[name] = _Loaded(pack, lexicon, read_only)
+        self._loaded[name] = LoadedPack(pack, lexicon, read_only, restrain, learner)
         self._place({ids: rows})
         self.use(*([name] if activate else self._active))
         return name
@@ -146,7 +146,8 @@ class SideVocab(nn.Module):
 
     def unload(self, name: str) -> None:
         self.tokenizer.backend_tokenizer.remove(self._named(name).lexicon)
-        del self._loaded[name]
+        if self._loaded.pop(name).learner:
+            del self.router.learners[str(self._ranges.owned[name].start)]
         self._ranges.release(name)
         self._place()
         self.use(*(other for other in self._active if other != name))
@@ -166,10 +167,11 @@ class SideVocab(nn.Module):
         """What `generate` runs first for the active packs. A decoding loop of your own can too."""
         active = [self._loaded[name] for name in self._active]
         spell, processors = self.tokenizer.backend_tokenizer.expand, LogitsProcessorList()
-        if ranges := [
-            each.lexicon.ids for each in active if each.pack.trained and not each.read_only
-        ]:
-            processors.append(TermSteering(self.router, ranges, spell))
+        restraints: dict[int, float] = {}
+        for each in active:
+            restraints |= each.restraints(sampling=bool(config.do_sample))
+        if restraints:
+            processors.append(TermSteering(self.router, restraints, spell))
         banned = [*(config.bad_words_ids or []), *([i] for i in config.suppress_tokens or [])]
         if active and banned:
             forms = {i: form for each in active for i, (_, form) in each.lexicon.entries.items()}
@@ -186,18 +188,41 @@ class SideVocab(nn.Module):
     def _attach(self) -> None:
         # Bound methods survive pickling and follow a deep copy, as closures would not.
         router, host = self.router, self._host
-        self._patches = Patches(host, self.logits_processors)
+        self._patches = Patches(host, self.tokenizer, self.logits_processors)
         self._hooks = []
         for embedding in host.embeddings:
             self._hooks += [
                 embedding.register_forward_pre_hook(router.before_embedding, with_kwargs=True),
                 embedding.register_forward_hook(router.after_embedding, prepend=True),
             ]
+        for reader in id_readers(host.model):
+            self._hooks.append(reader.register_forward_pre_hook(router.before_id_reader))
         if host.head:
             self._hooks.append(host.head.register_forward_hook(router.after_head, prepend=True))
+        if host.head and host.outside_bias:
+            self._hooks.append(host.head.register_forward_pre_hook(self._extend_outside_bias))
         if self._scale.cap:
             self._hooks.append(host.model.register_forward_hook(router.after_capped_model))
         host.model.sidevocab = self.train(host.model.training)
+
+    def _add_learner(
+        self, weights: SideWeights, pieces: Pieces, ids: range, read_only: bool
+    ) -> Learner:
+        writes = self._host.head is not None and not read_only
+        for part in (weights.outputs, weights.bias):
+            part.requires_grad_(writes)
+        if writes and not weights.projected.any():  # The head is blank, so its units are free.
+            weights.set_head_units(self._host.sample_states())
+            weights.projected.fill_(1)
+        learner = Learner(weights, pieces, ids.start - self._ranges.start, self._scale.factor)
+        self.router.learners[str(ids.start)] = learner.to(self.router.inputs.device)
+        return learner
+
+    def _extend_outside_bias(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:
+        """In each pass, so that it follows the bias through training and changes of device."""
+        bias = self._host.outside_bias
+        assert bias is not None
+        bias.extend(self.router.side_part_of(bias.values))
 
     def _place(self, new: dict[range, Rows] | None = None) -> None:
         kept: dict[range, Rows | None] = dict.fromkeys(self._ranges.owned.values())
@@ -212,7 +237,7 @@ class SideVocab(nn.Module):
         self._patches.set_width(ids.stop)
         return ids
 
-    def _named(self, name: str) -> _Loaded:
+    def _named(self, name: str) -> LoadedPack:
         if not isinstance(name, str) or name not in self._loaded:
             loaded = ", ".join(map(repr, self._loaded)) or "none"
             raise SideVocabError(f"No pack named {name!r} is loaded (loaded: {loaded}).")
@@ -227,4 +252,5 @@ def _clones(host: Host, base_ids: list[int]) -> Rows:
     """Side rows that should behave exactly as `base_ids` do."""
     anchors = torch.tensor(base_ids, dtype=torch.long, device=host.device)
     inputs = host.embed(anchors)
-    return Rows(inputs, torch.zeros_like(inputs), inputs.new_zeros(len(anchors)), anchors)
+    outputs = inputs.new_zeros(len(anchors), host.head_width if host.head else 0)
+    return Rows(inputs, outputs, inputs.new_zeros(len(anchors)), anchors, stand_ins=anchors)

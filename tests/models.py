@@ -7,7 +7,13 @@ from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BertTokenizer,
+    TokenizersBackend,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -29,6 +35,14 @@ def domain_documents(count=60, seed=0):
 @cache
 def real_tokenizer(name):
     return AutoTokenizer.from_pretrained(name)
+
+
+def masked_tokenizer():
+    """WordPiece that knows the common words, ASCII letters and two Han characters."""
+    letters = [chr(code) for code in range(ord("a"), ord("z") + 1)]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", "心", "死", *COMMON, *letters]
+    tokens = dict.fromkeys([*tokens, *(f"##{letter}" for letter in letters)])
+    return BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
 
 
 def tiny_tokenizer(family):

@@ -2,25 +2,30 @@
 
 import itertools
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import baselines
 import compare
 import health
+import masked
+import ner
 import pytest
 import quality
 import torch
-from models import QUICK, domain_documents, tiny_model, tiny_tokenizer
+from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer
 from scoring import Reading
+from transformers import AutoModelForMaskedLM
 
 import sidevocab
+from sidevocab.cli.options import load_base
 
 
 @pytest.fixture(autouse=True)
 def steady_clocks(monkeypatch):
     """Baselines train by the clock, and what they reach must not depend on the machine."""
-    for module, tick in ((compare, 2), (baselines, 0.04)):
+    for module, tick in ((compare, 2), (masked, 2), (baselines, 0.04)):
         clock = SimpleNamespace(monotonic=itertools.count(step=tick).__next__)
         monkeypatch.setattr(module, "time", clock)
 
@@ -76,9 +81,9 @@ def test_a_tied_base_stays_tied_and_its_new_rows_move(task, tokenizer, name):
 
 
 def test_the_comparison_writes_every_method_and_a_chart(folder, tmp_path):
-    compare.main(folder, tmp_path, str(folder / "base"), folder / "pack", tokens=2000, count=6)
+    compare.main(folder, tmp_path, str(folder / "base"), 12, 2000, folder / "pack", count=6)
     rows = json.loads((tmp_path / f"{folder.name}.json").read_text())["rows"]
-    *same_terms, add_tokens = rows
+    *same_terms, add_tokens, _ = rows
     assert len({row["cost"] for row in rows}) == len(rows) == 9
     assert len({row["tokens_saved"] for row in same_terms}) == 1
     assert add_tokens["tokens_saved"] < same_terms[0]["tokens_saved"]
@@ -102,3 +107,43 @@ def test_writing_is_judged_on_its_text_not_its_tokens(task):
     )
     assert merged == spelled | {"steps_saved": 50}
     assert merged["terms_per_kilobyte"] == 125 and merged["repeated_runs"] == 77.78
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("encoder"), masked_tokenizer()
+    sizes = {"pad_token_id": 0, "max_position_embeddings": 512}
+    tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, **sizes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_the_masked_comparison_scores_every_method_on_the_same_masks(folder, encoder, tmp_path):
+    masked.main(str(encoder), folder, tmp_path, tokens=2000, max_cost=50, count=10)
+    result = json.loads((tmp_path / f"{folder.name}.json").read_text())
+    rows = [result[name] for name in ("sidevocab", "Resize, piece mean", "peft trainable tokens")]
+    assert result["unknown_tokens"][0] > result["unknown_tokens"][1] == 0
+    assert len({(row["masked_terms"], row["neighbours"]["nats"][0]) for row in rows}) == 1
+    assert len({row["neighbours"]["cost"] for row in rows}) == 3
+    assert 0 < rows[0]["neighbours_of_unknown"]["masked"] < rows[0]["neighbours"]["masked"]
+
+
+def test_entities_survive_tagging_unless_a_token_crosses_their_edge():
+    offsets = [(0, 0), (0, 2), (3, 8), (9, 12), (13, 20), (0, 0)]
+    for entities, found in [({(3, 12), (13, 20)},) * 2, ({(3, 10)}, {(3, 12)}), (set(), set())]:
+        assert ner.entities_of(offsets, ner.tag(offsets, entities)) == found
+
+
+def test_ner_is_learned_with_and_without_a_pack(encoder, tmp_path, capsys):
+    for seed, name in enumerate(["train.jsonl", "test.jsonl"]):
+        records = [
+            {"text": text, "entities": [{"start": m.start(), "end": m.end()} for m in drugs]}
+            for text in domain_documents(64, seed)
+            for drugs in [re.finditer("apixaban", text)]
+        ]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
+    pack = sidevocab.Pack.from_terms(*load_base(str(encoder)), ["apixaban"])
+    pack.save_pretrained(tmp_path / "pack")
+    ner.main(str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=2e-3, model=str(encoder))
+    base, packed, _ = map(json.loads, capsys.readouterr().out.splitlines())
+    assert packed["tokens"] < base["tokens"] and packed["f1"] > 90 and base["f1"] > 0

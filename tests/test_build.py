@@ -12,15 +12,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.corpus import Corpus
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
-from sidevocab.training import stages
 from sidevocab.training.budget import Judge, Verdict, largest_within
+from sidevocab.training.causal import stages
 from sidevocab.training.frozen import FrozenModel
 
 DOCUMENTS = domain_documents(40)
@@ -191,10 +191,14 @@ def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
 
 
 def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
-    masked = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM)
-    for encoder in (masked, tiny_model("roberta", tokenizer)):
-        with pytest.raises(UnsupportedModelError, match="causal"):
-            sidevocab.build(encoder, tokenizer, DOCUMENTS)
+    for other, message in [
+        (tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM), "no mask token"),
+        (tiny_model("bert", tokenizer, auto=AutoModel), "neither"),
+        (tiny_model("roberta", tokenizer), "neither"),
+        (tiny_model("t5", tokenizer, auto=AutoModelForSeq2SeqLM), "is_trainable"),
+    ]:
+        with pytest.raises(UnsupportedModelError, match=message):
+            sidevocab.build(other, tokenizer, DOCUMENTS)
     for options, message in [
         ({"size": 0}, "size=0"),
         ({"max_cost": -1}, "max_cost"),

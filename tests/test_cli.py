@@ -7,11 +7,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models import domain_documents, tiny_model, tiny_tokenizer
+from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer
+from transformers import AutoModelForMaskedLM
 
 from sidevocab import Pack, cli, demo
 from sidevocab.corpus import Corpus
-from sidevocab.training.stages import Distillation
+from sidevocab.training.causal.stages import Distillation
 
 QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
 
@@ -24,6 +25,12 @@ def prepared(tmp_path_factory):
     model.save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     Pack.from_terms(model, tokenizer, ["apixaban", "[red]x[/red]"]).save_pretrained(folder / "pack")
+    tokenizer = masked_tokenizer()
+    model = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, pad_token_id=0)
+    for name, saved in {"encoder": model, "headless": model.bert}.items():
+        saved.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    Pack.from_terms(model, tokenizer, ["apixaban"]).save_pretrained(folder / "cloze")
     (folder / "corpus.txt").write_text("\n\n".join(d * 2 for d in domain_documents(40)), "utf-8")
     (folder / "short.txt").write_text("One line.")
     (folder / "empty.txt").touch()
@@ -67,11 +74,36 @@ def test_from_a_corpus_to_generated_text(run):
         "1",
         "--seed",
         "1",
+        "--no-restrain",
     ]
     code, text = run(*sample)
     assert code == 0 and text.startswith("we saw") and "⟦" in text
     assert run(*sample, "--no-mark")[1] == text.replace("⟦", "").replace("⟧", "")
     assert "⟦" not in run(*sample, "--read-only")[1]
+
+
+def test_from_a_corpus_to_a_filled_mask(run):
+    code, report = run(
+        "build", "encoder", "corpus.txt", "--out", "new", *QUICKLY, "--max-cost", "50"
+    )
+    assert code == 0 and re.search(r"Unknown tokens +\d+ -> 0", report)
+    code, table = run(
+        "fill",
+        "new",
+        "we saw [MASK] for <mask>",
+        "--model",
+        "encoder",
+        "--top",
+        "30",
+        "--terms-only",
+    )
+    assert code == 0 and table.count("⟦apixaban⟧") == 2 and "Mask 2" in table
+
+
+def test_a_checkpoint_without_its_head_gets_an_untrained_pack(run):
+    Path("terms.txt").write_text("rivaroxaban\n")
+    assert run("init", "headless", "--terms", "terms.txt", "--out", "new")[0] == 0
+    assert "⟦rivaroxaban⟧" in run("fill", "new", "[MASK]", "--model", "encoder", "--terms-only")[1]
 
 
 def test_ctrl_c_never_replaces_a_finished_pack_and_resume_does(run, monkeypatch):
@@ -123,6 +155,10 @@ def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
         ("generate pack caf\udce9 --model base", "UTF-8"),
         ("inspect base", "isn't a pack"),
         ("generate pack hello", "--model"),
+        ("generate cloze hello --model encoder", "Use fill"),
+        ("fill pack [MASK] --model base", "Use generate"),
+        ("fill cloze hello --model encoder", "no mask"),
+        ("build headless corpus.txt --out new", "isn't a whole language model"),
         ("generate pack hello --model base --chat", "chat template"),
     ],
 )

@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import pytest
@@ -15,14 +16,18 @@ from sidevocab.tokenization.decoding import TextPiece, TextPieces
 TRAINING = Pack.from_pretrained(Path(__file__).with_name("format_1_pack")).manifest.training
 
 
-def wrapped(terms, lift=0, family="byte_level", *, trained=True):
+def wrapped(terms, lift=0, family="byte_level", *, trained=True, lead=0.0, **options):
     tokenizer = tiny_tokenizer(family)
     model = tiny_model("llama", tokenizer)
     pack = Pack.from_terms(model, tokenizer, terms)
     state = tensors.expand(pack.stored_tensors)
     vocab = sidevocab.wrap(model, tokenizer)
-    manifest = pack.manifest.model_copy(update={"training": TRAINING if trained else None})
-    vocab.load(Pack.from_state(manifest, pack.terms, state | {"bias": state["bias"] + lift}))
+    held_out = TRAINING.held_out.model_copy(update={"lead": lead})
+    training = TRAINING.model_copy(update={"held_out": held_out})
+    manifest = pack.manifest.model_copy(update={"training": training if trained else None})
+    vocab.load(
+        Pack.from_state(manifest, pack.terms, state | {"bias": state["bias"] + lift}), **options
+    )
     return vocab
 
 
@@ -75,6 +80,17 @@ def test_a_term_takes_its_probability_from_its_first_piece(beams):
     # The base gives each of its two tokens a half, and the term is a part of the first one's.
     assert steered(vocab, [7, 8], odds, num_beams=beams) == pytest.approx([0.2, 0.3, 0.5])
     assert steered(vocab, [7, 8], {term: 0.0, one: 0.0, 5: 1.0}, num_beams=beams) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("sample", "lead", "restrain", "share"),
+    [(True, 1, True, 0.05), (False, 1, True, 0.2), (True, 1, False, 0.2), (True, -1, True, 0.2)],
+)
+def test_sampling_gives_back_the_lead_that_a_term_has_over_the_base(sample, lead, restrain, share):
+    vocab = wrapped(["one day with"], lead=lead * math.log(2), restrain=restrain)
+    (term,), (one,) = map(vocab.tokenizer.encode, (" one day with", " one"))
+    odds = steered(vocab, [7, 8], {term: 0.2, one: 0.4, 5: 0.4}, do_sample=sample)
+    assert odds == pytest.approx([share, 0.5 - share, 0.5])
 
 
 def test_a_prompt_that_could_open_a_term_is_steered_like_any_other():

@@ -91,7 +91,8 @@ def test_freezing_the_head_leaves_a_batch_step_bit_identical(model, tokenizer, d
 def test_side_ids_act_as_rows_of_a_resized_model(any_model, tokenizer):
     pack = Pack.from_terms(any_model, tokenizer, ["apixaban", "atrial fibrillation"])
     host = Host(any_model, tokenizer)
-    table = torch.cat([host.embed(torch.arange(host.side_start)), pack.rows(host).inputs])
+    weights, pieces = pack.unpack(host)
+    table = torch.cat([host.embed(torch.arange(host.side_start)), weights.fold(pieces).inputs])
     plain = copy.deepcopy(any_model)
     vocab = sidevocab.wrap(any_model, tokenizer)
     vocab.load(pack)

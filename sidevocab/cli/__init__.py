@@ -7,6 +7,7 @@ import typer
 from sidevocab.cli.build import build
 from sidevocab.cli.demo import demo
 from sidevocab.cli.display import printable
+from sidevocab.cli.fill import fill
 from sidevocab.cli.generate import generate
 from sidevocab.cli.init import init
 from sidevocab.cli.inspect import inspect
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, build, init, tokenize, generate, inspect):
+for command in (demo, build, init, tokenize, generate, fill, inspect):
     app.command()(command)
 
 

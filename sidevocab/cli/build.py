@@ -28,13 +28,13 @@ def build(
         int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
     ] = None,
     max_cost: Annotated[
-        float, typer.Option(metavar="PERCENT", help="The most that bits per byte may rise.")
+        float, typer.Option(metavar="PERCENT", help="The most that the model's loss may rise.")
     ] = 2.0,
     max_ordinary_cost: Annotated[
         float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
     ] = 2.0,
     ordinary: Annotated[
-        list[Path] | None, typer.Option(help="Such text. By default the base writes some.")
+        list[Path] | None, typer.Option(help="Such text. A causal base writes its own.")
     ] = None,
     overwrite: Overwrite = False,
     resume: Annotated[

@@ -25,6 +25,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def visible(token: str) -> str:
+    return printable(token).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def print_summary(pack: "Pack", folder: Path | None = None) -> None:
     from sidevocab.pack.card import summary
 

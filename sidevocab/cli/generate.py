@@ -4,8 +4,7 @@ from typing import Annotated
 import typer
 
 from sidevocab.cli.display import print_piece, printable
-from sidevocab.cli.options import LocalModel, PackName, PlainText, base_of, load_base
-from sidevocab.progress import announce
+from sidevocab.cli.options import AllowOtherWeights, LocalModel, PackName, PlainText, load_wrapped
 
 
 def generate(
@@ -20,23 +19,21 @@ def generate(
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
     ] = False,
-    allow_other_weights: Annotated[
-        bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
-    ] = False,
+    restrain: Annotated[
+        bool, typer.Option(help="Sample terms about as seldom as the base would write them.")
+    ] = True,
+    allow_other_weights: AllowOtherWeights = False,
 ) -> None:
     """Continue a prompt with the pack active, printing the text as it comes."""
     import torch
 
     from sidevocab.generation import Continuation
-    from sidevocab.pack import Pack
-    from sidevocab.wrapper import wrap
 
-    loaded = Pack.from_pretrained(pack)
-    vocab = wrap(*load_base(*base_of(loaded, model)))
-    vocab.load(loaded, read_only=read_only, allow_other_weights=allow_other_weights)
+    vocab = load_wrapped(
+        pack, model, read_only=read_only, restrain=restrain, allow_other_weights=allow_other_weights
+    )
     continuation = Continuation(vocab, prompt, chat=chat, max_new_tokens=max_new_tokens)
-    announce("This pack is untrained: reading its terms costs accuracy.", show=not loaded.trained)
     torch.manual_seed(torch.seed() if seed is None else seed)
-    print("" if chat else printable(prompt), end="", flush=True)
+    print("" if chat or continuation.is_a_new_text else printable(prompt), end="", flush=True)
     continuation.stream(partial(print_piece, mark_terms=mark), temperature)
     print()

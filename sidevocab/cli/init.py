@@ -20,6 +20,6 @@ def init(
 
     check_destination(out, overwrite=overwrite)
     listed = read_terms(terms)
-    pack = Pack.from_terms(*load_base(model), listed)
+    pack = Pack.from_terms(*load_base(model, needs_head=False), listed)
     pack.save_pretrained(out, overwrite=overwrite)
     print_summary(pack, out)

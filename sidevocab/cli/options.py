@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sidevocab.errors import SideVocabError
+from sidevocab.progress import announce
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
     from sidevocab.pack import Pack
+    from sidevocab.wrapper import SideVocab
 
 
 def _at_home(path: Path | None) -> Path | None:
@@ -33,6 +35,9 @@ LocalModel = Annotated[
 OUT = typer.Option(help="The folder to save the pack as.", callback=_at_home)
 Out = Annotated[Path, OUT]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a pack that is in --out.")]
+AllowOtherWeights = Annotated[
+    bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
+]
 
 
 def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
@@ -46,12 +51,24 @@ def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
 
 
 def load_base(
-    name: str, revision: str | None = None
+    name: str, revision: str | None = None, *, needs_head: bool = True
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     from transformers.utils import logging
 
-    from sidevocab.host.loading import load_causal_model, load_tokenizer
+    from sidevocab.host.loading import load_model, load_tokenizer
 
     logging.disable_progress_bar()
     tokenizer = load_tokenizer(name, revision)
-    return load_causal_model(name, revision), tokenizer
+    return load_model(name, revision, needs_head=needs_head), tokenizer
+
+
+def load_wrapped(pack: str, model: str | None, **options: bool) -> "SideVocab":
+    """The pack's base, with the pack active."""
+    from sidevocab.pack import Pack
+    from sidevocab.wrapper import wrap
+
+    loaded = Pack.from_pretrained(pack)
+    vocab = wrap(*load_base(*base_of(loaded, model)))
+    vocab.load(loaded, "pack", **options)
+    announce("This pack is untrained: reading its terms costs accuracy.", show=not loaded.trained)
+    return vocab

@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from sidevocab.cli.display import TERM_STYLE, console, plain_table, printable
+from sidevocab.cli.display import TERM_STYLE, console, plain_table, visible
 from sidevocab.cli.options import LocalModel, PackName, PlainText, base_of
 
 if TYPE_CHECKING:
@@ -28,13 +28,9 @@ def print_tokens(tokenizer: "PackTokenizer", text: str) -> None:
     table = plain_table(f"Base: {base_count} tokens", f"Pack: {pack_count} tokens")
     for stretch in stretches:
         base = Text("|", "dim").join(
-            Text(_visible(token), "not dim") for token in stretch.base_tokens
+            Text(visible(token), "not dim") for token in stretch.base_tokens
         )
         table.add_row(
-            base, Text(f"⟦{_visible(stretch.term)}⟧", TERM_STYLE) if stretch.term else base
+            base, Text(f"⟦{visible(stretch.term)}⟧", TERM_STYLE) if stretch.term else base
         )
     console().print(table)
-
-
-def _visible(token: str) -> str:
-    return printable(token).replace("\n", "\\n").replace("\t", "\\t")

@@ -1,6 +1,6 @@
 """Where a model reads token ids and where it writes logits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +12,20 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
+from transformers.utils import logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.host.quirks import OutsideBias, SentenceModule
 
 BASE_ROWS = "sidevocab_base_rows"
 """The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
+
+PROBE_TOKENS = 12  # Funnel pools its input, and fails on fewer.
+
+_SAMPLE_TEXT = (
+    "Last spring, 42 of us walked from the old harbour to the hills. Was it worth it? Yes: the "
+    "road is steep (and dusty), but nobody who has seen the view would say otherwise."
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Host:
     """A model's embedding and head, with the sizes read from the modules themselves."""
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.sentence_module = SentenceModule.find(model)
+        model = self.sentence_module.model if self.sentence_module else model
         if not (hasattr(model, "config") and isinstance(tokenizer, PreTrainedTokenizerBase)):
             raise SideVocabError(
                 "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
@@ -56,11 +67,11 @@ class Host:
             raise self.refusal(f"its token embedding is a {type(embedding).__name__}")
         if not isinstance(head, nn.Linear | None):
             raise self.refusal(f"its output head is a {type(head).__name__}")
-        if head and head.in_features != embedding.embedding_dim:
-            raise self.refusal("its embedding and its head differ in width")
         self.embedding: nn.Embedding = embedding
         self.head: nn.Linear | None = head
         self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
+        self.head_width: int = head.in_features if head else embedding.embedding_dim
+        self.outside_bias = OutsideBias.find(model, head, self.head_rows) if head else None
 
     @property
     def head_rows(self) -> int:
@@ -83,9 +94,17 @@ class Host:
 
     @property
     def is_causal(self) -> bool:
-        names = {base.__name__ for base in type(self.model).__mro__}
-        has_causal_class = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-        return self.head is not None and has_causal_class and not looks_both_ways(self.model.config)
+        is_lm = self._is_lm_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        return is_lm and not looks_both_ways(self.model.config)
+
+    @property
+    def is_masked(self) -> bool:
+        return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.writes_in_order
+
+    @property
+    def writes_in_order(self) -> bool:
+        """Whether a logit is for the next token, so that a term competes with its first piece."""
+        return self.is_causal or bool(self.head and self.model.config.is_encoder_decoder)
 
     @property
     def context_length(self) -> int | None:
@@ -102,16 +121,28 @@ class Host:
         size = min(len(self.tokenizer), self.embedding.num_embeddings)
         return self.embed(torch.arange(0, size, 1 + size // 8192))
 
+    def sample_states(self) -> Tensor:
+        """What the head is given for a short text: (tokens, width)."""
+        assert self.head is not None
+        states: list[Tensor] = []
+        ids = self.tokenizer.encode(_SAMPLE_TEXT, verbose=False)[: self.context_length]
+        with self.head.register_forward_pre_hook(lambda _, args: states.append(args[0])):
+            self.run(torch.tensor([ids]))
+        return states[0].flatten(0, -2)
+
     def run(self, ids: Tensor, *, with_loss: bool = False) -> Any:
-        """One forward pass over `ids` (batch, length), without dropout or gradients."""
-        ids = ids.to(self.device)
+        """One pass over `ids` (batch, length), without dropout, gradients or a task's own head."""
+        ids, model = ids.to(self.device), self.model if self.head else self.model.base_model
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if self.model.config.is_encoder_decoder:
+        if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = ids
         if with_loss:
             inputs["labels"] = ids
-        with torch.no_grad(), evaluating(self.model):
-            return self.model(**inputs, return_dict=True)
+        uncached = {"use_cache": False} if self.writes_in_order else {}
+        # Reformer hashes at random even in evaluation.
+        with torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return model(**inputs, return_dict=True, **uncached)
 
     def measure_logit_scale(self) -> LogitScale:
         """Put known values in place of the head's output, and see what the model makes of them."""
@@ -124,13 +155,26 @@ class Host:
             known[..., 1], known[..., 2] = small, huge
             return known
 
-        with self.head.register_forward_hook(probe):
-            final = self.run(torch.tensor([[1, 2]])).logits[0, -1, :3].tolist()
+        with self.trial(), self.head.register_forward_hook(probe):
+            final = self.run(torch.arange(PROBE_TOKENS)[None]).logits[0, -1, :3].tolist()
         factor = (final[1] - final[0]) / small
         if not 1e-3 < factor < 1e3 or final[0] != 0:
             return LogitScale()  # Not a plain scale, so it is for the self-check to judge.
         capped = final[2] < 0.5 * factor * huge
         return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Refuse the model if anything in the block fails."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise self.refusal(f"a trial pass failed ({cause})") from error
+
+    def _is_lm_of(self, class_names: Mapping[str, str]) -> bool:
+        names = {base.__name__ for base in type(self.model).__mro__}
+        return self.head is not None and not names.isdisjoint(class_names.values())
 
     def refusal(self, reason: str) -> UnsupportedModelError:
         return UnsupportedModelError(
@@ -149,6 +193,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def looks_both_ways(config: PreTrainedConfig) -> bool:

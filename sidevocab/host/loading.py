@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -9,13 +10,16 @@ from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.host.anatomy import looks_both_ways
+from sidevocab.host.anatomy import looks_both_ways, quietly
 
 HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 
@@ -28,24 +32,30 @@ def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
         raise _not_loaded(name, error) from error
 
 
-def load_causal_model(name: str, revision: str | None = None) -> PreTrainedModel:
+def load_model(
+    name: str, revision: str | None = None, *, needs_head: bool = True
+) -> PreTrainedModel:
     """Load onto the best device: in the checkpoint's precision on a GPU, in fp32 on a CPU."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        if looks_both_ways(config):
-            raise UnsupportedModelError(
-                f"{name} is a masked language model. This command needs a causal one, such as "
-                "HuggingFaceTB/SmolLM2-135M."
+        with quietly():
+            model, report = _auto_class(config).from_pretrained(
+                name,
+                revision=revision,
+                trust_remote_code=False,
+                dtype=torch.float32 if device.type == "cpu" else "auto",
+                output_loading_info=True,
             )
-        model = AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=revision,
-            trust_remote_code=False,
-            dtype=torch.float32 if device.type == "cpu" else "auto",
-        )
     except (OSError, ValueError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
+    if missing := sorted(report["missing_keys"]):  # transformers has filled them in at random.
+        if needs_head or any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
+            raise UnsupportedModelError(
+                f"{name} isn't a whole language model: it has no {missing[0]}. "
+                "Use the checkpoint that it was made from."
+            )
+        model = model.base_model
     return model.to(device)
 
 
@@ -64,5 +74,11 @@ def _not_loaded(name: str, error: Exception) -> SideVocabError:
     cause = str(error).strip().partition("\n")[0]
     return SideVocabError(
         f"Can't load the model {name!r}. Give a Hub id such as HuggingFaceTB/SmolLM2-135M, or a "
-        f"folder with a causal model's config.json. ({cause})"
+        f"folder with a model's config.json. ({cause})"
     )
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    return AutoModelForMaskedLM if looks_both_ways(config) else AutoModelForCausalLM

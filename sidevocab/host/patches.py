@@ -23,7 +23,7 @@ _REFUSED_METHODS = {
 class Patches:
     """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
 
-    def __init__(self, host: Host, processors: Processors) -> None:
+    def __init__(self, host: Host, tokenizer: object, processors: Processors) -> None:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
         self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
@@ -39,14 +39,18 @@ class Patches:
         for module, config in self._configs:
             module.config = copy.deepcopy(config, copies)
 
-        self._head = host.head
+        self._head, self._outside_bias = host.head, host.outside_bias
         if self._head:
             vars(self._head)[BASE_ROWS] = host.head_rows
 
         # Losses and generation reshape logits by one of these.
+        text_config = model.config.get_text_config(decoder=True)
         holders = [
-            (model.config.get_text_config(decoder=True), "vocab_size"),
+            (model.config, "vocab_size"),
+            (text_config, "vocab_size"),
+            (model.config, "decoder_vocab_size"),
             (model, "vocab_size"),
+            (getattr(model, "pred_layer", None), "n_words"),
             (host.head, "out_features"),
         ]
         self._sizes = [
@@ -61,6 +65,10 @@ class Patches:
             self._methods["_get_logits_processor"] = partial(_processors, model, processors)
         vars(model).update(self._methods)
 
+        self._sentence_module = host.sentence_module
+        if self._sentence_module:
+            self._its_tokenizer = self._sentence_module.swap_tokenizer(tokenizer)
+
     def set_width(self, width: int | None) -> None:
         """Report `width` logits, or with None as many as the base has."""
         for holder, name, original in self._sizes:
@@ -70,6 +78,10 @@ class Patches:
         self.set_width(None)
         if self._head:
             delattr(self._head, BASE_ROWS)
+        if self._sentence_module:
+            self._sentence_module.swap_tokenizer(self._its_tokenizer)
+        if self._outside_bias:
+            self._outside_bias.restore()
         for hook in self._hooks:
             hook.remove()
         for method in self._methods:

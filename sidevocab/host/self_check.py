@@ -1,47 +1,45 @@
 """The check that ends every wrap: side rows that clone base tokens must act as those tokens."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
 
 import torch
 from torch import Tensor
-from transformers.utils import logging
 
-from sidevocab.host.anatomy import Host
+from sidevocab.host.anatomy import PROBE_TOKENS, Host, quietly
 
 
 def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None:
     """Refuse the model unless it reads and writes cloned ids as it does their originals."""
     size = min(len(host.tokenizer), host.embedding.num_embeddings, host.head_rows or 1 << 30)
     special = set(host.tokenizer.all_special_ids)
-    originals = [i for i in range(size // 3, size // 3 + 4 + len(special)) if i not in special][:4]
+    originals = list(
+        islice((i for i in range(size // 3, size) if i not in special), PROBE_TOKENS // 2)
+    )
     base_ids = torch.tensor([originals * 2])
-    try:
+    with host.trial():
         expected = host.run(base_ids)[0]
+        has_loss = host.head is not None and _gives_a_loss(host, base_ids)
         clones = place_clones(originals)
         mixed_ids = torch.tensor([[*originals, *clones]])
         actual = host.run(mixed_ids)[0]
-        if host.head:
-            with _quietly():  # GPT-2 warns about its loss, which the user didn't ask for.
-                host.run(mixed_ids, with_loss=True)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise host.refusal(f"a trial with side ids failed ({cause})") from error
+        keeps_loss = not has_loss or _gives_a_loss(host, mixed_ids)
 
     if not _close(actual[..., : expected.shape[-1]], expected):
         raise host.refusal("it reads token ids somewhere other than in its embedding")
     if host.head and not _close(actual[..., clones.start :], actual[..., originals]):
         raise host.refusal("its logits don't come from its output head alone")
+    if not keeps_loss:
+        raise host.refusal("its loss can't be made to count side logits")
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
+def _gives_a_loss(host: Host, ids: Tensor) -> bool:
+    """Not every base does: GIT needs an image for it."""
+    with quietly(), suppress(RuntimeError, ValueError, IndexError, TypeError):  # GPT-2 warns.
+        host.run(ids, with_loss=True)
+        return True
+    return False
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """The hooks that send side ids to side rows and add side logits."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,23 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.errors import UnknownIdError
+from sidevocab.layers.rows import NO_ANCHOR, Rows, at_anchors
 
 MASKED = -1e4
 """The logit of an id that must not be generated. -inf would make a smoothed loss infinite."""
 
-NO_ANCHOR = -1
-"""Marks a row with no useful first piece. Its logit starts from the mean base logit."""
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A pack folded for inference. Each tensor has one row for each side id."""
-
-    inputs: Tensor
-    outputs: Tensor
-    bias: Tensor
-    anchors: Tensor
-    """The base id whose logit each side logit starts from, or `NO_ANCHOR`."""
+_ID_TYPES = torch.int32, torch.int64
 
 
 class Router(nn.Module):
@@ -35,6 +23,7 @@ class Router(nn.Module):
     outputs: Tensor
     bias: Tensor
     anchors: Tensor
+    stand_ins: Tensor
     owned: Tensor
     emitted: Tensor
 
@@ -44,6 +33,7 @@ class Router(nn.Module):
         nothing = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
         for name, tensor in (vars(empty) | {"owned": nothing, "emitted": nothing}).items():
             self.register_buffer(name, tensor, persistent=False)
+        self.learners = nn.ModuleDict()
         self._span = slice(0, 0)
         self._has_free_rows = fixed_shapes
 
@@ -51,7 +41,7 @@ class Router(nn.Module):
         """Keep the ids in `packs`, up to `stop`. None stands for rows that are already in place."""
         size = stop - self.side_start
         tables = {}
-        for name, old in self.named_buffers(remove_duplicate=False):
+        for name, old in self.named_buffers(recurse=False, remove_duplicate=False):
             tables[name] = old.new_zeros(size, *old.shape[1:])
             tables[name][: len(old)] = old[:size]
         tables["owned"].fill_(False)
@@ -97,21 +87,36 @@ class Router(nn.Module):
         if len(self.inputs) == 0:
             return rows
         slots = args[0].sidevocab_ids.to(self.inputs.device) - self.side_start
-        side_rows = functional.embedding(slots.clamp(min=0), self.inputs).to(rows)
-        return torch.where((slots >= 0).unsqueeze(-1).to(rows.device), side_rows, rows)
+        side_rows = functional.embedding(slots.clamp(min=0), self.inputs)
+        for learner in self.learners.values():
+            side_rows = learner.read(slots, side_rows)
+        return torch.where((slots >= 0).unsqueeze(-1).to(rows.device), side_rows.to(rows), rows)
+
+    def before_id_reader(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Give base ids to a table that is indexed by token id, and isn't the embedding."""
+        return tuple(
+            self._standing_in(each) if getattr(each, "dtype", None) in _ID_TYPES else each
+            for each in args
+        )
 
     def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor:
         """(..., base width) -> (..., side start + side ids). Base columns are only copied."""
         if len(self.outputs) == 0:
             return logits
         span, anchors = self._span, self.anchors[self._span].to(logits.device)
-        side = functional.linear(args[0].to(self.outputs), self.outputs[span], self.bias[span])
-        anchored = logits.index_select(-1, anchors.clamp(min=0))
-        if self._has_free_rows:
-            anchored = torch.where(anchors == NO_ANCHOR, logits.mean(-1, keepdim=True), anchored)
+        outputs, bias = self.outputs, self.bias
+        for learner in self.learners.values():
+            outputs, bias = learner.write(outputs, bias)
+        side = functional.linear(args[0].to(outputs), outputs[span], bias[span])
+        anchored = at_anchors(logits, anchors, any_free=self._has_free_rows)
         side = torch.where(self.emitted[span].to(logits.device), side.to(logits) + anchored, MASKED)
         margins = self.side_start - logits.shape[-1] + span.start, len(self.outputs) - span.stop
         return torch.cat([logits, functional.pad(side, margins, value=MASKED)], dim=-1)
+
+    def side_part_of(self, base_bias: Tensor) -> Tensor:
+        """What a bias on the base logits comes to for the ids that follow them."""
+        gap = self.side_start - base_bias.shape[-1] if len(self.anchors) else 0
+        return functional.pad(at_anchors(base_bias, self.anchors.to(base_bias.device)), (gap, 0))
 
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
@@ -122,6 +127,12 @@ class Router(nn.Module):
 
     def _slots(self, ids: range) -> slice:
         return slice(ids.start - self.side_start, ids.stop - self.side_start)
+
+    def _standing_in(self, ids: Tensor) -> Tensor:
+        if len(self.stand_ins) == 0:
+            return ids
+        stand_ins = self.stand_ins.to(ids)[(ids - self.side_start).clamp(min=0)]
+        return torch.where(ids >= self.side_start, stand_ins, ids)
 
     def _check(self, ids: Tensor) -> None:
         slots = ids.to(self.owned.device) - self.side_start

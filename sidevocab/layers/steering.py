@@ -1,27 +1,35 @@
-"""Two corrections for `generate` that the forward pass can't make, as it must keep base logits."""
+"""Corrections for `generate` that the forward pass can't make, as it must keep base logits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from sidevocab.layers.router import NO_ANCHOR, Router
+from sidevocab.layers.router import Router
+from sidevocab.layers.rows import NO_ANCHOR
 
 _SHARE_LEFT = 0.05  # A base token always keeps this much, so that no text becomes impossible.
 
 
 class TermSteering(LogitsProcessor):
-    """For one call of `generate`, and the ids in `ranges`. `spell` expands them to base ids."""
+    """For one call of `generate`. `spell` expands side ids to base ids.
+
+    `restraints` has the ids to steer, and for each the nats by which it is to be made less likely.
+    """
 
     def __init__(
-        self, router: Router, ranges: Sequence[range], spell: Callable[[list[int]], list[Any]]
+        self,
+        router: Router,
+        restraints: Mapping[int, float],
+        spell: Callable[[list[int]], list[Any]],
     ) -> None:
-        slots = torch.cat([torch.arange(ids.start, ids.stop) for ids in ranges]) - router.side_start
-        slots = slots.to(router.anchors.device)
-        slots = slots[router.anchors[slots] != NO_ANCHOR]
+        slots = torch.tensor(list(restraints), device=router.anchors.device) - router.side_start
+        is_anchored = router.anchors[slots] != NO_ANCHOR
+        slots = slots[is_anchored]
+        self._restraints = torch.tensor(list(restraints.values()), device=slots.device)[is_anchored]
         self._terms = router.side_start + slots
         self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
         self._side_start, self._spell = router.side_start, spell
@@ -44,6 +52,7 @@ class TermSteering(LogitsProcessor):
         total = base_total.logaddexp(scores[:, self._side_start :].logsumexp(-1, keepdim=True))
         # Terms keep their probability among all ids, and base tokens get theirs among base ids.
         term_scores = scores.index_select(1, terms) + (base_total - total)
+        term_scores -= self._restraints.to(scores)
         piece_scores = scores.index_select(1, pieces)
         shares = (term_scores - piece_scores.index_select(1, groups)).exp().nan_to_num(0)
         taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)

@@ -8,6 +8,7 @@ import regex
 from numpy.typing import NDArray
 
 from sidevocab.mining.text import WindowedText
+from sidevocab.terms import MAX_TERM_CHARACTERS
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.stream import Ints
 
@@ -19,7 +20,7 @@ _TOKENS_PER_USE = 100_000  # In a large corpus, a run must also occur once in th
 _MAX_PIECES = 32
 
 # Merging digits hurts arithmetic, and a line's layout is no part of a phrase.
-NOT_IN_A_TERM = regex.compile(r"\d|\p{Cc}|[^\S ]|  ")
+_NOT_IN_A_TERM = regex.compile(r"\d|\p{Cc}|[^\S ]|  ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +56,18 @@ def find_candidates(text: WindowedText, speller: Speller) -> Iterator[Candidate]
             yield Candidate(length, occurrences)
 
 
+def is_readable(text: str) -> bool:
+    has_letter = regex.search(r"\p{L}", text) is not None
+    return has_letter and len(text) <= MAX_TERM_CHARACTERS and not _NOT_IN_A_TERM.search(text)
+
+
 def _classify(symbols: Ints, speller: Speller) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """By token: whether a term may hold it, and whether it is only a space."""
     # The extra last entry answers for `END`.
     usable, blank = np.zeros((2, symbols.max() + 2), dtype=np.bool_)
     for token_id in np.unique(symbols[symbols >= 0]).tolist():
         token = speller.bare.decode([token_id], skip_special_tokens=False)
-        usable[token_id] = token_id not in speller.special_ids and not NOT_IN_A_TERM.search(token)
+        usable[token_id] = token_id not in speller.special_ids and not _NOT_IN_A_TERM.search(token)
         blank[token_id] = not token.strip()
     return usable[symbols], blank[symbols]
 

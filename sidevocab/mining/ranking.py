@@ -7,6 +7,7 @@ import numpy as np
 
 from sidevocab.mining.prices import Prices
 from sidevocab.terms import Form, Term
+from sidevocab.tokenization.lexicon import has_unknown
 from sidevocab.tokenization.stream import Ints, Stream
 from sidevocab.tokenization.trie import Trie, merge
 
@@ -57,7 +58,11 @@ def with_usage(terms: Sequence[Term], stream: Stream) -> list[Term]:
         replace(
             term,
             uses=sum(len(starts) for _, starts, _ in usage.of(term)),
-            tokens_saved=sum(len(starts) * (len(rest) - 1) for _, starts, rest in usage.of(term)),
+            tokens_saved=sum(
+                len(starts) * (len(rest) - 1)
+                for form, starts, rest in usage.of(term)
+                if not has_unknown(form)  # A whole unknown word may have been one token.
+            ),
         )
         for term in terms
     ]

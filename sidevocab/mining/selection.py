@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import regex
 
-from sidevocab.mining.candidates import NOT_IN_A_TERM, Candidate, find_candidates
+from sidevocab.mining.candidates import Candidate, find_candidates, is_readable
 from sidevocab.mining.prices import Prices
-from sidevocab.terms import MAX_TERM_CHARACTERS, Term
+from sidevocab.terms import Term
 from sidevocab.tokenization.speller import Speller
 
 _SEARCH_STEPS = (1.6, 1.6, 1.4, 1.25, 1.15, 1.1, 1.05, 1)
@@ -57,7 +56,7 @@ def select_terms(
 
     runs = (offer.candidate for offer in picked)
     texts = dict.fromkeys(prices.text.excerpt(run.starts[0], run.length, speller) for run in runs)
-    return Selection([Term(text) for text in texts if _is_readable(text)], weight)
+    return Selection([Term(text) for text in texts if is_readable(text)], weight)
 
 
 def _pick(
@@ -96,8 +95,3 @@ def _pick(
         worth_at[starts] = worth(offer)
         picked.append(offer)
     return picked, rate * int(np.count_nonzero(~is_boundary)) - float(worth_at.sum())
-
-
-def _is_readable(text: str) -> bool:
-    has_letter = regex.search(r"\p{L}", text) is not None
-    return has_letter and len(text) <= MAX_TERM_CHARACTERS and not NOT_IN_A_TERM.search(text)

@@ -36,6 +36,12 @@ class WindowedText:
             streams.append(speller.spell([window for _, window in fitting]).stream)
         return cls(windows, np.array(numbers), Stream.concatenate(streams))
 
+    def with_unknown_characters(self, speller: Speller) -> Stream:
+        """The stream, with each unknown token spelled out so that terms can be found in it."""
+        starts = range(0, len(self.windows), _WINDOWS_AT_ONCE)
+        parts = (self.windows[start : start + _WINDOWS_AT_ONCE] for start in starts)
+        return Stream.concatenate([speller.spell(p, unknown_characters=True).stream for p in parts])
+
     def span(self, window: int) -> slice:
         """Where a window's tokens are in the stream."""
         return slice(*(self.stream.text_starts[window : window + 2] - (0, 1)).tolist())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sidevocab.pack.manifest import Manifest, Measure
+from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure
 from sidevocab.terms import Term
 
 _TERMS_SHOWN = 20
@@ -16,19 +16,31 @@ def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
         "Terms": f"{len(terms):,} ({sum(len(term.forms) for term in terms):,} ids)",
     }
     training = manifest.training
+    if manifest.tuned:
+        earlier = "; the figures are from before that" if training else ", and not measured"
+        lines["State"] = f"trained by its user's own code{earlier}"
     if training is None:
-        return lines | {"State": "untrained: reading its terms costs the model accuracy"}
-    if not training.completed:
+        lines.setdefault("State", "untrained: reading its terms costs the model accuracy")
+        return lines
+    if not (training.completed or manifest.tuned):
         lines["State"] = "interrupted before training ended"
     held_out, budget = training.held_out, training.settings.max_cost
     within = "within" if held_out.cost <= budget else "OVER"
     lines["Tokens saved"] = f"{held_out.tokens_saved:.1f}% of held-out text"
-    lines["Bits per byte"] = f"{_change(held_out)}, {within} the budget of {budget:g}%"
+    loss = "Neighbours' loss" if isinstance(held_out, MaskedMeasure) else "Bits per byte"
+    lines[loss] = f"{_change(held_out)}, {within} the budget of {budget:g}%"
+    if isinstance(held_out, MaskedMeasure):
+        lines["Terms guessed"] = (
+            f"{held_out.term_accuracy:.1f}% of {held_out.masked_terms:,} masked"
+        )
+        if held_out.base_unknowns:
+            lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
     lines["Read-only mode"] = f"{held_out.read_only_cost:+.1f}%"
+    why_not = "too few terms occur in it" if training.ordinary_text else "none was given"
     lines["Ordinary text"] = (
         f"{_change(training.ordinary)}, on text {training.ordinary_text}"
         if training.ordinary
-        else "not measured: too few terms occur in it"
+        else f"not measured: {why_not}"
     )
     if listed := training.listed_terms:
         lines["Listed terms"] = (
@@ -79,11 +91,13 @@ def most_saving(terms: Sequence[Term], count: int) -> list[Term]:
     return sorted(terms, key=lambda term: -term.tokens_saved)[:count]
 
 
-def _change(measure: Measure) -> str:
-    return (
-        f"{measure.base_bits_per_byte:.3f} -> {measure.pack_bits_per_byte:.3f} "
-        f"({measure.cost:+.1f}% ± {measure.cost_error:.1f})"
+def _change(measure: AnyMeasure) -> str:
+    before, after = (
+        (measure.base_loss, measure.pack_loss)
+        if isinstance(measure, MaskedMeasure)
+        else (measure.base_bits_per_byte, measure.pack_bits_per_byte)
     )
+    return f"{before:.3f} -> {after:.3f} ({measure.cost:+.1f}% ± {measure.cost_error:.1f})"
 
 
 def _code_span(text: str) -> str:

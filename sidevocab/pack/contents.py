@@ -13,10 +13,10 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.errors import PackError, SideVocabError
+from sidevocab.errors import PackError, SideVocabError, WrongBaseError
 from sidevocab.host.anatomy import Host
 from sidevocab.host.loading import HUB_ID
-from sidevocab.layers.router import Rows
+from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, format, tensors
 from sidevocab.pack.fingerprint import Base
@@ -55,12 +55,12 @@ class Pack:
         """An untrained pack. Its rows are mixed from each term's pieces, and it stays quiet."""
         host = Host(model, tokenizer)
         spelled = spell_listed(terms, Speller(host.tokenizer))
-        weights = SideWeights.starting(spelled, host.sample_rows())
+        weights = SideWeights.starting(spelled, host.sample_rows(), host.head_width)
         # No side logit exceeds a base one by more than the bias, so their sum is bounded.
         quiet = math.log(_UNTRAINED_SHARE / len(weights.bias))
         # A cap squeezes the logits together, which a lower bias makes up for.
         torch.nn.init.constant_(weights.bias, quiet * (3 if host.measure_logit_scale().cap else 1))
-        manifest = Manifest(base=Base.of(host), anchored=host.is_causal)
+        manifest = Manifest(base=Base.of(host), anchored=host.writes_in_order)
         return cls.from_state(manifest, spelled, weights.state_dict())
 
     @classmethod
@@ -68,7 +68,7 @@ class Pack:
         cls, manifest: Manifest, terms: Iterable[Term], state: Mapping[str, Tensor]
     ) -> "Pack":
         """A pack of the state of `SideWeights`, rounded as it will be stored."""
-        stored = tensors.compress({name: tensor.cpu() for name, tensor in state.items()})
+        stored = tensors.compress({name: each.to("cpu", copy=True) for name, each in state.items()})
         return cls(manifest, tuple(terms), stored)
 
     @classmethod
@@ -106,6 +106,16 @@ class Pack:
             folder = Path(downloaded)
         return cls(*format.from_folder(folder))
 
+    def with_weights(self, weights: SideWeights) -> "Pack":
+        """This pack after the user's own training, or itself if that changed nothing."""
+        before = tensors.expand(self.stored_tensors)
+        if all(torch.equal(now.cpu(), before[name]) for name, now in weights.named_parameters()):
+            return self
+        if not all(each.isfinite().all() for each in weights.parameters()):
+            raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
+        manifest = self.manifest.model_copy(update={"tuned": True})
+        return self.from_state(manifest, self.terms, weights.state_dict())
+
     def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the pack as `folder`, all at once. Only another pack is ever overwritten."""
         write_folder(Path(folder).expanduser(), self.files(), overwrite=overwrite)
@@ -126,17 +136,23 @@ class Pack:
 
     @property
     def trained(self) -> bool:
-        return self.manifest.training is not None
+        return self.manifest.training is not None or self.manifest.tuned
 
     @property
     def interrupted(self) -> bool:
         return self.manifest.training is not None and not self.manifest.training.completed
 
-    def rows(self, host: Host) -> Rows:
-        """The plain rows that the pack's weights give on `host`."""
-        weights = tensors.blank_weights(self.terms, self.manifest.base.embedding_width)
-        weights.load_state_dict(tensors.expand(self.stored_tensors), assign=True)
-        return weights.fold(weights.pieces(self.terms, host.embed, anchored=self.manifest.anchored))
+    def unpack(self, host: Host) -> tuple[SideWeights, Pieces]:
+        """A copy of the pack's weights, and its pieces as `host` embeds them."""
+        weights = tensors.blank_weights(self.terms, self.manifest.base)
+        if host.head and host.head_width != len(weights.hidden_mean):
+            raise WrongBaseError(
+                "This pack was made on the base without its output head, and doesn't fit that "
+                "head. Make it again on this model."
+            )
+        state = {name: each.clone() for name, each in tensors.expand(self.stored_tensors).items()}
+        weights.load_state_dict(state, assign=True)
+        return weights, weights.pieces(self.terms, host.embed, anchored=self.manifest.anchored)
 
     def __repr__(self) -> str:
         state = "trained" if self.trained else "untrained"

@@ -39,6 +39,8 @@ class Base(Record):
     model_type: str = Field(pattern=r"^[\w.-]*$")
     vocabulary_size: int = Field(gt=0)
     embedding_width: int = Field(gt=0, le=65_536)
+    head_width: int | None = Field(default=None, gt=0, le=65_536)
+    """Where it isn't the embedding's."""
     layers: int | None
     tokenizer_sha256: str
     weight_samples: dict[str, Annotated[str, AfterValidator(_check_sample)]]
@@ -57,6 +59,7 @@ class Base(Record):
             model_type=config.model_type,
             vocabulary_size=host.side_start,
             embedding_width=host.embedding.embedding_dim,
+            head_width=None if host.head_width == host.embedding.embedding_dim else host.head_width,
             layers=getattr(config, "num_hidden_layers", None),
             tokenizer_sha256=_tokenizer_digest(host.tokenizer),
             weight_samples={

@@ -59,7 +59,7 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Term, ...], dict[str, Ten
             if recorded.get(name) != checksum:
                 raise _damaged(folder, name, "it was changed or cut short after it was saved")
         stored = safetensors.torch.load(weights)
-        tensors.check(stored, terms, manifest.base.embedding_width)
+        tensors.check(stored, terms, manifest.base)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))

@@ -9,7 +9,7 @@ from sidevocab.pack.record import Record
 
 
 class Settings(Record):
-    """The options of `sidevocab.build`. Costs are percentages of the base's bits per byte."""
+    """The options of `sidevocab.build`. Costs are percentages of the base's loss."""
 
     size: int | None = Field(default=None, gt=0, le=50_000)
     """The most terms to keep. Listed terms count towards it, but are never dropped."""
@@ -33,24 +33,47 @@ class Measure(Record):
     bytes: int
     term_uses: int
     tokens_saved: float
-    base_bits_per_byte: float
-    pack_bits_per_byte: float
     cost: float
+    """The relative rise in the loss."""
     cost_error: float
     """The standard error of `cost`."""
     read_only_cost: float
-    """What reading terms alone costs: the same rise, on predicting each token's first piece."""
+    """What reading terms alone costs: the same rise, among base tokens."""
+
+
+class CausalMeasure(Measure):
+    base_bits_per_byte: float
+    pack_bits_per_byte: float
+    lead: float = 0.0
+    """How much likelier the pack finds terms than the base does, in nats for each token saved."""
+
+
+class MaskedMeasure(Measure):
+    """The losses are in nats, on `masked_tokens` that are the same base tokens on both sides."""
+
+    masked_tokens: int
+    base_loss: float
+    pack_loss: float
+    masked_terms: int
+    term_accuracy: float
+    """How often the likeliest token for a masked term is that term."""
+    base_unknowns: int
+    pack_unknowns: int
+
+
+AnyMeasure = CausalMeasure | MaskedMeasure
+OrdinaryText = Literal["given", "written by the base"] | None
 
 
 class Training(Record):
     settings: Settings
     completed: bool
     """False if training was interrupted."""
-    held_out: Measure
-    ordinary: Measure | None
+    held_out: AnyMeasure
+    ordinary: AnyMeasure | None
     """None where too few terms occurred in the ordinary text for a fair figure."""
-    ordinary_text: Literal["given", "written by the base"]
-    listed_terms: Measure | None
+    ordinary_text: OrdinaryText
+    listed_terms: AnyMeasure | None
     """The terms that the user listed, on held-out text, without any mined ones."""
 
 
@@ -59,4 +82,6 @@ class Manifest(Record):
     anchored: bool
     """Whether a term's logit starts from its first piece's, as it does in a causal model."""
     training: Training | None = None
-    """None for an untrained pack."""
+    """None unless `build` made the pack."""
+    tuned: bool = False
+    """Whether the user's own training has changed the weights. No figure was measured after it."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.layers.weights import SideWeights
+from sidevocab.pack.fingerprint import Base
 from sidevocab.terms import Term
 
 _SCALE = ".row_scale"
@@ -30,15 +31,15 @@ def expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def blank_weights(terms: Sequence[Term], width: int) -> SideWeights:
+def blank_weights(terms: Sequence[Term], base: Base) -> SideWeights:
     """Weights of the right shapes that hold no memory and draw no random numbers."""
     with torch.device("meta"):
-        return SideWeights(terms, width)
+        return SideWeights(terms, base.embedding_width, base.head_width or base.embedding_width)
 
 
-def check(stored: Mapping[str, Tensor], terms: Sequence[Term], width: int) -> None:
+def check(stored: Mapping[str, Tensor], terms: Sequence[Term], base: Base) -> None:
     """Raise ValueError unless `stored` holds exactly the finite weights that `terms` need."""
-    expected = compress(blank_weights(terms, width).state_dict())
+    expected = compress(blank_weights(terms, base).state_dict())
     for name in sorted(expected.keys() | stored.keys()):
         ours, theirs = expected.get(name), stored.get(name)
         if (

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.host.anatomy import Host
+from sidevocab.layers.rows import NO_ANCHOR
 
 _COLUMNS_AT_ONCE = 2048
 _ROW_MULTIPLE = 32
@@ -19,13 +20,18 @@ class BaseHead:
         self.module = host.head
         self.scale = host.measure_logit_scale()
         weight, bias = host.head.weight.detach().to(host.device), host.head.bias
+        bias = host.outside_bias.values.flatten() if host.outside_bias else bias
         # What all rows share can be huge (GPT-2's logits are near -100), too coarse for bf16.
         self._weight = weight if self.scale.cap else weight - weight.mean(0)
         self._bias = (weight.new_zeros(len(weight)) if bias is None else bias.detach()).to(weight)
+        self._mean_row = self._weight.mean(0, dtype=torch.float32)
+        self._mean_bias = self._bias.mean(dtype=torch.float32)
 
     def rows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows and biases of `ids`, before the model's scale."""
-        return self._weight[ids].float(), self._bias[ids].float()
+        """The rows and biases of `ids`, before the model's scale. `NO_ANCHOR` gives their mean."""
+        is_mean = ids == NO_ANCHOR
+        rows = torch.where(is_mean[:, None], self._mean_row, self._weight[ids].float())
+        return rows, torch.where(is_mean, self._mean_bias, self._bias[ids].float())
 
     def logits_of(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """(n, width), (n,) -> (n,): one logit at each position."""
@@ -52,6 +58,10 @@ class BaseHead:
         # Worth zero, but it carries the gradient that the loop worked out without a graph.
         carrier = ((hidden - hidden.detach()).float() * slope[: len(hidden)]).sum(-1)
         return total[: len(hidden), 0] + self.scale.factor * carrier
+
+    def highest_logit(self, hidden: Tensor) -> Tensor:
+        """(n, width) -> (n,), for a few positions."""
+        return self.scale(functional.linear(hidden, self._weight, self._bias).float().amax(-1))
 
     def expected_counts(self, hidden: Tensor, log_normalizer: Tensor, ids: Tensor) -> Tensor:
         """The probability of each of `ids`, summed over the positions."""

@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from sidevocab.evaluation.cost import summarise
-from sidevocab.pack.manifest import Measure, Settings
+from sidevocab.pack.manifest import AnyMeasure, OrdinaryText, Settings
 from sidevocab.training.course import Course
 from sidevocab.training.student import Student
-from sidevocab.training.teacher import Lesson
 from sidevocab.training.team import Team
 
 logger = logging.getLogger(__name__)
@@ -19,46 +18,56 @@ _MARGIN = 2.0
 _WRITTEN_TEXT_MARGIN = 1.25
 """Real text is more varied than what the base writes, which the head has also trained on."""
 
+_FEWEST_ORDINARY_USES = 20
 _CLOSE_ENOUGH = 0.2
 _QUICK_STRIDE = 3
 
 
 @dataclass(frozen=True)
 class Verdict:
-    held_out: Measure
-    ordinary: Measure
-    ordinary_is_written: bool
+    held_out: AnyMeasure
+    ordinary: AnyMeasure | None
+    ordinary_text: OrdinaryText
+
+    @property
+    def ordinary_if_fair(self) -> AnyMeasure | None:
+        is_fair = self.ordinary and self.ordinary.term_uses >= _FEWEST_ORDINARY_USES
+        return self.ordinary if is_fair else None
 
     def excess(self, settings: Settings) -> float:
         """How far the worse of the two costs may lie over its limit, in points."""
-        domain, ordinary = (
-            measure.cost + _MARGIN * measure.cost_error
-            for measure in (self.held_out, self.ordinary)
-        )
-        ordinary *= _WRITTEN_TEXT_MARGIN if self.ordinary_is_written else 1
-        return max(domain - settings.max_cost, ordinary - settings.max_ordinary_cost)
+        excess = _at_worst(self.held_out) - settings.max_cost
+        if self.ordinary is None:
+            return excess
+        margin = 1 if self.ordinary_text == "given" else _WRITTEN_TEXT_MARGIN
+        return max(excess, margin * _at_worst(self.ordinary) - settings.max_ordinary_cost)
 
     def why_nothing_fits(self, count: int, settings: Settings) -> str:
-        domain, ordinary = (
-            f"{measure.cost:+.1f}% ± {measure.cost_error:.1f}"
-            for measure in (self.held_out, self.ordinary)
+        costs = " and ".join(
+            f"{measure.cost:+.1f}% ± {measure.cost_error:.1f} on {text} text"
+            for measure, text in ((self.held_out, "held-out"), (self.ordinary, "ordinary"))
+            if measure
         )
         return (
             f"No terms fit the budget of {settings.max_cost:g}%, with a margin for error. The "
-            f"{count:,} best would save {self.held_out.tokens_saved:.1f}% of tokens, at {domain} "
-            f"on held-out text and {ordinary} on ordinary text. More text from the domain would "
-            "help, as would more --tokens, or a larger --max-cost or --max-ordinary-cost."
+            f"{count:,} best would save {self.held_out.tokens_saved:.1f}% of tokens, at {costs}. "
+            "More text from the domain would help, as would more --tokens, or a larger --max-cost "
+            "or --max-ordinary-cost."
         )
+
+
+def _at_worst(measure: AnyMeasure) -> float:
+    return measure.cost + _MARGIN * measure.cost_error
 
 
 @dataclass(frozen=True)
 class Judge:
     student: Student
-    course: Course
+    course: Course[Any]
     settings: Settings
     team: Team
 
-    def quick(self) -> Measure:
+    def quick(self) -> AnyMeasure:
         """On a part of the held-out text: enough to compare two states of the same terms."""
         return self._measure(self.course.held_out[::_QUICK_STRIDE])
 
@@ -66,15 +75,14 @@ class Judge:
         """Keep the first `count` terms, and measure them."""
         self.student.keep(count)
         held_out = self.quick() if quick else self._measure(self.course.held_out)
-        ordinary = self._measure(self.course.ordinary_held_out)
-        verdict = Verdict(held_out, ordinary, self.course.ordinary_is_written)
+        source = self.course.ordinary_text
+        ordinary = self._measure(self.course.ordinary_held_out) if source else None
+        verdict = Verdict(held_out, ordinary, source)
         logger.info("With %d terms: %s", count, verdict)
         return verdict
 
-    def _measure(self, lessons: list[Lesson]) -> Measure:
-        return summarise(
-            self.team.join(self.student.score(lessons, self.settings.micro_batch_tokens))
-        )
+    def _measure(self, lessons: list[Any]) -> AnyMeasure:
+        return self.student.measure(lessons, self.settings.micro_batch_tokens, self.team)
 
 
 def largest_within(

@@ -48,10 +48,12 @@ class FrozenModel:
             self.model.to(target)
         self.host = Host(self.model, host.tokenizer)
         self.head = BaseHead(self.host)
-        self.start_id = start_token_id(host.tokenizer)
+        self._pad_id = host.tokenizer.pad_token_id or 0
+        self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.
+        self._needs_padding_mask = not host.is_causal  # A causal model can't see what comes last.
 
         layers = self._layers()
-        self._middle_layer = layers[round(_TEACHING_DEPTH * len(layers)) - 1]
+        self._middle_layer = layers[round(_TEACHING_DEPTH * len(layers)) - 1] if layers else None
         for layer in layers if checkpointing else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if self.device.type == "cpu":
@@ -61,15 +63,15 @@ class FrozenModel:
     def states(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
     ) -> tuple[Tensor, Tensor]:
-        """The middle and the final hidden state that precede each token: twice (tokens, width).
+        """The middle and the final hidden state at each token: twice (tokens, width).
 
         `side_rows` has a row for each side id that is read, in order. Without `final`, the pass
         ends at the middle layer and gives its states twice.
         """
-        ids = nn.utils.rnn.pad_sequence([window[:-1] for window in windows], batch_first=True)
-        length = ids.shape[1] + 1
+        ids = nn.utils.rnn.pad_sequence(list(windows), True, self._pad_id)
+        length = ids.shape[1]
         padded = min(length + -length % _LENGTH_MULTIPLE, self.host.context_length or 1 << 30)
-        ids = functional.pad(ids, (1, padded - length), value=self.start_id).to(self.device)
+        ids = functional.pad(ids, (0, padded - length), value=self._pad_id).to(self.device)
         lengths = torch.tensor([len(window) for window in windows])
         is_real = torch.arange(padded) < lengths[:, None]
         is_side = ids >= self.host.side_start
@@ -89,23 +91,33 @@ class FrozenModel:
 
         with ExitStack() as hooks, suppress(_Finished):
             hooks.enter_context(self.host.embedding.register_forward_hook(insert_side_rows))
-            hooks.enter_context(self._middle_layer.register_forward_hook(capture_middle))
+            if self._middle_layer:
+                hooks.enter_context(self._middle_layer.register_forward_hook(capture_middle))
             hooks.enter_context(self.head.module.register_forward_pre_hook(capture_final))
-            # Padding comes last, where a causal model can't see it, so it needs no mask.
             self.model(
-                input_ids=ids.masked_fill(is_side, 0),
-                attention_mask=torch.ones_like(ids),
+                input_ids=ids.masked_fill(is_side, self._plain_id),
+                attention_mask=is_real.to(ids)
+                if self._needs_padding_mask
+                else torch.ones_like(ids),
                 use_cache=False,
             )
-        return captured[0][is_real].to(self.device), captured[-1][is_real].to(self.device)
+        # Some models pad further, to a whole number of attention windows.
+        middle, last = (each[:, :padded][is_real] for each in (captured[0], captured[-1]))
+        return middle.to(self.device), last.to(self.device)
 
-    def _layers(self) -> nn.ModuleList:
+    def states_before(
+        self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """For a causal model: the states from which it predicts each token."""
+        start = start_token_id(self.host.tokenizer)
+        shifted = [functional.pad(window[:-1], (1, 0), value=start) for window in windows]
+        return self.states(shifted, side_rows, final=final)
+
+    def _layers(self) -> Sequence[nn.Module]:
+        """Empty where there is no plain stack, as in ALBERT. The final states then stand in."""
         stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
         count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
-        for stack in stacks:
-            if len(stack) == count:
-                return stack
-        raise self.host.refusal("its stack of layers can't be found, and training needs it")
+        return next((list(stack) for stack in stacks if len(stack) == count), [])
 
 
 def _frozen(weight: nn.Parameter, dtype: torch.dtype, device: torch.device | None) -> nn.Parameter:

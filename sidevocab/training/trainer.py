@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import math
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
@@ -12,15 +14,14 @@ from torch import Tensor
 
 from sidevocab.errors import BudgetError
 from sidevocab.pack import tensors
-from sidevocab.pack.manifest import Measure
+from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.progress import announce, track
 from sidevocab.training.budget import Judge, Verdict, largest_within
 from sidevocab.training.resume import StateFile
-from sidevocab.training.stages import Distillation, HeadFit, JointTraining, Stage
+from sidevocab.training.stage import Stage
 
 logger = logging.getLogger(__name__)
 
-_STAGES: tuple[type[Stage], ...] = (HeadFit, Distillation, JointTraining)
 _SECONDS_BETWEEN_SAVES = 120
 _READING_COST_WON_BACK = 0.4  # About what joint training goes on to recover.
 _STOPPED_TOO_SOON = (
@@ -45,7 +46,12 @@ class Trainer:
         self._judge, self._student, self._team = judge, judge.student, judge.team
         self._listed, self._state_file, self._show = listed, state_file, show
 
-    def train(self, saved: dict[str, Any] | None, interrupt: threading.Event) -> bool:
+    def train(
+        self,
+        stages: Sequence[type[Stage]],
+        saved: dict[str, Any] | None,
+        interrupt: threading.Event,
+    ) -> bool:
         """Train from the start or from `saved`. False if `interrupt` cut it short."""
         student, judge = self._student, self._judge
         if saved:
@@ -55,22 +61,21 @@ class Trainer:
         else:
             position = _Position(student.kept, judge.quick().cost, self._weights())
 
-        while position.stage < len(_STAGES):
-            if _STAGES[position.stage] is JointTraining and position.step == 0:
+        while position.stage < len(stages):
+            if stages[position.stage].trims_first and position.step == 0:
                 self._trim_early(position)
-            stage = _STAGES[position.stage](student, judge.course, judge.settings, self._team)
+            stage = stages[position.stage](student, judge.course, judge.settings, self._team)
             if saved and position.step:
                 stage.load_state_dict(saved["stage"])
             finished = self._run(stage, position, interrupt)
-            # A good head can look bad until the model has learned to read the terms.
-            if not (finished and isinstance(stage, HeadFit)):
+            if stage.is_judged or not finished:
                 self._keep_best(position)
             if not finished:
                 return False
             position.stage, position.step = position.stage + 1, 0
         return True
 
-    def fit_budget(self, *, completed: bool) -> tuple[Verdict, Measure | None]:
+    def fit_budget(self, *, completed: bool) -> tuple[Verdict, AnyMeasure | None]:
         """Keep as many terms as fit. Returns their verdict, and the cost of the listed ones."""
         announce("Checking on held-out text", show=self._show)
         student, settings = self._student, self._judge.settings
@@ -87,7 +92,7 @@ class Trainer:
         )
         if completed:
             self._state_file.delete()
-        if count == 0 or not (self._listed or verdict_of(count).held_out.tokens_saved):
+        if count == 0 or not (self._listed or verdict_of(count).held_out.term_uses):
             why = verdict_of(most).why_nothing_fits(most, settings)
             raise BudgetError(why if completed else _STOPPED_TOO_SOON)
         verdict = verdict_of(count)
@@ -141,7 +146,7 @@ class Trainer:
                 held_out.cost
                 - _READING_COST_WON_BACK * held_out.read_only_cost
                 - settings.max_cost,
-                ordinary.cost - settings.max_ordinary_cost,
+                ordinary.cost - settings.max_ordinary_cost if ordinary else -math.inf,
             )
 
         fewest = max(self._listed, position.kept // 8, 1)

@@ -1,22 +1,27 @@
-"""The recipe: three kinds of training step, each a small class with the same shape."""
+"""The three kinds of training step for a causal model."""
 
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sidevocab.layers.weights import SideWeights
 from sidevocab.pack.manifest import Settings
-from sidevocab.training.course import Course, unit_length
-from sidevocab.training.student import Exercise, SideHead, Student
-from sidevocab.training.teacher import batches
+from sidevocab.training.causal.course import CausalCourse
+from sidevocab.training.causal.student import CausalStudent, Exercise
+from sidevocab.training.course import batches
+from sidevocab.training.stage import (
+    BATCH_TOKENS,
+    Stage,
+    head_optimizer,
+    input_optimizers,
+    unit_length,
+)
+from sidevocab.training.student import SideHead
 from sidevocab.training.team import Team
 
-_BATCH_TOKENS = 512
 _MAX_EPOCHS = 2
-_WARM_UP_STEPS = 8
 
 _HEAD_BATCH = 1024
 _HEAD_EPOCHS = 3
@@ -25,50 +30,17 @@ _ORDINARY_SHARE_OF_HEAD_BATCH = 0.3
 _ORDINARY_WEIGHT_PER_TERM_SHARE = 12
 
 
-class Stage:
-    """Some steps of one objective. A step depends only on its number and on `state_dict`."""
-
-    label: str
-    steps: int
-
-    def __init__(self, student: Student, course: Course, settings: Settings, team: Team) -> None:
-        self.student, self.course, self.settings, self.team = student, course, settings, team
-        self.optimizers: list[torch.optim.Optimizer] = []
-
-    def step(self, index: int) -> None:
-        raise NotImplementedError
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-
-    def _update(self, optimizers: Sequence[torch.optim.Optimizer], pace: float) -> None:
-        """Step along the gradients of all processes, at `pace` times each group's top rate."""
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        self.team.average_gradients(parameters)
-        for group in groups:
-            group["lr"] = group.setdefault("top_lr", group["lr"]) * pace
-        if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-            for optimizer in optimizers:
-                optimizer.step()
-        self.student.weights.zero_grad()
-
-    def _pace(self, index: int) -> float:
-        return min((index + 1) / _WARM_UP_STEPS, 1 - index / self.steps)
-
-
-class HeadFit(Stage):
+class HeadFit(Stage[CausalStudent, CausalCourse]):
     """The side head alone, on the teacher's stored hidden states: no pass through the model."""
 
     label = "Fitting the side head"
+    is_judged = False  # A good head can look bad until the model has learned to read the terms.
 
-    def __init__(self, student: Student, course: Course, settings: Settings, team: Team) -> None:
+    def __init__(
+        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+    ) -> None:
         super().__init__(student, course, settings, team)
-        self.optimizers = [_head_optimizer(student.weights)]
+        self.optimizers = [head_optimizer(student.weights)]
         self.domain = [student.exercise(lesson) for lesson in course.train]
         self.ordinary = [student.exercise(lesson) for lesson in course.ordinary_train]
         exercises = self.domain + self.ordinary
@@ -100,8 +72,7 @@ class HeadFit(Stage):
         self.fit(index, self._pace(index))
 
     def fit(self, index: int, pace: float) -> None:
-        seed = hash((self.settings.seed, self.team.rank, index)) % 2**32
-        generator = torch.Generator().manual_seed(seed)
+        generator = self._generator(index)
         ordinary = int(_HEAD_BATCH * _ORDINARY_SHARE_OF_HEAD_BATCH) if self.ordinary else 0
         rows = torch.randint(self._domain_rows, (_HEAD_BATCH,), generator=generator)
         if ordinary:
@@ -132,23 +103,25 @@ class HeadFit(Stage):
         self._hidden, self._normalizer = state["hidden"], state["normalizer"]
 
 
-class Distillation(Stage):
+class Distillation(Stage[CausalStudent, CausalCourse]):
     """Input rows alone: half-way up, the model should be where the spelled-out text takes it."""
 
     label = "Teaching the model to read terms"
     _share_of_tokens = 0.9
     _rate = 1.0
 
-    def __init__(self, student: Student, course: Course, settings: Settings, team: Team) -> None:
+    def __init__(
+        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+    ) -> None:
         super().__init__(student, course, settings, team)
-        self.optimizers = _input_optimizers(student.weights, self._rate)
+        self.optimizers = input_optimizers(student.weights, self._rate)
         self._batches = self._plan(list(filter(student.reads_a_term, self._exercises())))
         self.steps = max(team.gather(len(self._batches)))
 
     def step(self, index: int) -> None:
         batch = self._batches[index] if index < len(self._batches) else []
         for part in batches(batch, len, self.settings.micro_batch_tokens):
-            (self._loss(part) / _BATCH_TOKENS).backward()
+            (self._loss(part) / BATCH_TOKENS).backward()
         self._update(self.optimizers, self._pace(index))
 
     def _exercises(self) -> list[Exercise]:
@@ -161,7 +134,7 @@ class Distillation(Stage):
         tokens = self._share_of_tokens * self.settings.tokens / self.team.size
         plan = []
         for _ in range(_MAX_EPOCHS):
-            epoch = list(batches(rng.sample(exercises, len(exercises)), len, _BATCH_TOKENS))
+            epoch = list(batches(rng.sample(exercises, len(exercises)), len, BATCH_TOKENS))
             for batch in rng.sample(epoch, len(epoch)):
                 if tokens > 0:
                     plan.append(batch)
@@ -182,12 +155,15 @@ class JointTraining(Distillation):
     """Both sides on the next-token loss, with distillation to keep the reading faithful."""
 
     label = "Training both sides together"
+    trims_first = True
     _share_of_tokens = 0.45
     _rate = 0.3
     _distillation_weight = 0.5
     _head_pace = 0.3
 
-    def __init__(self, student: Student, course: Course, settings: Settings, team: Team) -> None:
+    def __init__(
+        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+    ) -> None:
         self._head_fit = HeadFit(student, course, settings, team)
         super().__init__(student, course, settings, team)
 
@@ -214,35 +190,3 @@ class JointTraining(Distillation):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._head_fit.load_state_dict(state["head_fit"])
-
-
-def _adam(*groups: dict[str, Any]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0)
-
-
-def _input_optimizers(weights: SideWeights, rate: float) -> list[torch.optim.Optimizer]:
-    network = weights.inputs
-    matrices = [network.adapter_in.weight, network.adapter_out.weight]
-    others = [network.adapter_in.bias, network.adapter_out.bias, network.table_out.weight]
-    return [
-        # With only a few hundred steps, Muon takes the adapter much further than Adam does.
-        torch.optim.Muon(
-            matrices, lr=5e-3 * rate, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
-        ),
-        _adam(
-            {"params": [network.table], "lr": 4e-2 * rate},
-            {"params": [network.mix], "lr": 1e-2 * rate},
-            {"params": others, "lr": 2e-3 * rate},
-        ),
-    ]
-
-
-def _head_optimizer(weights: SideWeights) -> torch.optim.Optimizer:
-    network = weights.outputs
-    shared = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
-    return _adam(
-        {"params": [network.table], "lr": 8e-3, "weight_decay": 2.0},
-        {"params": [network.mix], "lr": 1e-2},
-        {"params": [*shared, network.table_out.weight], "lr": 1e-3},
-        {"params": [weights.bias], "lr": 2e-2},
-    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from sidevocab.host.anatomy import start_token_id
 from sidevocab.mining.text import WindowedText
 from sidevocab.training.frozen import FrozenModel
 
@@ -34,7 +35,7 @@ def plain_openings(frozen: FrozenModel, text: WindowedText, count: int) -> list[
     if not pairs:
         return [""] * count
     encoded = frozen.host.tokenizer(pairs, add_special_tokens=False).input_ids
-    _, hidden = frozen.states(list(map(torch.tensor, encoded)))
+    _, hidden = frozen.states_before(list(map(torch.tensor, encoded)))
     ids = torch.tensor(list(chain.from_iterable(encoded)), device=hidden.device)
     surprise = frozen.head.log_normalizer(hidden) - frozen.head.logits_of(hidden, ids)
     nats = torch.stack([part.sum() for part in surprise.split(list(map(len, encoded)))])
@@ -46,7 +47,7 @@ def write_on(
     frozen: FrozenModel, openings: list[str], seed: int, on_written: Callable[[int], None]
 ) -> list[str]:
     """A sampled text for each opening. `on_written` is told each batch's size."""
-    tokenizer, start = frozen.host.tokenizer, frozen.start_id
+    tokenizer, start = frozen.host.tokenizer, start_token_id(frozen.host.tokenizer)
     length = min(TEXT_TOKENS, frozen.host.context_length or TEXT_TOKENS)
     frozen.model.generation_config = GenerationConfig(max_length=length, pad_token_id=start)
     special = [i for i in tokenizer.all_special_ids if i < frozen.host.head_rows]

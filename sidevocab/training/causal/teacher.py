@@ -1,9 +1,8 @@
 """The base's own reading of the text: done once, then used to price, teach and judge."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 
 from sidevocab.mining.prices import Prices
 from sidevocab.mining.text import WindowedText
+from sidevocab.training.course import batches
 from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.team import Team
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +36,6 @@ class Lesson:
         return torch.from_numpy(self.text.stream.symbols[self.span])
 
 
-def batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> Iterator[list[T]]:
-    """Items of like length together, up to `tokens` with padding, or alone if longer."""
-    batch: list[T] = []
-    for item in sorted(items, key=length):
-        if batch and (len(batch) + 1) * length(item) > tokens:
-            yield batch
-            batch = []
-        batch.append(item)
-    if batch:
-        yield batch
-
-
 @torch.no_grad()
 def read(
     frozen: FrozenModel,
@@ -63,7 +49,7 @@ def read(
     lessons = {}
     for batch in batches(windows, lambda window: len(ids[window]), batch_tokens):
         inputs = [ids[window] for window in batch]
-        middle, final = frozen.states(inputs)
+        middle, final = frozen.states_before(inputs)
         normalizer = frozen.head.log_normalizer(final)
         surprise = normalizer - frozen.head.logits_of(final, torch.cat(inputs).to(final.device))
         lengths = [len(each) for each in inputs]

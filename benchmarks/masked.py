@@ -1,0 +1,162 @@
+"""A masked pack beside the base and peft: python benchmarks/masked.py MODEL FOLDER --out DIR
+
+FOLDER holds train.txt and test.txt, one document a line. peft's trainable tokens get the pack's
+terms and the time that its whole build took, after their learning rate is tuned.
+"""
+
+import json
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from baselines import TUNING_SHARE, Task, masked_trainable_tokens, piece_mean, tuned_rate
+from scoring import evenly, passages, percent, read_lines, rise
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import sidevocab
+from sidevocab.cli.options import load_base
+from sidevocab.corpus import Corpus, read_documents
+
+_PASSAGE_BYTES = 450
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Question:
+    """A passage, and characters in it to mask. Each span is one token of the pack's tokenizer."""
+
+    text: str
+    neighbours: list[Span]
+    """Tokens that touch a term, and that are one token of the base's too."""
+    by_unknown: list[bool]
+    """By neighbour: whether that term is an unknown token to the base."""
+    terms: list[Span]
+
+
+def questions(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[Question]:
+    """For each term, one of its two neighbours; and in another pass, every third term."""
+    rng, backend, found = random.Random(0), tokenizer.backend_tokenizer, []
+    for text in texts:
+        encoded = tokenizer(text, return_offsets_mapping=True)
+        ids, spans = encoded.input_ids, encoded.offset_mapping
+        terms = [at for at, token_id in enumerate(ids) if token_id >= backend.side_start]
+        neighbours = {}
+        for at in terms:
+            beside = at + rng.choice((-1, 1))
+            if beside not in terms and ids[beside] not in tokenizer.all_special_ids:
+                neighbours[spans[beside]] = isinstance(backend.expand([ids[at]])[0], str)
+        masked_terms = [spans[at] for at in terms[rng.randrange(3) :: 3]]
+        found.append(Question(text, list(neighbours), list(neighbours.values()), masked_terms))
+    return found
+
+
+@torch.no_grad()
+def answer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, spans: list[Span]
+) -> tuple[Tensor, Tensor]:
+    """With the token at each span masked: the loss on it, and whether it was the best guess."""
+    encoded = tokenizer(text, return_offsets_mapping=True)
+    at = [encoded.offset_mapping.index(span) for span in spans]
+    ids = torch.tensor(encoded.input_ids, device=model.device)
+    masked = ids.clone()
+    masked[at] = tokenizer.mask_token_id
+    logits = model(input_ids=masked[None]).logits[0, at].float()
+    return cross_entropy(logits, ids[at], reduction="none"), logits.argmax(-1) == ids[at]
+
+
+class Exam:
+    def __init__(self, task: Task, texts: Sequence[str], count: int) -> None:
+        self._tokenizer = task.tokenizer
+        self._questions = questions(task.tokenizer, evenly(texts, count))
+        self._base = self._losses(task.base, task.tokenizer.base_tokenizer)
+
+    def loss(self, model: PreTrainedModel) -> float:
+        """On neighbours and terms together: what a learning rate is chosen by."""
+        terms = (answer(model, self._tokenizer, q.text, q.terms)[0] for q in self._questions)
+        return float(torch.cat([*self._losses(model, self._tokenizer), *terms]).sum())
+
+    def figures(self, model: PreTrainedModel) -> dict[str, Any]:
+        losses, figures = self._losses(model, self._tokenizer), {}
+        for name, wanted in (("neighbours", (True, False)), ("neighbours_of_unknown", (True,))):
+            chosen = [[flag in wanted for flag in each.by_unknown] for each in self._questions]
+            if count := sum(map(sum, chosen)):
+                base, own = (
+                    [float(row[flags].sum()) for row, flags in zip(side, chosen, strict=True)]
+                    for side in (self._base, losses)
+                )
+                nats = [round(sum(side) / count, 3) for side in (base, own)]
+                figures[name] = {"masked": count, "nats": nats, **rise(base, own)}
+        right = torch.cat(
+            [answer(model, self._tokenizer, q.text, q.terms)[1] for q in self._questions]
+        )
+        return figures | {"masked_terms": len(right), "cloze": percent(right.float().mean())}
+
+    def _losses(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Tensor]:
+        return [answer(model, tokenizer, q.text, q.neighbours)[0] for q in self._questions]
+
+
+def coverage(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> dict[str, Any]:
+    base, pack = (
+        [i for ids in each(texts, add_special_tokens=False).input_ids for i in ids]
+        for each in (tokenizer.base_tokenizer, tokenizer)
+    )
+    unknown = [ids.count(tokenizer.unk_token_id) for ids in (base, pack)]
+    return {"tokens_saved": percent(1 - len(pack) / len(base)), "unknown_tokens": unknown}
+
+
+def main(
+    model: str,
+    folder: Annotated[Path, typer.Argument(help="A folder with train.txt and test.txt.")],
+    out: Annotated[Path, typer.Option(help="A folder for the JSON and the pack.")],
+    tokens: Annotated[int | None, typer.Option(help="Sets every method's training time.")] = None,
+    max_cost: float = 2.0,
+    count: Annotated[int, typer.Option(min=6, help="How many passages to score.")] = 200,
+) -> None:
+    documents = list(read_documents([folder / "train.txt"]))
+    test = passages(read_lines(folder / "test.txt"), _PASSAGE_BYTES)
+    base, tokenizer = load_base(model)
+    began = time.monotonic()
+    pack = sidevocab.build(base, tokenizer, documents, tokens=tokens, max_cost=max_cost)
+    seconds, name = round(time.monotonic() - began, 1), folder.resolve().name
+    pack.save_pretrained(out / name, overwrite=True)
+
+    dtype = getattr(torch, pack.manifest.training.settings.precision)
+    task = Task(base, pack.tokenizer(tokenizer), documents, dtype)
+    result = {"model": model, "terms": len(pack.terms), "seconds": seconds}
+    result |= coverage(task.tokenizer, test)
+    exam = Exam(task, test, count)
+
+    def record(method: str, figures: dict[str, Any]) -> None:
+        result[method] = figures
+        print(json.dumps({method: figures}), flush=True)
+        (out / f"{name}.json").write_text(json.dumps(result, indent=2) + "\n")
+
+    vocab = sidevocab.wrap(base, tokenizer)
+    vocab.load(pack)
+    record("sidevocab", exam.figures(base))
+    vocab.unwrap()
+    record("Resize, piece mean", exam.figures(piece_mean(task)))
+
+    corpus = Corpus.split(documents)
+    trial = Exam(task, passages(corpus.held_out, _PASSAGE_BYTES), count // 5)
+    briefly = partial(
+        masked_trainable_tokens,
+        replace(task, documents=corpus.train),
+        seconds=TUNING_SHARE * seconds,
+    )
+    rate, tries = tuned_rate(lambda rate: trial.loss(briefly(rate)))
+    figures = exam.figures(masked_trainable_tokens(task, rate, seconds))
+    record("peft trainable tokens", figures | {"rate": rate, "tuning_nats": tries})
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,49 @@
+"""What a wrapped masked model would put in place of a mask: a base token, or a whole term."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from sidevocab.errors import SideVocabError
+from sidevocab.host.anatomy import Host
+from sidevocab.wrapper import SideVocab
+
+_ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
+
+
+class Guess(NamedTuple):
+    text: str
+    is_term: bool
+    probability: float
+
+
+def fill_masks(
+    vocab: SideVocab, text: str, top: int = 5, *, terms_only: bool = False
+) -> list[list[Guess]]:
+    """The likeliest guesses for each mask. `[MASK]` and `<mask>` both work with any base."""
+    host, tokenizer = Host(vocab.model, vocab.tokenizer), vocab.tokenizer
+    if not host.is_masked or tokenizer.mask_token is None:
+        raise SideVocabError("This pack's base isn't a masked language model. Use generate.")
+    ids = torch.tensor(tokenizer.encode(_ANY_MASK.sub(tokenizer.mask_token, text), verbose=False))
+    if tokenizer.mask_token_id not in ids:
+        raise SideVocabError(f"The text has no mask. Put {tokenizer.mask_token} where a word goes.")
+    if len(ids) > (limit := min(tokenizer.model_max_length, host.context_length or len(ids))):
+        raise SideVocabError(
+            f"The text's {len(ids):,} tokens exceed the model's context of {limit:,}. Shorten it."
+        )
+    odds = host.run(ids[None]).logits[0, ids == tokenizer.mask_token_id].float().softmax(-1)
+    backend = tokenizer.backend_tokenizer
+
+    guesses = []
+    for row in odds.cpu():
+        shares: Counter[tuple[str, bool]] = Counter()
+        for lexicon in backend.active:
+            for token_id, (term, _) in lexicon.entries.items():
+                shares[term.text, True] += float(row[token_id])
+        base_odds = row[: 0 if terms_only else len(host.tokenizer)]
+        for token_id in base_odds.topk(min(top, len(base_odds))).indices.tolist():
+            shares[tokenizer.decode([token_id]).strip(" "), False] += float(row[token_id])
+        guesses.append([Guess(*guess, share) for guess, share in shares.most_common(top)])
+    return guesses

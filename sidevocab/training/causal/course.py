@@ -1,0 +1,80 @@
+"""Everything that a build learns from and is judged on, read once by the teacher."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sidevocab.mining.prices import Prices
+from sidevocab.progress import track
+from sidevocab.training.brief import Brief
+from sidevocab.training.causal import teacher
+from sidevocab.training.causal.ordinary import TEXT_TOKENS, plain_openings, write_on
+from sidevocab.training.causal.teacher import Lesson
+from sidevocab.training.course import Course, choose_windows, window_lengths
+from sidevocab.training.stage import unit_length
+
+_WINDOW_TOKENS = 256
+_HELD_OUT_WINDOW_TOKENS = 512  # Longer, so that a loss of reach over long passages shows.
+_HELD_OUT_SHARE = 0.22  # These two are shares of `Settings.tokens`, and come on top of it.
+_ORDINARY_SHARE = 0.17
+_MIN_ORDINARY_TEXTS = 12
+
+
+@dataclass(frozen=True)
+class CausalCourse(Course[Lesson]):
+    """With what the teacher found, which is the same on every process."""
+
+    prices: Prices
+    sample_states: Tensor
+    """Some of the teacher's final hidden states, to set the side head's units by."""
+    middle_spread: Tensor
+    """How much each direction of the teacher's middle states varies, at unit length."""
+
+
+def prepare_course(brief: Brief) -> CausalCourse:
+    frozen, settings, team, show = brief.frozen, brief.settings, brief.team, brief.show
+    corpus, ordinary_documents, listed = brief.corpus, brief.ordinary, brief.listed
+    rng = random.Random(settings.seed)
+    train = brief.windowed(corpus.train, _WINDOW_TOKENS)
+    held_out = brief.windowed(corpus.held_out, _HELD_OUT_WINDOW_TOKENS)
+    ordinary_tokens = max(_ORDINARY_SHARE * brief.tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
+    is_written = ordinary_documents is None
+    if ordinary_documents is None:
+        openings = team.share(plain_openings(frozen, train, int(ordinary_tokens / TEXT_TOKENS)))
+        with track("Writing ordinary text", len(openings), show=show) as advance:
+            written = write_on(frozen, list(openings), settings.seed + team.rank, advance)
+        ordinary_documents = team.join(written)
+    ordinary = brief.windowed(ordinary_documents, _WINDOW_TOKENS)
+
+    ordinary_windows = sorted(choose_windows(ordinary.stream, ordinary_tokens, rng))
+    third = max(1, len(ordinary_windows) // 3)
+    held_out_tokens = _HELD_OUT_SHARE * brief.tokens
+    parts = [
+        (train, choose_windows(train.stream, brief.tokens, rng, favoured=listed)),
+        (held_out, sorted(choose_windows(held_out.stream, held_out_tokens, rng))),
+        (ordinary, ordinary_windows[third:]),
+        (ordinary, ordinary_windows[:third]),
+    ]
+    shares = [(text, team.share(windows)) for text, windows in parts]
+    total = sum(int(window_lengths(text.stream)[list(part)].sum()) for text, part in shares)
+    with track("Reading with the base model", total, show=show) as advance:
+        lessons, held_out_lessons, ordinary_lessons, ordinary_held_out = (
+            teacher.read(frozen, text, windows, settings.micro_batch_tokens, advance)
+            for text, windows in shares
+        )
+    prices = teacher.measure_prices(frozen, train, lessons, ordinary_lessons, team)
+    sample = [(each.middle[1::4].clone(), each.final[1::4].clone()) for each in lessons[:100]]
+    middle, final = map(torch.cat, zip(*team.join(sample), strict=True))
+    spread = unit_length(middle).std(0).to(frozen.device) + 1e-6
+    return CausalCourse(
+        lessons,
+        held_out_lessons,
+        ordinary_lessons,
+        ordinary_held_out,
+        "written by the base" if is_written else "given",
+        prices,
+        final,
+        spread,
+    )

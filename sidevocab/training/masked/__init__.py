@@ -1,0 +1,1 @@
+"""Training for a masked model, on masked terms and their masked neighbours."""

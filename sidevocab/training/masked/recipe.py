@@ -1,0 +1,68 @@
+"""How a build for a masked model begins, and the stages that follow."""
+
+import random
+from collections.abc import Sequence
+
+from sidevocab.mining.text import WindowedText
+from sidevocab.mining.units import most_used, unit_terms, unknown_terms
+from sidevocab.progress import announce
+from sidevocab.terms import Term
+from sidevocab.training.brief import Brief
+from sidevocab.training.course import Course, choose_windows, window_lengths
+from sidevocab.training.masked.stages import Guessing, Reading
+from sidevocab.training.masked.student import Lesson, MaskedStudent
+
+STAGES = Reading, Guessing
+
+_WINDOW_TOKENS = 126
+_SPARE_POSITIONS = 4  # For the special tokens, and RoBERTa's offset.
+_HELD_OUT_SHARE = 0.25  # These two are shares of `Settings.tokens`, and come on top of it.
+_ORDINARY_SHARE = 0.1
+_SAMPLE_WINDOWS = 30
+_EXAMPLES_NEEDED = 6
+
+
+def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson]]:
+    announce("Choosing terms", show=brief.show)
+    rng, team = random.Random(brief.settings.seed), brief.team
+    text = brief.windowed(brief.corpus.train, _WINDOW_TOKENS, _SPARE_POSITIONS)
+    terms = brief.after_listed(_mine(brief, text)[: brief.room] if brief.room else [])
+    stream = text.with_unknown_characters(brief.speller)
+    chosen = choose_windows(stream, brief.tokens, rng, favoured=terms)
+    train = _lessons(text, chosen)
+
+    def exam(documents: Sequence[str], share: float, *, is_ordinary: bool) -> list[Lesson]:
+        text = brief.windowed(documents, _WINDOW_TOKENS, _SPARE_POSITIONS)
+        windows = sorted(choose_windows(text.stream, share * brief.tokens, rng))
+        return _lessons(text, team.share(windows), is_ordinary=is_ordinary)
+
+    course = Course(
+        train=list(team.share(train)),
+        held_out=exam(brief.corpus.held_out, _HELD_OUT_SHARE, is_ordinary=False),
+        ordinary_train=[],
+        ordinary_held_out=(
+            exam(brief.ordinary, _ORDINARY_SHARE, is_ordinary=True) if brief.ordinary else []
+        ),
+        ordinary_text="given" if brief.ordinary else None,
+    )
+    sample = train[-_SAMPLE_WINDOWS:]
+    return MaskedStudent(brief.frozen, terms, stream, sample, brief.settings.seed), course
+
+
+def _lessons(
+    text: WindowedText, windows: Sequence[int], *, is_ordinary: bool = False
+) -> list[Lesson]:
+    lengths = window_lengths(text.stream).tolist()
+    return [Lesson(text.windows[window], lengths[window], is_ordinary) for window in windows]
+
+
+def _mine(brief: Brief, text: WindowedText) -> list[Term]:
+    """Unknown characters and words first, since any row tells more than the base's one for all."""
+    min_uses = _EXAMPLES_NEEDED * max(1, text.stream.token_count / brief.tokens)
+    units = brief.spell_mined(unit_terms(text, brief.speller, min_uses))
+    return brief.spell_mined(
+        [
+            *unknown_terms(text, brief.speller),
+            *most_used(brief.listed, units, text.stream, min_uses),
+        ]
+    )

@@ -1,0 +1,149 @@
+"""The two kinds of training step for a masked model."""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidevocab.pack.manifest import Settings
+from sidevocab.training.course import Course, batches
+from sidevocab.training.masked.cloze import Cloze, near
+from sidevocab.training.masked.student import Lesson, MaskedStudent, Odds
+from sidevocab.training.stage import (
+    BATCH_TOKENS,
+    Stage,
+    head_optimizer,
+    input_optimizers,
+    unit_length,
+)
+from sidevocab.training.team import Team
+
+_MAX_EPOCHS = 3
+_MIN_STEPS = 60  # A corpus of a few sentences is gone through more often, for this many.
+_SHORT_WINDOW = 48  # Shorter ones count as this long, so that a batch doesn't hold too many.
+
+_REACH = 3
+_DISTILLATION_WEIGHT = 1.0
+
+_HEAD_BATCH = 512
+
+
+def _room_for(lesson: Lesson) -> int:
+    return max(lesson.base_tokens, _SHORT_WINDOW)
+
+
+class _OnWindows(Stage[MaskedStudent, Course[Lesson]]):
+    """A stage that goes through `Settings.tokens` of the text, with new masks each time round."""
+
+    def __init__(
+        self, student: MaskedStudent, course: Course[Lesson], settings: Settings, team: Team
+    ) -> None:
+        super().__init__(student, course, settings, team)
+        self._batches = list(self._plan())
+        self.steps = max(team.gather(len(self._batches)))
+
+    def _plan(self) -> Iterator[list[Lesson]]:
+        assert self.settings.tokens is not None
+        rng, lessons = random.Random(f"{self.settings.seed} {self.label}"), self.course.train
+        tokens = self.settings.tokens / self.team.size
+        epoch = list(batches(lessons, _room_for, BATCH_TOKENS))
+        for _ in range(max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))):
+            for batch in rng.sample(epoch, len(epoch)):
+                if tokens > 0:
+                    yield batch
+                    tokens -= sum(each.base_tokens for each in batch)
+
+    def _parts(self, index: int, odds: Odds) -> list[list[Cloze]]:
+        lessons = self._batches[index] if index < len(self._batches) else []
+        clozes = self.student.clozes(lessons, odds, self._generator(index))
+        return list(batches(clozes, len, self.settings.micro_batch_tokens))
+
+
+class Reading(_OnWindows):
+    """Input rows: a term should tell its masked neighbours what its pieces did, and more."""
+
+    label = "Teaching the model to read terms"
+    _odds = Odds(term=0, neighbour=0.45, other=0.05)
+    _rate = 1.0
+
+    def __init__(
+        self, student: MaskedStudent, course: Course[Lesson], settings: Settings, team: Team
+    ) -> None:
+        super().__init__(student, course, settings, team)
+        self.optimizers = input_optimizers(student.weights, self._rate)
+        self._spread = unit_length(student.sample_middle).std(0) + 1e-6
+
+    def step(self, index: int) -> None:
+        for part in self._parts(index, self._odds):
+            if part := [each for each in part if each.ids.max() >= self.student.side_start]:
+                (self._loss(part) / BATCH_TOKENS).backward()
+        self._update(self.optimizers, self._pace(index))
+
+    def _loss(self, batch: list[Cloze]) -> Tensor:
+        middle, final = self.student.states(batch)
+        is_masked = torch.cat([each.is_masked for each in batch])
+        answers = torch.cat([each.answers for each in batch])[is_masked]
+        loss = self.student.surprise(final[is_masked], answers).sum()
+        if (is_taught := torch.cat(list(map(self._where_taught, batch)))).any():
+            taught = self.student.teacher_states(batch, final=False)
+            gap = unit_length(middle[is_taught]) - unit_length(taught[is_taught])
+            loss += _DISTILLATION_WEIGHT * (gap / self._spread).square().mean(-1).sum()
+        return loss
+
+    def _where_taught(self, cloze: Cloze) -> Tensor:
+        """Around terms, except those for which the base itself reads only its unknown token."""
+        is_unknown = self.student.is_unknown_term(cloze.ids)
+        return near(cloze.ids >= self.student.side_start, _REACH) & ~near(is_unknown, _REACH)
+
+
+class Guessing(_OnWindows):
+    """The head: first gather the states at masked terms and tokens, then fit it on those alone."""
+
+    label = "Teaching the model to guess terms"
+    is_judged = False  # The cost is on base tokens, so it would favour a head that never guesses.
+    _odds = Odds(term=0.7, neighbour=0.07, other=0.07)
+
+    def __init__(
+        self, student: MaskedStudent, course: Course[Lesson], settings: Settings, team: Team
+    ) -> None:
+        super().__init__(student, course, settings, team)
+        self.optimizers = [head_optimizer(student.weights)]
+        self._gathered: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._gathering_steps = self.steps
+        self.steps += max(_MIN_STEPS, self.steps)
+
+    def step(self, index: int) -> None:
+        if index < self._gathering_steps:
+            self._gathered += map(self._masked_states, self._parts(index, self._odds))
+        else:
+            self._fit(index - self._gathering_steps, self.steps - self._gathering_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"gathered": self._gathered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._gathered = state["gathered"]
+
+    @torch.no_grad()
+    def _masked_states(self, batch: list[Cloze]) -> tuple[Tensor, Tensor, Tensor]:
+        is_masked = torch.cat([each.is_masked for each in batch])
+        hidden = self.student.states(batch)[1][is_masked]
+        answers = torch.cat([each.answers for each in batch])[is_masked]
+        return hidden.cpu(), self.student.frozen.head.log_normalizer(hidden).cpu(), answers
+
+    def _fit(self, index: int, steps: int) -> None:
+        if len(self._gathered) > 1:
+            hidden, normalizer, answers = map(torch.cat, zip(*self._gathered, strict=True))
+            self._gathered = [(hidden, normalizer, answers)]
+        for stored in self._gathered:
+            rows = torch.randint(len(stored[0]), (_HEAD_BATCH,), generator=self._generator(index))
+            hidden, normalizer, answers = (t[rows].to(self.student.frozen.device) for t in stored)
+            # Terms were masked more often than other tokens, which the head mustn't learn.
+            normalizer -= math.log(self._odds.term / self._odds.other)
+            losses = self.student.losses(self.student.side_head(), hidden, normalizer, answers)
+            losses.mean().backward()
+        self._update(self.optimizers, min((index + 1) / 8, 1 - index / steps))

@@ -1,0 +1,100 @@
+"""What every kind of training step shares: its shape, its optimisers and its pace."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sidevocab.layers.weights import SideWeights
+from sidevocab.pack.manifest import Settings
+from sidevocab.training.course import Course
+from sidevocab.training.student import Student
+from sidevocab.training.team import Team
+
+BATCH_TOKENS = 512
+
+_WARM_UP_STEPS = 8
+
+S = TypeVar("S", bound=Student)
+C = TypeVar("C", bound=Course[Any])
+
+
+class Stage(Generic[S, C]):
+    """Some steps of one objective. A step depends only on its number and on `state_dict`."""
+
+    label: str
+    steps: int
+    trims_first = False
+    """Whether terms that are far beyond the budget are dropped before it starts."""
+    is_judged = True
+    """Whether its outcome is kept only if it does better on held-out text."""
+
+    def __init__(self, student: S, course: C, settings: Settings, team: Team) -> None:
+        self.student, self.course, self.settings, self.team = student, course, settings, team
+        self.optimizers: list[torch.optim.Optimizer] = []
+
+    def step(self, index: int) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+    def _update(self, optimizers: Sequence[torch.optim.Optimizer], pace: float) -> None:
+        """Step along the gradients of all processes, at `pace` times each group's top rate."""
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        self.team.average_gradients(parameters)
+        for group in groups:
+            group["lr"] = group.setdefault("top_lr", group["lr"]) * pace
+        if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+            for optimizer in optimizers:
+                optimizer.step()
+        self.student.weights.zero_grad()
+
+    def _pace(self, index: int) -> float:
+        return min((index + 1) / _WARM_UP_STEPS, 1 - index / self.steps)
+
+    def _generator(self, index: int) -> torch.Generator:
+        seed = hash((self.settings.seed, self.team.rank, index)) % 2**32
+        return torch.Generator().manual_seed(seed)
+
+
+def unit_length(states: Tensor) -> Tensor:
+    return nn.functional.rms_norm(states.float(), states.shape[-1:])
+
+
+def _adam(*groups: dict[str, Any]) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0)
+
+
+def input_optimizers(weights: SideWeights, rate: float) -> list[torch.optim.Optimizer]:
+    network = weights.inputs
+    matrices = [network.adapter_in.weight, network.adapter_out.weight]
+    others = [network.adapter_in.bias, network.adapter_out.bias, network.table_out.weight]
+    return [
+        # With only a few hundred steps, Muon takes the adapter much further than Adam does.
+        torch.optim.Muon(
+            matrices, lr=5e-3 * rate, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
+        ),
+        _adam(
+            {"params": [network.table], "lr": 4e-2 * rate},
+            {"params": [network.mix], "lr": 1e-2 * rate},
+            {"params": others, "lr": 2e-3 * rate},
+        ),
+    ]
+
+
+def head_optimizer(weights: SideWeights) -> torch.optim.Optimizer:
+    network = weights.outputs
+    shared = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
+    return _adam(
+        {"params": [network.table], "lr": 8e-3, "weight_decay": 2.0},
+        {"params": [network.mix], "lr": 1e-2},
+        {"params": [*shared, network.table_out.weight], "lr": 1e-3},
+        {"params": [weights.bias], "lr": 2e-2},
+    )
