@@ -1,6 +1,7 @@
 """The usual ways to add tokens. Each resizes a copy of the base, for the same ids as the pack."""
 
 import copy
+import math
 import random
 import time
 from collections import defaultdict
@@ -113,7 +114,11 @@ def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrain
         # Logits at the masks alone, to spare it the time that a pack's build is spared.
         with tuned.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][at]):
             logits = tuned(*(each.to(tuned.device) for each in inputs)).logits
-        return functional.cross_entropy(logits.float(), ids[at].to(logits.device))
+        # So that it doesn't learn that terms are as frequent as they are among these masks.
+        skew = math.log(_MASKED_TERMS / _MASKED_OTHERS) * (
+            torch.arange(len(tokenizer)) >= first_new
+        )
+        return functional.cross_entropy(logits.cpu().float() + skew, ids[at])
 
     windows = [ids for ids in encoded if max(ids) >= first_new]
     _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)

@@ -30,10 +30,9 @@ def _panel(axes: Axes, result: dict[str, Any]) -> None:
     axes.set_xticks(
         [tick for tick in axes.get_xticks() if axes.get_xlim()[0] <= tick <= 1.2 * right]
     )
-    axes.set_yscale("symlog", linthresh=10, linscale=1.2)
-    axes.set_yticks([-10, -5, 0, 2, 5, 10, 20, 50, 100, 200], minor=False)
-    axes.set_ylim(min(0, rows[0]["interval"][0]) - 1, 1.6 * max(10, rows[-1]["cost"]))
-    axes.axhline(0, color="0.6", linewidth=0.8)
+    top = 1.15 * max(10, rows[-1]["cost"])
+    axes.set_ylim(min(0, rows[0]["interval"][0]) - 0.03 * top, top)
+    axes.hlines(0, axes.get_xlim()[0], 1.1 * right, color="0.6", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(decimals=0))

@@ -4,6 +4,7 @@ FOLDER holds train.txt and test.txt, one document a line. peft's trainable token
 terms and the time that its whole build took, after their learning rate is tuned.
 """
 
+import copy
 import json
 import random
 import time
@@ -104,6 +105,19 @@ class Exam:
         return [answer(model, tokenizer, q.text, q.neighbours)[0] for q in self._questions]
 
 
+def ordinary_cost(task: Task, model: PreTrainedModel, texts: Sequence[str]) -> dict[str, Any]:
+    """Every seventh token is masked, unless it is a term or a special one."""
+    tokenizer, sums = task.tokenizer, []
+    plain = set(range(task.new_ids.start)) - set(tokenizer.all_special_ids)
+    for text in texts:
+        encoded = tokenizer(text, return_offsets_mapping=True)
+        tokens = list(zip(encoded.input_ids, encoded.offset_mapping, strict=True))[3::7]
+        spans = [span for token_id, span in tokens if token_id in plain]
+        sides = (task.base, tokenizer.base_tokenizer), (model, tokenizer)
+        sums.append([float(answer(*side, text, spans)[0].sum()) for side in sides])
+    return rise(*zip(*sums, strict=True))
+
+
 def coverage(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> dict[str, Any]:
     base, pack = (
         [i for ids in each(texts, add_special_tokens=False).input_ids for i in ids]
@@ -118,6 +132,7 @@ def main(
     folder: Annotated[Path, typer.Argument(help="A folder with train.txt and test.txt.")],
     out: Annotated[Path, typer.Option(help="A folder for the JSON and the pack.")],
     tokens: Annotated[int | None, typer.Option(help="Sets every method's training time.")] = None,
+    ordinary: Annotated[Path | None, typer.Option(help="Other text, to score on.")] = None,
     max_cost: float = 2.0,
     count: Annotated[int, typer.Option(min=6, help="How many passages to score.")] = 200,
 ) -> None:
@@ -135,16 +150,18 @@ def main(
     result |= coverage(task.tokenizer, test)
     exam = Exam(task, test, count)
 
-    def record(method: str, figures: dict[str, Any]) -> None:
-        result[method] = figures
+    def record(method: str, tuned: PreTrainedModel, **notes: Any) -> None:
+        result[method] = figures = exam.figures(tuned) | notes
+        if ordinary:
+            texts = evenly(passages(read_lines(ordinary), _PASSAGE_BYTES), count // 2)
+            figures["ordinary"] = ordinary_cost(task, tuned, texts)
         print(json.dumps({method: figures}), flush=True)
         (out / f"{name}.json").write_text(json.dumps(result, indent=2) + "\n")
 
-    vocab = sidevocab.wrap(base, tokenizer)
+    vocab = sidevocab.wrap(copy.deepcopy(base), tokenizer)
     vocab.load(pack)
-    record("sidevocab", exam.figures(base))
-    vocab.unwrap()
-    record("Resize, piece mean", exam.figures(piece_mean(task)))
+    record("sidevocab", vocab.model)
+    record("Resize, piece mean", piece_mean(task))
 
     corpus = Corpus.split(documents)
     trial = Exam(task, passages(corpus.held_out, _PASSAGE_BYTES), count // 5)
@@ -154,8 +171,8 @@ def main(
         seconds=TUNING_SHARE * seconds,
     )
     rate, tries = tuned_rate(lambda rate: trial.loss(briefly(rate)))
-    figures = exam.figures(masked_trainable_tokens(task, rate, seconds))
-    record("peft trainable tokens", figures | {"rate": rate, "tuning_nats": tries})
+    tuned = masked_trainable_tokens(task, rate, seconds)
+    record("peft trainable tokens", tuned, rate=rate, tuning_nats=tries)
 
 
 if __name__ == "__main__":

@@ -143,13 +143,15 @@ def main(
             tagger = AutoModelForTokenClassification.from_pretrained(
                 name, revision=revision, num_labels=3
             ).to(device)
-            # The base's side is wrapped too, so that both have a frozen embedding.
-            vocab = sidevocab.wrap(tagger, AutoTokenizer.from_pretrained(name, revision=revision))
-            vocab.load(loaded, activate=side == "pack")
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+            if side == "pack":
+                vocab = sidevocab.wrap(tagger, tokenizer)
+                vocab.load(loaded)
+                tokenizer = vocab.tokenizer
             began = time.monotonic()
-            fine_tune(tagger, vocab.tokenizer, train, epochs, rate, random.Random(seed))
+            fine_tune(tagger, tokenizer, train, epochs, rate, random.Random(seed))
             run = {"side": side, "seed": seed, "seconds": round(time.monotonic() - began)}
-            print(json.dumps(run := run | score(tagger, vocab.tokenizer, test)), flush=True)
+            print(json.dumps(run := run | score(tagger, tokenizer, test)), flush=True)
             f1s.append(run["f1"])
     print(json.dumps({side: round(mean(f1s), 2) for side, f1s in scores.items()}))
 

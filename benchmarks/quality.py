@@ -75,12 +75,12 @@ class Trial:
     def writing(self) -> dict[str, Any]:
         vocab, figures = self._vocab, {}
         openings = evenly(passages(self._lines, 150), self._count // 2)
-        with_terms = self._pack.tokenizer(vocab.tokenizer.base_tokenizer)
         for name, way in _WAYS_OF_WRITING:
             self._use(name)
             prompts = list(map(self._prompt, openings))
             written = continue_all(vocab, prompts, _WRITTEN_TOKENS, sample=way == "sampled")
-            figures[f"{name}, {way}"] = describe_writing(written, with_terms, _WRITTEN_TOKENS)
+            self._use("pack")  # Terms are counted in every text, whoever wrote it.
+            figures[f"{name}, {way}"] = describe_writing(written, vocab.tokenizer, _WRITTEN_TOKENS)
         return figures
 
     def _second_halves(self, name: str) -> dict[str, Any]:

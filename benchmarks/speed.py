@@ -18,12 +18,13 @@ from scoring import encode, evenly, passages, percent, read_lines
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
-from sidevocab import Pack, SideVocab, Term
+from sidevocab import Pack, Term
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 from sidevocab.host.anatomy import start_token_id
 from sidevocab.tokenization.speller import Speller
 
 T = TypeVar("T")
+Side = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
 def timed(call: Callable[[], object]) -> float:
@@ -46,50 +47,37 @@ def in_turns(
     return times
 
 
-def gain(times: Sequence[tuple[float, float]], base_tokens: int, pack_tokens: int) -> dict:
+def gain(work: Callable[..., None], base: Side, pack: Side, texts: list[str]) -> dict:
     """The speed-up on the same bytes, and its share of the one that the saved tokens allow."""
+    times = in_turns(partial(work, *base), partial(work, *pack), texts)
     base_seconds, pack_seconds = map(sum, zip(*times, strict=True))
-    measured, allowed = base_seconds / pack_seconds, base_tokens / pack_tokens
+    tokens = [sum(len(encode(tokenizer, text)) for text in texts) for _, tokenizer in (base, pack)]
+    measured, allowed = base_seconds / pack_seconds, tokens[0] / tokens[1]
     share = percent((measured - 1) / (allowed - 1))
     return {"speed_up": round(measured, 3), "allowed": round(allowed, 3), "share": share}
 
 
-def prefill(
-    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab: SideVocab, texts: list[str]
-) -> dict:
-    def read(model: PreTrainedModel, its_tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        model(**its_tokenizer(text, return_tensors="pt").to(model.device), logits_to_keep=1)
-
-    sides = partial(read, base, tokenizer), partial(read, vocab.model, vocab.tokenizer)
-    counts = (sum(len(encode(t, text)) for text in texts) for t in (tokenizer, vocab.tokenizer))
-    return gain(in_turns(*sides, texts), *counts)
+def prefill(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
+    model(**tokenizer(text, return_tensors="pt").to(model.device), logits_to_keep=1)
 
 
-def generation(
-    base: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab: SideVocab, texts: list[str]
-) -> dict:
+def generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
     """`generate` is steered along the same domain text on both sides, so the bytes are equal."""
+    start = start_token_id(tokenizer)
+    ids = torch.tensor([[start, *encode(tokenizer, text)]], device=model.device)
 
-    def write(model: PreTrainedModel, its_tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-        start = start_token_id(its_tokenizer)
-        ids = torch.tensor([[start, *encode(its_tokenizer, text)]], device=model.device)
+    def steer(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return scores.scatter(1, ids[:, so_far.shape[1], None], torch.inf)
 
-        def steer(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            return scores.scatter(1, ids[:, so_far.shape[1], None], torch.inf)
-
-        written = model.generate(
-            ids[:, :1],
-            attention_mask=torch.ones_like(ids[:, :1]),
-            max_new_tokens=ids.shape[1] - 1,
-            do_sample=False,
-            logits_processor=[steer],
-            pad_token_id=start,
-        )
-        its_tokenizer.decode(written[0])
-
-    sides = partial(write, base, tokenizer), partial(write, vocab.model, vocab.tokenizer)
-    counts = (sum(len(encode(t, text)) for text in texts) for t in (tokenizer, vocab.tokenizer))
-    return gain(in_turns(*sides, texts), *counts)
+    written = model.generate(
+        ids[:, :1],
+        attention_mask=torch.ones_like(ids[:, :1]),
+        max_new_tokens=ids.shape[1] - 1,
+        do_sample=False,
+        logits_processor=[steer],
+        pad_token_id=start,
+    )
+    tokenizer.decode(written[0])
 
 
 def decoding_step(base: PreTrainedModel, wrapped: PreTrainedModel, steps: int = 400) -> float:
@@ -144,9 +132,11 @@ def main(
     base, tokenizer = load_base(*base_of(loaded, model))
     vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
     vocab.load(loaded)
-    prefill(base, tokenizer, vocab, passages(lines)[:2])  # Warms both sides up.
-    _report("prefill", prefill(base, tokenizer, vocab, evenly(passages(lines, 2000), 24)))
-    _report("generation", generation(base, tokenizer, vocab, evenly(passages(lines, 150), 32)))
+    sides = (base, tokenizer), (vocab.model, vocab.tokenizer)
+    for side in sides:  # Warms it up.
+        prefill(*side, passages(lines)[0])
+    _report("prefill", gain(prefill, *sides, evenly(passages(lines, 2000), 10)))
+    _report("generation", gain(generation, *sides, evenly(passages(lines, 150), 12)))
     if not overhead:
         return
 

@@ -1,7 +1,7 @@
 """What a wrapped masked model would put in place of a mask: a base token, or a whole term."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -38,12 +38,13 @@ def fill_masks(
 
     guesses = []
     for row in odds.cpu():
-        shares: Counter[tuple[str, bool]] = Counter()
+        shares: dict[tuple[str, bool], float] = defaultdict(float)
         for lexicon in backend.active:
             for token_id, (term, _) in lexicon.entries.items():
                 shares[term.text, True] += float(row[token_id])
         base_odds = row[: 0 if terms_only else len(host.tokenizer)]
         for token_id in base_odds.topk(min(top, len(base_odds))).indices.tolist():
             shares[tokenizer.decode([token_id]).strip(" "), False] += float(row[token_id])
-        guesses.append([Guess(*guess, share) for guess, share in shares.most_common(top)])
+        best = sorted(shares, key=lambda guess: -shares[guess])[:top]
+        guesses.append([Guess(*guess, shares[guess]) for guess in best])
     return guesses

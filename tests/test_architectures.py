@@ -25,7 +25,6 @@ from sidevocab.layers.router import Router
         ("masked", "bart", {"scale_embedding": True}),  # An outside bias, and shared tables.
         ("masked", "esm", {}),
         ("causal", "gemma4_text", {}),  # A second table.
-        ("causal", "gemma3n_text", {}),
         ("causal", "deepseek_v4", {}),
         ("causal", "mllama", {}),  # The embedding has more rows than the head,
         ("causal", "moshi", {}),
@@ -45,6 +44,7 @@ def test_a_wrapped_model_equals_a_resized_one(kind, model_type, changes):
         ("masked", "deberta-v2", {"legacy": False}),  # An accessor returns something else.
         ("masked", "perceiver", {}),
         ("masked", "ibert", {}),
+        ("causal", "gemma3n_text", {}),  # It drops ids beyond its second table before any hook.
         ("masked", "bart", {"tie_word_embeddings": False}),  # Three tables that differ.
         ("causal", "inkling_text", {"unpadded_vocab_size": 100}),  # Logits are cut after the head.
     ],
@@ -55,7 +55,7 @@ def test_a_model_that_cannot_be_served_is_refused(kind, model_type, changes):
 
 def test_a_second_table_that_is_not_known_is_refused(monkeypatch):
     monkeypatch.setattr(quirks, "_ID_TABLES", ())
-    assert judge("causal", "gemma3n_text").verdict is Verdict.refused
+    assert judge("causal", "gemma4_text").verdict is Verdict.refused
 
 
 def test_the_sweep_sees_a_fault_that_the_self_check_misses(monkeypatch):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -119,12 +120,13 @@ def encoder(tmp_path_factory):
 
 
 def test_the_masked_comparison_scores_every_method_on_the_same_masks(folder, encoder, tmp_path):
-    masked.main(str(encoder), folder, tmp_path, tokens=2000, max_cost=50, count=10)
+    masked.main(str(encoder), folder, tmp_path, 5000, folder / "test.txt", max_cost=50, count=10)
     result = json.loads((tmp_path / f"{folder.name}.json").read_text())
     rows = [result[name] for name in ("sidevocab", "Resize, piece mean", "peft trainable tokens")]
     assert result["unknown_tokens"][0] > result["unknown_tokens"][1] == 0
     assert len({(row["masked_terms"], row["neighbours"]["nats"][0]) for row in rows}) == 1
     assert len({row["neighbours"]["cost"] for row in rows}) == 3
+    assert len({row["ordinary"]["cost"] for row in rows}) == 3
     assert 0 < rows[0]["neighbours_of_unknown"]["masked"] < rows[0]["neighbours"]["masked"]
 
 
@@ -135,15 +137,17 @@ def test_entities_survive_tagging_unless_a_token_crosses_their_edge():
 
 
 def test_ner_is_learned_with_and_without_a_pack(encoder, tmp_path, capsys):
-    for seed, name in enumerate(["train.jsonl", "test.jsonl"]):
+    rng = random.Random(0)
+    for name in ["train.jsonl", "test.jsonl"]:
+        texts = [" ".join(rng.choices(["we", "saw", "the", "apixaban"], k=4)) for _ in range(64)]
         records = [
             {"text": text, "entities": [{"start": m.start(), "end": m.end()} for m in drugs]}
-            for text in domain_documents(64, seed)
+            for text in texts
             for drugs in [re.finditer("apixaban", text)]
         ]
         (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
     pack = sidevocab.Pack.from_terms(*load_base(str(encoder)), ["apixaban"])
     pack.save_pretrained(tmp_path / "pack")
-    ner.main(str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=2e-3, model=str(encoder))
+    ner.main(str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=5e-3, model=str(encoder))
     base, packed, _ = map(json.loads, capsys.readouterr().out.splitlines())
     assert packed["tokens"] < base["tokens"] and packed["f1"] > 90 and base["f1"] > 0

@@ -244,7 +244,7 @@ def test_two_processes_build_one_pack(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     subprocess.run([*launcher, *address, script, tmp_path], check=True, timeout=240)
-    for name in ("mined", "one_window"):
+    for name in ("mined", "masked", "one_window"):
         first, second = (Pack.from_pretrained(tmp_path / f"{name}{rank}") for rank in (0, 1))
         assert first.files() == second.files() and first.manifest.training.completed
         assert first.stored_tensors["inputs.table"].any()

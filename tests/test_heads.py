@@ -117,6 +117,8 @@ def test_an_encoder_decoder_trains_through_its_own_loss_and_writes_terms(model_t
     train(model, batch, 60)
     assert all(torch.equal(value, model.state_dict()[key]) for key, value in before.items())
 
+    assert Pack.from_terms(model, tokenizer, TERMS).manifest.base == pack.manifest.base
+
     vocab.packs["drugs"].save_pretrained(tmp_path / "pack")
     reloaded = sidevocab.wrap(fresh, tokenizer)
     reloaded.load(tmp_path / "pack")

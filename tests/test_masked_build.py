@@ -10,6 +10,7 @@ from transformers import AutoModelForMaskedLM, pipeline
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.corpus import Corpus
+from sidevocab.errors import BudgetError
 from sidevocab.filling import fill_masks
 from sidevocab.training.masked import stages
 from sidevocab.training.masked.student import MaskedStudent, Odds
@@ -25,7 +26,7 @@ def documents(count, seed=0):
     return [" ".join(rng.choices(words, k=rng.randint(10, 20))) + "." for _ in range(count)]
 
 
-DOCUMENTS = documents(120)
+DOCUMENTS = documents(240)
 TERMS = ["apixaban", "renal stenosis", "肌", "梗"]
 
 
@@ -145,10 +146,14 @@ def test_an_unknown_character_is_learned_from_its_contexts():
     unseen = pairs("肌", "梗", 50, seed=1)
     assert loss(tokenizer, unseen) > 0.6
 
-    pack = sidevocab.build(model, tokenizer, pairs("肌", "梗", 200, seed=0), size=2, **QUICK)
+    pack = sidevocab.build(
+        model, tokenizer, pairs("肌", "梗", 200, seed=0), terms=["肌", "梗"], **QUICK
+    )
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     assert loss(vocab.tokenizer, unseen) < 0.3
+    guesses = [fill_masks(vocab, f"we saw {each}[MASK]", 1, terms_only=True) for each in "心死"]
+    assert [guess.text for ((guess,),) in guesses] == ["肌", "梗"]
 
 
 def test_one_mask_is_filled_with_a_whole_term(built):
@@ -191,10 +196,23 @@ def test_given_ordinary_text_is_measured_all_over():
     assert training.ordinary.masked_tokens > 2 * training.ordinary.term_uses
 
 
+def test_a_cost_that_rests_on_a_few_masks_fits_no_budget():
+    with pytest.raises(BudgetError, match="too seldom"):
+        sidevocab.build(*masked_model(), DOCUMENTS[:40], **QUICK)
+    pack = sidevocab.build(*masked_model(), DOCUMENTS[:40], terms=TERMS, **QUICK)
+    assert pack.stored_tensors["inputs.table"].any() and b"too few" in pack.files()["README.md"]
+
+
+def test_half_precision_gives_much_the_same_figures(built):
+    rounded = build(*masked_model(), precision="bfloat16")
+    losses = [pack.manifest.training.held_out.pack_loss for pack in (built, rounded)]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
 def test_byte_level_bpe_builds_too():
     tokenizer = tiny_tokenizer("byte_level")
     tokenizer.add_special_tokens({"mask_token": "<mask>"})
-    figures = build(*masked_model("roberta", tokenizer), tokens=2000).manifest.training.held_out
+    figures = build(*masked_model("roberta", tokenizer)).manifest.training.held_out
     assert figures.tokens_saved > 20 and figures.base_unknowns == 0
 
 

@@ -8,8 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import SMOL, real_tokenizer, tiny_tokenizer
 
+from sidevocab import Pack
 from sidevocab.errors import SideVocabError, UnknownIdError
 from sidevocab.terms import Term
+from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.stream import Stream
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 CASES = Path(__file__).with_name("tokenizer_cases.jsonl").read_text(encoding="utf-8").splitlines()
@@ -213,3 +216,28 @@ def test_nothing_falls_back_to_base_ids_silently(tmp_path):
     with pytest.raises(UnknownIdError, match=str(len(tokenizer))):
         tokenizer.decode([5, len(tokenizer)])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def byte_speller():
+    return Speller(real_tokenizer(SMOL))
+
+
+PARTS = ["apixaban", " ", "  ", "心肌", "é", "e\u0301", "🩺", "-", "\n", "7", "<|im_end|>"]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=4))
+def test_edges_worked_out_from_bytes_are_those_of_the_offsets(byte_speller, texts):
+    encodings = byte_speller.bare.encode_batch(texts)
+    ids = [each.ids for each in encodings]
+    quick = Stream.join_bytes(texts, ids, byte_speller._byte_counts)
+    plain = Stream.join(texts, ids, [each.offsets for each in encodings])
+    for name, values in vars(plain).items():
+        assert getattr(quick, name).tolist() == values.tolist()
+
+
+def test_offsets_that_are_read_late_follow_the_options_of_their_own_call(model, tokenizer):
+    merging = Pack.from_terms(model, tokenizer, ["apixaban"]).tokenizer(tokenizer)
+    first = merging("</s> apixaban")
+    merging("</s> apixaban", split_special_tokens=True)
+    assert first.encodings[0].offsets == [(0, 4), (4, 13)]

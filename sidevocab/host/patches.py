@@ -26,7 +26,9 @@ class Patches:
     def __init__(self, host: Host, tokenizer: object, processors: Processors) -> None:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
-        self._unfrozen = [p for module in ends for p in module.parameters() if p.requires_grad]
+        weights: list[Tensor] = [weight for module in ends for weight in module.parameters()]
+        weights += [host.outside_bias.values] if host.outside_bias else []
+        self._unfrozen = [weight for weight in weights if weight.requires_grad]
         self._hooks = []
         if host.head and host.head.weight.requires_grad:
             self._hooks.append(host.head.register_forward_pre_hook(as_one_matrix))

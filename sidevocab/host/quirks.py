@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _ID_TABLES = (
-    "embed_tokens_per_layer",  # Gemma 3n and 4.
+    "embed_tokens_per_layer",  # Gemma 4.
     "ple_embedding",  # Qwen 4's n-grams.
     "value_embeddings",  # NeoMME.
 )

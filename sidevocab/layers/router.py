@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.errors import UnknownIdError
+from sidevocab.layers.learner import Learner
 from sidevocab.layers.rows import NO_ANCHOR, Rows, at_anchors
 
 MASKED = -1e4
@@ -88,7 +89,7 @@ class Router(nn.Module):
             return rows
         slots = args[0].sidevocab_ids.to(self.inputs.device) - self.side_start
         side_rows = functional.embedding(slots.clamp(min=0), self.inputs)
-        for learner in self.learners.values():
+        for learner in self._learners():
             side_rows = learner.read(slots, side_rows)
         return torch.where((slots >= 0).unsqueeze(-1).to(rows.device), side_rows.to(rows), rows)
 
@@ -105,7 +106,7 @@ class Router(nn.Module):
             return logits
         span, anchors = self._span, self.anchors[self._span].to(logits.device)
         outputs, bias = self.outputs, self.bias
-        for learner in self.learners.values():
+        for learner in self._learners():
             outputs, bias = learner.write(outputs, bias)
         side = functional.linear(args[0].to(outputs), outputs[span], bias[span])
         anchored = at_anchors(logits, anchors, any_free=self._has_free_rows)
@@ -124,6 +125,9 @@ class Router(nn.Module):
             return
         logits = output.logits if hasattr(output, "logits") else next(x for x in output if x.ndim)
         logits[..., self.side_start :].masked_fill_(~self.emitted.to(logits.device), MASKED)
+
+    def _learners(self) -> list[Learner]:
+        return [each for each in self.learners.values() if isinstance(each, Learner)]
 
     def _slots(self, ids: range) -> slice:
         return slice(ids.start - self.side_start, ids.stop - self.side_start)

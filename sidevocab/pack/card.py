@@ -26,6 +26,7 @@ def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
         lines["State"] = "interrupted before training ended"
     held_out, budget = training.held_out, training.settings.max_cost
     within = "within" if held_out.cost <= budget else "OVER"
+    within = within if held_out.is_telling else "on too few tokens to judge by"
     lines["Tokens saved"] = f"{held_out.tokens_saved:.1f}% of held-out text"
     loss = "Neighbours' loss" if isinstance(held_out, MaskedMeasure) else "Bits per byte"
     lines[loss] = f"{_change(held_out)}, {within} the budget of {budget:g}%"
@@ -35,7 +36,7 @@ def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
         )
         if held_out.base_unknowns:
             lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
-    lines["Read-only mode"] = f"{held_out.read_only_cost:+.1f}%"
+    lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
     why_not = "too few terms occur in it" if training.ordinary_text else "none was given"
     lines["Ordinary text"] = (
         f"{_change(training.ordinary)}, on text {training.ordinary_text}"

@@ -120,6 +120,7 @@ def _plain_weights(host: Host) -> dict[str, Tensor]:
         and weight.is_floating_point()
         and weight.element_size() > 1
         and not weight.is_meta
+        and not key.startswith("sidevocab.")
         and "pooler" not in key  # A checkpoint without one gets a new random one at each load.
     }
 

@@ -7,6 +7,8 @@ from pydantic import Field
 from sidevocab.pack.fingerprint import Base
 from sidevocab.pack.record import Record
 
+_FEWEST_MASKS = 50
+
 
 class Settings(Record):
     """The options of `sidevocab.build`. Costs are percentages of the base's loss."""
@@ -40,6 +42,11 @@ class Measure(Record):
     read_only_cost: float
     """What reading terms alone costs: the same rise, among base tokens."""
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether the sample is large enough for its cost and error to decide anything."""
+        return True
+
 
 class CausalMeasure(Measure):
     base_bits_per_byte: float
@@ -59,6 +66,10 @@ class MaskedMeasure(Measure):
     """How often the likeliest token for a masked term is that term."""
     base_unknowns: int
     pack_unknowns: int
+
+    @property
+    def is_telling(self) -> bool:
+        return self.masked_tokens >= _FEWEST_MASKS
 
 
 AnyMeasure = CausalMeasure | MaskedMeasure

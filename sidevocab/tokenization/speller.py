@@ -1,17 +1,19 @@
 """How the base tokenizer spells texts and terms."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import regex
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding, Tokenizer, decoders
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.terms import Form, Term
 from sidevocab.tokenization.scripts import starts_word
-from sidevocab.tokenization.stream import Stream, to_form, to_symbol
+from sidevocab.tokenization.stream import Ints, Stream, to_form, to_symbol
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
 _AFTER_SPACE = ("a", " ")
@@ -34,11 +36,12 @@ class Spelling:
     """Texts in base tokens. Those that hold control or unknown tokens were `respelled`."""
 
     stream: Stream
-    encodings: list[Encoding]
+    encode: Callable[[int], Encoding]
+    """The base's encoding of the text at an index."""
     respelled: dict[int, list[Token]]
 
     def tokens(self, text_index: int) -> list[Token]:
-        return self.respelled.get(text_index) or _tokens_of(self.encodings[text_index])
+        return self.respelled.get(text_index) or _tokens_of(self.encode(text_index))
 
 
 class Speller:
@@ -54,6 +57,8 @@ class Speller:
         self.special_ids = [token_id for token_id, token in added.items() if token.special]
         self.unknown_id: int | None = tokenizer.unk_token_id
         self.continuation: str = getattr(base.model, "continuing_subword_prefix", None) or ""
+        is_plain_bytes = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
+        self._byte_counts = _byte_counts(base) if is_plain_bytes else None
 
     def spell(
         self,
@@ -63,6 +68,14 @@ class Speller:
         controls: Mapping[str, tuple[int, Form]] | None = None,
     ) -> Spelling:
         """Encode `texts`, putting in the ids of `controls` and opening unknown tokens if asked."""
+        if self._byte_counts is not None and not (unknown_characters or controls):
+            # Offsets would take longer than all the rest, and here they follow from the ids.
+            ids = [
+                each.ids for each in self.bare.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+            if stream := Stream.join_bytes(texts, ids, self._byte_counts):
+                encode = partial(self._encode_later, texts, self.bare.encode_special_tokens)
+                return Spelling(stream, encode, {})
         encodings = self.bare.encode_batch(texts, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
@@ -77,7 +90,7 @@ class Speller:
                 respelled[index] = tokens
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
-        return Spelling(Stream.join(texts, symbols, offsets), encodings, respelled)
+        return Spelling(Stream.join(texts, symbols, offsets), encodings.__getitem__, respelled)
 
     def with_forms(self, terms: Iterable[Term]) -> list[Term]:
         """Fill in each term's forms, and leave out terms that have none of their own."""
@@ -96,6 +109,10 @@ class Speller:
             piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form
         )
         return "".join(text.removeprefix(self.continuation) or text for text in texts)
+
+    def _encode_later(self, texts: Sequence[str], splits_special: bool, index: int) -> Encoding:
+        self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
+        return self.bare.encode(texts[index])
 
     def _forms(self, term: Term) -> tuple[Form, ...]:
         contexts = [_AFTER_SPACE, *_ATTACHED]
@@ -176,6 +193,15 @@ class Speller:
     def _fragment(self, spelled: str, start: int, end: int, word: int) -> list[Token]:
         pieces = self.bare.model.tokenize(spelled) if spelled else []
         return [Token(piece.id, piece.value, start, end, word) for piece in pieces]
+
+
+def _byte_counts(base: Tokenizer) -> Ints:
+    """By id, for byte-level BPE. The extra last entry answers for `END`."""
+    sizes = {token_id: len(token) for token, token_id in base.get_vocab(False).items()}
+    sizes |= {i: len(each.content.encode()) for i, each in base.get_added_tokens_decoder().items()}
+    counts = np.ones(max(sizes) + 2, dtype=np.int64)
+    counts[list(sizes)] = list(sizes.values())
+    return counts
 
 
 def _tokens_of(encoding: Encoding) -> list[Token]:

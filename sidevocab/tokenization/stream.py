@@ -46,24 +46,41 @@ class Stream:
         symbols: Sequence[Sequence[int]],
         offsets: Sequence[Sequence[tuple[int, int]]],
     ) -> "Stream":
-        lengths = np.array([len(row) + 1 for row in symbols], dtype=np.int64)
-        text_starts = np.concatenate([[0], lengths.cumsum()])
-        count = int(text_starts[-1])
-        ended_symbols = chain.from_iterable(chain(row, (END,)) for row in symbols)
+        flat_symbols, text_starts = _flatten(symbols)
         ended_offsets = chain.from_iterable(chain(row, ((0, 0),)) for row in offsets)
-        flat_symbols = np.fromiter(ended_symbols, np.int64, count)
-        spans = np.fromiter(chain.from_iterable(ended_offsets), np.int64, 2 * count).reshape(-1, 2)
-
+        spans = np.fromiter(chain.from_iterable(ended_offsets), np.int64, 2 * len(flat_symbols))
         sizes = np.array([len(text) + 1 for text in texts], dtype=np.int64)
-        shift = np.repeat(sizes.cumsum() - sizes, lengths)
-        starts, ends = spans[:, 0] + shift, spans[:, 1] + shift
+        shift = np.repeat(sizes.cumsum() - sizes, np.diff(text_starts))
+        return cls._at(texts, flat_symbols, text_starts, spans[::2] + shift, spans[1::2] + shift)
+
+    @classmethod
+    def join_bytes(
+        cls, texts: Sequence[str], ids: Sequence[Sequence[int]], byte_counts: Ints
+    ) -> "Stream | None":
+        """Like `join`, for tokens of known sizes. None unless they add up to each text."""
+        symbols, text_starts = _flatten(ids)
+        encoded = [text.encode() for text in texts]
+        counts = byte_counts[symbols]
+        ends = counts.cumsum()
+        if np.diff(ends[text_starts[1:] - 1], prepend=0).tolist() != [len(t) + 1 for t in encoded]:
+            return None
+        data = np.frombuffer(b"\n".join([*encoded, b""]), dtype=np.uint8)
+        characters_so_far = (data & 0xC0 != 0x80).cumsum()
+        starts = characters_so_far[ends - counts] - 1
+        return cls._at(texts, symbols, text_starts, starts, characters_so_far[ends - 1])
+
+    @classmethod
+    def _at(
+        cls, texts: Sequence[str], symbols: Ints, text_starts: Ints, starts: Ints, ends: Ints
+    ) -> "Stream":
+        """`starts` and `ends` count characters in all the texts, with a line end after each."""
         kinds = character_kinds("\n".join(texts) + "\n")
         # Two tokens that share a character, a word or an accent have no edge between them.
         joined = (kinds[starts[1:]] & kinds[starts[1:] - 1] & WORD) | (kinds[starts[1:]] & MARK)
-        edges = np.ones(count, dtype=np.bool_)
+        edges = np.ones(len(symbols), dtype=np.bool_)
         edges[1:] = (starts[1:] >= ends[:-1]) & (joined == 0)
         edges[text_starts[:-1]] = edges[text_starts[1:] - 1] = True
-        return cls(flat_symbols, edges, text_starts)
+        return cls(symbols, edges, text_starts)
 
     @classmethod
     def concatenate(cls, streams: Sequence["Stream"]) -> "Stream":
@@ -77,3 +94,14 @@ class Stream:
     @property
     def token_count(self) -> int:
         return len(self.symbols) - len(self.text_starts) + 1
+
+
+def _flatten(rows: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:
+    """The rows, each followed by `END`, and where each starts."""
+    flat: list[int] = []
+    starts = [0]
+    for row in rows:
+        flat += row
+        flat.append(END)
+        starts.append(len(flat))
+    return np.fromiter(flat, np.int64, len(flat)), np.array(starts)

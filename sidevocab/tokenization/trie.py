@@ -1,4 +1,4 @@
-"""Leftmost-longest matching of forms, for a whole batch at once."""
+"""Leftmost-longest matching of forms."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,40 +13,18 @@ _NODE_STRIDE = 1 << 32
 
 
 class Trie:
-    """Forms by their pieces. Every start in a stream walks down it together, a level at a time."""
+    """Forms by their pieces. Nodes lie far apart, so that `node + symbol` names an edge."""
 
     def __init__(self, forms: Iterable[tuple[int, Form]]) -> None:
         """Index `(token id, form)` pairs. Of two equal forms the first one wins."""
-        children: dict[int, int] = {}
-        token_ids: dict[int, int] = {}
+        self.children: dict[int, int] = {}
+        self.token_ids: dict[int, int] = {}
         for token_id, form in forms:
             node = 0
             for piece in form:
-                node = children.setdefault(
-                    node * _NODE_STRIDE + to_symbol(piece), len(children) + 1
-                )
-            token_ids.setdefault(node, token_id)
-        keys = sorted(children)
-        # The last key is past every real one, so a search never runs off the end.
-        self._keys = np.array([*keys, np.iinfo(np.int64).max])
-        self._children = np.array([children[key] for key in keys], dtype=np.int64)
-        self._token_ids = np.full(len(children) + 1, -1)
-        self._token_ids[list(token_ids)] = list(token_ids.values())
-
-    def extend(self, symbols: Ints, edges: NDArray[np.bool_], lengths: Ints, ids: Ints) -> None:
-        """Write each match that is longer than `lengths` at its start into `lengths` and `ids`."""
-        starts = np.flatnonzero(edges)
-        nodes = np.zeros(len(starts), dtype=np.int64)
-        depth = 0
-        while len(starts):
-            keys = nodes * _NODE_STRIDE + symbols[starts + depth]
-            slots = self._keys.searchsorted(keys)
-            alive = self._keys[slots] == keys
-            starts, nodes = starts[alive], self._children[slots[alive]]
-            depth += 1
-            found = self._token_ids[nodes]
-            whole = (found >= 0) & edges[starts + depth] & (lengths[starts] < depth)
-            lengths[starts[whole]], ids[starts[whole]] = depth, found[whole]
+                new_node = (len(self.children) + 1) * _NODE_STRIDE
+                node = self.children.setdefault(node + to_symbol(piece), new_node)
+            self.token_ids.setdefault(node, token_id)
 
 
 @dataclass(frozen=True)
@@ -58,24 +36,33 @@ class Merged:
 
 
 def merge(symbols: Ints, edges: NDArray[np.bool_], tries: Iterable[Trie]) -> Merged:
-    """Merge every match. The leftmost wins, then the longest, then the earliest trie's."""
-    lengths = np.zeros(len(symbols), dtype=np.int64)
-    ids = symbols.copy()
-    for trie in tries:
-        trie.extend(symbols, edges, lengths, ids)
+    """Merge every match. The leftmost wins, then the longest, then the earliest trie's.
 
-    candidates = np.flatnonzero(lengths)
-    taken, free = [], 0
-    for start, end in zip(
-        candidates.tolist(), (candidates + lengths[candidates]).tolist(), strict=True
-    ):
-        if start >= free:
-            taken.append(start)
-            free = end
+    This plain loop skips what a match covers, and so beats walking all starts at once in numpy.
+    """
+    tables = [(trie.children.get, trie.token_ids) for trie in tries]
+    pieces, is_edge = symbols.tolist(), edges.tolist()
+    starts, ends, matches = [], [], []
+    end = match = 0
+    for start in np.flatnonzero(edges).tolist():
+        if start < end:
+            continue
+        end = start
+        for child, token_ids in tables:
+            node, at = child(pieces[start]), start + 1
+            while node:  # No form holds `END`, so this stops with its text.
+                if is_edge[at] and node in token_ids and at > end:
+                    end, match = at, token_ids[node]
+                node, at = child(node + pieces[at]), at + 1
+        if end > start:
+            starts.append(start)
+            ends.append(end)
+            matches.append(match)
 
-    matches = np.array(taken, dtype=np.int64)
-    inside = np.zeros(len(symbols) + 1, dtype=np.int8)
-    inside[matches + 1] += 1
-    inside[matches + lengths[matches]] -= 1
-    starts = np.flatnonzero(inside[:-1].cumsum() == 0)
-    return Merged(ids[starts], starts)
+    ids, inside = symbols.copy(), np.zeros(len(symbols) + 1, dtype=np.int8)
+    at_matches = np.array(starts, dtype=np.int64)
+    ids[at_matches] = matches
+    inside[at_matches + 1] += 1
+    inside[ends] -= 1
+    kept = np.flatnonzero(inside[:-1].cumsum() == 0)
+    return Merged(ids[kept], kept)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sidevocab.pack.manifest import AnyMeasure, OrdinaryText, Settings
+from sidevocab.pack.manifest import AnyMeasure, CausalMeasure, OrdinaryText, Settings
 from sidevocab.training.course import Course
 from sidevocab.training.student import Student
 from sidevocab.training.team import Team
@@ -19,6 +19,7 @@ _WRITTEN_TEXT_MARGIN = 1.25
 """Real text is more varied than what the base writes, which the head has also trained on."""
 
 _FEWEST_ORDINARY_USES = 20
+_UNKNOWN_EXCESS = 100.0
 _CLOSE_ENOUGH = 0.2
 _QUICK_STRIDE = 3
 
@@ -31,11 +32,15 @@ class Verdict:
 
     @property
     def ordinary_if_fair(self) -> AnyMeasure | None:
-        is_fair = self.ordinary and self.ordinary.term_uses >= _FEWEST_ORDINARY_USES
-        return self.ordinary if is_fair else None
+        """A causal pack's figure says little unless enough terms occur in the text."""
+        if isinstance(self.ordinary, CausalMeasure):
+            return self.ordinary if self.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None
+        return self.ordinary
 
     def excess(self, settings: Settings) -> float:
         """How far the worse of the two costs may lie over its limit, in points."""
+        if not self.held_out.is_telling:
+            return _UNKNOWN_EXCESS
         excess = _at_worst(self.held_out) - settings.max_cost
         if self.ordinary is None:
             return excess
@@ -43,6 +48,11 @@ class Verdict:
         return max(excess, margin * _at_worst(self.ordinary) - settings.max_ordinary_cost)
 
     def why_nothing_fits(self, count: int, settings: Settings) -> str:
+        if not self.held_out.is_telling:
+            return (
+                "Terms occur too seldom in the held-out text for their cost to be measured. Give "
+                "more text from the domain, or list the terms yourself."
+            )
         costs = " and ".join(
             f"{measure.cost:+.1f}% ± {measure.cost_error:.1f} on {text} text"
             for measure, text in ((self.held_out, "held-out"), (self.ordinary, "ordinary"))

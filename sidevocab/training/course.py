@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -42,18 +41,24 @@ def batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> Iter
 def choose_windows(
     stream: Stream, tokens: float, rng: random.Random, favoured: Sequence[Term] = ()
 ) -> list[int]:
-    """Windows at random, up to the one that reaches `tokens`.
+    """Windows at random. Every second one holds one of the `favoured` terms."""
+    count = len(window_lengths(stream))
+    queues = [windows_holding(favoured, stream), rng.sample(range(count), count)]
+    return enough(_in_turns(queues), stream, tokens)
 
-    Every second one holds one of the `favoured` terms, which take turns.
-    """
+
+def windows_holding(terms: Sequence[Term], stream: Stream) -> list[int]:
+    """The terms take turns, so that any leading part has examples of the rare ones too."""
+    if not terms:
+        return []
     lengths = window_lengths(stream)
-    windows = rng.sample(range(len(lengths)), len(lengths))
-    if favoured:
-        window_of = np.repeat(np.arange(len(lengths)), lengths + 1)
-        holders = [window_of[starts].tolist() for starts in Usage(favoured, stream).starts.values()]
-        holding = dict.fromkeys(_in_turns(list(filter(None, holders))))
-        windows = list(dict.fromkeys(_in_turns([list(holding), windows])))
-    return windows[: int(lengths[windows].cumsum().searchsorted(tokens)) + 1]
+    window_of = np.repeat(np.arange(len(lengths)), lengths + 1)
+    return _in_turns([window_of[at].tolist() for at in Usage(terms, stream).starts.values()])
+
+
+def enough(windows: list[int], stream: Stream, tokens: float) -> list[int]:
+    """The first of `windows`, up to the one that reaches `tokens`."""
+    return windows[: int(window_lengths(stream)[windows].cumsum().searchsorted(tokens)) + 1]
 
 
 def window_lengths(stream: Stream) -> Ints:
@@ -61,4 +66,6 @@ def window_lengths(stream: Stream) -> Ints:
 
 
 def _in_turns(queues: list[list[int]]) -> list[int]:
-    return [item for item in chain.from_iterable(zip_longest(*queues)) if item is not None]
+    """One from each queue in turn, without repeats."""
+    turns = sorted((turn, at) for at, queue in enumerate(queues) for turn in range(len(queue)))
+    return list(dict.fromkeys(queues[at][turn] for turn, at in turns))

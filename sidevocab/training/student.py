@@ -59,6 +59,8 @@ class Student:
         self._trie = Trie(enumerate(forms, self.side_start))
         ids = merge(self.stream.symbols, self.stream.edges, [self._trie]).ids
         uses = np.bincount(ids[ids >= self.side_start] - self.side_start, minlength=len(forms))
+        self.odds = torch.from_numpy(uses / max(1, len(ids) - uses.sum())).float()
+        """By form: its uses in the training text, for each base token that is left there."""
         bias = self._bias_for(uses + _UNSEEN_USES)
         self._starting_bias = torch.tensor(bias, dtype=torch.float32, device=self.frozen.device)
         self.used_forms = torch.from_numpy(np.flatnonzero(uses)).to(self.frozen.device)

@@ -68,7 +68,7 @@ class Trainer:
             if saved and position.step:
                 stage.load_state_dict(saved["stage"])
             finished = self._run(stage, position, interrupt)
-            if stage.is_judged or not finished:
+            if stage.is_judged:
                 self._keep_best(position)
             if not finished:
                 return False
@@ -126,7 +126,7 @@ class Trainer:
         try:
             measure = self._judge.quick()
             logger.info("After stage %d: %s", position.stage, measure)
-            is_better = measure.cost <= position.best_cost
+            is_better = measure.cost <= position.best_cost or not measure.is_telling
         except ValueError:  # Figures that aren't finite.
             is_better = False
         if is_better:

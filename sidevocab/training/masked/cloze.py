@@ -24,8 +24,9 @@ class Cloze:
 
     def by_token(self, spelled_states: Tensor) -> Tensor:
         """(spelled, width) -> (tokens, width): a term gets the mean of its pieces' states."""
-        lengths = self.lengths.to(spelled_states.device)
-        return torch.segment_reduce(spelled_states.float(), "mean", lengths=lengths)
+        owners = torch.arange(len(self.lengths)).repeat_interleave(self.lengths)
+        shares = functional.one_hot(owners).T / self.lengths[:, None]
+        return shares.to(spelled_states) @ spelled_states
 
 
 def near(flags: Tensor, reach: int) -> Tensor:

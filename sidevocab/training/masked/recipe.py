@@ -8,18 +8,26 @@ from sidevocab.mining.units import most_used, unit_terms, unknown_terms
 from sidevocab.progress import announce
 from sidevocab.terms import Term
 from sidevocab.training.brief import Brief
-from sidevocab.training.course import Course, choose_windows, window_lengths
+from sidevocab.training.course import (
+    Course,
+    choose_windows,
+    enough,
+    window_lengths,
+    windows_holding,
+)
 from sidevocab.training.masked.stages import Guessing, Reading
 from sidevocab.training.masked.student import Lesson, MaskedStudent
 
 STAGES = Reading, Guessing
 
-_WINDOW_TOKENS = 126
+_WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
+_HELD_OUT_WINDOW_TOKENS = 126
 _SPARE_POSITIONS = 4  # For the special tokens, and RoBERTa's offset.
-_HELD_OUT_SHARE = 0.25  # These two are shares of `Settings.tokens`, and come on top of it.
-_ORDINARY_SHARE = 0.1
-_SAMPLE_WINDOWS = 30
-_EXAMPLES_NEEDED = 6
+_HELD_OUT_SHARE = 0.3  # These two are shares of `Settings.tokens`, and come on top of it.
+_ORDINARY_SHARE = 0.2
+_SAMPLE_WINDOWS = 100
+_FEWEST_USES = 8
+_TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
 
 
 def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson]]:
@@ -28,22 +36,26 @@ def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson]]:
     text = brief.windowed(brief.corpus.train, _WINDOW_TOKENS, _SPARE_POSITIONS)
     terms = brief.after_listed(_mine(brief, text)[: brief.room] if brief.room else [])
     stream = text.with_unknown_characters(brief.speller)
-    chosen = choose_windows(stream, brief.tokens, rng, favoured=terms)
+    holding = enough(windows_holding(terms, stream), stream, brief.tokens)
+    chosen = holding or choose_windows(stream, brief.tokens, rng)
     train = _lessons(text, chosen)
 
-    def exam(documents: Sequence[str], share: float, *, is_ordinary: bool) -> list[Lesson]:
-        text = brief.windowed(documents, _WINDOW_TOKENS, _SPARE_POSITIONS)
+    def sample_of(documents: Sequence[str], share: float, *, is_ordinary: bool) -> list[Lesson]:
+        text = brief.windowed(documents, _HELD_OUT_WINDOW_TOKENS, _SPARE_POSITIONS)
         windows = sorted(choose_windows(text.stream, share * brief.tokens, rng))
-        return _lessons(text, team.share(windows), is_ordinary=is_ordinary)
+        return _lessons(text, windows, is_ordinary=is_ordinary)
 
+    held_out = sample_of(brief.corpus.held_out, _HELD_OUT_SHARE, is_ordinary=False)
+    ordinary = (
+        sample_of(brief.ordinary, _ORDINARY_SHARE, is_ordinary=True) if brief.ordinary else []
+    )
+    half = (len(ordinary) + 1) // 2
     course = Course(
         train=list(team.share(train)),
-        held_out=exam(brief.corpus.held_out, _HELD_OUT_SHARE, is_ordinary=False),
-        ordinary_train=[],
-        ordinary_held_out=(
-            exam(brief.ordinary, _ORDINARY_SHARE, is_ordinary=True) if brief.ordinary else []
-        ),
-        ordinary_text="given" if brief.ordinary else None,
+        held_out=list(team.share(held_out)),
+        ordinary_train=list(team.share(ordinary[half:])),
+        ordinary_held_out=list(team.share(ordinary[:half])),
+        ordinary_text="given" if ordinary else None,
     )
     sample = train[-_SAMPLE_WINDOWS:]
     return MaskedStudent(brief.frozen, terms, stream, sample, brief.settings.seed), course
@@ -58,7 +70,8 @@ def _lessons(
 
 def _mine(brief: Brief, text: WindowedText) -> list[Term]:
     """Unknown characters and words first, since any row tells more than the base's one for all."""
-    min_uses = _EXAMPLES_NEEDED * max(1, text.stream.token_count / brief.tokens)
+    searched = _TOKENS_SEARCHED_PER_TOKEN_READ * brief.tokens
+    min_uses = _FEWEST_USES * max(1, text.stream.token_count / searched)
     units = brief.spell_mined(unit_terms(text, brief.speller, min_uses))
     return brief.spell_mined(
         [

@@ -1,8 +1,8 @@
 """The two kinds of training step for a masked model."""
 
-import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from sidevocab.training.team import Team
 
 _MAX_EPOCHS = 3
 _MIN_STEPS = 60  # A corpus of a few sentences is gone through more often, for this many.
-_SHORT_WINDOW = 48  # Shorter ones count as this long, so that a batch doesn't hold too many.
+_SHORT_WINDOW = 32  # Shorter ones count as this long, so that a batch doesn't hold too many.
 
 _REACH = 3
 _DISTILLATION_WEIGHT = 1.0
@@ -47,7 +47,8 @@ class _OnWindows(Stage[MaskedStudent, Course[Lesson]]):
 
     def _plan(self) -> Iterator[list[Lesson]]:
         assert self.settings.tokens is not None
-        rng, lessons = random.Random(f"{self.settings.seed} {self.label}"), self.course.train
+        rng = random.Random(f"{self.settings.seed} {self.label}")
+        lessons = self.course.train + self.course.ordinary_train
         tokens = self.settings.tokens / self.team.size
         epoch = list(batches(lessons, _room_for, BATCH_TOKENS))
         for _ in range(max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))):
@@ -117,7 +118,8 @@ class Guessing(_OnWindows):
 
     def step(self, index: int) -> None:
         if index < self._gathering_steps:
-            self._gathered += map(self._masked_states, self._parts(index, self._odds))
+            parts = map(self._masked_states, self._parts(index, self._odds))
+            self._gathered += [part for part in parts if len(part[0])]
         else:
             self._fit(index - self._gathering_steps, self.steps - self._gathering_steps)
 
@@ -142,8 +144,13 @@ class Guessing(_OnWindows):
         for stored in self._gathered:
             rows = torch.randint(len(stored[0]), (_HEAD_BATCH,), generator=self._generator(index))
             hidden, normalizer, answers = (t[rows].to(self.student.frozen.device) for t in stored)
-            # Terms were masked more often than other tokens, which the head mustn't learn.
-            normalizer -= math.log(self._odds.term / self._odds.other)
-            losses = self.student.losses(self.student.side_head(), hidden, normalizer, answers)
-            losses.mean().backward()
+            head = self.student.side_head()
+            head = replace(head, bias=head.bias + self._skew(stored[2]).to(head.bias))
+            self.student.losses(head, hidden, normalizer, answers).mean().backward()
         self._update(self.optimizers, min((index + 1) / 8, 1 - index / steps))
+
+    def _skew(self, answers: Tensor) -> Tensor:
+        """By form: how much more often it was masked than it occurs. That mustn't be learned."""
+        odds, forms = self.student.odds, answers - self.student.side_start
+        masked = torch.bincount(forms[forms >= 0], minlength=len(odds))
+        return ((masked + 0.5) / (odds * (forms < 0).sum() + 0.5)).log()

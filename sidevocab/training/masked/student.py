@@ -12,7 +12,7 @@ from torch import Tensor
 from sidevocab.evaluation.cost import MaskedScore, summarise_masked
 from sidevocab.layers.pieces import VIEWS
 from sidevocab.pack.manifest import MaskedMeasure
-from sidevocab.terms import Term
+from sidevocab.terms import Form, Piece, Term
 from sidevocab.tokenization.lexicon import has_unknown
 from sidevocab.tokenization.stream import Stream
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -38,7 +38,9 @@ class Odds(NamedTuple):
 
 
 USUAL_ODDS = Odds(0.15, 0.15, 0.15)
-_EXAM_ODDS = Odds(0.15, 0.6, 0)
+_SAMPLE_BATCH = 12
+_FEWEST_STATES = 16
+_EXAM_ODDS = Odds(0.15, 1, 0)
 
 
 class MaskedStudent(Student):
@@ -56,17 +58,16 @@ class MaskedStudent(Student):
         self._tokenizer = tokenizer = PackTokenizer.over(frozen.host.tokenizer, self.side_start)
         self._special = torch.tensor(tokenizer.all_special_ids)
         entries = [(term, form) for term in terms for form in term.forms]
-        self._spellings = [
-            tokenizer.encode(term.text, add_special_tokens=False) if has_unknown(form) else form
-            for term, form in entries
-        ]
+        self._spellings = [_in_base_ids(term, form, tokenizer) for term, form in entries]
         self._is_unknown = torch.tensor([has_unknown(form) for _, form in entries])
 
         with torch.no_grad():
             plain = self.clozes(sample, USUAL_ODDS, torch.Generator().manual_seed(seed))
-            states = [frozen.states([each.ids]) for each in plain]
+            parts = (plain[at : at + _SAMPLE_BATCH] for at in range(0, len(plain), _SAMPLE_BATCH))
+            states = [frozen.states([each.ids for each in part]) for part in parts]
             self.sample_middle, final = map(torch.cat, zip(*states, strict=True))
             masked = final[torch.cat([each.is_masked for each in plain])]
+            masked = masked if len(masked) >= _FEWEST_STATES else final
             super().__init__(frozen, terms, stream, masked, seed)
             self._start_head(masked)
         self.keep(len(terms))
@@ -93,7 +94,7 @@ class MaskedStudent(Student):
         """The base's final or middle states on the original tokens, by token of the pack."""
         _, states = self.frozen.states([each.spelled for each in batch], final=final)
         parts = zip(batch, states.split(list(map(len, batch))), strict=True)
-        return torch.cat([cloze.by_token(part) for cloze, part in parts]).to(states)
+        return torch.cat([cloze.by_token(part) for cloze, part in parts])
 
     def surprise(self, hidden: Tensor, base_ids: Tensor) -> Tensor:
         """The loss among base tokens alone."""
@@ -175,6 +176,14 @@ class MaskedStudent(Student):
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         return np.log(uses / self.stream.token_count) - self._loudness[: len(uses)]
+
+
+def _in_base_ids(term: Term, form: Form, tokenizer: PackTokenizer) -> Sequence[Piece]:
+    if not has_unknown(form):
+        return form
+    ids = tokenizer.base_tokenizer.encode(term.text, add_special_tokens=False)
+    # Unigram puts a space before a text, and this form may have none.
+    return ids[ids.index(tokenizer.unk_token_id) :] if isinstance(form[0], str) else ids
 
 
 def _length(pair: tuple[Lesson, Cloze]) -> int:
