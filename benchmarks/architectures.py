@@ -74,7 +74,10 @@ def judge(kind: str, model_type: str, **changes: Any) -> Outcome:
         actual = dict(_behaviour(model, ids))
         for name, value in expected.items():
             assert name in actual, f"it gives no {name}"
-            torch.testing.assert_close(actual[name], value, rtol=1e-4, atol=1e-4, msg=name)
+            gap = (actual[name] - value).abs().max()
+            assert torch.allclose(actual[name], value, 1e-4, 1e-4), (
+                f"a gap of {gap:.2g} in its {name}"
+            )
         after = dict(_behaviour(model, plain))["logits"]
         assert torch.equal(after[..., : before.shape[-1]], before), "old logits"
     except Exception as error:
@@ -138,7 +141,7 @@ def _resized_with_shared_rows(
     for name, new in resized.state_dict().items():
         if (old := old_state[name]).shape == new.shape:
             new.copy_(old)
-        elif name.endswith("bias"):
+        elif name.endswith(("bias", "logit_scale")):
             new.copy_(grown_for_writing(old.flatten(), new.flatten()).view_as(new))
         else:
             new.copy_(grown(old, new, old[last_pieces]))
@@ -151,7 +154,10 @@ def _resized_with_shared_rows(
     head.register_forward_hook(lambda module, args, logits: logits + bias)
     embedding.weight[slots] = embedding.weight.std() * torch.randn_like(embedding.weight[slots])
     router.inputs[:] = embedding(torch.tensor([side_ids]))[0]
-    head.weight[slots] += router.outputs.normal_(std=2 * float(old_head.weight.std()))
+    added = router.outputs.normal_(std=2 * float(old_head.weight.std()))
+    if config.model_type == "dory":  # Its head scales each token's logit by itself.
+        added = added / (head.logit_scale[slots, None] * head.logit_scale_factor)
+    head.weight[slots] += added
     unused = slice(len(old_head.weight), side_ids.start)  # Where the embedding has more rows.
     head.weight[unused], bias[unused] = 0, MASKED
     bias[slots] = router.bias.normal_(0.5)

@@ -6,8 +6,11 @@ from architectures import Outcome, Verdict, judge, page
 from tiny_models import tiny_model, tiny_tokenizer
 
 import sidevocab
+from sidevocab.errors import UnsupportedModelError
 from sidevocab.host import quirks
+from sidevocab.host.anatomy import Host
 from sidevocab.layers.router import Router
+from sidevocab.training.frozen import FrozenModel
 
 
 @pytest.mark.parametrize(
@@ -20,6 +23,7 @@ from sidevocab.layers.router import Router
         ("causal", "biogpt", {}),
         ("causal", "inkling_text", {}),  # or normalises.
         ("causal", "cohere", {}),  # Logits are scaled,
+        ("causal", "dory", {}),
         ("causal", "granite", {"logits_scaling": 8.0}),
         ("causal", "gemma2", {"final_logit_softcapping": 3.0}),  # or capped.
         ("masked", "bart", {"scale_embedding": True}),  # An outside bias, and shared tables.
@@ -66,6 +70,12 @@ def test_the_sweep_sees_a_fault_that_the_self_check_misses(monkeypatch):
     outcome = judge("causal", "llama")
     assert outcome.verdict is Verdict.wrong
     assert "| llama (causal) |" in page({("causal", "llama"): outcome}).partition("## Wrong")[2]
+
+
+def test_a_head_that_does_more_than_multiply_is_not_trained_as_if_it_did_not():
+    FrozenModel(Host(tiny_model("causal", "ergo"), tiny_tokenizer()), torch.float32)
+    with pytest.raises(UnsupportedModelError, match="plain matrix product"):
+        FrozenModel(Host(tiny_model("causal", "dory"), tiny_tokenizer()), torch.float32)
 
 
 def test_an_outside_bias_keeps_its_shape_and_is_given_back():

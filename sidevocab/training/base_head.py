@@ -1,7 +1,7 @@
 """The base's output head, worked a slice of the vocabulary at a time to spare memory."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.host.anatomy import Host
@@ -17,6 +17,8 @@ class BaseHead:
     def __init__(self, host: Host) -> None:
         if host.head is None or host.head.weight.is_meta:
             raise host.refusal("training needs its output head in memory")
+        if not _is_linear(host.head):
+            raise host.refusal("training needs a head that is a plain matrix product")
         self.module = host.head
         self.scale = host.measure_logit_scale()
         weight = host.head.weight.detach().to(host.device)
@@ -70,3 +72,13 @@ class BaseHead:
             logits = functional.linear(hidden, self._weight[part], self._bias[part]).float()
             counts.append((self.scale(logits) - log_normalizer[:, None]).exp().sum(0))
         return torch.cat(counts)
+
+
+@torch.no_grad()
+def _is_linear(head: nn.Linear) -> bool:
+    """A subclass may do more: Dory's scales each token's logit."""
+    if type(head) is nn.Linear:
+        return True
+    probe = head.weight[:2].contiguous()
+    plain = functional.linear(probe, head.weight, head.bias).float()
+    return bool((head.forward(probe) - plain).norm() <= 0.02 * plain.norm())
