@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sidevocab.layers import pieces, weights
-from sidevocab.layers.weights import RowNetwork
+from sidevocab.layers.network import RowNetwork, Table
 from sidevocab.training.causal import recipe
 from sidevocab.training.causal.student import CausalStudent
 
@@ -17,10 +17,12 @@ from sidevocab.training.causal.student import CausalStudent
 class _PlainRows(RowNetwork):
     """No MLP. To make up for it, each term has a table row of the model's whole width."""
 
-    def __init__(self, term_count: int, width: int, table_width: int, row_width: int) -> None:
-        super().__init__(term_count, width, row_width, row_width)
+    def __init__(
+        self, terms: int, clusters: int, table: Table, width: int, table_width: int, row_width: int
+    ) -> None:
+        super().__init__(terms, clusters, table, width, row_width, row_width)
 
-    def forward(self, views: Tensor, terms: Tensor) -> Tensor:
+    def forward(self, views: Tensor, terms: Tensor, clusters: Tensor) -> Tensor:
         return (views * self.mix.to(views)).sum(1) + self.table[terms]
 
 

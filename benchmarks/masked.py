@@ -24,7 +24,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab.cli.options import load_base
-from sidevocab.corpus import Corpus, read_documents
+from sidevocab.inputs.corpus import Corpus
+from sidevocab.inputs.corpus_files import read_documents
 
 _PASSAGE_BYTES = 450
 

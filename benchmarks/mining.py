@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from sidevocab.corpus import Corpus, read_documents
 from sidevocab.host.loading import load_tokenizer
+from sidevocab.inputs.corpus import Corpus
+from sidevocab.inputs.corpus_files import read_documents
 from sidevocab.mining.prices import Prices
 from sidevocab.mining.ranking import rank_terms
 from sidevocab.mining.selection import select_terms

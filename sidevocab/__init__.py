@@ -10,17 +10,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sidevocab.errors import SideVocabError
+from sidevocab.inputs.corpus_files import read_documents
+from sidevocab.inputs.term_lists import read_terms
 from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from sidevocab.building import build
+    from sidevocab.mining.survey import mine
+    from sidevocab.opening import from_pretrained
     from sidevocab.pack import Pack
+    from sidevocab.tokenization.tokenizer import PackTokenizer
     from sidevocab.wrapper import SideVocab, wrap
 
-__all__ = ["Pack", "SideVocab", "SideVocabError", "Term", "build", "wrap"]
+__all__ = [
+    "Pack",
+    "PackTokenizer",
+    "SideVocab",
+    "SideVocabError",
+    "Term",
+    "build",
+    "from_pretrained",
+    "mine",
+    "read_documents",
+    "read_terms",
+    "wrap",
+]
 
 # Imported on first use: torch takes seconds, and running a pack needs no training code.
-_MODULES = {"Pack": "pack", "SideVocab": "wrapper", "build": "building", "wrap": "wrapper"}
+_MODULES = {
+    "Pack": "pack",
+    "SideVocab": "wrapper",
+    "PackTokenizer": "tokenization.tokenizer",
+    "build": "building",
+    "from_pretrained": "opening",
+    "mine": "mining.survey",
+    "wrap": "wrapper",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,23 +8,26 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.corpus import Corpus, sample_documents
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
+from sidevocab.initializers.mixture import Initializer, parse
+from sidevocab.inputs.corpus import Corpus, sample_documents
+from sidevocab.mining.coverage import with_corpus
 from sidevocab.mining.ranking import with_usage
-from sidevocab.pack.contents import Pack, spell_listed
+from sidevocab.pack import Pack, history
+from sidevocab.pack.account import Entry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.manifest import Manifest, Training
-from sidevocab.terms import Term
-from sidevocab.tokenization.lexicon import has_unknown
+from sidevocab.pack.manifest import Manifest, Training, check_settings
+from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.speller import Speller
 from sidevocab.training.brief import Brief
 from sidevocab.training.budget import Judge
 from sidevocab.training.causal import recipe as causal
 from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.masked import recipe as masked
-from sidevocab.training.plan import check_settings, complete_settings
+from sidevocab.training.plan import complete_settings
 from sidevocab.training.resume import StateFile, deferred_interrupt
+from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import wrap
@@ -35,10 +38,13 @@ _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, a
 def build(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    documents: Iterable[str],
+    documents: Iterable[Any] | None = None,
     *,
-    terms: Iterable[str | Term] | None = None,
-    ordinary: Iterable[str] | None = None,
+    terms: Any = None,
+    extend: Pack | None = None,
+    ordinary: Iterable[Any] | None = None,
+    initializer: Initializer = "auto",
+    decomposition: str | os.PathLike[str] | None = None,
     state_file: str | os.PathLike[str] | None = None,
     progress: bool = True,
     **options: Any,
@@ -49,41 +55,68 @@ def build(
     <Pack of 1,800 terms for HuggingFaceTB/SmolLM2-135M, trained>
 
     `options` are the fields of `Settings`, such as `size`, `max_cost` and `seed`. Listed `terms`
-    are never dropped, and others are mined beside them only if `size` leaves room. `ordinary` is
-    text from outside the domain, which a causal base otherwise writes. Ctrl-C during training
-    returns the best pack so far, and the same call with the same `state_file` goes on from there.
+    are never dropped, and others are mined beside them only if `size` leaves room. With `terms`
+    alone, text is written for them. The new terms follow those of `extend`, which stay as they are.
+
+    `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
+    training returns the best pack so far, and the same call with the same `state_file` goes on.
     """
-    host, team = _language_model(model, tokenizer), Team()
+    host, team, mixture = _language_model(model, tokenizer), Team(), parse(initializer)
     settings = complete_settings(check_settings(options), host)
     speller, base, show = Speller(host.tokenizer), Base.of(host), progress and team.is_main
-    listed = [] if terms is None else _teachable(spell_listed(terms, speller), host)
-    corpus = Corpus.split(documents, settings.seed)
+    listed, account = _listed(terms, extend, host, speller)
+    if documents is None and (not listed or settings.size):
+        raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
+    corpus = None if documents is None else Corpus.split(documents, settings.seed)
     ordinary = None if ordinary is None else sample_documents(ordinary, settings.seed)
-    job = [repr((base, settings, listed)), *corpus.train, *corpus.held_out, *(ordinary or [])]
-    state = StateFile(Path(state_file) if state_file else None, job, team)
-    saved = state.load()
+    if corpus and listed:
+        account = with_corpus(account, listed, corpus.train + corpus.held_out, speller)
+    warn_of_surprises(account)
 
-    dtype = getattr(torch, str(settings.precision))
-    frozen = FrozenModel(host, dtype, checkpointing=settings.gradient_checkpointing)
-    recipe = causal if host.is_causal else masked
-    brief = Brief(frozen, speller, corpus, ordinary, listed, settings, team, show)
-    student, course = recipe.prepare(brief)
-    trainer = Trainer(Judge(student, course, settings, team), len(listed), state, show=show)
+    frozen = FrozenModel(
+        host, getattr(torch, str(settings.precision)), checkpointing=settings.gradient_checkpointing
+    )
+    brief = Brief(
+        frozen,
+        speller,
+        corpus,
+        ordinary,
+        listed,
+        extend,
+        mixture,
+        decomposition,
+        settings,
+        team,
+        show,
+    )
+    state = StateFile(Path(state_file) if state_file else None, [repr(base), *brief.job], team)
+    saved = state.load()
+    student, course, stages = (causal if host.is_causal else masked).prepare(brief)
+    trainer = Trainer(Judge(student, course, settings, team), len(brief.fixed), state, show=show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
-        completed = trainer.train(recipe.STAGES, saved, interrupt)
+        completed = trainer.train(stages, saved, interrupt)
         verdict, listed_measure = trainer.fit_budget(completed=completed)
 
     training = Training(
         settings=settings,
         completed=completed,
+        had_corpus=corpus is not None,
         held_out=verdict.held_out,
         ordinary=verdict.ordinary_if_fair,
         ordinary_text=verdict.ordinary_text,
-        listed_terms=listed_measure,
+        listed_terms=listed_measure if listed and corpus else None,
     )
-    manifest = Manifest(base=base, anchored=host.writes_in_order, training=training)
-    kept = with_usage(student.terms[: student.kept], student.stream)
-    return Pack.from_state(manifest, kept, student.state())
+    new = _contents(student, base, training)
+    return Pack(*(history.merged(extend.contents, new) if extend else new), account)
+
+
+def _contents(student: Student, base: Base, training: Training) -> history.Contents:
+    terms, table = student.terms[: student.kept], training.settings.table
+    part = student.part(with_usage(terms, student.stream) if training.had_corpus else terms, table)
+    notes = {"initializer": student.initializer, "table": table, "training": training}
+    versions = (history.addition([], part.terms, **notes),)
+    anchored = student.frozen.host.writes_in_order
+    return history.Contents(Manifest(base=base, anchored=anchored, versions=versions), (part,))
 
 
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Host:
@@ -101,8 +134,18 @@ def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     return host
 
 
-def _teachable(terms: list[Term], host: Host) -> list[Term]:
-    for term in terms:
+def _listed(
+    terms: Any, extend: Pack | None, host: Host, speller: Speller
+) -> tuple[list[Term], tuple[Entry, ...]]:
+    if extend is not None:
+        if not isinstance(extend, Pack):
+            raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
+        extend.manifest.base.check(host, allow_other_weights=False)
+        history.check_can_follow(extend.contents, host.writes_in_order, 1)
+    if terms is None:
+        return [], ()
+    listed, account = spell_listed(terms, speller, extend.terms if extend else ())
+    for term in listed:
         if term.control:
             raise SideVocabError(
                 f"The base can't teach the control term {term.text!r}. {_OWN_LOOP}"
@@ -111,4 +154,4 @@ def _teachable(terms: list[Term], host: Host) -> list[Term]:
             raise SideVocabError(
                 f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )
-    return terms
+    return listed, account

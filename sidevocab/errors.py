@@ -9,6 +9,14 @@ class CorpusError(SideVocabError):
     """The text can't be read, or there is too little of it."""
 
 
+class FileError(SideVocabError):
+    """A file can't be opened, decoded or written."""
+
+
+class TermError(SideVocabError):
+    """A term, or a list of them, can't be used as it is."""
+
+
 class PackError(SideVocabError):
     """A pack can't be read or written."""
 

@@ -40,7 +40,7 @@ def fill_masks(
     for row in odds.cpu():
         shares: dict[tuple[str, bool], float] = defaultdict(float)
         for lexicon in backend.active:
-            for token_id, (term, _) in lexicon.entries.items():
+            for token_id, (term, _) in lexicon.in_use.items():
                 shares[term.text, True] += float(row[token_id])
         base_odds = row[: 0 if terms_only else len(host.tokenizer)]
         for token_id in base_odds.topk(min(top, len(base_odds))).indices.tolist():

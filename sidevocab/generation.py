@@ -118,7 +118,7 @@ def _completions(vocab: SideVocab, ids: Sequence[int]) -> list[_Completion]:
     return [
         _Completion(open_ends[form[:length]], token_id)
         for lexicon in backend.active
-        for token_id, (_, form) in lexicon.entries.items()
+        for token_id, (_, form) in lexicon.in_use.items()
         for length in range(1, len(form))
         if form[:length] in open_ends
     ]

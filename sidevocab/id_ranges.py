@@ -24,12 +24,16 @@ class IdRanges:
             return self.start + self.capacity
         return max((ids.stop for ids in self.owned.values()), default=self.start)
 
-    def claim(self, name: str, count: int) -> range:
+    def claim(self, name: str, count: int, wish: int | None = None) -> range:
+        """`wish` is the first id to give, if that range is free."""
         in_use = sum(map(len, self.owned.values()))
         limit = self.start + (self.capacity or in_use + count + _FALLOW_IDS)
         first = self._first_gap(self._cursor if self.owned else self.start, count)
         if first + count > limit:
             first = self._first_gap(self.start, count)
+        is_in_reach = wish is not None and (self.capacity is None or wish + count <= limit)
+        if wish and is_in_reach and self.start <= wish == self._first_gap(wish, count):
+            first = wish
         if self.capacity is not None and first + count > limit:
             raise SideVocabError(
                 f"The pack needs {count:,} ids in a row, and other packs hold {in_use:,} of the "

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -103,6 +104,12 @@ def tiny_model(model_type, tokenizer, seed=0, auto=AutoModelForCausalLM, **chang
     }
     torch.manual_seed(seed)
     return auto.from_config(AutoConfig.for_model(model_type, **sizes | changes)).eval()
+
+
+def with_bias(pack, lift=200):
+    """By default, with a bias that makes its terms all but certain."""
+    parts = (replace(p, stored={**p.stored, "bias": p.stored["bias"] + lift}) for p in pack.parts)
+    return replace(pack, parts=tuple(parts))
 
 
 def unchanging_model(tokenizer):

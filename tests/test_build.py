@@ -16,9 +16,10 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
-from sidevocab.corpus import Corpus
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
+from sidevocab.inputs.corpus import Corpus
+from sidevocab.pack.account import Outcome
 from sidevocab.training.budget import Judge, Verdict, largest_within
 from sidevocab.training.causal import stages
 from sidevocab.training.frozen import FrozenModel
@@ -134,7 +135,7 @@ def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, dama
     for stage in (stages.HeadFit, stages.Distillation, stages.JointTraining):
         monkeypatch.setattr(stage, "step", ruin)
     pack = build(model, tokenizer)
-    assert (pack.stored_tensors["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
+    assert (pack.parts[0].stored["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
 
 
 def test_the_head_is_not_judged_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
@@ -162,6 +163,8 @@ def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
         (listed[1], False),
     ]
     assert alone.manifest.training.listed_terms.tokens_saved > 5
+    assert [entry.outcome for entry in alone.account] == [Outcome.ADDED, Outcome.NEVER_FOUND]
+    assert alone.parts[0].stored["inputs.table"][1].any()  # It was trained on written text.
     assert (
         alone.manifest.training.ordinary is None and b"not measured" in alone.files()["README.md"]
     )
@@ -247,9 +250,22 @@ def test_two_processes_build_one_pack(tmp_path):
     for name in ("mined", "masked", "one_window"):
         first, second = (Pack.from_pretrained(tmp_path / f"{name}{rank}") for rank in (0, 1))
         assert first.files() == second.files() and first.manifest.training.completed
-        assert first.stored_tensors["inputs.table"].any()
+        assert first.parts[0].stored["inputs.table"].any()
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def test_terms_alone_train_on_text_that_the_base_writes(model, tokenizer):
+    terms = [Term("apixaban", definition="one day"), "atrial fibrillation"]
+    pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK | {"size": None})
+    assert b"not on real text" in pack.files()["README.md"] and not pack.terms[0].uses
+    vocab, gaps, text = sidevocab.wrap(model, tokenizer), [], "we saw apixaban for the"
+    taught = model(**tokenizer(text, return_tensors="pt")).logits[0, -3:]
+    for name, each in enumerate([pack, Pack.from_terms(model, tokenizer, terms)]):
+        vocab.load(each, str(name))
+        own = model(**vocab.tokenizer(text, return_tensors="pt")).logits[0, -3:]
+        gaps.append((own[:, : len(tokenizer)] - taught).norm())
+    assert gaps[0] < 0.9 * gaps[1]

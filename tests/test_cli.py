@@ -11,7 +11,7 @@ from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenize
 from transformers import AutoModelForMaskedLM
 
 from sidevocab import Pack, cli, demo
-from sidevocab.corpus import Corpus
+from sidevocab.inputs.corpus import Corpus
 from sidevocab.training.causal.stages import Distillation
 
 QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
@@ -193,3 +193,33 @@ def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
     code, output = run("demo", "--out", "reference")
     assert code == 0 and "Tokens saved" in output and demo.PROMPT in output
     assert Pack.from_pretrained("reference").trained
+
+
+def test_from_a_mined_list_through_versions_and_back(run):
+    code, report = run("mine", "base", "corpus.txt", "--out", "terms.csv", "--size", "3")
+    assert code == 0 and re.search(r"Tokens per word +\d", report) and "renal" in report
+    with Path("terms.csv").open("a", encoding="utf-8") as terms:
+        terms.write("apixaban\n=cmd|' /C calc'!A0\n")
+    code, report = run(*"add pack --terms terms.csv --model base --out v2 --account a.csv".split())
+    assert code == 0 and "left out: already in the pack ('apixaban'" in report
+    assert "\n'=cmd" in Path("a.csv").read_text(encoding="utf-8")
+
+    Path("gone.txt").write_text("apixaban")
+    assert run(*"remove v2 --terms gone.txt --out v2 --overwrite".split())[0] == 0
+    assert re.search(
+        r"Added: \d\n.*  renal.*Removed: 1\n  apixaban", run("diff", "pack", "v2")[1], re.S
+    )
+    assert re.search(r"3 +removed 1 terms", run("inspect", "v2")[1])
+    assert "apixaban" in run("inspect", "v2", "--all")[1].splitlines()
+    assert run("rollback", "v2", "1", "--out", "v1")[0] == 0
+    assert "the same terms" in run("diff", "pack", "v1")[1]
+    assert run("merge", "v2", "pack", "--out", "both")[0] == 0
+    assert "⟦apixaban⟧" in run("tokenize", "both", "apixaban", "--model", "base")[1]
+
+
+def test_a_list_alone_extends_a_pack(run):
+    Path("terms.txt").write_bytes("Sjögren\n".encode("cp1252"))
+    command = "build base --terms terms.txt --extend pack --out new --tokens 2000".split()
+    assert "--encoding" in run(*command)[0]
+    code, report = run(*command, "--encoding", "cp1252", "--table", "none")
+    assert code == 0 and "2 of its terms are untrained" in report and "1 added" in report

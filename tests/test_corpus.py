@@ -1,14 +1,20 @@
+import csv
+import gzip
+import io
+import json
+import sys
 import textwrap
 
+import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import domain_documents
 
-from sidevocab import SideVocabError, corpus
-from sidevocab.corpus import Corpus, cut, read_documents, sample_documents
+from sidevocab import SideVocabError, read_documents
 from sidevocab.errors import CorpusError
-from sidevocab.terms import read_terms
+from sidevocab.inputs import corpus
+from sidevocab.inputs.corpus import Corpus, cut, sample_documents
 
 DOCUMENTS = [document * 2 for document in domain_documents(200)]
 
@@ -81,11 +87,15 @@ def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
         (" \n\n", "corpus.txt", "empty"),
         ("Sjögren".encode("latin-1"), "corpus.txt", "UTF-8"),
         ("apixaban".encode("utf-16-le"), "corpus.txt", "UTF-8"),
-        ('{"text": "apixaban"}', "corpus.JSONL", "plain text"),
+        ("PK", "corpus.ZIP", "plain text"),
+        ('{"text": "a"}\n{"text": ', "corpus.jsonl", "Line 2 isn't JSON"),
+        ("id,text\n1,one, two\n", "corpus.csv", "Line 2 doesn't fit"),
+        (gzip.compress(b"apixaban " * 50)[:-9], "corpus.txt.gz", "Can't read"),
+        ("PAR1", "corpus.parquet", "Parquet"),
     ],
 )
 def test_unreadable_files_are_explained(tmp_path, content, name, message):
-    with pytest.raises(CorpusError, match=message):
+    with pytest.raises(SideVocabError, match=message):
         read(tmp_path, content, name)
 
 
@@ -103,10 +113,56 @@ def test_unusable_documents_are_explained(documents, message):
         Corpus.split(documents)
 
 
-def test_term_files_are_read_as_saved(tmp_path):
-    path = tmp_path / "terms.txt"
-    path.write_bytes("\ufeffNA\r\n\r\n 007 \r\n1,2-dichloroethane\r\n".encode())
-    assert [term.text for term in read_terms(path)] == ["NA", "007", "1,2-dichloroethane"]
-    path.write_text("apixaban\t120\n")
-    with pytest.raises(SideVocabError, match="tab"):
-        read_terms(path)
+RECORDS = [{"id": number, "Text": text} for number, text in enumerate(DOCUMENTS)]
+
+
+def as_csv(delimiter=",", records=RECORDS):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([records[0], *map(dict.values, records)])
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.JSONL", "\n\n".join(map(json.dumps, [*RECORDS, {"Text": None}]))),
+        ("a.jsonl", "\n".join(map(json.dumps, DOCUMENTS))),
+        ("a.json", json.dumps(RECORDS, indent=1)),
+        ("a.csv", as_csv()),
+        ("a.csv", "\ufeffAbstracts, all of them;\r\n;\r\n" + as_csv(";") + ";\r\n"),
+        ("a.tsv", as_csv("\t")),
+        ("a.csv.gz", gzip.compress(as_csv().encode())),
+        ("a.txt.gz", gzip.compress("\n".join(DOCUMENTS).encode())),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_every_format_gives_the_same_documents(tmp_path, name, content):
+    assert read(tmp_path, content, name) == DOCUMENTS
+
+
+def test_parquet_datasets_frames_and_folders_give_them_too(tmp_path):
+    dataset = datasets.Dataset.from_list(RECORDS)
+    dataset.select(range(100)).to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "b.txt").write_text("\n".join(DOCUMENTS[100:]), encoding="utf-8")
+    (tmp_path / ".hidden.txt").write_text("Not a part of it.")
+    for source in (tmp_path, dataset, dataset.to_pandas(), iter(DOCUMENTS)):
+        assert sample_documents(source) == DOCUMENTS
+    with pytest.raises(CorpusError, match="one split"):
+        sample_documents(datasets.DatasetDict(train=dataset))
+
+
+def test_the_column_and_the_encoding_can_be_named(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text(as_csv(records=[{"a": "x", "Note": d} for d in DOCUMENTS]), encoding="utf-16")
+    with pytest.raises(SideVocabError, match="--encoding"):
+        list(read_documents(path))
+    with pytest.raises(CorpusError, match=r"'a', 'Note'.*--column"):
+        list(read_documents(path, encoding="utf-16"))
+    assert list(read_documents(path, column="note", encoding="utf-16")) == DOCUMENTS
+
+
+def test_a_dash_is_standard_input(tmp_path, monkeypatch):
+    (tmp_path / "piped").write_text("\n".join(DOCUMENTS), encoding="utf-8")
+    with (tmp_path / "piped").open() as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert list(read_documents("-")) == DOCUMENTS

@@ -5,12 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import tiny_model, tiny_tokenizer
+from models import tiny_model, tiny_tokenizer, with_bias
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.generation import Continuation
-from sidevocab.pack import tensors
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 
 TRAINING = Pack.from_pretrained(Path(__file__).with_name("format_1_pack")).manifest.training
@@ -20,14 +19,12 @@ def wrapped(terms, lift=0, family="byte_level", *, trained=True, lead=0.0, **opt
     tokenizer = tiny_tokenizer(family)
     model = tiny_model("llama", tokenizer)
     pack = Pack.from_terms(model, tokenizer, terms)
-    state = tensors.expand(pack.stored_tensors)
     vocab = sidevocab.wrap(model, tokenizer)
     held_out = TRAINING.held_out.model_copy(update={"lead": lead})
     training = TRAINING.model_copy(update={"held_out": held_out})
-    manifest = pack.manifest.model_copy(update={"training": training if trained else None})
-    vocab.load(
-        Pack.from_state(manifest, pack.terms, state | {"bias": state["bias"] + lift}), **options
-    )
+    version = pack.versions[0].model_copy(update={"training": training if trained else None})
+    manifest = pack.manifest.model_copy(update={"versions": (version,)})
+    vocab.load(with_bias(Pack(manifest, pack.parts), lift), **options)
     return vocab
 
 

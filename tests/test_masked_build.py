@@ -8,10 +8,10 @@ from models import COMMON, masked_tokenizer, sentences, tiny_model, tiny_tokeniz
 from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
-from sidevocab import Pack, SideVocabError
-from sidevocab.corpus import Corpus
+from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import BudgetError
 from sidevocab.filling import fill_masks
+from sidevocab.inputs.corpus import Corpus
 from sidevocab.training.masked import stages
 from sidevocab.training.masked.student import MaskedStudent, Odds
 
@@ -200,7 +200,7 @@ def test_a_cost_that_rests_on_a_few_masks_fits_no_budget():
     with pytest.raises(BudgetError, match="too seldom"):
         sidevocab.build(*masked_model(), DOCUMENTS[:40], **QUICK)
     pack = sidevocab.build(*masked_model(), DOCUMENTS[:40], terms=TERMS, **QUICK)
-    assert pack.stored_tensors["inputs.table"].any() and b"too few" in pack.files()["README.md"]
+    assert pack.parts[0].stored["inputs.table"].any() and b"too few" in pack.files()["README.md"]
 
 
 def test_half_precision_gives_much_the_same_figures(built):
@@ -231,3 +231,21 @@ def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, a
         patch.setattr(stage, "step", step_then_ctrl_c)
         assert build(*masked_model(), state_file=state).interrupted
     assert build(*masked_model(), state_file=state).files() == built.files()
+
+
+def test_terms_alone_train_on_frames_and_definitions():
+    model, tokenizer = masked_model()
+    terms = [Term("apixaban", frequency=900), Term("肌", definition="one day", frequency=100)]
+    pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK)
+    assert pack.parts[0].stored["inputs.table"].any(1).all()
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(pack)
+    (guesses,) = fill_masks(vocab, "we saw [MASK] for one day", terms_only=True)
+    assert 0 < sum(guess.probability for guess in guesses) < 0.1
+
+
+def test_a_masked_pack_grows_from_new_text(built):
+    more = [f"{each} not warfarin but" for each in documents(240, seed=3)]
+    grown = sidevocab.build(*masked_model(), more, extend=built, **QUICK)
+    assert grown.rollback(1).files() == built.files()
+    assert "warfarin" in [term.text for term in grown.terms[len(built.terms) :]]

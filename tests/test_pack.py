@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -119,9 +120,11 @@ def test_damage_gives_a_refusal_or_the_same_pack(pack, saved, name):
         Pack.from_pretrained(saved)
 
 
-@pytest.mark.parametrize("bias", [torch.zeros(1), torch.full((7,), torch.nan)])
+@pytest.mark.parametrize("bias", [torch.ones(1), torch.full((7,), torch.nan)])
 def test_weights_that_dont_fit_are_refused_despite_their_checksum(pack, tmp_path, bias):
-    Pack(pack.manifest, pack.terms, {**pack.stored_tensors, "bias": bias}).save_pretrained(tmp_path)
+    (part,) = pack.parts
+    part = replace(part, stored={**part.stored, "bias": bias})
+    Pack(pack.manifest, (part,)).save_pretrained(tmp_path)
     with pytest.raises(PackError, match="'bias'"):
         Pack.from_pretrained(tmp_path)
 

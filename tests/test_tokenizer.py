@@ -207,8 +207,6 @@ def test_chat_templates_merge_terms():
 def test_nothing_falls_back_to_base_ids_silently(tmp_path):
     _, tokenizer = with_terms(SMOL, TERMS)
     assert tokenizer.backend_tokenizer.encode(TEXT).ids == tokenizer.encode(TEXT)
-    with pytest.raises(SideVocabError, match=r"pack\.save_pretrained"):
-        tokenizer.save_pretrained(tmp_path)
     with pytest.raises(SideVocabError, match="from_terms"):
         tokenizer.add_tokens(["rivaroxaban"])
     with pytest.raises(AttributeError, match="leave the packs out"):

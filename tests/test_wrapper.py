@@ -2,12 +2,11 @@ import copy
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import datasets
 import pytest
 import torch
-from models import COMMON, SMOL, real_tokenizer, sentences, tiny_model, tiny_tokenizer
+from models import COMMON, SMOL, real_tokenizer, sentences, tiny_model, tiny_tokenizer, with_bias
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -20,7 +19,6 @@ import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import UnknownIdError, UnsupportedModelError
 from sidevocab.host.anatomy import Host
-from sidevocab.pack import tensors
 
 TEXT = "we saw apixaban for atrial fibrillation"
 PLAIN = "they had one day with the"
@@ -36,12 +34,6 @@ ARCHITECTURES = {
 
 def inputs(tokenizer, text):
     return tokenizer(text, return_tensors="pt")
-
-
-def loud(pack):
-    """The pack, with a bias that makes its terms all but certain."""
-    state = tensors.expand(pack.stored_tensors)
-    return Pack.from_state(pack.manifest, pack.terms, state | {"bias": state["bias"] + 200})
 
 
 def greedy(model, tokenizer, text=PLAIN):
@@ -66,7 +58,7 @@ def hearts(model, tokenizer):
 def test_old_inputs_give_old_outputs(any_model, tokenizer):
     before = any_model(**inputs(tokenizer, PLAIN), output_hidden_states=True)
     text_before = greedy(any_model, tokenizer)
-    pack = loud(Pack.from_terms(any_model, tokenizer, ["apixaban"]))
+    pack = with_bias(Pack.from_terms(any_model, tokenizer, ["apixaban"]))
     vocab = sidevocab.wrap(any_model, tokenizer)
     vocab.load(pack)
 
@@ -91,7 +83,7 @@ def test_freezing_the_head_leaves_a_batch_step_bit_identical(model, tokenizer, d
 def test_side_ids_act_as_rows_of_a_resized_model(any_model, tokenizer):
     pack = Pack.from_terms(any_model, tokenizer, ["apixaban", "atrial fibrillation"])
     host = Host(any_model, tokenizer)
-    weights, pieces = pack.unpack(host)
+    ((weights, pieces),) = pack.unpack(host)
     table = torch.cat([host.embed(torch.arange(host.side_start)), weights.fold(pieces).inputs])
     plain = copy.deepcopy(any_model)
     vocab = sidevocab.wrap(any_model, tokenizer)
@@ -143,11 +135,11 @@ def test_unwrap_gives_back_the_same_model(any_model, tokenizer):
 
 def test_ids_keep_their_meaning_across_switches(model, tokenizer, drugs, hearts):
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(loud(drugs), "drugs")
+    vocab.load(with_bias(drugs), "drugs")
     ids = vocab.tokenizer.encode(TEXT)
     logits = model(torch.tensor([ids])).logits[..., : len(tokenizer)]
 
-    vocab.load(loud(hearts), "hearts")
+    vocab.load(with_bias(hearts), "hearts")
     assert vocab.active == ("hearts",)
     assert vocab.tokenizer.decode(ids) == TEXT
     assert torch.equal(model(torch.tensor([ids])).logits[..., : len(tokenizer)], logits)
@@ -173,8 +165,8 @@ def test_an_id_outside_every_range_is_named(model, tokenizer, token_id):
 
 def test_read_only_and_inactive_packs_are_never_generated(model, tokenizer, drugs, hearts):
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(loud(drugs), "drugs", read_only=True)
-    vocab.load(loud(hearts), "hearts", activate=False)
+    vocab.load(with_bias(drugs), "drugs", read_only=True)
+    vocab.load(with_bias(hearts), "hearts", activate=False)
     assert len(vocab.tokenizer.encode(TEXT)) < len(tokenizer.encode(TEXT))
     assert max(greedy(model, vocab.tokenizer)) < len(tokenizer)
 
@@ -198,7 +190,7 @@ def test_capacity_fixes_the_width_and_compiles_once(model, tokenizer, drugs, hea
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_its_own_packs(model, tokenizer, drugs, clone):
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(loud(drugs), "drugs")
+    vocab.load(with_bias(drugs), "drugs")
     expected = greedy(model, vocab.tokenizer, TEXT)
     twin = clone(model)
     vocab.unwrap()
@@ -209,7 +201,7 @@ def test_a_copy_has_its_own_packs(model, tokenizer, drugs, clone):
 def test_pipelines_and_stop_strings_see_terms(model, tokenizer, drugs):
     vocab = sidevocab.wrap(model, tokenizer)
     generator = pipeline("text-generation", model=model, tokenizer=vocab.tokenizer)
-    vocab.load(loud(drugs))
+    vocab.load(with_bias(drugs))
     text = generator(PLAIN, max_new_tokens=5, do_sample=False)[0]["generated_text"]
     assert text.startswith(PLAIN) and text.count("xaban") == 5
     prompt = inputs(vocab.tokenizer, PLAIN)
@@ -238,7 +230,7 @@ def test_calls_that_would_break_the_model_are_refused(model, tokenizer, drugs, t
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(drugs, "drugs")
     for call, message in [
-        (lambda: model.save_pretrained(tmp_path), "unwrap"),
+        (lambda: model.save_pretrained(tmp_path, push_to_hub=True), "pack.push_to_hub"),
         (lambda: model.resize_token_embeddings(500), "no resizing"),
         (lambda: sidevocab.wrap(model, tokenizer), "wrapped already"),
         (lambda: vocab.load(drugs, "drugs"), "loaded already"),
@@ -262,7 +254,7 @@ def test_arguments_of_the_wrong_kind_are_explained(model, tokenizer):
         (lambda: sidevocab.build("gpt2", "gpt2", []), "from_pretrained"),
         (lambda: sidevocab.wrap(model, ByT5Tokenizer()), "backend"),
         (lambda: sidevocab.wrap(model, tokenizer, capacity=1e3), "whole number"),
-        (lambda: Pack.from_terms(model, tokenizer, Path("terms.txt")), "list of strings"),
+        (lambda: Pack.from_terms(model, tokenizer, "terms.txt"), "list of strings"),
         (lambda: Pack.from_pretrained(None), "folder"),
         (lambda: Pack.from_pretrained("word " * 80), "no pack"),
     ]:

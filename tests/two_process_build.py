@@ -7,7 +7,7 @@ from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_t
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
-from sidevocab.corpus import Corpus
+from sidevocab.inputs.corpus import Corpus
 from sidevocab.training import trainer
 
 tokenizer = tiny_tokenizer("byte_level")

@@ -1,16 +1,21 @@
 """The command line. It parses and prints; torch is imported only once a command runs."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
 from sidevocab.cli.build import build
+from sidevocab.cli.changes import add, merge, remove, rollback
 from sidevocab.cli.demo import demo
+from sidevocab.cli.diff import diff
 from sidevocab.cli.display import printable
 from sidevocab.cli.fill import fill
 from sidevocab.cli.generate import generate
 from sidevocab.cli.init import init
 from sidevocab.cli.inspect import inspect
+from sidevocab.cli.mine import mine
+from sidevocab.cli.push import push
 from sidevocab.cli.tokenize import tokenize
 from sidevocab.errors import SideVocabError
 
@@ -20,8 +25,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, build, init, tokenize, generate, fill, inspect):
-    app.command()(command)
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Make a pack": [demo, build, mine, init],
+    "Try it": [tokenize, generate, fill, inspect],
+    "Change and ship it": [add, remove, rollback, merge, diff, push],
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
 
 
 def main() -> None:

@@ -5,10 +5,23 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from sidevocab.cli.display import console, print_summary
-from sidevocab.cli.options import ModelName, Out, Overwrite, load_base
+from sidevocab.cli.display import console, report
+from sidevocab.cli.options import (
+    CORPUS,
+    AccountFile,
+    Column,
+    Decomposition,
+    Encoding,
+    InitializerName,
+    ModelName,
+    Out,
+    Overwrite,
+    TableKind,
+    check_outputs,
+    load_base,
+)
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.terms import read_terms
+from sidevocab.inputs.term_lists import read_terms
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack
@@ -19,10 +32,15 @@ _TUNING = "Training"
 
 def build(
     model: ModelName,
-    corpus: Annotated[list[Path], typer.Argument(help="UTF-8 text files, or folders of them.")],
     out: Out,
+    corpus: Annotated[list[Path] | None, CORPUS] = None,
     terms: Annotated[
-        Path | None, typer.Option(help="Terms to keep at any cost, one a line, in place of mining.")
+        Path | None,
+        typer.Option(help="Terms to keep at any cost, in place of mining. They need no corpus."),
+    ] = None,
+    extend: Annotated[
+        str | None,
+        typer.Option(metavar="PACK", help="Add to this pack, whose terms stay as they are."),
     ] = None,
     size: Annotated[
         int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
@@ -36,6 +54,12 @@ def build(
     ordinary: Annotated[
         list[Path] | None, typer.Option(help="Such text. A causal base writes its own.")
     ] = None,
+    initializer: InitializerName = "auto",
+    decomposition: Decomposition = None,
+    table: TableKind = "full",
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    account: AccountFile = None,
     overwrite: Overwrite = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the state that is kept beside --out.")
@@ -61,15 +85,17 @@ def build(
 ) -> None:
     """Mine terms from a corpus, train them, and save the pack that fits the quality budget."""
     from sidevocab import building
-    from sidevocab.corpus import Corpus, read_documents, sample_documents
-    from sidevocab.pack.folder import check_destination
-    from sidevocab.training.plan import check_settings
+    from sidevocab.inputs.corpus import Corpus, sample_documents
+    from sidevocab.inputs.corpus_files import read_documents
+    from sidevocab.pack import Pack
+    from sidevocab.pack.manifest import check_settings
     from sidevocab.training.team import Team
 
     options: dict[str, Any] = {
         "size": size,
         "max_cost": max_cost,
         "max_ordinary_cost": max_ordinary_cost,
+        "table": table,
         "seed": seed,
         "tokens": tokens,
         "precision": precision,
@@ -79,29 +105,40 @@ def build(
     check_settings(options)
     state_file = Path(f"{out.resolve()}.resume")
     _check_state_file(state_file, resume=resume)
-    check_destination(out, overwrite=overwrite)
-    listed = read_terms(terms) if terms else None
-    documents = sample_documents(read_documents(corpus), seed)
-    Corpus.split(documents, seed)  # Too small a corpus is refused before any download.
-    ordinary_documents = sample_documents(read_documents(ordinary), seed) if ordinary else None
+    check_outputs(out, account, overwrite=overwrite)
+    if not (corpus or terms):
+        raise SideVocabError("Give a corpus to mine, or --terms, or both.")
+    listed = read_terms(terms, encoding=encoding) if terms else None
+    old = Pack.from_pretrained(extend) if extend else None
+    documents, ordinary_documents = (
+        sample_documents(read_documents(paths, column=column, encoding=encoding), seed)
+        if paths
+        else None
+        for paths in (corpus, ordinary)
+    )
+    if documents:
+        Corpus.split(documents, seed)  # Too small a corpus is refused before any download.
 
     team = Team()  # Before the model is loaded, so that each process takes its own GPU.
     pack = building.build(
         *load_base(model),
         documents,
         terms=listed,
+        extend=old,
         ordinary=ordinary_documents,
+        initializer=initializer,
+        decomposition=decomposition,
         state_file=state_file,
         **options,
     )
     if team.is_main:
-        _save(pack, out, overwrite=overwrite)
+        _save(pack, out, account, overwrite=overwrite)
     if pack.interrupted:
         console().print("To go on, repeat the command with --resume --overwrite.")
         raise typer.Exit(_INTERRUPTED)
 
 
-def _save(pack: "Pack", out: Path, *, overwrite: bool) -> None:
+def _save(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
     """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
     if pack.interrupted:
         with suppress(PackError):
@@ -114,7 +151,7 @@ def _save(pack: "Pack", out: Path, *, overwrite: bool) -> None:
         spare = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
         pack.save_pretrained(spare)
         raise PackError(f"{error} The new pack is in {spare} for now.") from error
-    print_summary(pack, out)
+    report(pack, out, account, overwrite=overwrite)
 
 
 def _check_state_file(state_file: Path, *, resume: bool) -> None:

@@ -8,6 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sidevocab.inputs.term_tables import as_csv
+from sidevocab.inputs.text_files import write_file
+
 if TYPE_CHECKING:
     from sidevocab.pack import Pack
     from sidevocab.tokenization.decoding import TextPiece
@@ -32,9 +35,34 @@ def visible(token: str) -> str:
 def print_summary(pack: "Pack", folder: Path | None = None) -> None:
     from sidevocab.pack.card import summary
 
-    lines = summary(pack.manifest, pack.terms)
+    lines = summary(pack.manifest, pack.all_terms, pack.terms)
     size = f"{sum(map(len, pack.files().values())) / 1e6:.2f} MB"
     lines["Pack size"] = f"{size}, in {folder}" if folder else size
+    print_lines(lines)
+
+
+def save_and_report(
+    pack: "Pack", out: Path, account: Path | None = None, *, overwrite: bool
+) -> None:
+    pack.save_pretrained(out, overwrite=overwrite)
+    report(pack, out, account, overwrite=overwrite)
+
+
+def report(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
+    """The summary of a new pack, and the account of the terms that were listed for it."""
+    from sidevocab.pack.account import tally
+
+    print_summary(pack, out)
+    if pack.account:
+        lines = "\n  ".join([f"\nOf {len(pack.account):,} listed terms:", *tally(pack.account)])
+        console().print(printable(lines), soft_wrap=True)
+    if account:
+        write_file(
+            account, as_csv([("term", "outcome", "detail"), *pack.account]), overwrite=overwrite
+        )
+
+
+def print_lines(lines: dict[str, str]) -> None:
     width = max(map(len, lines)) + 2
     for label, value in lines.items():
         line = Text.assemble((label.ljust(width), "bold"), printable(value))

@@ -1,25 +1,38 @@
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from sidevocab.cli.display import print_summary
-from sidevocab.cli.options import ModelName, Out, Overwrite, load_base
-from sidevocab.terms import read_terms
+from sidevocab.cli.display import save_and_report
+from sidevocab.cli.options import (
+    AccountFile,
+    Decomposition,
+    Encoding,
+    InitializerName,
+    ModelName,
+    Out,
+    Overwrite,
+    TableKind,
+    TermsFile,
+    check_outputs,
+    load_base,
+)
+from sidevocab.inputs.term_lists import read_terms
 
 
 def init(
     model: ModelName,
-    terms: Annotated[Path, typer.Option(help="A UTF-8 file with one term a line.")],
+    terms: TermsFile,
     out: Out,
+    initializer: InitializerName = "auto",
+    decomposition: Decomposition = None,
+    table: TableKind = "full",
+    encoding: Encoding = "utf-8",
+    account: AccountFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make an untrained pack from a list of terms."""
     from sidevocab.pack import Pack
-    from sidevocab.pack.folder import check_destination
 
-    check_destination(out, overwrite=overwrite)
-    listed = read_terms(terms)
-    pack = Pack.from_terms(*load_base(model, needs_head=False), listed)
-    pack.save_pretrained(out, overwrite=overwrite)
-    print_summary(pack, out)
+    check_outputs(out, account, overwrite=overwrite)
+    listed = read_terms(terms, encoding=encoding)
+    base = load_base(model, needs_head=False)
+    pack = Pack.from_terms(
+        *base, listed, initializer=initializer, table=table, decomposition=decomposition
+    )
+    save_and_report(pack, out, account, overwrite=overwrite)

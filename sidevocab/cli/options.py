@@ -1,7 +1,7 @@
 """Arguments that several commands share, and the loading that they stand for."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sidevocab.wrapper import SideVocab
 
 
-def _at_home(path: Path | None) -> Path | None:
+def at_home(path: Path | None) -> Path | None:
     """A shell leaves the `~` of `--out=~/pack` as it is."""
     return path and path.expanduser()
 
@@ -32,43 +32,74 @@ PackName = Annotated[str, typer.Argument(metavar="PACK", help="A pack's folder o
 LocalModel = Annotated[
     str | None, typer.Option("--model", help="The base, if it isn't the one that the pack names.")
 ]
-OUT = typer.Option(help="The folder to save the pack as.", callback=_at_home)
+OUT = typer.Option(help="The folder to save the pack as.", callback=at_home)
 Out = Annotated[Path, OUT]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a pack that is in --out.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")]
 AllowOtherWeights = Annotated[
     bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
 ]
 
+CORPUS = typer.Argument(help="Text, JSON Lines, CSV or Parquet files, folders, or - for stdin.")
+Column = Annotated[str | None, typer.Option(help="The corpus's column or field with the text.")]
+Encoding = Annotated[str, typer.Option(help="Of the files that are read.")]
+TermsFile = Annotated[Path, typer.Option(help="One term a line, CSV, TSV, JSON or JSON Lines.")]
+AccountFile = Annotated[
+    Path | None,
+    typer.Option("--account", help="A CSV file for what became of each term.", callback=at_home),
+]
+InitializerName = Annotated[
+    str, typer.Option(help="Where rows start: a name, or a mix like definition=0.7,context=0.3.")
+]
+Decomposition = Annotated[
+    Path | None, typer.Option(help="A file of Han characters and their components.")
+]
+TableKind = Annotated[
+    Literal["full", "clusters", "none"],
+    typer.Option(help="A row for each term, an offset from a shared row, or the adapter alone."),
+]
+
+
+def check_outputs(out: Path, account: Path | None = None, *, overwrite: bool) -> None:
+    from sidevocab.inputs.text_files import check_new_file
+    from sidevocab.pack.folder import check_destination
+
+    check_destination(out, overwrite=overwrite)
+    if account:
+        check_new_file(account, overwrite=overwrite)
+        if account.suffix.lower() != ".csv" or account.resolve().is_relative_to(out.resolve()):
+            raise SideVocabError("--account needs a .csv file outside the pack's folder.")
+
 
 def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
-    """The name and revision of the base to load."""
-    base = pack.manifest.base
-    if model is not None:
-        return model, None
-    if base.name is None:
-        raise SideVocabError(f"This pack was built on {base.label}. Give its folder with --model.")
-    return base.name, base.revision
+    from sidevocab.opening import base_name
+
+    return base_name(pack.manifest.base, model)
 
 
 def load_base(
     name: str, revision: str | None = None, *, needs_head: bool = True
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
-    from transformers.utils import logging
-
     from sidevocab.host.loading import load_model, load_tokenizer
 
-    logging.disable_progress_bar()
+    _hide_loading_bars()
     tokenizer = load_tokenizer(name, revision)
     return load_model(name, revision, needs_head=needs_head), tokenizer
 
 
 def load_wrapped(pack: str, model: str | None, **options: bool) -> "SideVocab":
-    """The pack's base, with the pack active."""
-    from sidevocab.pack import Pack
-    from sidevocab.wrapper import wrap
+    """The base of a pack or of a checkpoint, with the pack active."""
+    from sidevocab.opening import from_pretrained
 
-    loaded = Pack.from_pretrained(pack)
-    vocab = wrap(*load_base(*base_of(loaded, model)))
-    vocab.load(loaded, "pack", **options)
-    announce("This pack is untrained: reading its terms costs accuracy.", show=not loaded.trained)
+    _hide_loading_bars()
+    defaults = {"read_only": False, "restrain": True, "allow_other_weights": False}
+    chosen: dict[str, Any] = dict(options.items() - defaults.items())
+    vocab = from_pretrained(pack, model, **chosen)
+    is_trained = all(each.trained for each in vocab.packs.values())
+    announce("This pack has untrained terms: reading them costs accuracy.", show=not is_trained)
     return vocab
+
+
+def _hide_loading_bars() -> None:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()

@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
 from sidevocab.host.quirks import OutsideBias, SentenceModule
 
 BASE_ROWS = "sidevocab_base_rows"
@@ -46,6 +47,9 @@ class Host:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.sentence_module = SentenceModule.find(model)
         model = self.sentence_module.model if self.sentence_module else model
+        model = getattr(model, "_orig_mod", model)  # As `torch.compile` wraps it.
+        self.peft_model = model if is_peft_model(model) else None
+        model = model.get_base_model() if self.peft_model else model
         if not (hasattr(model, "config") and isinstance(tokenizer, PreTrainedTokenizerBase)):
             raise SideVocabError(
                 "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
@@ -63,6 +67,7 @@ class Host:
             embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         except (AttributeError, NotImplementedError) as error:
             raise self.refusal("it has no token embedding that transformers can name") from error
+        check_ends_are_plain(model)
         if not isinstance(embedding, nn.Embedding):
             raise self.refusal(f"its token embedding is a {type(embedding).__name__}")
         if not isinstance(head, nn.Linear | None):
@@ -126,7 +131,10 @@ class Host:
         assert self.head is not None
         states: list[Tensor] = []
         ids = self.tokenizer.encode(_SAMPLE_TEXT, verbose=False)[: self.context_length]
-        with self.head.register_forward_pre_hook(lambda _, args: states.append(args[0])):
+        with (
+            same_draws(),
+            self.head.register_forward_pre_hook(lambda _, args: states.append(args[0])),
+        ):
             self.run(torch.tensor([ids]))
         return states[0].flatten(0, -2)
 
@@ -139,9 +147,7 @@ class Host:
         if with_loss:
             inputs["labels"] = ids
         uncached = {"use_cache": False} if self.writes_in_order else {}
-        # Reformer hashes at random even in evaluation.
-        with torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with torch.no_grad(), evaluating(model):
             return model(**inputs, return_dict=True, **uncached)
 
     def measure_logit_scale(self) -> LogitScale:
@@ -155,7 +161,7 @@ class Host:
             known[..., 1], known[..., 2] = small, huge
             return known
 
-        with self.trial(), self.head.register_forward_hook(probe):
+        with self.trial(), same_draws(), self.head.register_forward_hook(probe):
             final = self.run(torch.arange(PROBE_TOKENS)[None]).logits[0, -1, :3].tolist()
         factor = (final[1] - final[0]) / small
         if not 1e-3 < factor < 1e3 or final[0] != 0:
@@ -193,6 +199,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Some models draw random numbers even in evaluation, as Reformer does for its hashing."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 @contextmanager

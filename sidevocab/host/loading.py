@@ -1,4 +1,4 @@
-"""Loading a base model by name, for the command line."""
+"""Loading a base model by name."""
 
 import re
 from pathlib import Path
@@ -22,41 +22,51 @@ from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.anatomy import looks_both_ways, quietly
 
 HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
+ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    name: str, revision: str | None = None, **options: Any
+) -> PreTrainedTokenizerBase:
     try:
-        AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        AutoConfig.from_pretrained(name, **_where(revision, options))
+        return AutoTokenizer.from_pretrained(name, **_where(revision, options))
     except (OSError, ValueError) as error:
         raise _not_loaded(name, error) from error
 
 
 def load_model(
-    name: str, revision: str | None = None, *, needs_head: bool = True
+    name: str,
+    revision: str | None = None,
+    *,
+    needs_head: bool = True,
+    model_class: Any = None,
+    **options: Any,
 ) -> PreTrainedModel:
-    """Load onto the best device: in the checkpoint's precision on a GPU, in fp32 on a CPU."""
+    """Load onto the best device: in the checkpoint's precision on a GPU, in fp32 on a CPU.
+
+    A `model_class` may add a new head. `options` go to its `from_pretrained`.
+    """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        where = _where(revision, options)
+        config = AutoConfig.from_pretrained(name, **where)
+        defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
         with quietly():
-            model, report = _auto_class(config).from_pretrained(
-                name,
-                revision=revision,
-                trust_remote_code=False,
-                dtype=torch.float32 if device.type == "cpu" else "auto",
-                output_loading_info=True,
+            model, report = (model_class or _auto_class(config)).from_pretrained(
+                name, output_loading_info=True, **defaults | options | where
             )
     except (OSError, ValueError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
-    if missing := sorted(report["missing_keys"]):  # transformers has filled them in at random.
+    missing = sorted(report["missing_keys"])  # transformers has filled them in at random.
+    if missing and model_class is None:
         if needs_head or any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
             raise UnsupportedModelError(
                 f"{name} isn't a whole language model: it has no {missing[0]}. "
                 "Use the checkpoint that it was made from."
             )
         model = model.base_model
-    return model.to(device)
+    return model if "device_map" in options else model.to(device)
 
 
 def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
@@ -68,6 +78,11 @@ def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
     cached = try_to_load_from_cache(name, "config.json")
     snapshots = list(Path(cached).parents[1].iterdir()) if isinstance(cached, str) else []
     return name, snapshots[0].name if len(snapshots) == 1 else None
+
+
+def _where(revision: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    access = {key: options[key] for key in ACCESS_OPTIONS if key in options}
+    return access | {"revision": revision, "trust_remote_code": False}
 
 
 def _not_loaded(name: str, error: Exception) -> SideVocabError:

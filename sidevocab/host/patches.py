@@ -1,6 +1,7 @@
 """Changes to a wrapped model that aren't hooks, and their undoing."""
 
 import copy
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -14,8 +15,7 @@ from sidevocab.host.anatomy import BASE_ROWS, Host
 Processors = Callable[[GenerationConfig], LogitsProcessorList]
 
 _REFUSED_METHODS = {
-    "save_pretrained": "Save the pack with its own method, and the base after vocab.unwrap().",
-    "push_to_hub": "Upload the pack's folder, and push the base after vocab.unwrap().",
+    "push_to_hub": "Upload a pack with pack.push_to_hub(), and the base after vocab.unwrap().",
     "resize_token_embeddings": "Packs need no resizing: vocab.load() makes room for their ids.",
 }
 
@@ -23,7 +23,9 @@ _REFUSED_METHODS = {
 class Patches:
     """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
 
-    def __init__(self, host: Host, tokenizer: object, processors: Processors) -> None:
+    def __init__(
+        self, host: Host, tokenizer: object, processors: Processors, save: Callable[..., None]
+    ) -> None:
         self._model = model = host.model
         ends = [host.embedding, *([host.head] if host.head else [])]
         weights: list[Tensor] = [weight for module in ends for weight in module.parameters()]
@@ -60,12 +62,14 @@ class Patches:
             for holder, name in holders
             if host.head and hasattr(holder, name)
         ]
-        self._methods = {
-            name: partial(_refuse, name, fix) for name, fix in _REFUSED_METHODS.items()
-        }
+        self._methods: dict[str, Callable[..., Any]] = {"save_pretrained": save}
+        self._methods |= {n: partial(_refuse, n, fix) for n, fix in _REFUSED_METHODS.items()}
         if hasattr(model, "_get_logits_processor"):
             self._methods["_get_logits_processor"] = partial(_processors, model, processors)
         vars(model).update(self._methods)
+
+        self._is_quantized = getattr(model, "is_quantized", False)
+        _forget_compiled_graphs()
 
         self._sentence_module = host.sentence_module
         if self._sentence_module:
@@ -76,8 +80,14 @@ class Patches:
         for holder, name, original in self._sizes:
             setattr(holder, name, width or original)
 
+    def set_trainable(self, has_trainable_packs: bool) -> None:
+        """`Trainer` turns a quantised model away, on the view that nothing in it can learn."""
+        if self._is_quantized:
+            self._model.is_quantized = not has_trainable_packs
+
     def undo(self) -> None:
         self.set_width(None)
+        _forget_compiled_graphs()
         if self._head:
             delattr(self._head, BASE_ROWS)
         if self._sentence_module:
@@ -101,6 +111,12 @@ def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ..
     far slower, and rounds differently.
     """
     return tuple(each.flatten().view(each.shape) for each in args)
+
+
+def _forget_compiled_graphs() -> None:
+    """A graph that was compiled earlier would go on without the hooks, or with them."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
 
 
 def _processors(

@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from sidevocab.host.anatomy import PROBE_TOKENS, Host, quietly
+from sidevocab.host.anatomy import PROBE_TOKENS, Host, quietly, same_draws
 
 
 def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None:
@@ -19,11 +19,11 @@ def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None
     )
     base_ids = torch.tensor([originals * 2])
     with host.trial():
-        expected = host.run(base_ids)[0]
+        expected = _first_output(host, base_ids)
         has_loss = host.head is not None and _gives_a_loss(host, base_ids)
         clones = place_clones(originals)
         mixed_ids = torch.tensor([[*originals, *clones]])
-        actual = host.run(mixed_ids)[0]
+        actual = _first_output(host, mixed_ids)
         keeps_loss = not has_loss or _gives_a_loss(host, mixed_ids)
 
     if not _close(actual[..., : expected.shape[-1]], expected):
@@ -34,6 +34,13 @@ def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None
         raise host.refusal("its loss can't be made to count side logits")
 
 
+@same_draws()
+def _first_output(host: Host, ids: Tensor) -> Tensor:
+    output: Tensor = host.run(ids)[0]
+    return output
+
+
+@same_draws()
 def _gives_a_loss(host: Host, ids: Tensor) -> bool:
     """Not every base does: GIT needs an image for it."""
     with quietly(), suppress(RuntimeError, ValueError, IndexError, TypeError):  # GPT-2 warns.

@@ -11,14 +11,23 @@ from sidevocab.layers.weights import SideWeights
 
 
 class Learner(nn.Module):
-    """Owns the router's rows from `first_slot` on. The model scales its logits by `factor`."""
+    """Owns the router's rows from `first_slot` on. The model scales its logits by `factor`.
+
+    Unless it `writes`, its head is kept in buffers, where nothing can unfreeze it.
+    """
 
     def __init__(
-        self, weights: SideWeights, pieces: Pieces, first_slot: int, factor: float
+        self, weights: SideWeights, pieces: Pieces, first_slot: int, factor: float, *, writes: bool
     ) -> None:
         super().__init__()
         self.weights, self.pieces = weights, pieces
         self._first_slot, self._factor = first_slot, factor
+        for name, parameter in list(weights.named_parameters()):
+            if not (writes or name.startswith("inputs.")):
+                path, _, attribute = name.rpartition(".")
+                owner = weights.get_submodule(path)
+                delattr(owner, attribute)
+                owner.register_buffer(attribute, parameter.detach())
 
     def read(self, slots: Tensor, rows: Tensor) -> Tensor:
         """(...), (..., width): put this pack's input rows where `slots` are its own."""

@@ -1,6 +1,5 @@
 """The hooks that send side ids to side rows and add side logits."""
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.errors import UnknownIdError
+from sidevocab.layers.emission import Emission, this_thread
 from sidevocab.layers.learner import Learner
 from sidevocab.layers.rows import NO_ANCHOR, Rows, at_anchors
 
@@ -26,48 +26,38 @@ class Router(nn.Module):
     anchors: Tensor
     stand_ins: Tensor
     owned: Tensor
-    emitted: Tensor
 
-    def __init__(self, side_start: int, empty: Rows, *, fixed_shapes: bool) -> None:
+    def __init__(self, side_start: int, empty: Rows) -> None:
         super().__init__()
-        self.side_start, self._fixed_shapes = side_start, fixed_shapes
+        self.side_start = side_start
         nothing = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
-        for name, tensor in (vars(empty) | {"owned": nothing, "emitted": nothing}).items():
+        for name, tensor in (vars(empty) | {"owned": nothing}).items():
             self.register_buffer(name, tensor, persistent=False)
         self.learners = nn.ModuleDict()
-        self._span = slice(0, 0)
-        self._has_free_rows = fixed_shapes
+        self.emission = Emission(nothing, ())
+        self._has_free_rows = False
 
-    def place(self, packs: Mapping[range, Rows | None], stop: int) -> None:
-        """Keep the ids in `packs`, up to `stop`. None stands for rows that are already in place."""
+    @torch.inference_mode(False)  # Tables made in that mode couldn't be written outside it.
+    def resize(self, stop: int) -> None:
+        """Make room for the ids up to `stop`, and no more."""
         size = stop - self.side_start
-        tables = {}
-        for name, old in self.named_buffers(recurse=False, remove_duplicate=False):
-            tables[name] = old.new_zeros(size, *old.shape[1:])
-            tables[name][: len(old)] = old[:size]
-        tables["owned"].fill_(False)
-        for ids, rows in packs.items():
-            tables["owned"][self._slots(ids)] = True
-            for name, tensor in vars(rows).items() if rows else ():
-                tables[name][self._slots(ids)] = tensor
-        for name, table in tables.items():
-            setattr(self, name, table)
-        self._has_free_rows = self._fixed_shapes or bool((self.anchors == NO_ANCHOR).any())
+        for name, old in list(self.named_buffers(recurse=False, remove_duplicate=False)):
+            if len(old) != size:
+                table = old.new_empty(size, *old.shape[1:])
+                table[: len(old)], table[len(old) :] = old[:size], 0
+                setattr(self, name, table)
 
-    def emit(self, ranges: Iterable[range]) -> None:
-        """Give logits to the ids in `ranges`, and mask all other side ids."""
-        slots = [self._slots(ids) for ids in ranges]
-        emitted = torch.zeros_like(self.emitted)
-        for slot in slots:
-            emitted[slot] = True
-        self.emitted = emitted
-        if self._fixed_shapes:
-            self._span = slice(0, len(emitted))
-        else:
-            self._span = slice(
-                min((slot.start for slot in slots), default=0),
-                max((slot.stop for slot in slots), default=0),
-            )
+    def place(self, ids: range, rows: Rows) -> None:
+        """In place: passes that run meanwhile neither read nor emit these ids."""
+        for name, tensor in (vars(rows) | {"owned": True}).items():
+            getattr(self, name)[self.slots(ids)] = tensor
+        self._has_free_rows |= bool((rows.anchors == NO_ANCHOR).any())
+
+    def release(self, ids: range) -> None:
+        self.owned[self.slots(ids)] = False
+
+    def slots(self, ids: range) -> slice:
+        return slice(ids.start - self.side_start, ids.stop - self.side_start)
 
     def before_embedding(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -104,15 +94,24 @@ class Router(nn.Module):
         """(..., base width) -> (..., side start + side ids). Base columns are only copied."""
         if len(self.outputs) == 0:
             return logits
-        span, anchors = self._span, self.anchors[self._span].to(logits.device)
-        outputs, bias = self.outputs, self.bias
+        outputs, bias, emission = self.outputs, self.bias, self._emission()
         for learner in self._learners():
             outputs, bias = learner.write(outputs, bias)
-        side = functional.linear(args[0].to(outputs), outputs[span], bias[span])
-        anchored = at_anchors(logits, anchors, any_free=self._has_free_rows)
-        side = torch.where(self.emitted[span].to(logits.device), side.to(logits) + anchored, MASKED)
-        margins = self.side_start - logits.shape[-1] + span.start, len(self.outputs) - span.stop
-        return torch.cat([logits, functional.pad(side, margins, value=MASKED)], dim=-1)
+        hidden, emitted = args[0].to(outputs), emission.mask_for(logits)
+        # A compiled graph works out every id, so that a switch changes a tensor and nothing else.
+        is_compiled = torch.compiler.is_compiling()
+        spans = (slice(0, len(outputs)),) if is_compiled else emission.spans
+        any_free = is_compiled or self._has_free_rows
+
+        columns, done = [logits], logits.shape[-1] - self.side_start
+        for span in spans:
+            side = functional.linear(hidden, outputs[span], bias[span]).to(logits)
+            side = side + at_anchors(
+                logits, self.anchors[span].to(logits.device), any_free=any_free
+            )
+            columns += [_masked(logits, span.start - done), side.where(emitted[..., span], MASKED)]
+            done = span.stop
+        return torch.cat([*columns, _masked(logits, len(outputs) - done)], dim=-1)
 
     def side_part_of(self, base_bias: Tensor) -> Tensor:
         """What a bias on the base logits comes to for the ids that follow them."""
@@ -121,16 +120,17 @@ class Router(nn.Module):
 
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
-        if len(self.emitted) == 0:
+        if len(self.outputs) == 0:
             return
         logits = output.logits if hasattr(output, "logits") else next(x for x in output if x.ndim)
-        logits[..., self.side_start :].masked_fill_(~self.emitted.to(logits.device), MASKED)
+        emitted = self._emission().mask_for(logits)
+        logits[..., self.side_start :].masked_fill_(~emitted, MASKED)
+
+    def _emission(self) -> Emission:
+        return this_thread.emission if this_thread.router is self else self.emission
 
     def _learners(self) -> list[Learner]:
         return [each for each in self.learners.values() if isinstance(each, Learner)]
-
-    def _slots(self, ids: range) -> slice:
-        return slice(ids.start - self.side_start, ids.stop - self.side_start)
 
     def _standing_in(self, ids: Tensor) -> Tensor:
         if len(self.stand_ins) == 0:
@@ -146,3 +146,7 @@ class Router(nn.Module):
         unknown = ~known[slots.clamp(-1, len(self.owned)) + 1] | (slots < -self.side_start)
         if unknown.any():
             raise UnknownIdError(int(slots[unknown][0]) + self.side_start)
+
+
+def _masked(logits: Tensor, count: int) -> Tensor:
+    return logits.new_full((*logits.shape[:-1], count), MASKED)

@@ -1,5 +1,6 @@
 """A pack as it is run: plain rows, one for each side id."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +19,16 @@ class Rows:
     """The base id whose logit each side logit starts from, or `NO_ANCHOR`."""
     stand_ins: Tensor
     """The base id for each, in tables other than the embedding."""
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def fit_in(self, dtype: torch.dtype) -> bool:
+        values = (each for each in (self.inputs, self.outputs, self.bias) if each.numel())
+        return all(
+            torch.stack(each.aminmax()).abs().max() < torch.finfo(dtype).max for each in values
+        )
 
     def for_head(self, width: int, factor: float) -> "Rows":
         """For a head whose logits the model multiplies by `factor`. A missing head has width 0."""

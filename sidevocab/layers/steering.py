@@ -1,7 +1,7 @@
 """Corrections for `generate` that the forward pass can't make, as it must keep base logits."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,26 +17,27 @@ _SHARE_LEFT = 0.05  # A base token always keeps this much, so that no text becom
 class TermSteering(LogitsProcessor):
     """For one call of `generate`. `spell` expands side ids to base ids.
 
-    `restraints` has the ids to steer, and for each the nats by which it is to be made less likely.
+    `restraints` has, for each of the `ids` to steer, the nats by which to make it less likely.
     """
 
     def __init__(
         self,
         router: Router,
-        restraints: Mapping[int, float],
+        ids: Tensor,
+        restraints: Tensor,
         spell: Callable[[list[int]], list[Any]],
     ) -> None:
-        slots = torch.tensor(list(restraints), device=router.anchors.device) - router.side_start
+        slots = ids.to(router.anchors.device) - router.side_start
         is_anchored = router.anchors[slots] != NO_ANCHOR
         slots = slots[is_anchored]
-        self._restraints = torch.tensor(list(restraints.values()), device=slots.device)[is_anchored]
+        self._restraints = restraints.to(slots.device)[is_anchored]
         self._terms = router.side_start + slots
         self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
         self._side_start, self._spell = router.side_start, spell
-        self._width = router.side_start + len(router.anchors)
+        self._width = int(ids.max()) + 1
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.shape[1] != self._width:  # An assistant model's.
+        if scores.shape[1] < self._width:  # An assistant model's.
             return scores
         return self._copy_whole_terms(input_ids, self._share_first_pieces(scores))
 

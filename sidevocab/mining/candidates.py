@@ -33,7 +33,7 @@ class Candidate:
 def find_candidates(text: WindowedText, speller: Speller) -> Iterator[Candidate]:
     """Grow runs a token at a time, and follow only those that are still frequent."""
     symbols, edges = text.stream.symbols, text.stream.edges
-    documents = text.by_token(text.documents)
+    documents = text.by_token(text.sources)
     usable, blank = _classify(symbols, speller)
     min_uses = max(_MIN_USES, len(symbols) // _TOKENS_PER_USE)
     stride = symbols.max() + 1

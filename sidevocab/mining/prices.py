@@ -47,15 +47,19 @@ class Prices:
     def per_use(self, starts: Ints, length: int) -> float:
         """The cost of each use of the run of `length` tokens that occurs at `starts`."""
         gain = _TYPICAL_GAIN
-        read = starts[~np.isnan(self.surprise[starts])]
+        read = self.surprise_after_first(starts, length)
         if len(read) and (parts := self._part_count(starts)) > 1:
-            rest = (self._surprise_before[read + length] - self._surprise_before[read + 1]).mean()
             guess = math.log(self.expected[self.text.stream.symbols[starts[0]]] / len(starts))
             evidence = len(read) * parts / len(starts)
-            measured = rest - guess + math.log(1 - 1 / parts)
+            measured = read.mean() - guess + math.log(1 - 1 / parts)
             gain = (evidence * measured + _PRIOR_USES * gain) / (evidence + _PRIOR_USES)
         inexperience = _INEXPERIENCE_NATS / math.sqrt(len(starts) * self._share_read + 0.5)
         return _STRANDED_NATS + _NATS_PER_PIECE * length + inexperience - gain
+
+    def surprise_after_first(self, starts: Ints, length: int) -> NDArray[np.float64]:
+        """For each use that the base read: its loss on all of the run but its first token."""
+        read = starts[~np.isnan(self.surprise[starts])]
+        return self._surprise_before[read + length] - self._surprise_before[read + 1]
 
     def in_ordinary_text(self, start: int, length: int) -> float:
         """What the run at `start` would cost in as much ordinary text as there is domain text."""

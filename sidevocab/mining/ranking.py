@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sidevocab.mining.prices import Prices
-from sidevocab.terms import Form, Term
-from sidevocab.tokenization.lexicon import has_unknown
+from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.stream import Ints, Stream
 from sidevocab.tokenization.trie import Trie, merge
 
@@ -74,8 +73,8 @@ class Usage:
     def __init__(self, terms: Sequence[Term], stream: Stream) -> None:
         self._edges = stream.edges
         forms = [form for term in terms for form in term.forms]
-        first_id = int(stream.symbols.max()) + 1
-        merged = merge(stream.symbols, stream.edges, [Trie(enumerate(forms, first_id))])
+        first_id = 2**30  # Above any base id.
+        merged = merge(stream.symbols, stream.edges, [Trie.of(terms, first_id)])
         is_term = merged.ids >= first_id
         numbers, starts = merged.ids[is_term] - first_id, merged.starts[is_term]
         ends = np.bincount(numbers, minlength=len(forms)).cumsum()

@@ -59,6 +59,12 @@ def select_terms(
     return Selection([Term(text) for text in texts if is_readable(text)], weight)
 
 
+def most_saving(runs: Sequence[Candidate], token_count: int, size: int) -> list[Candidate]:
+    """The `size` runs that together save the most tokens, whatever they may cost."""
+    picked, _ = _pick([_Offer(run, 0, 1, 0) for run in runs], token_count, 1, 0, size)
+    return [offer.candidate for offer in picked]
+
+
 def _pick(
     offers: Sequence[_Offer], token_count: int, rate: float, ordinary_weight: float, size: int
 ) -> tuple[list[_Offer], float]:

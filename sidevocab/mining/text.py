@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sidevocab.corpus import cut
+from sidevocab.inputs.corpus import cut, source_numbers
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.stream import Ints, Stream
 
@@ -18,6 +18,8 @@ class WindowedText:
     windows: list[str]
     documents: Ints
     """By window: the number of the document that it comes from."""
+    sources: Ints
+    """By window: the number of the whole record or file that it comes from."""
     stream: Stream
 
     @classmethod
@@ -34,7 +36,8 @@ class WindowedText:
             numbers += [number for number, _ in fitting]
             windows += [window for _, window in fitting]
             streams.append(speller.spell([window for _, window in fitting]).stream)
-        return cls(windows, np.array(numbers), Stream.concatenate(streams))
+        sources = np.array(source_numbers(documents))[numbers]
+        return cls(windows, np.array(numbers), sources, Stream.concatenate(streams))
 
     def with_unknown_characters(self, speller: Speller) -> Stream:
         """The stream, with each unknown token spelled out so that terms can be found in it."""

@@ -27,7 +27,7 @@ def unknown_terms(text: WindowedText, speller: Speller) -> list[Term]:
     documents = defaultdict(set)
     for window, span in _unknown_spans(text, speller):
         uses[span] += 1
-        documents[span].add(text.documents[window])
+        documents[span].add(text.sources[window])
     return [
         Term(span)
         for span, _ in uses.most_common()

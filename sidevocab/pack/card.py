@@ -1,29 +1,41 @@
 """Describing a pack to people: its summary, and its model card."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure
-from sidevocab.terms import Term
+from sidevocab.terms import Term, count_forms
+
+CARD_SOURCE = "this pack's folder or Hub id"
 
 _TERMS_SHOWN = 20
 
 
-def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
+def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
+    is_trained = [term.removed for term in all_terms]
+    for version in manifest.versions:
+        if version.training or version.change == "tuned":
+            is_trained[slice(*version.terms)] = [True] * len(range(*version.terms))
+    return is_trained.count(False)
+
+
+def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> dict[str, str]:
     """The few lines that say what a pack is, what it saves and what it costs."""
     lines = {
         "Base model": manifest.base.label,
-        "Terms": f"{len(terms):,} ({sum(len(term.forms) for term in terms):,} ids)",
+        "Terms": f"{len(terms):,} ({count_forms(all_terms):,} ids)",
     }
     training = manifest.training
-    if manifest.tuned:
-        earlier = "; the figures are from before that" if training else ", and not measured"
-        lines["State"] = f"trained by its user's own code{earlier}"
+    if states := list(_states(manifest, all_terms, len(terms))):
+        lines["State"] = "; ".join(states)
+    if kept := sum(term.removed and bool(term.text) for term in all_terms):
+        lines["Removed terms"] = f"{kept:,} still in its files, for rolling back"
     if training is None:
-        lines.setdefault("State", "untrained: reading its terms costs the model accuracy")
         return lines
-    if not (training.completed or manifest.tuned):
-        lines["State"] = "interrupted before training ended"
+    if len(manifest.versions) > 1 or not training.had_corpus:
+        number = max(n for n, version in enumerate(manifest.versions, 1) if version.training)
+        text = "its corpus" if training.had_corpus else "text written for them, not on real text"
+        lines["Measured"] = f"when version {number}'s terms were trained, on {text}"
     held_out, budget = training.held_out, training.settings.max_cost
     within = "within" if held_out.cost <= budget else "OVER"
     within = within if held_out.is_telling else "on too few tokens to judge by"
@@ -51,8 +63,9 @@ def summary(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
     return lines
 
 
-def model_card(manifest: Manifest, terms: Sequence[Term]) -> str:
-    base = manifest.base
+def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> str:
+    base, lines = manifest.base, summary(manifest, all_terms, terms)
+    local = "" if base.name else ', model="the base\'s folder"'
     metadata = ["library_name: sidevocab", "tags: [sidevocab]"]
     if base.name:
         metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
@@ -66,16 +79,15 @@ def model_card(manifest: Manifest, terms: Sequence[Term]) -> str:
             "",
             "It gives each of its terms one token. The base model's weights stay as they are.",
             "",
-            *(f"- **{label}:** {value}" for label, value in summary(manifest, terms).items()),
+            *(f"- **{label}:** {value}" for label, value in lines.items()),
             "",
             "## Use",
             "",
             "```python",
             "import sidevocab",
             "",
-            "vocab = sidevocab.wrap(model, tokenizer)  # the base model and its tokenizer",
-            'vocab.load("this pack\'s folder or Hub id")',
-            'model(**vocab.tokenizer(text, return_tensors="pt"))',
+            f'vocab = sidevocab.from_pretrained("{CARD_SOURCE}"{local})',
+            'vocab.model(**vocab.tokenizer(text, return_tensors="pt"))',
             "```",
             "",
             "## Terms",
@@ -90,6 +102,16 @@ def model_card(manifest: Manifest, terms: Sequence[Term]) -> str:
 
 def most_saving(terms: Sequence[Term], count: int) -> list[Term]:
     return sorted(terms, key=lambda term: -term.tokens_saved)[:count]
+
+
+def _states(manifest: Manifest, all_terms: Sequence[Term], count: int) -> Iterator[str]:
+    if untrained := untrained_count(manifest, all_terms):
+        which = "untrained" if untrained >= count else f"{untrained:,} of its terms are untrained"
+        yield f"{which}: reading such terms costs the model accuracy"
+    if any(version.change == "tuned" for version in manifest.versions):
+        yield "trained by its user's own code, and not measured after that"
+    elif manifest.training and not manifest.training.completed:
+        yield "interrupted before training ended"
 
 
 def _change(measure: AnyMeasure) -> str:

@@ -1,39 +1,42 @@
 """The pack itself."""
 
-import logging
-import math
 import os
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
+from typing import Any, Unpack
 
 import torch
-from huggingface_hub import snapshot_download
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.errors import PackError, SideVocabError, WrongBaseError
+from sidevocab.errors import PackError, TermError, WrongBaseError
 from sidevocab.host.anatomy import Host
-from sidevocab.host.loading import HUB_ID
+from sidevocab.initializers.mixture import Initializer, parse
+from sidevocab.initializers.sources import Sources
+from sidevocab.inputs.corpus import sample_documents
+from sidevocab.inputs.term_lists import clean_terms
+from sidevocab.layers.network import Table
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.weights import SideWeights
-from sidevocab.pack import card, format, tensors
+from sidevocab.pack import card, format, history, hub, starting
+from sidevocab.pack.account import Entry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.folder import CARD, FILES, write_folder
-from sidevocab.pack.manifest import Manifest
-from sidevocab.terms import Term, clean_terms
+from sidevocab.pack.folder import CARD, write_folder
+from sidevocab.pack.manifest import Manifest, Version, check_settings
+from sidevocab.pack.part import Part
+from sidevocab.terms import Term
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
-logger = logging.getLogger(__name__)
-
-_UNTRAINED_SHARE = 1e-5
+Source = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pack:
     """A domain's terms, and the side weights that teach them to one base model.
+
+    A pack never changes: `add_terms`, `remove_terms` and the like return a new one.
 
     >>> pack = Pack.from_terms(model, tokenizer, ["apixaban"])
     >>> pack.save_pretrained("packs/drugs")
@@ -42,88 +45,149 @@ class Pack:
     """
 
     manifest: Manifest
-    terms: tuple[Term, ...]
-    stored_tensors: Mapping[str, Tensor]
+    parts: tuple[Part, ...]
+    account: tuple[Entry, ...] = ()
+    """What became of each term that was listed in the call that made this pack. It isn't saved."""
 
     @classmethod
     def from_terms(
         cls,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        terms: Iterable[str | Term],
-    ) -> "Pack":
-        """An untrained pack. Its rows are mixed from each term's pieces, and it stays quiet."""
-        host = Host(model, tokenizer)
-        spelled = spell_listed(terms, Speller(host.tokenizer))
-        weights = SideWeights.starting(spelled, host.sample_rows(), host.head_width)
-        # No side logit exceeds a base one by more than the bias, so their sum is bounded.
-        quiet = math.log(_UNTRAINED_SHARE / len(weights.bias))
-        # A cap squeezes the logits together, which a lower bias makes up for.
-        torch.nn.init.constant_(weights.bias, quiet * (3 if host.measure_logit_scale().cap else 1))
-        manifest = Manifest(base=Base.of(host), anchored=host.writes_in_order)
-        return cls.from_state(manifest, spelled, weights.state_dict())
-
-    @classmethod
-    def from_state(
-        cls, manifest: Manifest, terms: Iterable[Term], state: Mapping[str, Tensor]
-    ) -> "Pack":
-        """A pack of the state of `SideWeights`, rounded as it will be stored."""
-        stored = tensors.compress({name: each.to("cpu", copy=True) for name, each in state.items()})
-        return cls(manifest, tuple(terms), stored)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        source: str | os.PathLike[str],
+        terms: Any,
         *,
-        revision: str | None = None,
-        token: str | bool | None = None,
-        local_files_only: bool = False,
+        initializer: Initializer = "auto",
+        table: Table = "full",
+        documents: Iterable[Any] | None = None,
+        decomposition: Source | None = None,
     ) -> "Pack":
+        """An untrained pack, which stays quiet. `documents` serve the "context" initialiser."""
+        check_settings({"table": table})
+        mixture, sources = parse(initializer), _sources(model, tokenizer, documents, decomposition)
+        spelled, account = spell_listed(terms, sources.speller)
+        warn_of_surprises(account)
+        weights, used = starting.starting_weights(spelled, mixture, sources, table)
+        manifest = Manifest(
+            base=Base.of(sources.host),
+            anchored=sources.host.writes_in_order,
+            versions=(history.addition([], spelled, initializer=used, table=table),),
+        )
+        return cls(manifest, (starting.quiet_part(spelled, weights, table, sources),), account)
+
+    @classmethod
+    def from_pretrained(cls, source: Source, **options: Unpack[hub.HubOptions]) -> "Pack":
         """Read and check a pack from a folder or a Hub id. No code from it is run."""
-        if not isinstance(source, str | os.PathLike):
-            raise PackError(f"Give a pack's folder or its Hub id, not {source!r:.60}.")
-        folder = Path(source).expanduser()
-        if not os.path.lexists(folder):
-            missing = f"There is no pack at {folder}"
-            # `packs/biomd` beside a folder `packs` is a slip of the hand, not a Hub id.
-            is_local = "/" not in str(source) or os.path.lexists(folder.parent)
-            if is_local or not isinstance(source, str) or not re.match(HUB_ID, source):
-                raise PackError(f"{missing}. Give a pack's folder, or its Hub id as owner/name.")
-            try:
-                downloaded = snapshot_download(
-                    source,
-                    revision=revision,
-                    token=token,
-                    local_files_only=local_files_only,
-                    allow_patterns=list(FILES),
-                )
-            except (OSError, ValueError) as error:
-                raise PackError(
-                    f"{missing}, and the Hub gave none of that name ({type(error).__name__}). "
-                    "Check the path or the id, and your access to it."
-                ) from error
-            folder = Path(downloaded)
-        return cls(*format.from_folder(folder))
+        return cls(*format.from_folder(hub.locate(source, **options)))
 
-    def with_weights(self, weights: SideWeights) -> "Pack":
-        """This pack after the user's own training, or itself if that changed nothing."""
-        before = tensors.expand(self.stored_tensors)
-        if all(torch.equal(now.cpu(), before[name]) for name, now in weights.named_parameters()):
-            return self
-        if not all(each.isfinite().all() for each in weights.parameters()):
-            raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
-        manifest = self.manifest.model_copy(update={"tuned": True})
-        return self.from_state(manifest, self.terms, weights.state_dict())
+    @classmethod
+    def merge(cls, packs: Iterable["Pack"]) -> "Pack":
+        """One pack that does what `packs` do when they are stacked in this order."""
+        packs = list(packs)
+        if not packs or not all(isinstance(pack, Pack) for pack in packs):
+            raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
+        return cls(*reduce(history.merged, (pack.contents for pack in packs)))
 
-    def save_pretrained(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    @cached_property
+    def all_terms(self) -> tuple[Term, ...]:
+        """In the order of their ids, with those that were removed."""
+        return tuple(self.contents.terms)
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """The terms in use. One that two merged packs shared comes once."""
+        first: dict[object, Term] = {}
+        for term in self.all_terms:
+            if not term.removed:
+                first.setdefault((term.control, term.forms), term)
+        return tuple(first.values())
+
+    @property
+    def versions(self) -> tuple[Version, ...]:
+        """Every change, from version 1 on."""
+        return self.manifest.versions
+
+    @property
+    def trained(self) -> bool:
+        """Whether all of its terms are."""
+        return not card.untrained_count(self.manifest, self.all_terms)
+
+    @property
+    def interrupted(self) -> bool:
+        return self.manifest.training is not None and not self.manifest.training.completed
+
+    def add_terms(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        terms: Any,
+        *,
+        initializer: Initializer = "auto",
+        documents: Iterable[Any] | None = None,
+        decomposition: Source | None = None,
+        allow_other_weights: bool = False,
+    ) -> "Pack":
+        """With more terms, which the pack's adapter serves untrained. Old rows and ids stay.
+
+        To train new terms on text, use `sidevocab.build(..., extend=pack)`.
+        """
+        mixture, sources = parse(initializer), _sources(model, tokenizer, documents, decomposition)
+        self.manifest.base.check(sources.host, allow_other_weights=allow_other_weights)
+        spelled, account = spell_listed(terms, sources.speller, self.terms)
+        warn_of_surprises(account)
+        last = self.parts[-1]
+        weights, used = starting.starting_weights(spelled, mixture, sources, last.table)
+        if last.table == "clusters":
+            starting.join_clusters(spelled, weights, last, self.manifest.base, sources)
+        new = starting.quiet_part(spelled, weights, last.table, sources, self.all_terms)
+        return Pack(*history.extended(self.contents, new, used), account)
+
+    def remove_terms(self, terms: Any) -> "Pack":
+        """Without these terms. Their ids are still read, but never again encoded or generated."""
+        texts = {term.text for term in clean_terms(terms)}
+        live = {i: term for i, term in enumerate(self.all_terms) if not term.removed}
+        if missing := texts - {term.text for term in live.values()}:
+            raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
+        gone = {term.forms for term in live.values() if term.text in texts}
+        indices = [index for index, term in live.items() if term.forms in gone]
+        if not 0 < len(indices) < len(live):
+            raise TermError("Name at least one term to remove, and leave at least one.")
+        return Pack(*history.without(self.contents, indices))
+
+    def erase_removed(self) -> "Pack":
+        """Without the text and rows that removed terms leave behind for `rollback`."""
+        return Pack(self.manifest, tuple(part.with_removed_erased() for part in self.parts))
+
+    def rollback(self, version: int) -> "Pack":
+        """The pack exactly as it was at `version`, counting from 1."""
+        return Pack(*history.rolled_back(self.contents, version))
+
+    def save_pretrained(self, folder: Source, *, overwrite: bool = False) -> None:
         """Write the pack as `folder`, all at once. Only another pack is ever overwritten."""
         write_folder(Path(folder).expanduser(), self.files(), overwrite=overwrite)
 
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool = True,
+        overwrite: bool = False,
+        token: str | bool | None = None,
+        commit_message: str = "Upload a sidevocab pack",
+    ) -> str:
+        """Upload the pack's four files, with removed terms erased, and return the revision."""
+        return hub.push(
+            self.erase_removed().files(),
+            repo_id,
+            private=private is not False,
+            overwrite=overwrite,
+            token=token,
+            commit_message=commit_message,
+        )
+
     def files(self) -> dict[str, bytes]:
         """What `save_pretrained` writes, by file name."""
-        files = format.to_files(self.manifest, self.terms, self.stored_tensors)
-        return files | {CARD: card.model_card(self.manifest, self.terms).encode()}
+        files = format.to_files(self.manifest, self.parts)
+        return files | {CARD: card.model_card(self.manifest, self.all_terms, self.terms).encode()}
 
     def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
         """The tokenizer that the pack gives when it is loaded alone, with no model needed."""
@@ -131,49 +195,52 @@ class Pack:
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)
         backend = tokenizer.backend_tokenizer
-        backend.active = (backend.add(self.terms, backend.side_start),)
+        backend.speller.check_spelled(self.all_terms)
+        backend.active = (backend.add(self.all_terms, backend.side_start),)
         return tokenizer
 
-    @property
-    def trained(self) -> bool:
-        return self.manifest.training is not None or self.manifest.tuned
-
-    @property
-    def interrupted(self) -> bool:
-        return self.manifest.training is not None and not self.manifest.training.completed
-
-    def unpack(self, host: Host) -> tuple[SideWeights, Pieces]:
-        """A copy of the pack's weights, and its pieces as `host` embeds them."""
-        weights = tensors.blank_weights(self.terms, self.manifest.base)
-        if host.head and host.head_width != len(weights.hidden_mean):
+    def unpack(self, host: Host) -> list[tuple[SideWeights, Pieces]]:
+        """For each part, a copy of its weights, and its pieces as `host` embeds them."""
+        base, anchored = self.manifest.base, self.manifest.anchored
+        if host.head and host.head_width != (base.head_width or base.embedding_width):
             raise WrongBaseError(
                 "This pack was made on the base without its output head, and doesn't fit that "
                 "head. Make it again on this model."
             )
-        state = {name: each.clone() for name, each in tensors.expand(self.stored_tensors).items()}
-        weights.load_state_dict(state, assign=True)
-        return weights, weights.pieces(self.terms, host.embed, anchored=self.manifest.anchored)
+        copies = ((part.weights(base), part.terms) for part in self.parts)
+        return [(each, each.pieces(terms, host.embed, anchored=anchored)) for each, terms in copies]
+
+    def with_weights(self, weights: Sequence[SideWeights]) -> "Pack":
+        """This pack after the user's own training, or itself if that changed nothing."""
+        parts = [
+            Part.of(part.terms, part.table, each.state_dict()) if part.differs_from(each) else part
+            for part, each in zip(self.parts, weights, strict=True)
+        ]
+        if parts == list(self.parts):
+            return self
+        if not all(torch.isfinite(p).all() for each in weights for p in each.parameters()):
+            raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
+        return replace(self, **history.tuned(self.contents, parts)._asdict())
+
+    @property
+    def contents(self) -> history.Contents:
+        return history.Contents(self.manifest, self.parts)
 
     def __repr__(self) -> str:
-        state = "trained" if self.trained else "untrained"
-        return f"<Pack of {len(self.terms):,} terms for {self.manifest.base.label}, {state}>"
+        untrained = card.untrained_count(self.manifest, self.all_terms)
+        state = "untrained" if untrained >= len(self.terms) else f"{untrained:,} of them untrained"
+        label = self.manifest.base.label
+        return (
+            f"<Pack of {len(self.terms):,} terms for {label}, {state if untrained else 'trained'}>"
+        )
 
 
-def spell_listed(terms: Iterable[str | Term], speller: Speller) -> list[Term]:
-    """The listed terms that need side ids, with their forms. The others are named in the log."""
-    listed = clean_terms(terms)
-    spelled = speller.with_forms(listed)
-    if not spelled:
-        raise SideVocabError(
-            "None of the terms needs a new token: each is one base token already."
-            if listed
-            else "The list of terms is empty. Give at least one."
-        )
-    kept = {term.text for term in spelled}
-    if skipped := [term.text for term in listed if term.text not in kept]:
-        logger.warning(
-            "Left out %d of the terms, as one base token already or the same as another: %s",
-            len(skipped),
-            ", ".join(map(repr, skipped[:10])) + (", ..." if len(skipped) > 10 else ""),
-        )
-    return spelled
+def _sources(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    documents: Iterable[Any] | None,
+    decomposition: Source | None,
+) -> Sources:
+    host = Host(model, tokenizer)
+    sample = [] if documents is None else sample_documents(documents)
+    return Sources(host, Speller(host.tokenizer), sample, decomposition)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import WrongBaseError
+from sidevocab.host.adapters import adapter_keys, plain_key
 from sidevocab.host.anatomy import Host
 from sidevocab.host.loading import HUB_ID, hub_origin
 from sidevocab.pack.record import Record
@@ -37,7 +38,7 @@ class Base(Record):
     name: str | None = Field(pattern=HUB_ID)
     revision: str | None = Field(pattern=r"^[0-9a-f]{40}$")
     model_type: str = Field(pattern=r"^[\w.-]*$")
-    vocabulary_size: int = Field(gt=0)
+    vocabulary_size: int = Field(gt=0, le=2**24)
     embedding_width: int = Field(gt=0, le=65_536)
     head_width: int | None = Field(default=None, gt=0, le=65_536)
     """Where it isn't the embedding's."""
@@ -76,15 +77,28 @@ class Base(Record):
         digest = _tokenizer_digest(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
         self._check_same("tokenizer", self.tokenizer_sha256, digest)
 
-    def check_shape(self, other: "Base") -> None:
+    def check(self, host: Host, shape: "Base | None" = None, *, allow_other_weights: bool) -> None:
+        """Raise unless `host` is this base. `shape` is its own fingerprint, if that is at hand."""
+        self._check_shape(shape or Base.of(host))
+        if not allow_other_weights:
+            self._check_weights({key: _sample(each) for key, each in self._sampled(host).items()})
+
+    def check_same_base(self, other: "Base") -> None:
+        self._check_shape(other)
+        self._check_same("head width", self.head_width, other.head_width)
+        self._check_weights({key: _decode_sample(s) for key, s in other.weight_samples.items()})
+
+    def _sampled(self, host: Host) -> dict[str, Tensor]:
+        return {key: w for key, w in _plain_weights(host).items() if key in self.weight_samples}
+
+    def _check_shape(self, other: "Base") -> None:
         self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
         for field in ("model_type", "vocabulary_size", "embedding_width", "layers"):
             self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
 
-    def check_weights(self, host: Host) -> None:
-        weights = _plain_weights(host)
+    def _check_weights(self, samples: dict[str, np.ndarray]) -> None:
         for key, encoded in self.weight_samples.items():
-            if key in weights and not _same_weights(_decode_sample(encoded), _sample(weights[key])):
+            if key in samples and not _same_weights(_decode_sample(encoded), samples[key]):
                 raise WrongBaseError(
                     f"This pack was built for {self.label}, and this model has other weights "
                     f"(in {key}). Load that base, or build a pack for this one. For your own "
@@ -112,8 +126,9 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _plain_weights(host: Host) -> dict[str, Tensor]:
     """The body's parameters that are neither quantised nor offloaded, named as without peft."""
+    adapters = adapter_keys(host.model.base_model)
     return {
-        key.replace(".base_layer", ""): weight
+        plain_key(key): weight
         for key, weight in host.model.base_model.named_parameters()
         if type(weight) is nn.Parameter
         and type(weight.data) is Tensor
@@ -121,6 +136,7 @@ def _plain_weights(host: Host) -> dict[str, Tensor]:
         and weight.element_size() > 1
         and not weight.is_meta
         and not key.startswith("sidevocab.")
+        and key not in adapters
         and "pooler" not in key  # A checkpoint without one gets a new random one at each load.
     }
 

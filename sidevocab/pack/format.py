@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,74 +11,101 @@ import safetensors.torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from sidevocab.errors import PackError, SideVocabError
-from sidevocab.pack import tensors
+from sidevocab.errors import PackError, TermError
+from sidevocab.pack import limits, tensors
 from sidevocab.pack.folder import MANIFEST, TERMS, WEIGHTS
 from sidevocab.pack.manifest import Manifest
-from sidevocab.terms import Term, clean_terms
+from sidevocab.pack.part import Part
+from sidevocab.terms import Term
 
 FORMAT_VERSION = 1
 
-_MAX_BYTES = {MANIFEST: 1_000_000, TERMS: 200_000_000, WEIGHTS: 500_000_000}
 _TERM = TypeAdapter(Term)
 
 
-def to_files(
-    manifest: Manifest, terms: Sequence[Term], stored: Mapping[str, Tensor]
-) -> dict[str, bytes]:
+def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
+    terms = (term for part in parts for term in part.terms)
     records = [_TERM.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
-    weights = safetensors.torch.save({name: t.contiguous() for name, t in stored.items()})
+    weights = safetensors.torch.save(
+        {
+            f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
+            for number, part in enumerate(parts)
+            for name, tensor in part.stored.items()
+            if tensor.any()
+        }
+    )
     content = manifest.model_dump(mode="json")
     checksums = _checksums(content, records, weights)
     document = {"format_version": FORMAT_VERSION, **content, "sha256": checksums}
     lines = (json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records)
-    return {
+    files = {
         MANIFEST: (json.dumps(document, indent=2) + "\n").encode(),
         TERMS: "".join(f"{line}\n" for line in lines).encode(),
         WEIGHTS: weights,
     }
+    for name, data in files.items():
+        if len(data) > limits.MAX_BYTES[name]:
+            raise PackError(f"The pack's {name} would be too large to open again. Split the terms.")
+    return files
 
 
-def from_folder(folder: Path) -> tuple[Manifest, tuple[Term, ...], dict[str, Tensor]]:
+def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
     if not (folder / MANIFEST).is_file():
         raise PackError(f"{folder} isn't a pack: it has no {MANIFEST}. Check the path.")
     file = MANIFEST
     try:
-        content = json.loads(_read(folder, MANIFEST))
+        content = json.loads(limits.read(folder, MANIFEST))
         _check_version(folder, content.pop("format_version"))
         recorded = dict(content.pop("sha256"))
         manifest = Manifest.model_validate(content)
 
         file = TERMS
-        records = [json.loads(line) for line in _read(folder, TERMS).splitlines() if line.strip()]
+        records = list(map(json.loads, limits.term_lines(limits.read(folder, TERMS))))
         terms = tuple(map(_TERM.validate_python, records))
-        _check_terms(terms, manifest.base.vocabulary_size)
 
         file = WEIGHTS
-        weights = _read(folder, WEIGHTS)
+        weights = limits.read(folder, WEIGHTS)
         for name, checksum in _checksums(content, records, weights).items():
             if recorded.get(name) != checksum:
                 raise _damaged(folder, name, "it was changed or cut short after it was saved")
-        stored = safetensors.torch.load(weights)
-        tensors.check(stored, terms, manifest.base)
+
+        file = TERMS
+        limits.check_terms(terms, manifest)
+        file = WEIGHTS
+        return manifest, _parts(manifest, terms, safetensors.torch.load(weights))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
-        raise _damaged(folder, file, f"{field!r}: {first['msg']}") from error
+        raise _damaged(folder, file, f"{field!r:.80}: {first['msg']}") from error
     except OSError as error:
         raise _damaged(folder, file, str(error.strerror)) from error
-    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+    except (AttributeError, LookupError, TypeError, RuntimeError, OverflowError) as error:
         raise _damaged(folder, file, "its entries are missing or of the wrong kind") from error
     except (ValueError, safetensors.SafetensorError) as error:
         raise _damaged(folder, file, str(error)) from error
-    return manifest, terms, stored
+    except TermError as error:
+        raise _damaged(folder, file, str(error).partition(". ")[0]) from error
 
 
-def _read(folder: Path, name: str) -> bytes:
-    path = folder / name
-    if path.stat().st_size > _MAX_BYTES[name] or not path.is_file():
-        raise ValueError(f"it must be a file of at most {_MAX_BYTES[name]:,} bytes")
-    return path.read_bytes()
+def _parts(
+    manifest: Manifest, terms: tuple[Term, ...], saved: Mapping[str, Tensor]
+) -> tuple[Part, ...]:
+    beginnings = [(each.terms[0], each.table) for each in manifest.versions if each.table]
+    stops = [start for start, _ in beginnings[1:]] + [len(terms)]
+    by_part: dict[str, dict[str, Tensor]] = {str(number): {} for number in range(len(stops))}
+    for key, tensor in saved.items():
+        number, _, name = key.partition(".")
+        by_part[number][name] = tensor
+
+    parts, values = [], 0
+    for (start, table), stop, stored in zip(beginnings, stops, by_part.values(), strict=True):
+        part = Part(terms[start:stop], table, stored)
+        limits.check_indices(part)
+        blank = part.blank(manifest.base).state_dict()
+        if (values := values + sum(each.numel() for each in blank.values())) > limits.MAX_VALUES:
+            raise ValueError(f"a pack has at most {limits.MAX_VALUES:,} weights")
+        parts.append(replace(part, stored=tensors.completed(stored, blank)))
+    return tuple(parts)
 
 
 def _check_version(folder: Path, version: Any) -> None:
@@ -88,23 +116,6 @@ def _check_version(folder: Path, version: Any) -> None:
         )
     if version != FORMAT_VERSION:
         raise ValueError(f"there is no format {version}")
-
-
-def _check_terms(terms: Sequence[Term], vocabulary_size: int) -> None:
-    try:
-        clean_terms(terms)
-    except SideVocabError as error:
-        raise ValueError(str(error).partition(". ")[0]) from error
-    if not terms:
-        raise ValueError("it lists no terms")
-    for term in terms:
-        pieces_fit = all(
-            len(piece) == 1 if isinstance(piece, str) else 0 <= piece < vocabulary_size
-            for form in term.forms
-            for piece in form
-        )
-        if not (term.forms and all(term.forms) and pieces_fit):
-            raise ValueError(f"the base can't spell {term.text!r} as it is listed")
 
 
 def _checksums(content: Any, records: Any, weights: bytes) -> dict[str, str]:

@@ -1,11 +1,15 @@
-"""What a pack says about itself: its base, how it was built and what was measured."""
+"""What a pack says about itself: its base, its versions and what was measured."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from sidevocab.errors import PackError, SideVocabError
+from sidevocab.layers.network import Table
 from sidevocab.pack.fingerprint import Base
 from sidevocab.pack.record import Record
+
+MAX_VERSIONS = 1000
 
 _FEWEST_MASKS = 50
 
@@ -21,12 +25,23 @@ class Settings(Record):
     """The most that it may cost on ordinary text."""
     tokens: int | None = Field(default=None, ge=1_000)
     """How much text to train on, in base tokens. By default it suits the model and the device."""
+    table: Table = "full"
     seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Literal["bfloat16", "float32"] | None = None
     """What the frozen model computes in. Side weights always train in float32."""
     micro_batch_tokens: int = Field(default=1024, gt=0)
     """The most tokens in one pass. A larger batch has its gradients accumulated."""
     gradient_checkpointing: bool = False
+
+
+def check_settings(options: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SideVocabError(
+            f"The setting {first['loc'][0]}={first['input']!r} is wrong: {first['msg'].lower()}."
+        ) from error
 
 
 class Measure(Record):
@@ -80,6 +95,8 @@ class Training(Record):
     settings: Settings
     completed: bool
     """False if training was interrupted."""
+    had_corpus: bool = True
+    """False if all of the text, held-out text included, was written for the terms."""
     held_out: AnyMeasure
     ordinary: AnyMeasure | None
     """None where too few terms occurred in the ordinary text for a fair figure."""
@@ -88,11 +105,33 @@ class Training(Record):
     """The terms that the user listed, on held-out text, without any mined ones."""
 
 
+class Version(Record):
+    """One change to a pack. Its ranges count from the pack's first term and first id."""
+
+    change: Literal["added", "removed", "tuned"]
+    terms: tuple[int, int] = (0, 0)
+    """The start and the stop of the terms that were added or tuned."""
+    ids: tuple[int, int] = (0, 0)
+    removed: tuple[int, ...] = ()
+    initializer: str | None = Field(default=None, max_length=600, pattern=r"^[a-z0-9_ ,.=()]+$")
+    table: Table | None = None
+    """Set where the added terms have networks of their own, and so begin a part."""
+    training: Training | None = None
+    """None unless `build` made the terms."""
+
+
 class Manifest(Record):
     base: Base
     anchored: bool
     """Whether a term's logit starts from its first piece's, as it does in a causal model."""
-    training: Training | None = None
-    """None unless `build` made the pack."""
-    tuned: bool = False
-    """Whether the user's own training has changed the weights. No figure was measured after it."""
+    versions: tuple[Version, ...] = Field(min_length=1, max_length=MAX_VERSIONS)
+
+    @property
+    def training(self) -> Training | None:
+        """The latest figures. Later versions may have changed the pack since."""
+        return next((each.training for each in reversed(self.versions) if each.training), None)
+
+    def after(self, *versions: Version) -> "Manifest":
+        if len(self.versions) + len(versions) > MAX_VERSIONS:
+            raise PackError(f"A pack has at most {MAX_VERSIONS:,} versions. Build it anew.")
+        return self.model_copy(update={"versions": (*self.versions, *versions)})

@@ -7,10 +7,10 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 
 from sidevocab.errors import SideVocabError, UnknownIdError
-from sidevocab.terms import Form, Term
+from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.batch import MergedBatch
 from sidevocab.tokenization.encoding import Finisher, LazyEncoding, make_encoding, pad_batch
-from sidevocab.tokenization.lexicon import Lexicon, has_unknown, literal_token
+from sidevocab.tokenization.lexicon import Lexicon, literal_token
 from sidevocab.tokenization.speller import Speller
 
 # These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
@@ -37,6 +37,17 @@ class MergingBackend:
     def remove(self, lexicon: Lexicon) -> None:
         self.active = tuple(other for other in self.active if other is not lexicon)
         self.loaded = tuple(other for other in self.loaded if other is not lexicon)
+
+    def with_active(self, active: Sequence[Lexicon]) -> "MergingBackend":
+        """A view that later loads and switches don't affect."""
+        view = MergingBackend(self.base, self.speller, self.side_start)
+        view.loaded, view.active = self.loaded, tuple(active)
+        return view
+
+    def base_ids(self, ids: Iterable[int]) -> list[int]:
+        """`ids` as the base tokenizer would have them."""
+        runs = ([i] if i < self.side_start else self.speller.base_ids(*self.entry(i)) for i in ids)
+        return [piece for run in runs for piece in run]
 
     def entry(self, token_id: int) -> tuple[Term, Form]:
         """The term and form behind a side id, whether or not its pack is active."""
@@ -142,7 +153,7 @@ class MergingBackend:
 
     def _owner(self, token_id: int) -> Lexicon:
         for lexicon in self.loaded:
-            if token_id in lexicon.ids:
+            if token_id in lexicon.entries:
                 return lexicon
         raise UnknownIdError(token_id)
 

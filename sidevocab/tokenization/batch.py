@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidevocab.tokenization.lexicon import Lexicon
 from sidevocab.tokenization.speller import Speller, Token
-from sidevocab.tokenization.stream import END
+from sidevocab.tokenization.stream import END, to_form
 from sidevocab.tokenization.trie import merge
 
 
@@ -48,6 +49,16 @@ class MergedBatch:
         names = (lexicon.names[token_id] for lexicon in self._lexicons if token_id in lexicon.ids)
         return next(names, None) or self._speller.bare.id_to_token(token_id)
 
+    def _spell_beside_letters(self, resumes: NDArray[np.bool_]) -> None:
+        """WordPiece loses a whole word to one unknown letter. Give its other letters their ids."""
+        stream, words = self._spelling.stream, (~resumes).cumsum()[self._starts]
+        was_unknown = stream.symbols[self._starts] < END
+        has_a_letter = np.isin(words, words[was_unknown & (self._ids >= 0)])
+        for index in np.flatnonzero(has_a_letter & (self._ids < END)):
+            mark = self._speller.continuation * int(not stream.edges[self._starts[index]])
+            token_id = self._speller.bare.token_to_id(f"{mark}{to_form([self._ids[index]])[0]}")
+            self._ids[index] = self._ids[index] if token_id is None else token_id
+
     def _close_unknown(self) -> None:
         """Turn characters that no term took back into the unknown tokens that they came from."""
         stream = self._spelling.stream
@@ -55,6 +66,8 @@ class MergedBatch:
         for index, tokens in self._spelling.respelled.items():
             start = stream.text_starts[index]
             resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
+        if self._speller.continuation and any(each.trie.letters for each in self._lexicons):
+            self._spell_beside_letters(resumes)
         unknown = self._ids < END
         keep = ~(unknown & np.roll(unknown, 1) & resumes[self._starts])
         self._ids[unknown] = self._speller.unknown_id or 0

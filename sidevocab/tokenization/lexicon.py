@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from sidevocab.terms import Form, Term
+from sidevocab.terms import Form, Term, count_forms, has_unknown
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.trie import Trie
 
@@ -20,31 +20,33 @@ class Lexicon:
         speller: Speller,
         is_taken: Callable[[str], bool] = lambda name: False,
     ) -> None:
-        entries = [(term, form) for term in terms for form in term.forms]
-        self.ids = range(start, start + len(entries))
-        self.entries: dict[int, tuple[Term, Form]] = dict(zip(self.ids, entries, strict=True))
-        self.trie = Trie((i, form) for i, (term, form) in self.entries.items() if not term.control)
-        self.controls = {
-            term.text: (i, form) for i, (term, form) in self.entries.items() if term.control
-        }
-        self.has_unknown_characters = any(has_unknown(form) for _, form in entries)
+        self.terms, self.ids = terms, range(start, start + count_forms(terms))
+        numbered = enumerate(((term, form) for term in terms for form in term.forms), start)
+        self.entries = {i: (term, form) for i, (term, form) in numbered if form}
+        """All that can be decoded, which leaves out erased terms."""
+
+        self.ids_by_key: dict[Form | str, int] = {}
+        """The ids in use: by form, or for a control term by its text."""
+        for token_id, (term, form) in self.entries.items():
+            if not term.removed:
+                self.ids_by_key.setdefault(term.text if term.control else form, token_id)
+        self.in_use = {i: self.entries[i] for i in self.ids_by_key.values()}
+        self.trie = Trie.over(self.in_use.items())
+        self.controls = {t.text: (i, form) for i, (t, form) in self.in_use.items() if t.control}
+        self.has_unknown_characters = any(has_unknown(form) for _, form in self.in_use.values())
 
         self.ids_by_name: dict[str, int] = {}
-        for token_id, (term, form) in self.entries.items():
+        for token_id, (term, form) in (self.in_use | self.entries).items():
             name = _token_string(term, form, speller)
             while name in self.ids_by_name or is_taken(name):
                 name += f"⟨{token_id}⟩"
             self.ids_by_name[name] = token_id
-        self.names = dict(zip(self.ids, self.ids_by_name, strict=True))
-
-
-def has_unknown(form: Form) -> bool:
-    return any(isinstance(piece, str) for piece in form)
+        self.names = {token_id: name for name, token_id in self.ids_by_name.items()}
 
 
 def literal_token(term: Term, form: Form, speller: Speller) -> str:
     """The term's own text, behind whatever mark tells the decoder how the form is spaced."""
-    first = speller.bare.id_to_token(form[0]) if isinstance(form[0], int) else ""
+    first = speller.bare.id_to_token(form[0]) if isinstance(form[0], int) else form[0][:-1]
     marks = (mark for mark in ("▁", speller.continuation) if mark and first.startswith(mark))
     return next(marks, "") + term.text
 

@@ -19,6 +19,8 @@ _WORD = regex.compile(rf"(?V1){_SPACED}+")
 _UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}--{_SPACED}]")
 _MARKS = regex.compile(r"\p{M}+")
 
+_ANY_WORD = regex.compile(rf"(?V1){_SPACED}+|\p{{L}}")
+
 WORD, MARK = 1, 2
 
 
@@ -35,6 +37,11 @@ def starts_word(text: str) -> bool:
 def starts_unspaced(text: str) -> bool:
     """Whether `text` starts in a script that is written without spaces."""
     return _UNSPACED_LETTER.match(text) is not None
+
+
+def words_in(text: str) -> list[str]:
+    """In a script without spaces, each character counts as a word."""
+    return _ANY_WORD.findall(text)
 
 
 @cache

@@ -1,5 +1,6 @@
 """How the base tokenizer spells texts and terms."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +12,13 @@ import regex
 from tokenizers import Encoding, Tokenizer, decoders
 from transformers import PreTrainedTokenizerBase
 
-from sidevocab.terms import Form, Term
+from sidevocab.errors import PackError
+from sidevocab.terms import INNER, Form, Term, has_unknown
 from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.stream import Ints, Stream, to_form, to_symbol
+
+SETTINGS_LOCK = threading.RLock()
+"""A Rust tokenizer keeps a call's padding and truncation as its state, so calls take turns."""
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
 _AFTER_SPACE = ("a", " ")
@@ -55,8 +60,10 @@ class Speller:
         self.bare.decoder = base.decoder
         self.bare.add_tokens(list(added.values()))
         self.special_ids = [token_id for token_id, token in added.items() if token.special]
+        self.added_tokens = {token.content for token in added.values()}
         self.unknown_id: int | None = tokenizer.unk_token_id
         self.continuation: str = getattr(base.model, "continuing_subword_prefix", None) or ""
+        self._lacks: dict[str, bool] = {}
         is_plain_bytes = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
         self._byte_counts = _byte_counts(base) if is_plain_bytes else None
 
@@ -92,16 +99,59 @@ class Speller:
                 offsets[index] = [(token.start, token.end) for token in tokens]
         return Spelling(Stream.join(texts, symbols, offsets), encodings.__getitem__, respelled)
 
-    def with_forms(self, terms: Iterable[Term]) -> list[Term]:
+    def with_forms(self, terms: Iterable[Term], beside: Iterable[Term] = ()) -> list[Term]:
         """Fill in each term's forms, and leave out terms that have none of their own."""
         spelled = []
-        taken: set[tuple[bool, Form]] = set()
-        for term in terms:
-            forms = tuple(form for form in self._forms(term) if (term.control, form) not in taken)
+        taken = {(term.control, form) for term in beside for form in term.forms}
+        for term in map(self.spelled, terms):
+            forms = tuple(form for form in term.forms if (term.control, form) not in taken)
             taken.update((term.control, form) for form in forms)
             if forms:
                 spelled.append(replace(term, forms=forms))
         return spelled
+
+    def spelled(self, term: Term) -> Term:
+        forms = self._forms(term)
+        is_letter = len(term.text) == 1 and starts_word(term.text) and not term.control
+        if not (is_letter and self.lacks_character(term.text)):
+            return replace(term, forms=forms)
+        if self.continuation and len(forms) == len(forms[0]) == 1:
+            forms += ((f"{INNER}{forms[0][0]}",),)
+        return replace(term, forms=forms, is_letter=True)
+
+    def lacks_character(self, character: str) -> bool:
+        """Whether the base reads it as its unknown token, or as bytes."""
+        if character not in self._lacks:
+            ids = self.bare.encode(character, add_special_tokens=False).ids
+            is_bytes = character != "\ufffd" and "\ufffd" in "".join(
+                self.bare.decode([i]) for i in ids
+            )
+            self._lacks[character] = self.unknown_id in ids or is_bytes
+        return self._lacks[character]
+
+    def normalized(self, text: str) -> str:
+        """With case and accents as the base sees them, and single spaces."""
+        text = self.bare.normalizer.normalize_str(text) if self.bare.normalizer else text
+        return " ".join(text.replace("▁", " ").split())
+
+    def known_ids(self, text: str, *, spaced: bool = True) -> list[int]:
+        """The base's pieces of `text`, less the unknown token and any that is only a space."""
+        ids = self.bare.encode(" " * spaced + text, add_special_tokens=False).ids
+        return [i for i in ids if self.bare.decode([i]).strip()]
+
+    def base_ids(self, term: Term, form: Form) -> list[int]:
+        """What the base itself reads in the place of a form."""
+        if not has_unknown(form):
+            return [int(piece) for piece in form]
+        ids = list(self.bare.encode(term.text, add_special_tokens=False).ids)
+        # Unigram puts a space before a text, and this form may have none.
+        return ids[ids.index(self.unknown_id) :] if isinstance(form[0], str) else ids
+
+    def check_spelled(self, terms: Iterable[Term]) -> None:
+        """A model may have more rows than its tokenizer has tokens. No real form uses those."""
+        pieces = {piece for term in terms for form in term.forms for piece in form}
+        if any(isinstance(p, int) and self.bare.id_to_token(p) is None for p in pieces):
+            raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
     def run_text(self, form: Form) -> str:
         """Pieces joined as the vocabulary writes them, less the marks of continuing subwords."""
@@ -111,8 +161,9 @@ class Speller:
         return "".join(text.removeprefix(self.continuation) or text for text in texts)
 
     def _encode_later(self, texts: Sequence[str], splits_special: bool, index: int) -> Encoding:
-        self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
-        return self.bare.encode(texts[index])
+        with SETTINGS_LOCK:
+            self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
+            return self.bare.encode(texts[index])
 
     def _forms(self, term: Term) -> tuple[Form, ...]:
         contexts = [_AFTER_SPACE, *_ATTACHED]

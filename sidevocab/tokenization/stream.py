@@ -1,5 +1,6 @@
 """A batch of texts as one flat array of base tokens, which matching and mining both work on."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -15,10 +16,15 @@ Ints = NDArray[np.int64]
 END = -1
 """The symbol that follows each text, so that no match runs on into the next."""
 
+INNER_SHIFT = sys.maxunicode + 1
+"""How much further down an unknown character is numbered in the middle of a word."""
+
 
 def to_symbol(piece: Piece) -> int:
     """Number a piece: base ids stay as they are, and unknown characters count down from `END`."""
-    return piece if isinstance(piece, int) else END - 1 - ord(piece)
+    if isinstance(piece, int):
+        return piece
+    return END - 1 - ord(piece[-1]) - (INNER_SHIFT if len(piece) > 1 else 0)
 
 
 def to_form(symbols: Sequence[int]) -> Form:
@@ -68,6 +74,13 @@ class Stream:
         characters_so_far = (data & 0xC0 != 0x80).cumsum()
         starts = characters_so_far[ends - counts] - 1
         return cls._at(texts, symbols, text_starts, starts, characters_so_far[ends - 1])
+
+    @classmethod
+    def of_characters(cls, texts: Sequence[str]) -> "Stream":
+        """With every character as an unknown one, so that matching sees the text itself."""
+        symbols, text_starts = _flatten([list(map(to_symbol, text)) for text in texts])
+        starts = np.arange(len(symbols))
+        return cls._at(texts, symbols, text_starts, starts, starts + 1)
 
     @classmethod
     def _at(

@@ -1,14 +1,19 @@
 """The transformers tokenizer that follows the active packs."""
 
 import copy
+import os
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
+from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.lexicon import Lexicon
+from sidevocab.tokenization.speller import SETTINGS_LOCK, Speller
 
 
 class PackTokenizer(TokenizersBackend):
@@ -31,6 +36,41 @@ class PackTokenizer(TokenizersBackend):
         tokenizer.__dict__.update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
         return tokenizer
 
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str]) -> "PackTokenizer":
+        """What `save_pretrained` wrote, with the same ids and the same packs active."""
+        base, saved = saving.read(Path(folder))
+        tokenizer = PackTokenizer.over(base, saved.side_start)
+        backend = tokenizer._tokenizer
+        lexicons = [backend.add(each.terms, each.start) for each in saved.loaded]
+        backend.active = tuple(lexicons[index] for index in saved.active)
+        return tokenizer
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **unused: Any
+    ) -> tuple[str, ...]:
+        """For `PackTokenizer.from_pretrained`. `AutoTokenizer` refuses the folder."""
+        if push_to_hub:
+            self.push_to_hub()
+        saving.check_destination(Path(save_directory))
+        return saving.write(Path(save_directory), self.without_packs(), self._tokenizer)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
+        raise SideVocabError("A pack brings its tokenizer. Upload it with pack.push_to_hub().")
+
+    def with_active(self, lexicons: Sequence[Lexicon]) -> "PackTokenizer":
+        """A cheap copy that keeps these packs active, whatever this one does."""
+        view = _blank(self._base_class)
+        view.__dict__.update(vars(self), _tokenizer=self._tokenizer.with_active(lexicons))
+        return view
+
+    def without_packs(self) -> PreTrainedTokenizerBase:
+        """The base tokenizer, with what was set on this one since, such as a chat template."""
+        plain: Any = object.__new__(self._base_class)
+        vars(plain).update(vars(self), _tokenizer=self._tokenizer.base)
+        del plain.base_tokenizer
+        return plain
+
     @property
     def all_special_tokens(self) -> list[str]:
         controls = [
@@ -49,19 +89,25 @@ class PackTokenizer(TokenizersBackend):
                 spelled.append(piece if isinstance(piece, str) else backend.id_to_token(piece))
         return super().convert_tokens_to_string(spelled)
 
-    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
-        if all(self._tokenizer.base.token_to_id(str(token)) is not None for token in new_tokens):
-            return 0
-        raise SideVocabError(
-            "Tokens added here would take the ids of packs. Make a pack of them with "
-            "sidevocab.Pack.from_terms(model, tokenizer, [...]) and pass it to vocab.load()."
-        )
+    def add_special_tokens(self, special_tokens_dict: dict[str, Any], *args: Any, **kw: Any) -> int:
+        for value in special_tokens_dict.values():  # Before transformers has assigned any.
+            self._check_known(value if isinstance(value, list | tuple) else [value])
+        return int(super().add_special_tokens(special_tokens_dict, *args, **kw))
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SideVocabError(
-            "A saved pack tokenizer would load without its terms. Save the pack with "
-            "pack.save_pretrained(), and get this tokenizer back from sidevocab.wrap()."
-        )
+    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
+        self._check_known(new_tokens)
+        return 0
+
+    def _check_known(self, tokens: Iterable[Any]) -> None:
+        if any(self._tokenizer.token_to_id(str(token)) is None for token in tokens):
+            raise SideVocabError(
+                "Tokens added here would take the ids of packs. Make a pack of them with "
+                "sidevocab.Pack.from_terms(model, tokenizer, [...]) and pass it to vocab.load()."
+            )
+
+    def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
+        with SETTINGS_LOCK:
+            return super()._encode_plus(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._base_class,), vars(self)

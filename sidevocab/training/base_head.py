@@ -40,6 +40,11 @@ class BaseHead:
         rows, bias = self.rows(ids)
         return self.scale((hidden.float() * rows).sum(-1) + bias)
 
+    def surprise(self, hidden: Tensor, ids: Tensor, log_normalizer: Tensor | None = None) -> Tensor:
+        """(n, width), (n,) -> (n,): the loss among base tokens alone."""
+        total = self.log_normalizer(hidden) if log_normalizer is None else log_normalizer
+        return total - self.logits_of(hidden, ids.to(hidden.device))
+
     def log_normalizer(self, hidden: Tensor) -> Tensor:
         """(n, width) -> (n,): the log-sum-exp of all base logits. Gradients reach `hidden`."""
         states = functional.pad(hidden.detach(), (0, 0, 0, -len(hidden) % _ROW_MULTIPLE))

@@ -1,30 +1,78 @@
 """What a recipe is given to work with."""
 
-from collections.abc import Sequence
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from sidevocab.corpus import Corpus
 from sidevocab.errors import BudgetError
+from sidevocab.initializers.mixture import Mixture
+from sidevocab.initializers.sources import Sources
+from sidevocab.inputs.corpus import Corpus
+from sidevocab.mining.ranking import with_usage
 from sidevocab.mining.text import WindowedText
+from sidevocab.pack import Pack
 from sidevocab.pack.manifest import Settings
 from sidevocab.terms import Term
 from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.stream import Stream
 from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.team import Team
+from sidevocab.training.written import write_for
 
 _DEFAULT_SIZE = 4000
+_FEWEST_USES = 2
+_WRITTEN_SHARE = 0.5  # These two are shares of `Settings.tokens`.
+_SHARE_FOR_RARE_TERMS = 0.15
 
 
 @dataclass(frozen=True)
 class Brief:
     frozen: FrozenModel
     speller: Speller
-    corpus: Corpus
+    given_corpus: Corpus | None
     ordinary: Sequence[str] | None
     listed: Sequence[Term]
+    extended: Pack | None
+    mixture: Mixture | None
+    decomposition: str | os.PathLike[str] | None
     settings: Settings
     team: Team
     show: bool
+
+    @property
+    def job(self) -> Iterator[str]:
+        """All that must be the same for a build to be resumed."""
+        names = {getattr(n, "__qualname__", n): share for n, share in (self.mixture or {}).items()}
+        yield repr((self.settings, self.listed, names, self.decomposition))
+        for content in self.extended.files().values() if self.extended else ():
+            yield hashlib.sha256(content).hexdigest()
+        if self.given_corpus:
+            yield from self.given_corpus.train + self.given_corpus.held_out
+        yield from self.ordinary or ()
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        if self.given_corpus:
+            return self.given_corpus
+        texts = self._written_for(self.listed, _WRITTEN_SHARE)
+        return Corpus(texts[len(texts) // 10 :], texts[: len(texts) // 10])
+
+    @cached_property
+    def sources(self) -> Sources:
+        documents = self.given_corpus.train if self.given_corpus else ()
+        return Sources(self.frozen.host, self.speller, documents, self.decomposition)
+
+    @property
+    def old(self) -> Sequence[Term]:
+        """The terms of the pack that is being extended. The build reads them, and trains none."""
+        return [term for term in self.extended.terms if not term.control] if self.extended else []
+
+    @property
+    def fixed(self) -> list[Term]:
+        """The terms that come first, and are never dropped."""
+        return [*self.old, *self.listed]
 
     @property
     def tokens(self) -> int:
@@ -42,14 +90,26 @@ class Brief:
         context = (self.frozen.host.context_length or 512) - spare
         return WindowedText.of(documents, self.speller, min(max_tokens, context))
 
-    def spell_mined(self, found: Sequence[Term]) -> list[Term]:
-        """`found` with their forms, less those that a listed term has."""
-        return self.speller.with_forms([*self.listed, *found])[len(self.listed) :]
+    def written_for_rare_terms(self, stream: Stream) -> list[str]:
+        """For the listed terms that `stream`, the training text, hardly holds."""
+        if not (self.listed and self.given_corpus):
+            return []
+        rare = [term for term in with_usage(self.listed, stream) if term.uses < _FEWEST_USES]
+        return self._written_for(rare, _SHARE_FOR_RARE_TERMS) if rare else []
 
-    def after_listed(self, mined: Sequence[Term]) -> list[Term]:
-        if terms := [*self.listed, *mined]:
-            return terms
+    def spell_mined(self, found: Sequence[Term]) -> list[Term]:
+        """`found` with their forms, less those that the pack has, or that were removed from it."""
+        taken = [*(self.extended.all_terms if self.extended else ()), *self.listed]
+        return self.speller.with_forms(found, taken)
+
+    def after_fixed(self, mined: Sequence[Term]) -> list[Term]:
+        if self.listed or mined:
+            return [*self.fixed, *mined]
         raise BudgetError(
-            "No word or phrase recurs in enough documents to be worth a token. "
+            "No new word or phrase recurs in enough documents to be worth a token. "
             "Give more text from the domain, or list the terms yourself."
         )
+
+    def _written_for(self, terms: Sequence[Term], share: float) -> list[str]:
+        seed = self.settings.seed
+        return write_for(terms, self.frozen, share * self.tokens, seed, self.team, show=self.show)

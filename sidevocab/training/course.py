@@ -1,7 +1,7 @@
 """The text that a build learns from and is judged on: choosing and batching its windows."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from sidevocab.mining.ranking import Usage
 from sidevocab.pack.manifest import OrdinaryText
-from sidevocab.terms import Term
+from sidevocab.terms import Term, by_importance
 from sidevocab.tokenization.stream import Ints, Stream
 
 T = TypeVar("T")
@@ -24,6 +24,8 @@ class Course(Generic[T]):
     ordinary_train: list[T]
     ordinary_held_out: list[T]
     ordinary_text: OrdinaryText
+    written: list[T]
+    """For rare terms. It teaches the model to read them, but not when to write them."""
 
 
 def batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> Iterator[list[T]]:
@@ -36,6 +38,21 @@ def batches(items: Sequence[T], length: Callable[[T], int], tokens: int) -> Iter
         batch.append(item)
     if batch:
         yield batch
+
+
+def in_epochs(
+    epochs: Iterable[Sequence[list[T]]],
+    length: Callable[[T], int],
+    tokens: float,
+    rng: random.Random,
+) -> Iterator[list[T]]:
+    """Each epoch's batches in a new order, until they have made up `tokens`."""
+    for epoch in epochs:
+        for batch in rng.sample(epoch, len(epoch)):
+            if tokens <= 0:
+                return
+            yield batch
+            tokens -= sum(map(length, batch))
 
 
 def choose_windows(
@@ -53,7 +70,9 @@ def windows_holding(terms: Sequence[Term], stream: Stream) -> list[int]:
         return []
     lengths = window_lengths(stream)
     window_of = np.repeat(np.arange(len(lengths)), lengths + 1)
-    return _in_turns([window_of[at].tolist() for at in Usage(terms, stream).starts.values()])
+    starts = Usage(terms, stream).starts
+    forms = (form for term in by_importance(terms) for form in term.forms)
+    return _in_turns([window_of[starts[form]].tolist() for form in forms])
 
 
 def enough(windows: list[int], stream: Stream, tokens: float) -> list[int]:

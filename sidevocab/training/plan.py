@@ -1,10 +1,5 @@
 """The settings that are chosen for the user: precision, and how much text to train on."""
 
-from typing import Any
-
-from pydantic import ValidationError
-
-from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host
 from sidevocab.pack.manifest import Settings
 from sidevocab.training.frozen import has_fast_bfloat16, training_device
@@ -13,16 +8,6 @@ from sidevocab.training.frozen import has_fast_bfloat16, training_device
 _CPU_WORK = {"bfloat16": 1.5e13, "float32": 0.7e13}
 _CPU_TOKENS = 20_000, 250_000
 _STORED_STATE_BYTES = 4e9
-
-
-def check_settings(options: dict[str, Any]) -> Settings:
-    try:
-        return Settings(**options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SideVocabError(
-            f"The setting {first['loc'][0]}={first['input']!r} is wrong: {first['msg'].lower()}."
-        ) from error
 
 
 def complete_settings(settings: Settings, host: Host) -> Settings:

@@ -1,6 +1,7 @@
 """What every kind of training step shares: its shape, its optimisers and its pace."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack.manifest import Settings
-from sidevocab.training.course import Course
+from sidevocab.training.course import Course, in_epochs
 from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 
@@ -16,6 +17,7 @@ BATCH_TOKENS = 512
 
 _WARM_UP_STEPS = 8
 
+T = TypeVar("T")
 S = TypeVar("S", bound=Student)
 C = TypeVar("C", bound=Course[Any])
 
@@ -56,15 +58,40 @@ class Stage(Generic[S, C]):
                 optimizer.step()
         self.student.weights.zero_grad()
 
-    def _pace(self, index: int) -> float:
-        return min((index + 1) / _WARM_UP_STEPS, 1 - index / self.steps)
+    def _pace(self, index: int, steps: int | None = None) -> float:
+        return min((index + 1) / _WARM_UP_STEPS, 1 - index / (steps or self.steps))
+
+    def _plan(
+        self,
+        epochs: Callable[[random.Random], Iterable[Sequence[list[T]]]],
+        length: Callable[[T], int],
+        share: float = 1,
+    ) -> list[list[T]]:
+        """This process's batches, for a `share` of `Settings.tokens`. It sets the steps too."""
+        assert self.settings.tokens is not None
+        rng = random.Random(f"{self.settings.seed} {self.label}")
+        plan = list(
+            in_epochs(epochs(rng), length, share * self.settings.tokens / self.team.size, rng)
+        )
+        self.steps = max(self.team.gather(len(plan)))
+        return plan + [[]] * (self.steps - len(plan))
 
     def _generator(self, index: int) -> torch.Generator:
         seed = hash((self.settings.seed, self.team.rank, index)) % 2**32
         return torch.Generator().manual_seed(seed)
 
 
-def unit_length(states: Tensor) -> Tensor:
+def spread_of(states: Tensor) -> Tensor:
+    """How much each direction of `states` varies, at unit length."""
+    return _unit_length(states).std(0) + 1e-6
+
+
+def distance(states: Tensor, taught: Tensor, spread: Tensor) -> Tensor:
+    """The distillation loss, summed over the positions."""
+    return ((_unit_length(states) - _unit_length(taught)) / spread).square().mean(-1).sum()
+
+
+def _unit_length(states: Tensor) -> Tensor:
     return nn.functional.rms_norm(states.float(), states.shape[-1:])
 
 
@@ -75,14 +102,14 @@ def _adam(*groups: dict[str, Any]) -> torch.optim.Optimizer:
 def input_optimizers(weights: SideWeights, rate: float) -> list[torch.optim.Optimizer]:
     network = weights.inputs
     matrices = [network.adapter_in.weight, network.adapter_out.weight]
-    others = [network.adapter_in.bias, network.adapter_out.bias, network.table_out.weight]
+    others = [network.adapter_in.bias, network.adapter_out.bias, *network.table_projection]
     return [
         # With only a few hundred steps, Muon takes the adapter much further than Adam does.
         torch.optim.Muon(
             matrices, lr=5e-3 * rate, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
         ),
         _adam(
-            {"params": [network.table], "lr": 4e-2 * rate},
+            {"params": network.tables, "lr": 4e-2 * rate},
             {"params": [network.mix], "lr": 1e-2 * rate},
             {"params": others, "lr": 2e-3 * rate},
         ),
@@ -93,8 +120,8 @@ def head_optimizer(weights: SideWeights) -> torch.optim.Optimizer:
     network = weights.outputs
     shared = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
     return _adam(
-        {"params": [network.table], "lr": 8e-3, "weight_decay": 2.0},
+        {"params": network.tables, "lr": 8e-3, "weight_decay": 2.0},
         {"params": [network.mix], "lr": 1e-2},
-        {"params": [*shared, network.table_out.weight], "lr": 1e-3},
+        {"params": [*shared, *network.table_projection], "lr": 1e-3},
         {"params": [weights.bias], "lr": 2e-2},
     )

@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.layers.weights import SideWeights
+from sidevocab.layers.network import Table
 from sidevocab.pack.manifest import AnyMeasure
-from sidevocab.terms import Term
+from sidevocab.pack.part import Part
+from sidevocab.pack.starting import starting_weights
+from sidevocab.terms import Term, count_forms
 from sidevocab.tokenization.stream import Stream
 from sidevocab.tokenization.trie import Trie, merge
-from sidevocab.training.frozen import FrozenModel
+from sidevocab.training.brief import Brief
+from sidevocab.training.inheritance import inherit
 from sidevocab.training.team import Team
 
 _UNSEEN_USES = 0.05
@@ -34,41 +37,40 @@ class SideHead:
 class Student:
     """Holds weights for all of `terms`, which are in order of merit, and uses the first `kept`.
 
-    `stream` is the whole training text.
+    `stream` is the whole training text. The first `inherited` terms keep the rows that they have.
     """
 
-    def __init__(
-        self,
-        frozen: FrozenModel,
-        terms: Sequence[Term],
-        stream: Stream,
-        sample_states: Tensor,
-        seed: int,
-    ) -> None:
-        host = frozen.host
-        self.frozen, self.terms, self.stream = frozen, terms, stream
+    def __init__(self, brief: Brief, terms: Sequence[Term], stream: Stream) -> None:
+        self.frozen, self.terms, self.stream = brief.frozen, terms, stream
+        host, settings, self.inherited = brief.frozen.host, brief.settings, len(brief.old)
         self.side_start = host.side_start
-        self.weights = SideWeights.starting(terms, host.sample_rows(), host.head_width, seed)
-        self.weights.set_head_units(sample_states)
+        self.weights, self.initializer = starting_weights(
+            terms, brief.mixture, brief.sources, settings.table, settings.seed, self.inherited
+        )
         self.pieces = self.weights.pieces(terms, host.embed, anchored=host.writes_in_order)
+        self._old = None
+        if brief.extended and brief.old:
+            self._old = inherit(brief.extended, brief.old, self.weights, host)
 
     def keep(self, count: int) -> None:
         """Use the first `count` terms, each with a bias that starts from how often it is used."""
-        self.kept = count
-        forms = [form for term in self.terms[:count] for form in term.forms]
-        self._trie = Trie(enumerate(forms, self.side_start))
+        self.kept, start = count, self.side_start
+        self._trie = Trie.of(self.terms[:count], start)
         ids = merge(self.stream.symbols, self.stream.edges, [self._trie]).ids
-        uses = np.bincount(ids[ids >= self.side_start] - self.side_start, minlength=len(forms))
-        self.odds = torch.from_numpy(uses / max(1, len(ids) - uses.sum())).float()
-        """By form: its uses in the training text, for each base token that is left there."""
-        bias = self._bias_for(uses + _UNSEEN_USES)
+        self.uses = np.bincount(
+            ids[ids >= start] - start, minlength=count_forms(self.terms[:count])
+        )
+        """By form, in the training text."""
+        self.base_tokens_left = len(ids) - int(self.uses.sum())
+        bias = self._bias_for(self.uses + _UNSEEN_USES)
         self._starting_bias = torch.tensor(bias, dtype=torch.float32, device=self.frozen.device)
-        self.used_forms = torch.from_numpy(np.flatnonzero(uses)).to(self.frozen.device)
+        self.used_forms = torch.from_numpy(np.flatnonzero(self.uses)).to(self.frozen.device)
 
-    def state(self) -> dict[str, Tensor]:
-        """The state of a pack of the kept terms."""
-        state = self.weights.state_for(self.terms[: self.kept])
-        return state | {"bias": state["bias"] + self._starting_bias}
+    def part(self, kept: Sequence[Term], table: Table) -> Part:
+        """The new terms among `kept`, with their weights."""
+        state = self.weights.state_dict()
+        state["bias"] = state["bias"][: len(self._starting_bias)] + self._starting_bias
+        return Part.of(kept, table, state).between(self.inherited, len(kept))
 
     def measure(self, lessons: Sequence[Any], batch_tokens: int, team: Team) -> AnyMeasure:
         """How the kept terms do on every process's `lessons`."""
@@ -76,8 +78,9 @@ class Student:
 
     def rows_for(self, ids: Tensor) -> Tensor:
         """The input row of each side id among `ids`, in order."""
-        forms = ids[ids >= self.side_start] - self.side_start
-        return self.weights.input_rows(self.pieces, forms.to(self.frozen.device))
+        forms = (ids[ids >= self.side_start] - self.side_start).to(self.frozen.device)
+        rows = self.weights.input_rows(self.pieces, forms)
+        return _unless_old(rows, forms, self._old.inputs) if self._old else rows
 
     def side_head(self, forms: Tensor | None = None, views: Tensor | None = None) -> SideHead:
         """The head for `forms` (by default all that are kept), given their `views` if at hand."""
@@ -89,8 +92,12 @@ class Student:
             learned = weights.output_rows(views, self.pieces.terms[forms])
         anchor_rows, anchor_bias = head.rows(self.pieces.anchors[forms])
         factor = head.scale.factor
-        rows = anchor_rows + learned * (weights.projected[forms, None] / factor)
-        own_bias = (self._starting_bias[forms] + weights.bias[forms]) / factor
+        learned = learned * weights.projected[forms, None]
+        own_bias = self._starting_bias[forms] + weights.bias[forms]
+        if old := self._old:
+            learned = _unless_old(learned, forms, old.outputs)
+            own_bias = _unless_old(own_bias, forms, old.bias + old.outputs @ weights.hidden_mean)
+        rows, own_bias = anchor_rows + learned / factor, own_bias / factor
         columns = torch.zeros(len(self.pieces), dtype=torch.long, device=device)
         columns[forms] = torch.arange(len(forms), device=device)
         return SideHead(rows, anchor_bias + anchor_rows @ weights.hidden_mean + own_bias, columns)
@@ -118,3 +125,9 @@ class Student:
     def _fast_matmuls(self) -> torch.autocast:
         enabled = self.frozen.dtype == torch.bfloat16
         return torch.autocast(self.frozen.device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def _unless_old(values: Tensor, forms: Tensor, old: Tensor) -> Tensor:
+    """`values` by form, with those of the leading forms taken from `old`."""
+    is_old = (forms < len(old)).view(-1, *[1] * (values.ndim - 1))
+    return torch.where(is_old, old[forms.clamp(max=len(old) - 1)], values)

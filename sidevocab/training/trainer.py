@@ -92,7 +92,7 @@ class Trainer:
         )
         if completed:
             self._state_file.delete()
-        if count == 0 or not (self._listed or verdict_of(count).held_out.term_uses):
+        if count == student.inherited or not (self._listed or verdict_of(count).held_out.term_uses):
             why = verdict_of(most).why_nothing_fits(most, settings)
             raise BudgetError(why if completed else _STOPPED_TOO_SOON)
         verdict = verdict_of(count)
@@ -149,7 +149,8 @@ class Trainer:
                 ordinary.cost - settings.max_ordinary_cost if ordinary else -math.inf,
             )
 
-        fewest = max(self._listed, position.kept // 8, 1)
+        inherited = self._student.inherited
+        fewest = max(self._listed, inherited + max((position.kept - inherited) // 8, 1))
         position.kept = largest_within(excess, fewest, -self._headroom, position.kept, tries=2)
         position.best_cost = verdict_of(position.kept).held_out.cost
         self._student.keep(position.kept)

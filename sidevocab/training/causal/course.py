@@ -13,7 +13,7 @@ from sidevocab.training.causal import teacher
 from sidevocab.training.causal.ordinary import TEXT_TOKENS, plain_openings, write_on
 from sidevocab.training.causal.teacher import Lesson
 from sidevocab.training.course import Course, choose_windows, window_lengths
-from sidevocab.training.stage import unit_length
+from sidevocab.training.stage import spread_of
 
 _WINDOW_TOKENS = 256
 _HELD_OUT_WINDOW_TOKENS = 512  # Longer, so that a loss of reach over long passages shows.
@@ -57,23 +57,27 @@ def prepare_course(brief: Brief) -> CausalCourse:
         (ordinary, ordinary_windows[third:]),
         (ordinary, ordinary_windows[:third]),
     ]
+    if for_rare_terms := brief.written_for_rare_terms(train.stream):
+        extra = brief.windowed(for_rare_terms, _WINDOW_TOKENS)
+    parts.append((extra, list(range(len(extra.windows)))) if for_rare_terms else (train, []))
     shares = [(text, team.share(windows)) for text, windows in parts]
     total = sum(int(window_lengths(text.stream)[list(part)].sum()) for text, part in shares)
     with track("Reading with the base model", total, show=show) as advance:
-        lessons, held_out_lessons, ordinary_lessons, ordinary_held_out = (
+        lessons, held_out_lessons, ordinary_lessons, ordinary_held_out, written_lessons = (
             teacher.read(frozen, text, windows, settings.micro_batch_tokens, advance)
             for text, windows in shares
         )
     prices = teacher.measure_prices(frozen, train, lessons, ordinary_lessons, team)
     sample = [(each.middle[1::4].clone(), each.final[1::4].clone()) for each in lessons[:100]]
     middle, final = map(torch.cat, zip(*team.join(sample), strict=True))
-    spread = unit_length(middle).std(0).to(frozen.device) + 1e-6
+    spread = spread_of(middle).to(frozen.device)
     return CausalCourse(
         lessons,
         held_out_lessons,
         ordinary_lessons,
         ordinary_held_out,
         "written by the base" if is_written else "given",
+        written_lessons,
         prices,
         final,
         spread,

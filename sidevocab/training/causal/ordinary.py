@@ -37,19 +37,26 @@ def plain_openings(frozen: FrozenModel, text: WindowedText, count: int) -> list[
     encoded = frozen.host.tokenizer(pairs, add_special_tokens=False).input_ids
     _, hidden = frozen.states_before(list(map(torch.tensor, encoded)))
     ids = torch.tensor(list(chain.from_iterable(encoded)), device=hidden.device)
-    surprise = frozen.head.log_normalizer(hidden) - frozen.head.logits_of(hidden, ids)
+    surprise = frozen.head.surprise(hidden, ids)
     nats = torch.stack([part.sum() for part in surprise.split(list(map(len, encoded)))])
     return list(islice(cycle(pairs[i] for i in nats.argsort()[:_OPENINGS]), count))
 
 
 @torch.no_grad()
 def write_on(
-    frozen: FrozenModel, openings: list[str], seed: int, on_written: Callable[[int], None]
+    frozen: FrozenModel,
+    openings: list[str],
+    seed: int,
+    on_written: Callable[[int], None],
+    new_tokens: int | None = None,
 ) -> list[str]:
     """A sampled text for each opening. `on_written` is told each batch's size."""
     tokenizer, start = frozen.host.tokenizer, start_token_id(frozen.host.tokenizer)
     length = min(TEXT_TOKENS, frozen.host.context_length or TEXT_TOKENS)
-    frozen.model.generation_config = GenerationConfig(max_length=length, pad_token_id=start)
+    limit = (
+        {"max_new_tokens": min(new_tokens, length // 2)} if new_tokens else {"max_length": length}
+    )
+    frozen.model.generation_config = GenerationConfig(pad_token_id=start, **limit)
     special = [i for i in tokenizer.all_special_ids if i < frozen.host.head_rows]
     generator = torch.Generator().manual_seed(seed)
 

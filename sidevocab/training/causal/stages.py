@@ -1,7 +1,7 @@
 """The three kinds of training step for a causal model."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from sidevocab.training.course import batches
 from sidevocab.training.stage import (
     BATCH_TOKENS,
     Stage,
+    distance,
     head_optimizer,
     input_optimizers,
-    unit_length,
 )
 from sidevocab.training.student import SideHead
 from sidevocab.training.team import Team
@@ -115,31 +115,21 @@ class Distillation(Stage[CausalStudent, CausalCourse]):
     ) -> None:
         super().__init__(student, course, settings, team)
         self.optimizers = input_optimizers(student.weights, self._rate)
-        self._batches = self._plan(list(filter(student.reads_a_term, self._exercises())))
-        self.steps = max(team.gather(len(self._batches)))
+        self._batches = self._plan(self._epochs, len, self._share_of_tokens)
 
     def step(self, index: int) -> None:
-        batch = self._batches[index] if index < len(self._batches) else []
-        for part in batches(batch, len, self.settings.micro_batch_tokens):
+        for part in batches(self._batches[index], len, self.settings.micro_batch_tokens):
             (self._loss(part) / BATCH_TOKENS).backward()
         self._update(self.optimizers, self._pace(index))
 
     def _exercises(self) -> list[Exercise]:
-        lessons = self.course.train + self.course.ordinary_train
+        lessons = self.course.train + self.course.ordinary_train + self.course.written
         return [self.student.exercise(lesson) for lesson in lessons]
 
-    def _plan(self, exercises: list[Exercise]) -> list[list[Exercise]]:
-        assert self.settings.tokens is not None
-        rng = random.Random(f"{self.settings.seed} {self.label}")
-        tokens = self._share_of_tokens * self.settings.tokens / self.team.size
-        plan = []
+    def _epochs(self, rng: random.Random) -> Iterator[list[list[Exercise]]]:
+        exercises = list(filter(self.student.reads_a_term, self._exercises()))
         for _ in range(_MAX_EPOCHS):
-            epoch = list(batches(rng.sample(exercises, len(exercises)), len, BATCH_TOKENS))
-            for batch in rng.sample(epoch, len(epoch)):
-                if tokens > 0:
-                    plan.append(batch)
-                    tokens -= sum(map(len, batch))
-        return plan
+            yield list(batches(rng.sample(exercises, len(exercises)), len, BATCH_TOKENS))
 
     def _loss(self, batch: list[Exercise]) -> Tensor:
         middle, _ = self.student.states(batch, final=False)
@@ -147,8 +137,7 @@ class Distillation(Stage[CausalStudent, CausalCourse]):
 
     def _distance(self, batch: list[Exercise], middle: Tensor) -> Tensor:
         taught = torch.cat([each.lesson.middle[each.starts] for each in batch]).to(middle.device)
-        gap = unit_length(middle) - unit_length(taught)
-        return (gap / self.course.middle_spread).square().mean(-1).sum()
+        return distance(middle, taught, self.course.middle_spread)
 
 
 class JointTraining(Distillation):

@@ -10,16 +10,19 @@ from torch import Tensor
 
 from sidevocab.evaluation.cost import CausalScore, summarise
 from sidevocab.mining.prices import Prices
+from sidevocab.mining.ranking import Usage
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term
 from sidevocab.tokenization.trie import merge
+from sidevocab.training.brief import Brief
 from sidevocab.training.causal.teacher import Lesson
 from sidevocab.training.course import batches
-from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 
 _HIGHEST_STARTING_BIAS = -0.1
+_HIGHEST_UNTAUGHT_BIAS = -1.0
+_NATS_PER_UNSEEN_PIECE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +40,13 @@ class Exercise:
 class CausalStudent(Student):
     def __init__(
         self,
-        frozen: FrozenModel,
+        brief: Brief,
         terms: Sequence[Term],
         prices: Prices,
         sample_states: Tensor,
-        seed: int,
     ) -> None:
-        super().__init__(frozen, terms, prices.text.stream, sample_states, seed)
+        super().__init__(brief, terms, prices.text.stream)
+        self.weights.set_head_units(sample_states)
         self._prices = prices
         self.keep(len(terms))
 
@@ -78,7 +81,7 @@ class CausalStudent(Student):
             lesson = each.lesson
             hidden, normalizer = (tensor.to(device) for tensor in states[each])
             first_pieces = lesson.ids[each.starts]
-            reading = normalizer - base_head.logits_of(hidden, first_pieces.to(device))
+            reading = base_head.surprise(hidden, first_pieces, normalizer)
             nats = self.losses(head, hidden, normalizer, each.ids.to(device)).cpu()
             is_term = each.ids >= self.side_start
             outside_terms = float(lesson.surprise[each.starts[~is_term]].sum())
@@ -99,3 +102,16 @@ class CausalStudent(Student):
         """How often a form is used, against how often the base expects its anchor."""
         expected = self._prices.expected[self.pieces.anchors[: len(uses)].cpu().numpy()]
         return np.log(uses / (expected + 1)).clip(max=_HIGHEST_STARTING_BIAS)
+
+
+class UntaughtWriter(CausalStudent):
+    """Its head isn't trained. A term is as likely as the base, on average, finds its spelling."""
+
+    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
+        starts, bias = Usage(self.terms, self.stream).starts, []
+        for term in self.terms:
+            rests = (self._prices.surprise_after_first(starts[f], len(f)) for f in term.forms)
+            seen = np.concatenate(list(rests))
+            nats = seen.mean() if len(seen) else _NATS_PER_UNSEEN_PIECE * (len(term.forms[0]) - 1)
+            bias += [min(-nats, _HIGHEST_UNTAUGHT_BIAS)] * len(term.forms)
+        return np.array(bias[: len(uses)])

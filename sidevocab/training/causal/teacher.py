@@ -51,7 +51,7 @@ def read(
         inputs = [ids[window] for window in batch]
         middle, final = frozen.states_before(inputs)
         normalizer = frozen.head.log_normalizer(final)
-        surprise = normalizer - frozen.head.logits_of(final, torch.cat(inputs).to(final.device))
+        surprise = frozen.head.surprise(final, torch.cat(inputs), normalizer)
         lengths = [len(each) for each in inputs]
         columns = (each.cpu().split(lengths) for each in (middle, final, normalizer, surprise))
         for window, *tensors in zip(batch, *columns, strict=True):

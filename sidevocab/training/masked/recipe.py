@@ -16,9 +16,8 @@ from sidevocab.training.course import (
     windows_holding,
 )
 from sidevocab.training.masked.stages import Guessing, Reading
-from sidevocab.training.masked.student import Lesson, MaskedStudent
-
-STAGES = Reading, Guessing
+from sidevocab.training.masked.student import Lesson, MaskedStudent, UntaughtGuesser
+from sidevocab.training.stage import Stage
 
 _WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
 _HELD_OUT_WINDOW_TOKENS = 126
@@ -30,15 +29,19 @@ _FEWEST_USES = 8
 _TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
 
 
-def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson]]:
+def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson], Sequence[type[Stage]]]:
     announce("Choosing terms", show=brief.show)
     rng, team = random.Random(brief.settings.seed), brief.team
     text = brief.windowed(brief.corpus.train, _WINDOW_TOKENS, _SPARE_POSITIONS)
-    terms = brief.after_listed(_mine(brief, text)[: brief.room] if brief.room else [])
+    terms = brief.after_fixed(_mine(brief, text)[: brief.room] if brief.room else [])
     stream = text.with_unknown_characters(brief.speller)
-    holding = enough(windows_holding(terms, stream), stream, brief.tokens)
+    holding = enough(windows_holding(terms[len(brief.old) :], stream), stream, brief.tokens)
     chosen = holding or choose_windows(stream, brief.tokens, rng)
-    train = _lessons(text, chosen)
+    train = _lessons(text, chosen, is_written=not brief.given_corpus)
+    written = []
+    if for_rare_terms := brief.written_for_rare_terms(stream):
+        extra = brief.windowed(for_rare_terms, _WINDOW_TOKENS, _SPARE_POSITIONS)
+        written = _lessons(extra, range(len(extra.windows)), is_written=True)
 
     def sample_of(documents: Sequence[str], share: float, *, is_ordinary: bool) -> list[Lesson]:
         text = brief.windowed(documents, _HELD_OUT_WINDOW_TOKENS, _SPARE_POSITIONS)
@@ -56,16 +59,17 @@ def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson]]:
         ordinary_train=list(team.share(ordinary[half:])),
         ordinary_held_out=list(team.share(ordinary[:half])),
         ordinary_text="given" if ordinary else None,
+        written=list(team.share(written)),
     )
-    sample = train[-_SAMPLE_WINDOWS:]
-    return MaskedStudent(brief.frozen, terms, stream, sample, brief.settings.seed), course
+    start = brief, terms, stream, train[-_SAMPLE_WINDOWS:]
+    if brief.given_corpus:
+        return MaskedStudent(*start), course, (Reading, Guessing)
+    return UntaughtGuesser(*start), course, (Reading,)
 
 
-def _lessons(
-    text: WindowedText, windows: Sequence[int], *, is_ordinary: bool = False
-) -> list[Lesson]:
+def _lessons(text: WindowedText, windows: Sequence[int], **flags: bool) -> list[Lesson]:
     lengths = window_lengths(text.stream).tolist()
-    return [Lesson(text.windows[window], lengths[window], is_ordinary) for window in windows]
+    return [Lesson(text.windows[window], lengths[window], **flags) for window in windows]
 
 
 def _mine(brief: Brief, text: WindowedText) -> list[Term]:
@@ -73,9 +77,5 @@ def _mine(brief: Brief, text: WindowedText) -> list[Term]:
     searched = _TOKENS_SEARCHED_PER_TOKEN_READ * brief.tokens
     min_uses = _FEWEST_USES * max(1, text.stream.token_count / searched)
     units = brief.spell_mined(unit_terms(text, brief.speller, min_uses))
-    return brief.spell_mined(
-        [
-            *unknown_terms(text, brief.speller),
-            *most_used(brief.listed, units, text.stream, min_uses),
-        ]
-    )
+    unknown = brief.spell_mined(unknown_terms(text, brief.speller))
+    return unknown + most_used(brief.fixed, units, text.stream, min_uses)

@@ -1,7 +1,6 @@
 """The two kinds of training step for a masked model."""
 
 import random
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +14,10 @@ from sidevocab.training.masked.student import Lesson, MaskedStudent, Odds
 from sidevocab.training.stage import (
     BATCH_TOKENS,
     Stage,
+    distance,
     head_optimizer,
     input_optimizers,
-    unit_length,
+    spread_of,
 )
 from sidevocab.training.team import Team
 
@@ -26,7 +26,6 @@ _MIN_STEPS = 60  # A corpus of a few sentences is gone through more often, for t
 _SHORT_WINDOW = 32  # Shorter ones count as this long, so that a batch doesn't hold too many.
 
 _REACH = 3
-_DISTILLATION_WEIGHT = 1.0
 
 _HEAD_BATCH = 512
 
@@ -42,24 +41,17 @@ class _OnWindows(Stage[MaskedStudent, Course[Lesson]]):
         self, student: MaskedStudent, course: Course[Lesson], settings: Settings, team: Team
     ) -> None:
         super().__init__(student, course, settings, team)
-        self._batches = list(self._plan())
-        self.steps = max(team.gather(len(self._batches)))
+        self._batches = self._plan(self._epochs, lambda lesson: lesson.base_tokens)
 
-    def _plan(self) -> Iterator[list[Lesson]]:
-        assert self.settings.tokens is not None
-        rng = random.Random(f"{self.settings.seed} {self.label}")
-        lessons = self.course.train + self.course.ordinary_train
-        tokens = self.settings.tokens / self.team.size
-        epoch = list(batches(lessons, _room_for, BATCH_TOKENS))
-        for _ in range(max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))):
-            for batch in rng.sample(epoch, len(epoch)):
-                if tokens > 0:
-                    yield batch
-                    tokens -= sum(each.base_tokens for each in batch)
+    def _lessons(self) -> list[Lesson]:
+        return self.course.train + self.course.ordinary_train
+
+    def _epochs(self, rng: random.Random) -> list[list[list[Lesson]]]:
+        epoch = list(batches(self._lessons(), _room_for, BATCH_TOKENS))
+        return [epoch] * max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))
 
     def _parts(self, index: int, odds: Odds) -> list[list[Cloze]]:
-        lessons = self._batches[index] if index < len(self._batches) else []
-        clozes = self.student.clozes(lessons, odds, self._generator(index))
+        clozes = self.student.clozes(self._batches[index], odds, self._generator(index))
         return list(batches(clozes, len, self.settings.micro_batch_tokens))
 
 
@@ -68,14 +60,16 @@ class Reading(_OnWindows):
 
     label = "Teaching the model to read terms"
     _odds = Odds(term=0, neighbour=0.45, other=0.05)
-    _rate = 1.0
 
     def __init__(
         self, student: MaskedStudent, course: Course[Lesson], settings: Settings, team: Team
     ) -> None:
         super().__init__(student, course, settings, team)
-        self.optimizers = input_optimizers(student.weights, self._rate)
-        self._spread = unit_length(student.sample_middle).std(0) + 1e-6
+        self.optimizers = input_optimizers(student.weights, 1.0)
+        self._spread = spread_of(student.sample_middle)
+
+    def _lessons(self) -> list[Lesson]:
+        return super()._lessons() + self.course.written
 
     def step(self, index: int) -> None:
         for part in self._parts(index, self._odds):
@@ -87,11 +81,10 @@ class Reading(_OnWindows):
         middle, final = self.student.states(batch)
         is_masked = torch.cat([each.is_masked for each in batch])
         answers = torch.cat([each.answers for each in batch])[is_masked]
-        loss = self.student.surprise(final[is_masked], answers).sum()
+        loss = self.student.frozen.head.surprise(final[is_masked], answers).sum()
         if (is_taught := torch.cat(list(map(self._where_taught, batch)))).any():
             taught = self.student.teacher_states(batch, final=False)
-            gap = unit_length(middle[is_taught]) - unit_length(taught[is_taught])
-            loss += _DISTILLATION_WEIGHT * (gap / self._spread).square().mean(-1).sum()
+            loss += distance(middle[is_taught], taught[is_taught], self._spread)
         return loss
 
     def _where_taught(self, cloze: Cloze) -> Tensor:
@@ -147,10 +140,12 @@ class Guessing(_OnWindows):
             head = self.student.side_head()
             head = replace(head, bias=head.bias + self._skew(stored[2]).to(head.bias))
             self.student.losses(head, hidden, normalizer, answers).mean().backward()
-        self._update(self.optimizers, min((index + 1) / 8, 1 - index / steps))
+        self._update(self.optimizers, self._pace(index, steps))
 
     def _skew(self, answers: Tensor) -> Tensor:
         """By form: how much more often it was masked than it occurs. That mustn't be learned."""
-        odds, forms = self.student.odds, answers - self.student.side_start
-        masked = torch.bincount(forms[forms >= 0], minlength=len(odds))
-        return ((masked + 0.5) / (odds * (forms < 0).sum() + 0.5)).log()
+        forms, uses = answers - self.student.side_start, torch.from_numpy(self.student.uses)
+        masked = torch.bincount(forms[forms >= 0], minlength=len(uses))
+        expected = uses * (forms < 0).sum().clamp(min=1) / max(1, self.student.base_tokens_left)
+        # Most forms are expected far less than once, so adding to both counts would inflate them.
+        return torch.where(masked * uses > 0, masked / expected, 1).log()

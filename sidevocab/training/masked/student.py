@@ -12,12 +12,11 @@ from torch import Tensor
 from sidevocab.evaluation.cost import MaskedScore, summarise_masked
 from sidevocab.layers.pieces import VIEWS
 from sidevocab.pack.manifest import MaskedMeasure
-from sidevocab.terms import Form, Piece, Term
-from sidevocab.tokenization.lexicon import has_unknown
+from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.stream import Stream
 from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.training.brief import Brief
 from sidevocab.training.course import batches
-from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.masked.cloze import Cloze, near
 from sidevocab.training.student import SideHead, Student
 from sidevocab.training.team import Team
@@ -27,6 +26,7 @@ class Lesson(NamedTuple):
     text: str
     base_tokens: int
     is_ordinary: bool = False
+    is_written: bool = False
 
 
 class Odds(NamedTuple):
@@ -38,8 +38,9 @@ class Odds(NamedTuple):
 
 
 USUAL_ODDS = Odds(0.15, 0.15, 0.15)
-_SAMPLE_BATCH = 12
+_UNTAUGHT_SHARE = 0.01
 _FEWEST_STATES = 16
+_WRITTEN_ODDS = Odds(0, 0, 0.15)  # A term's neighbours in a frame say nothing of the term.
 _EXAM_ODDS = Odds(0.15, 1, 0)
 
 
@@ -47,29 +48,22 @@ class MaskedStudent(Student):
     """`sample` is some of the training text, by which the units and starting biases are set."""
 
     def __init__(
-        self,
-        frozen: FrozenModel,
-        terms: Sequence[Term],
-        stream: Stream,
-        sample: Sequence[Lesson],
-        seed: int,
+        self, brief: Brief, terms: Sequence[Term], stream: Stream, sample: Sequence[Lesson]
     ) -> None:
-        self.frozen, self.side_start = frozen, frozen.host.side_start
-        self._tokenizer = tokenizer = PackTokenizer.over(frozen.host.tokenizer, self.side_start)
-        self._special = torch.tensor(tokenizer.all_special_ids)
+        super().__init__(brief, terms, stream)
+        self._tokenizer = PackTokenizer.over(self.frozen.host.tokenizer, self.side_start)
+        self._special = torch.tensor(self._tokenizer.all_special_ids)
         entries = [(term, form) for term in terms for form in term.forms]
-        self._spellings = [_in_base_ids(term, form, tokenizer) for term, form in entries]
+        self._spellings = [brief.speller.base_ids(term, form) for term, form in entries]
         self._is_unknown = torch.tensor([has_unknown(form) for _, form in entries])
 
+        plain = self.clozes(sample, USUAL_ODDS, torch.Generator().manual_seed(brief.settings.seed))
+        parts = list(batches(plain, len, brief.settings.micro_batch_tokens))
         with torch.no_grad():
-            plain = self.clozes(sample, USUAL_ODDS, torch.Generator().manual_seed(seed))
-            parts = (plain[at : at + _SAMPLE_BATCH] for at in range(0, len(plain), _SAMPLE_BATCH))
-            states = [frozen.states([each.ids for each in part]) for part in parts]
+            states = [self.frozen.states([each.ids for each in part]) for part in parts]
             self.sample_middle, final = map(torch.cat, zip(*states, strict=True))
-            masked = final[torch.cat([each.is_masked for each in plain])]
-            masked = masked if len(masked) >= _FEWEST_STATES else final
-            super().__init__(frozen, terms, stream, masked, seed)
-            self._start_head(masked)
+            masked = final[torch.cat([each.is_masked for part in parts for each in part])]
+            self._start_head(masked if len(masked) >= _FEWEST_STATES else final)
         self.keep(len(terms))
 
     def keep(self, count: int) -> None:
@@ -82,8 +76,14 @@ class MaskedStudent(Student):
     def clozes(
         self, lessons: Sequence[Lesson], odds: Odds, generator: torch.Generator
     ) -> list[Cloze]:
-        encoded = (self._tokenizer.encode(each.text, verbose=False) for each in lessons)
-        return [self._cloze(torch.tensor(ids), odds, generator) for ids in encoded]
+        return [
+            self._cloze(
+                torch.tensor(self._tokenizer.encode(each.text, verbose=False)),
+                _WRITTEN_ODDS if each.is_written else odds,
+                generator,
+            )
+            for each in lessons
+        ]
 
     def states(self, batch: Sequence[Cloze], *, final: bool = True) -> tuple[Tensor, Tensor]:
         windows = [each.ids for each in batch]
@@ -95,11 +95,6 @@ class MaskedStudent(Student):
         _, states = self.frozen.states([each.spelled for each in batch], final=final)
         parts = zip(batch, states.split(list(map(len, batch))), strict=True)
         return torch.cat([cloze.by_token(part) for cloze, part in parts])
-
-    def surprise(self, hidden: Tensor, base_ids: Tensor) -> Tensor:
-        """The loss among base tokens alone."""
-        head = self.frozen.head
-        return head.log_normalizer(hidden) - head.logits_of(hidden, base_ids.to(hidden.device))
 
     def is_unknown_term(self, ids: Tensor) -> Tensor:
         return (ids >= self.side_start) & self._is_unknown[(ids - self.side_start).clamp(min=0)]
@@ -127,8 +122,8 @@ class MaskedStudent(Student):
         plain, terms = cloze.is_masked & ~is_term, cloze.is_masked & is_term
         answers = cloze.answers[plain].to(own.device)
         normalizer = self.frozen.head.log_normalizer(own[plain])
-        base_nats = float(self.surprise(taught[plain], answers).sum())
-        reading_nats = float((normalizer - self.frozen.head.logits_of(own[plain], answers)).sum())
+        base_nats = float(self.frozen.head.surprise(taught[plain], answers).sum())
+        reading_nats = float(self.frozen.head.surprise(own[plain], answers, normalizer).sum())
         best = self.side_logits(head, own[terms]).max(-1)
         is_right = best.indices.cpu() + self.side_start == cloze.answers[terms]
         is_first = best.values > self.frozen.head.highest_logit(own[terms])
@@ -165,6 +160,7 @@ class MaskedStudent(Student):
     def _start_head(self, masked_states: Tensor) -> None:
         """Start each head row as the mean of its pieces' rows, and see how loud that makes it."""
         weights = self.weights
+        weights.set_head_units(masked_states)
         if weights.outputs.mix.numel():
             mean = weights.embedding_spread * weights.hidden_spread
             weights.outputs.mix[VIEWS.index("mean")] = mean
@@ -178,12 +174,14 @@ class MaskedStudent(Student):
         return np.log(uses / self.stream.token_count) - self._loudness[: len(uses)]
 
 
-def _in_base_ids(term: Term, form: Form, tokenizer: PackTokenizer) -> Sequence[Piece]:
-    if not has_unknown(form):
-        return form
-    ids = tokenizer.base_tokenizer.encode(term.text, add_special_tokens=False)
-    # Unigram puts a space before a text, and this form may have none.
-    return ids[ids.index(tokenizer.unk_token_id) :] if isinstance(form[0], str) else ids
+class UntaughtGuesser(MaskedStudent):
+    """Its head isn't trained. Terms share a small probability, by their frequencies."""
+
+    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
+        given = [term.frequency for term in self.terms if term.frequency]
+        usual = float(np.median(given)) if given else 1.0
+        shares = np.array([term.frequency or usual for term in self.terms for _ in term.forms])
+        return (np.log(_UNTAUGHT_SHARE * shares / shares.sum()) - self._loudness)[: len(uses)]
 
 
 def _length(pair: tuple[Lesson, Cloze]) -> int:

@@ -4,29 +4,32 @@ import hashlib
 import heapq
 import io
 import itertools
+import os
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from typing import Any
 
 import regex
 
 from sidevocab.errors import CorpusError
+from sidevocab.inputs.corpus_files import (
+    Document,
+    documents_in,
+    read_documents,
+    text_of,
+    with_a_new_line,
+)
 
 MIN_DOCUMENTS = 20
 MAX_SAMPLE_BYTES = 16_000_000
 """Of a larger corpus, a uniform sample of this size is kept, so that memory stays bounded."""
 
 _DOCUMENT_BYTES = 4_000
-_RECORD_BYTES = 200  # A line this long wasn't wrapped by an editor, so it stands alone.
-_RUN_BYTES = 600  # Shorter lines are gathered up to about this size.
-_LINES_REMEMBERED = 1_000_000
 _HELD_OUT_STRETCHES = 8
 _SHINGLE_CHARACTERS = 50
 
 _BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P}")]
-_STRUCTURED = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".zip", ".pdf", ".docx")
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Corpus:
     held_out: list[str]
 
     @classmethod
-    def split(cls, documents: Iterable[str], seed: int = 0) -> "Corpus":
+    def split(cls, documents: Iterable[Any], seed: int = 0) -> "Corpus":
         """Drop repeats, then hold out a tenth, less any that mostly repeat the training text.
 
         Neighbours often share a source, such as the chapters of a book, and would flatter each
@@ -64,35 +67,19 @@ class Corpus:
         return cls(train, held_out)
 
 
-def read_documents(paths: Sequence[Path]) -> Iterator[str]:
-    """Stream documents from UTF-8 text files, and from the `.txt` and `.md` files in folders.
-
-    The paths are checked at once, and read as the result is consumed.
-    """
-    files = [file for path in paths for file in _files_at(path)]
-    return _with_a_new_line(
-        document for file in files for document in _documents_in(_lines_of(file))
-    )
-
-
-def sample_documents(documents: Iterable[str], seed: int = 0) -> list[str]:
+def sample_documents(documents: Any, seed: int = 0) -> list[str]:
     """The distinct documents, with long ones cut up, to at most `MAX_SAMPLE_BYTES`."""
-    if isinstance(documents, str) or not isinstance(documents, Iterable):
-        raise CorpusError("Pass documents as a list of strings, not as one string or a path.")
-    if isinstance(documents, io.TextIOBase):
-        documents = _with_a_new_line(_documents_in(_lines_in(documents)))
     # Keeping the largest hashes samples and finds repeats in one pass.
     kept: list[tuple[bytes, int, str]] = []
     seen: set[bytes] = set()
     size, floor, positions = 0, b"", itertools.count()
-    for record in documents:
-        if not isinstance(record, str):
-            raise CorpusError(f"Each document must be a string, not {record!r:.60}.")
-        for document in cut(record, _DOCUMENT_BYTES):
+    for number, record in enumerate(_records(documents)):
+        origin = getattr(record, "origin", (0, number))
+        for document in cut(text_of(record), _DOCUMENT_BYTES):
             key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
             if key > floor and key not in seen:
                 seen.add(key)
-                heapq.heappush(kept, (key, next(positions), document))
+                heapq.heappush(kept, (key, next(positions), Document.at(document, origin)))
                 size += len(document.encode())
             while size > MAX_SAMPLE_BYTES:
                 floor, _, dropped = heapq.heappop(kept)
@@ -101,6 +88,19 @@ def sample_documents(documents: Iterable[str], seed: int = 0) -> list[str]:
     if not kept:
         raise CorpusError("The corpus is empty. Give text from the domain that the pack is for.")
     return [document for _, _, document in sorted(kept, key=lambda entry: entry[1])]
+
+
+def source_numbers(documents: Sequence[str]) -> list[int]:
+    """By document: the number of its file, or among few files its record's, or else its own.
+
+    A string that recurs only within one long record or one file is no less private for that.
+    """
+    origins = [getattr(document, "origin", (0, at)) for at, document in enumerate(documents)]
+    for sources in ([origin[:1] for origin in origins], origins):
+        numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
+        if len(numbers) >= MIN_DOCUMENTS // 2:
+            return [numbers[source] for source in sources]
+    return list(range(len(documents)))
 
 
 def cut(text: str, size: int) -> Iterator[str]:
@@ -121,69 +121,19 @@ def cut(text: str, size: int) -> Iterator[str]:
         start = end
 
 
-def _files_at(path: Path) -> list[Path]:
-    if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.suffix.lower() in (".txt", ".md"))
-        if not files:
-            raise CorpusError(f"{path} holds no .txt or .md files. Name the text files to read.")
-        return files
-    if not path.exists():
-        raise CorpusError(f"{path} doesn't exist. Give a text file, or a folder of them.")
-    if path.suffix.lower() in _STRUCTURED:
-        raise CorpusError(f"{path} isn't plain text. Save its text as .txt, one document a line.")
-    return [path]
-
-
-def _documents_in(lines: Iterable[str]) -> Iterator[str]:
-    """A long line is a document. Short lines and paragraphs are gathered into one."""
-    run: list[str] = []
-    size = 0
-    for line in lines:
-        length = len(line.encode())
-        if run and (length >= _RECORD_BYTES or size >= (3 if line else 1) * _RUN_BYTES):
-            yield "\n".join(run).strip()
-            run, size = [], 0
-        if length >= _RECORD_BYTES:
-            yield line
-        elif line or (run and run[-1]):
-            run.append(line)
-            size += length
-    if run:
-        yield "\n".join(run).strip()
-
-
-def _with_a_new_line(documents: Iterable[str]) -> Iterator[str]:
-    """Drop repeats line by line: short lines that come again may be gathered differently."""
-    recent: set[int] = set()
-    for document in documents:
-        lines = {hash(line) for line in document.splitlines()}
-        if not lines <= recent:
-            yield document
-        if len(recent) > _LINES_REMEMBERED:
-            recent.clear()
-        recent |= lines
-
-
-def _lines_of(file: Path) -> Iterator[str]:
-    try:
-        with file.open(encoding="utf-8") as stream:
-            yield from _lines_in(stream)
-    except OSError as error:
-        raise CorpusError(f"Can't read {file}: {error.strerror}.") from error
-
-
-def _lines_in(stream: io.TextIOBase) -> Iterator[str]:
-    name = getattr(stream, "name", "The corpus")
-    try:
-        for line in iter(partial(stream.readline, 1_000_000), ""):
-            if "\0" in line:
-                raise CorpusError(
-                    f"{name} holds a NUL character, as UTF-16 and binary files do. "
-                    "Save it as UTF-8 text without any."
-                )
-            yield line.removeprefix("\ufeff").rstrip()
-    except UnicodeError as error:
-        raise CorpusError(f"{name} isn't UTF-8 text. Save it as UTF-8.") from error
+def _records(documents: Any) -> Iterable[Any]:
+    if isinstance(documents, os.PathLike):
+        return read_documents(documents)
+    if isinstance(documents, io.TextIOBase):
+        return with_a_new_line(documents_in(documents))  # type: ignore[arg-type]
+    if hasattr(documents, "columns") and hasattr(documents, "to_dict"):
+        return list(documents.fillna("").to_dict("records"))
+    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
+        raise CorpusError(
+            "Pass documents as a list of strings, one split of a dataset, or a pathlib.Path, "
+            f"not as a {type(documents).__name__}."
+        )
+    return documents
 
 
 def _squeeze(text: str) -> str:

@@ -1,0 +1,90 @@
+"""The commands that make a new version of a pack. Give --out PACK --overwrite to keep its place."""
+
+from typing import Annotated
+
+import typer
+
+from sidevocab.cli.display import save_and_report
+from sidevocab.cli.options import (
+    AccountFile,
+    AllowOtherWeights,
+    Decomposition,
+    Encoding,
+    InitializerName,
+    LocalModel,
+    Out,
+    Overwrite,
+    PackName,
+    TermsFile,
+    base_of,
+    check_outputs,
+    load_base,
+)
+from sidevocab.inputs.term_lists import read_terms
+
+
+def add(
+    pack: PackName,
+    terms: TermsFile,
+    out: Out,
+    model: LocalModel = None,
+    initializer: InitializerName = "auto",
+    decomposition: Decomposition = None,
+    encoding: Encoding = "utf-8",
+    account: AccountFile = None,
+    allow_other_weights: AllowOtherWeights = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Add listed terms to a pack, untrained. To train new terms, use build --extend."""
+    from sidevocab.pack import Pack
+
+    check_outputs(out, account, overwrite=overwrite)
+    old, listed = Pack.from_pretrained(pack), read_terms(terms, encoding=encoding)
+    new = old.add_terms(
+        *load_base(*base_of(old, model), needs_head=False),
+        listed,
+        initializer=initializer,
+        decomposition=decomposition,
+        allow_other_weights=allow_other_weights,
+    )
+    save_and_report(new, out, account, overwrite=overwrite)
+
+
+def remove(
+    pack: PackName,
+    terms: TermsFile,
+    out: Out,
+    erase: Annotated[
+        bool, typer.Option("--erase", help="Leave no trace of any removed term, nor a way back.")
+    ] = False,
+    encoding: Encoding = "utf-8",
+    overwrite: Overwrite = False,
+) -> None:
+    """Remove terms from a pack. All others keep their ids."""
+    from sidevocab.pack import Pack
+
+    new = Pack.from_pretrained(pack).remove_terms(read_terms(terms, encoding=encoding))
+    save_and_report(new.erase_removed() if erase else new, out, overwrite=overwrite)
+
+
+def rollback(
+    pack: PackName,
+    version: Annotated[int, typer.Argument(help="As inspect lists them.")],
+    out: Out,
+    overwrite: Overwrite = False,
+) -> None:
+    """Save a pack exactly as it was at an earlier version."""
+    from sidevocab.pack import Pack
+
+    save_and_report(Pack.from_pretrained(pack).rollback(version), out, overwrite=overwrite)
+
+
+def merge(
+    packs: Annotated[list[str], typer.Argument(help="A shared term belongs to the first.")],
+    out: Out,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make one pack that does what several do when they are stacked."""
+    from sidevocab.pack import Pack
+
+    save_and_report(Pack.merge(map(Pack.from_pretrained, packs)), out, overwrite=overwrite)

@@ -1,0 +1,88 @@
+"""What became of each term that a user listed. None vanishes without a word."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sidevocab.errors import TermError
+from sidevocab.inputs.term_lists import clean_terms
+from sidevocab.terms import Term
+from sidevocab.tokenization.speller import Speller
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES = 5
+
+
+class Outcome(StrEnum):
+    ADDED = "added"
+    NEVER_FOUND = "added, but never found in the corpus"
+    BLOCKED = "added, but usually blocked by a base token"
+    ONE_TOKEN = "left out: already one token"
+    DUPLICATE = "left out: a duplicate after normalising"
+    IN_THE_PACK = "left out: already in the pack"
+    UNSPELLABLE = "left out: the base can't spell it"
+
+
+class Entry(NamedTuple):
+    term: str
+    outcome: Outcome
+    detail: str = ""
+
+
+def spell_listed(
+    terms: Any, speller: Speller, present: Sequence[Term] = ()
+) -> tuple[list[Term], tuple[Entry, ...]]:
+    """The listed terms that need side ids beside those `present`, and an entry for every one."""
+    owners = {
+        (term.control, form): Entry(term.text, Outcome.IN_THE_PACK)
+        for term in present
+        for form in term.forms
+    }
+    spelled, account = [], []
+    for term in map(speller.spelled, clean_terms(terms)):
+        keys = [(term.control, form) for form in term.forms]
+        if new := [key for key in keys if key not in owners]:
+            owners |= dict.fromkeys(new, Entry(term.text, Outcome.DUPLICATE))
+            spelled.append(replace(term, forms=tuple(form for _, form in new)))
+            account.append(Entry(term.text, Outcome.ADDED))
+        elif keys:
+            account.append(Entry(term.text, owners[keys[0]].outcome, f"as {owners[keys[0]].term}"))
+        elif len(speller.known_ids(term.text)) == 1 or term.text in speller.added_tokens:
+            account.append(Entry(term.text, Outcome.ONE_TOKEN))
+        else:
+            why = "it holds a special token, or only characters that the base drops"
+            account.append(Entry(term.text, Outcome.UNSPELLABLE, why))
+    if not spelled:
+        raise TermError(
+            f"None of the terms needs a new token ({'; '.join(tally(account))}). List others."
+            if account
+            else "The list of terms is empty. Give at least one."
+        )
+    return spelled, tuple(account)
+
+
+def tally(account: Iterable[Entry]) -> list[str]:
+    """A line for each outcome, with examples of all but the plain one."""
+    terms = defaultdict(list)
+    for entry in account:
+        terms[entry.outcome].append(entry.term)
+    lines = []
+    for outcome in filter(terms.__contains__, Outcome):
+        shown = [
+            *map(repr, terms[outcome][:_EXAMPLES]),
+            *["..."][: len(terms[outcome]) > _EXAMPLES],
+        ]
+        examples = "" if outcome is Outcome.ADDED else f" ({', '.join(shown)})"
+        lines.append(f"{len(terms[outcome]):,} {outcome}{examples}")
+    return lines
+
+
+def warn_of_surprises(account: Iterable[Entry]) -> None:
+    if lines := tally(entry for entry in account if entry.outcome is not Outcome.ADDED):
+        logger.warning(
+            "Of the listed terms: %s. --account FILE (pack.account) lists them.", "; ".join(lines)
+        )

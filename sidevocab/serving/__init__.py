@@ -1,0 +1,1 @@
+"""The packs that are loaded on a model, and which of them a call uses."""

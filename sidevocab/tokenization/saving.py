@@ -1,0 +1,72 @@
+"""A pack tokenizer on disk, laid out so that nothing can load it without its terms."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from sidevocab.errors import SideVocabError
+from sidevocab.terms import Term
+from sidevocab.tokenization.backend import MergingBackend
+
+FOLDER = "sidevocab_tokenizer"
+
+_PACKS = "packs.json"
+_PLAIN_FILES = "tokenizer.json", "tokenizer_config.json"
+# Finding no file, transformers would make an empty tokenizer. It stops at this one, and quotes it.
+_GUARD = json.dumps({"version": "sidevocab: use sidevocab.PackTokenizer.from_pretrained"})
+
+
+@dataclass(frozen=True)
+class SavedLexicon:
+    start: int
+    terms: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Saved:
+    side_start: int
+    loaded: list[SavedLexicon]
+    active: list[int]
+
+
+_SAVED = TypeAdapter(Saved)
+
+
+def check_destination(folder: Path) -> None:
+    if _has_plain_tokenizer(folder):
+        raise SideVocabError(
+            f"{folder} holds a tokenizer that knows no packs, and would load in this one's place. "
+            "Choose another folder."
+        )
+
+
+def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) -> tuple[str, ...]:
+    # A removed term stays behind only in the pack, where its owner can erase it.
+    loaded = [
+        SavedLexicon(each.ids.start, tuple(t.erased() if t.removed else t for t in each.terms))
+        for each in backend.loaded
+    ]
+    saved = Saved(backend.side_start, loaded, list(map(backend.loaded.index, backend.active)))
+    written = base.save_pretrained(folder / FOLDER)
+    (folder / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
+    if not _has_plain_tokenizer(folder):
+        (folder / _PLAIN_FILES[0]).write_text(_GUARD)
+    return *written, str(folder / FOLDER / _PACKS)
+
+
+def read(folder: Path) -> tuple[PreTrainedTokenizerBase, Saved]:
+    try:
+        saved = _SAVED.validate_json((folder / FOLDER / _PACKS).read_bytes())
+        return AutoTokenizer.from_pretrained(folder / FOLDER, trust_remote_code=False), saved
+    except (OSError, ValueError) as error:
+        raise SideVocabError(
+            f"{folder} holds no whole pack tokenizer. Save vocab.tokenizer there again."
+        ) from error
+
+
+def _has_plain_tokenizer(folder: Path) -> bool:
+    paths = (folder / name for name in _PLAIN_FILES)
+    return any(path.exists() and path.read_bytes() != _GUARD.encode() for path in paths)

@@ -1,0 +1,224 @@
+"""`Trainer` and peft, with no class or callback of ours."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from models import masked_tokenizer, tiny_model, tiny_tokenizer
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from torchao.quantization import Int8WeightOnlyConfig
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+import sidevocab
+from sidevocab import Pack, SideVocabError, Term
+from sidevocab.errors import UnsupportedModelError, WrongBaseError
+
+TERMS = ["apixaban", Term("[TRADE]", control=True)]
+TEXTS = ["we saw apixaban[TRADE]", "they had one day", "one day with apixaban[TRADE]", "it is not"]
+
+
+@pytest.fixture
+def base(tmp_path):
+    tokenizer = tiny_tokenizer("byte_level")
+    tiny_model("llama", tokenizer, tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    return tmp_path / "base"
+
+
+def frozen(base, auto=AutoModelForCausalLM, **options):
+    model = auto.from_pretrained(base, **options).requires_grad_(False)
+    return model, AutoTokenizer.from_pretrained(base)
+
+
+def with_pack(model, tokenizer):
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, TERMS), "desk", is_trainable=True)
+    return vocab
+
+
+def trainer(model, folder, labels=None, optimizer=None, **settings):
+    tokenizer = model.sidevocab.tokenizer
+    rows = [
+        dict(tokenizer(text)) | ({"labels": n % 3} if labels else {})
+        for n, text in enumerate(TEXTS)
+    ]
+    defaults = {
+        "max_steps": 4,
+        "save_steps": 2,
+        "learning_rate": 1e-2,
+        "per_device_train_batch_size": 2,
+    }
+    return transformers.Trainer(
+        model,
+        transformers.TrainingArguments(
+            folder, use_cpu=True, disable_tqdm=True, **defaults | settings
+        ),
+        None if labels else transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train_dataset=rows,
+        eval_dataset=rows,
+        processing_class=tokenizer,
+        optimizers=(optimizer, None),
+    )
+
+
+@torch.no_grad()
+def logits(vocab):
+    return vocab.model.eval()(**vocab.tokenizer(TEXTS[0], return_tensors="pt")).logits
+
+
+def lora(**changes):
+    return LoraConfig(
+        **{"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": 2} | changes
+    )
+
+
+def test_a_checkpoint_holds_what_is_trainable_and_resumes(base, tmp_path, caplog):
+    def start():
+        model, tokenizer = frozen(base)
+        model.model.norm.requires_grad_(True)
+        return with_pack(model, tokenizer)
+
+    whole, resumed = start(), start()
+    trainer(whole.model, tmp_path / "whole", label_smoothing_factor=0.1).train()
+    saved = load_file(tmp_path / "whole" / "checkpoint-2" / "model.safetensors")
+    trainable = {name for name, p in whole.model.named_parameters() if p.requires_grad}
+    assert trainable <= saved.keys() and "model.norm.weight" in trainable
+    assert saved.keys() & dict(whole.model.named_parameters()).keys() == trainable
+
+    later = trainer(resumed.model, tmp_path / "resumed", label_smoothing_factor=0.1)
+    later.train(resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-2"))
+    assert torch.equal(logits(resumed), logits(whole)) and "missing keys" not in caplog.text
+
+    last = tmp_path / "whole" / "checkpoint-4"
+    torch.testing.assert_close(logits(sidevocab.from_pretrained(last, base)), logits(whole))
+    assert Pack.from_pretrained(last / "sidevocab_packs" / "desk").trained
+    for loader in (AutoModelForCausalLM, transformers.LlamaForCausalLM, AutoTokenizer):
+        with pytest.raises(Exception, match=r"sidevocab|added_tokens"):
+            loader.from_pretrained(last)
+
+
+def test_a_new_head_and_a_random_pooler_come_back(tmp_path):
+    tokenizer = masked_tokenizer()
+    tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    names = {0: "drug", 1: "time", 2: "other"}
+    model, _ = frozen(
+        tmp_path / "base", transformers.AutoModelForSequenceClassification, id2label=names
+    )
+    model.classifier.requires_grad_(True)
+    vocab = with_pack(model, tokenizer)
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    tuning = trainer(model, tmp_path / "out", labels=True, **best)
+    tuning.train()
+    tuning.save_model(tmp_path / "final")
+    reloaded = sidevocab.from_pretrained(tmp_path / "final", tmp_path / "base")
+    torch.testing.assert_close(logits(reloaded), logits(vocab))
+    assert reloaded.model.config.id2label == names
+
+
+def test_a_weight_that_was_trained_and_frozen_again_is_saved(base, tmp_path):
+    vocab = with_pack(*frozen(base))
+    vocab.model.model.norm.weight.data += 0.5
+    vocab.model.to(torch.bfloat16).save_pretrained(tmp_path / "out")
+    saved = load_file(tmp_path / "out" / "model.safetensors")
+    assert [key for key in saved if not key.startswith("sidevocab.")] == ["model.norm.weight"]
+
+
+def test_a_checkpoint_neither_replaces_a_model_nor_loads_on_another(base, tmp_path):
+    vocab, before = with_pack(*frozen(base)), sorted(base.iterdir())
+    with pytest.raises(SideVocabError, match="holds a whole model"):
+        vocab.model.save_pretrained(base)
+    assert sorted(base.iterdir()) == before
+    vocab.model.save_pretrained(tmp_path / "out")
+    other = tiny_model("llama", vocab.tokenizer.base_tokenizer, seed=1, tie_word_embeddings=True)
+    with pytest.raises(WrongBaseError):
+        sidevocab.from_pretrained(tmp_path / "out", other)
+    assert not hasattr(other, "sidevocab")
+
+
+def test_side_weights_have_their_own_rate(base, tmp_path):
+    model, tokenizer = frozen(base)
+    norm = model.model.norm.requires_grad_(True).weight
+    vocab = with_pack(model, tokenizer)
+    side = next(vocab.parameters())
+    before = norm.clone(), side.clone()
+    optimizer = torch.optim.AdamW(vocab.parameter_groups(side_lr=0.1), lr=1e-3)
+    trainer(
+        model, tmp_path / "out", optimizer=optimizer, max_steps=1, per_device_train_batch_size=4
+    ).train()
+    steps = [(now - old).abs().max().item() for now, old in zip((norm, side), before, strict=True)]
+    assert steps == pytest.approx([1e-3, 0.1], rel=0.05)
+
+
+def test_a_pack_trains_on_a_quantised_base(base, tmp_path):
+    quantised = {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig())}
+    vocab = with_pack(*frozen(base, **quantised))
+    trainer(vocab.model, tmp_path / "out").train()
+    reloaded = sidevocab.from_pretrained(tmp_path / "out" / "checkpoint-4", base, **quantised)
+    torch.testing.assert_close(logits(reloaded), logits(vocab))
+    assert vocab.packs["desk"].trained and vocab.unwrap().is_quantized
+
+
+def with_lora(base, order):
+    model, tokenizer = frozen(base)
+    torch.manual_seed(0)
+    if order == "wrap first":
+        with_pack(model, tokenizer)
+        return get_peft_model(model, lora())
+    with_pack(outer := get_peft_model(model, lora()), tokenizer)
+    return outer
+
+
+@pytest.mark.parametrize("tune_both", [True, False])
+@pytest.mark.parametrize("order", ["wrap first", "LoRA first"])
+def test_a_control_token_learned_with_lora_is_written_after_a_reload(
+    base, tmp_path, order, tune_both
+):
+    model = with_lora(base, order)
+    vocab, settings = model.sidevocab, {"max_steps": 25, "save_strategy": "no"}
+    assert all(p.requires_grad and "lora" not in n for n, p in vocab.named_parameters())
+    warm_up = torch.optim.Adam(vocab.parameters(), 3e-2)
+    trainer(model, tmp_path / "warm", optimizer=warm_up, **settings).train()
+    vocab.requires_grad_(tune_both)
+    trainer(model, tmp_path / "tune", **settings).train()
+    model.save_pretrained(tmp_path / "out")
+    keys = [key for file in (tmp_path / "out").glob("*.safetensors") for key in load_file(file)]
+    assert all("lora_" in key or key.startswith("sidevocab.") for key in keys)
+
+    by_hand = sidevocab.wrap(*frozen(base))
+    PeftModel.from_pretrained(by_hand.model, tmp_path / "out")
+    for reloaded in (sidevocab.from_pretrained(tmp_path / "out", base), by_hand):
+        torch.testing.assert_close(logits(reloaded), logits(vocab), atol=1e-4, rtol=0)
+        text = reloaded.generate("we saw apixaban", max_new_tokens=1, skip_special_tokens=False)
+        assert text == "[TRADE]" and isinstance(reloaded.peft_model, PeftModel)
+
+
+@pytest.mark.parametrize("order", ["wrap first", "LoRA first"])
+def test_lora_resumes_with_its_pack_and_can_be_copied(base, tmp_path, order):
+    whole, resumed = with_lora(base, order), with_lora(base, order)
+    trainer(whole, tmp_path / "whole", gradient_checkpointing=True).train()
+    trainer(resumed, tmp_path / "resumed").train(str(tmp_path / "whole" / "checkpoint-2"))
+    torch.testing.assert_close(logits(resumed.sidevocab), logits(whole.sidevocab))
+    for twin in (copy.deepcopy(resumed), pickle.loads(pickle.dumps(resumed))):
+        assert twin.sidevocab.peft_model is twin
+        torch.testing.assert_close(logits(twin.sidevocab), logits(whole.sidevocab))
+
+
+def test_lora_merged_into_the_body_is_saved_with_it(base, tmp_path):
+    model = with_lora(base, "wrap first")
+    trainer(model, tmp_path / "tune", save_strategy="no").train()
+    expected = logits(model.sidevocab)
+    model.merge_and_unload().save_pretrained(tmp_path / "out")
+    reloaded = sidevocab.from_pretrained(tmp_path / "out", base)
+    torch.testing.assert_close(logits(reloaded), expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_on_the_head_is_refused_in_either_order(base):
+    model, tokenizer = frozen(base)
+    with pytest.raises(UnsupportedModelError, match="modules_to_save"):
+        sidevocab.wrap(get_peft_model(model, lora(modules_to_save=["lm_head"])), tokenizer)
+    with pytest.raises(UnsupportedModelError, match="target_modules"):
+        get_peft_model(with_pack(*frozen(base)).model, lora(target_modules=["lm_head"]))
