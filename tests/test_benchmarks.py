@@ -9,11 +9,15 @@ from types import SimpleNamespace
 
 import baselines
 import compare
+import dictionaries
 import health
+import initializers
 import masked
 import ner
+import no_corpus
 import pytest
 import quality
+import serving
 import torch
 from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer
 from scoring import Reading
@@ -151,3 +155,36 @@ def test_ner_is_learned_with_and_without_a_pack(encoder, tmp_path, capsys):
     ner.main(str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=5e-3, model=str(encoder))
     base, packed, _ = map(json.loads, capsys.readouterr().out.splitlines())
     assert packed["tokens"] < base["tokens"] and packed["f1"] > 90 and base["f1"] > 0
+
+
+def printed(capsys):
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_glossary_benchmarks_run(folder, encoder, tmp_path, capsys):
+    (terms := tmp_path / "terms.obo").write_text(
+        '[Term]\nname: apixaban\ndef: "One day." [url]\nsynonym: "saw" EXACT []\n\n'
+        '[Term]\nname: atrial fibrillation\ndef: "Not a day." []\n\n[Term]\nname: undefined\n'
+    )
+    (text := [tmp_path / "text.txt"])[0].write_text("\n".join(domain_documents()), "utf-8")
+    initializers.main(str(encoder), terms, text, ["zeros", "similar"], ["zeros"], tokens=1000)
+    sizes, zeros, similar = printed(capsys)
+    assert sizes["terms"] == 2 and similar["used"] == "similar (1), weighted_pieces (1)"
+    assert zeros["zeros"]["untrained"] != zeros["zeros"]["trained"]
+
+    no_corpus.main(str(folder / "base"), terms, text, tokens=1000, count=5)
+    _, mean, built = printed(capsys)
+    assert mean["piece mean"]["tokens_saved"] == built["no corpus"]["tokens_saved"] > 10
+
+    dictionaries.size(str(encoder), terms, most=8)
+    assert all(row["trained_mb"] > row["untrained_mb"] for row in printed(capsys))
+
+
+def test_the_serving_benchmarks_run(folder, tmp_path, capsys):
+    base, test = str(folder / "base"), folder / "test.txt"
+    packs = {str(tmp_path / "a"): ["apixaban"], str(tmp_path / "b"): ["atrial fibrillation"]}
+    for name, terms in packs.items():
+        sidevocab.Pack.from_terms(*load_base(base), terms).save_pretrained(name)
+    serving.stack(list(packs), [test, test], count=4, model=base)
+    alone, stacked, *_ = printed(capsys)
+    assert 0 < alone["alone"]["tokens_saved"] < stacked["stacked"]["tokens_saved"]

@@ -4,20 +4,30 @@ import re
 from pathlib import Path
 
 import pytest
-from models import masked_tokenizer, tiny_model
+from models import masked_tokenizer, tiny_model, tiny_tokenizer
 from transformers import AutoModelForMaskedLM
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [("rare_characters.py", r"Pack: \['𬭊', .*'𬬻'"), ("classifier.py", r"\(18 tokens, from 27\)")],
+    ("name", "is_masked", "expected"),
+    [
+        ("rare_characters.py", True, r"Pack: \['𬭊', .*'𬬻'"),
+        ("classifier.py", True, r"\(18 tokens, from 27\)"),
+        ("lora_control_tokens.py", False, r"stock\. \[TRADE\]\n.*Hooli\? \[QUOTE\]"),
+        ("serve_domains.py", False, "four threads: True"),
+    ],
 )
-def test_an_example_runs(name, expected, tmp_path, capsys):
-    tokenizer = masked_tokenizer()
-    tokenizer.save_pretrained(tmp_path)
-    tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM).save_pretrained(tmp_path)
+def test_an_example_runs(name, is_masked, expected, tmp_path, capsys):
+    tokenizer = masked_tokenizer() if is_masked else tiny_tokenizer("byte_level")
+    model = (
+        tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM)
+        if is_masked
+        else tiny_model("llama", tokenizer)
+    )
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path)
     source = (EXAMPLES / name).read_text(encoding="utf-8")
     exec(re.sub(r"(?m)^BASE = .*", f"BASE = {str(tmp_path)!r}", source), {})
     assert re.search(expected, capsys.readouterr().out)

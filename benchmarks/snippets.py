@@ -1,0 +1,87 @@
+"""Real text around terms, and how well a model that reads them predicts their neighbours."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from scoring import encode, read_lines
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import sidevocab
+from sidevocab import Pack, Term
+
+_REACH = 9
+_BATCH = 32
+
+
+class Snippet(NamedTuple):
+    """Base ids before and after a term."""
+
+    before: list[int]
+    term: str
+    after: list[int]
+
+
+def read_glossary(path: Path) -> list[Term]:
+    """Any list that sidevocab reads, or the defined terms of an OBO file with their synonyms."""
+    if path.suffix != ".obo":
+        return sidevocab.read_terms(path)
+    terms = []
+    for stanza in "\n".join(read_lines(path)).split("[Term]")[1:]:
+        name, definition = (
+            re.search(r"^name: (.+)", stanza, re.M),
+            re.search('^def: "(.+)" \\[', stanza, re.M),
+        )
+        if definition and "is_obsolete: true" not in stanza:
+            synonyms = re.findall('^synonym: "(.+?)"', stanza, re.M)
+            terms.append(Term(name[1], definition=definition[1], similar=synonyms))
+    return terms
+
+
+def find_snippets(
+    tokenizer: PreTrainedTokenizerBase, lines: Sequence[str], each: int
+) -> list[Snippet]:
+    """Up to `each` for every term of a pack's `tokenizer`, between two known tokens."""
+    backend, counts, found = tokenizer.backend_tokenizer, Counter(), []
+    for ids in (encode(tokenizer, line) for line in lines):
+        for at in range(1, len(ids) - 1):
+            if (
+                ids[at] >= backend.side_start
+                and counts[term := backend.entry(ids[at])[0].text] < each
+            ):
+                before = backend.base_ids(ids[max(0, at - _REACH) : at])[-_REACH:]
+                after = backend.base_ids(ids[at + 1 : at + 1 + _REACH])[:_REACH]
+                if tokenizer.unk_token_id not in (before[-1], after[0]):
+                    counts[term] += 1
+                    found.append(Snippet(before, term, after))
+    return found
+
+
+@torch.no_grad()
+def neighbours_nats(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    snippets: Sequence[Snippet],
+    pack: Pack | None = None,
+) -> list[float]:
+    """By snippet: a masked model's mean loss on the term's two neighbours, among base tokens."""
+    vocab = sidevocab.wrap(model, tokenizer)
+    if pack:
+        vocab.load(pack, read_only=True)
+    mask, (start, end), losses = tokenizer.mask_token_id, tokenizer.encode(""), []
+    for first in range(0, len(snippets), _BATCH):
+        batch = snippets[first : first + _BATCH]
+        rows = [
+            [start, *before[:-1], mask, *encode(vocab.tokenizer, f" {term}"), mask, *after[1:], end]
+            for before, term, after in batch
+        ]
+        inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(model.device)
+        answers = torch.tensor([(each.before[-1], each.after[0]) for each in batch]).flatten()
+        logits = model(**inputs).logits[inputs.input_ids == mask].float().cpu()
+        losses += cross_entropy(logits, answers, reduction="none").view(-1, 2).mean(1).tolist()
+    vocab.unwrap()
+    return losses
