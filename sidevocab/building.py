@@ -15,7 +15,7 @@ from sidevocab.inputs.corpus import Corpus, sample_documents
 from sidevocab.mining.coverage import with_corpus
 from sidevocab.mining.ranking import with_usage
 from sidevocab.pack import Pack, history
-from sidevocab.pack.account import Entry, spell_listed, warn_of_surprises
+from sidevocab.pack.account import Entry, Outcome, spell_listed, warn_of_surprises, with_outcome
 from sidevocab.pack.fingerprint import Base
 from sidevocab.pack.manifest import Manifest, Training, check_settings
 from sidevocab.terms import Term, has_unknown
@@ -61,7 +61,11 @@ def build(
     `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
     training returns the best pack so far, and the same call with the same `state_file` goes on.
     """
-    host, team, mixture = _language_model(model, tokenizer), Team(), parse(initializer)
+    host, team, mixture = (
+        _language_model(model, tokenizer),
+        Team(),
+        parse(initializer, decomposition),
+    )
     settings = complete_settings(check_settings(options), host)
     speller, base, show = Speller(host.tokenizer), Base.of(host), progress and team.is_main
     listed, account = _listed(terms, extend, host, speller)
@@ -71,27 +75,28 @@ def build(
     ordinary = None if ordinary is None else sample_documents(ordinary, settings.seed)
     if corpus and listed:
         account = with_corpus(account, listed, corpus.train + corpus.held_out, speller)
-    warn_of_surprises(account)
 
     frozen = FrozenModel(
         host, getattr(torch, str(settings.precision)), checkpointing=settings.gradient_checkpointing
     )
     brief = Brief(
-        frozen,
-        speller,
-        corpus,
-        ordinary,
-        listed,
-        extend,
-        mixture,
-        decomposition,
-        settings,
-        team,
-        show,
+        frozen=frozen,
+        speller=speller,
+        given_corpus=corpus,
+        ordinary=ordinary,
+        listed=listed,
+        extended=extend,
+        mixture=mixture,
+        decomposition=decomposition,
+        settings=settings,
+        team=team,
+        show=show,
     )
     state = StateFile(Path(state_file) if state_file else None, [repr(base), *brief.job], team)
     saved = state.load()
     student, course, stages = (causal if host.is_causal else masked).prepare(brief)
+    account = with_outcome(account, brief.passed_over, Outcome.NO_TEXT)
+    warn_of_surprises(account)
     trainer = Trainer(Judge(student, course, settings, team), len(brief.fixed), state, show=show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
         completed = trainer.train(stages, saved, interrupt)

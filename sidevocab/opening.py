@@ -11,13 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.loading import ACCESS_OPTIONS, load_model, load_tokenizer
-from sidevocab.integrations.checkpoint import INDEX, Index, locate_checkpoint
+from sidevocab.integrations.index import INDEX, Index, locate_checkpoint
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import Base
 from sidevocab.tokenization import saving
 from sidevocab.wrapper import SideVocab, wrap
 
-_LOAD_OPTIONS = "name", "read_only", "restrain", "allow_other_weights"
+_LOAD_OPTIONS = "name", "activate", "read_only", "restrain", "allow_other_weights"
 
 
 def from_pretrained(
@@ -40,7 +40,7 @@ def from_pretrained(
     another head. `options` are those of `vocab.load`, and any others go to the base's loading.
     """
     load_options = {key: options.pop(key) for key in _LOAD_OPTIONS if key in options}
-    access = {key: options[key] for key in ACCESS_OPTIONS if key in options}
+    access = {key: options[key] for key in (*ACCESS_OPTIONS, "force_download") if key in options}
     folder = locate_checkpoint(source, revision=revision, **access)
     if not (folder / INDEX).exists():
         pack = Pack.from_pretrained(folder)
@@ -51,22 +51,33 @@ def from_pretrained(
             vocab.load(pack, is_trainable=is_trainable, **load_options)
         return vocab
 
+    allow_other_weights = load_options.pop("allow_other_weights", False)
     if load_options:
         raise SideVocabError(f"A checkpoint brings its own options. Leave out {min(load_options)}.")
     index = Index.read(folder)
-    tokenizer = tokenizer or saving.read(folder)[0]
-    model_class, options = model_class or _saved_class(index), index.config_changes | options
-    base = _load_base(index.base, model, tokenizer, model_class, options)
+    tokenizer = tokenizer or saving.read_base(folder)
+    base = _load_base(
+        index.base, model, tokenizer, model_class or _saved_class(index), options, index.task.labels
+    )
     vocab = wrap(*base, capacity=capacity or index.capacity)
     with _unwrapped_on_failure(vocab):
-        if index.has_adapter:
-            from peft import PeftModel
-
-            PeftModel.from_pretrained(vocab.model, folder, is_trainable=is_trainable)
-        else:
-            vocab.checkpoints.check_base(folder)
-            vocab.checkpoints.restore(folder, is_trainable=is_trainable)
+        vocab.checkpoints.allow_other_weights = allow_other_weights
+        _restore(vocab, folder, index, is_trainable)
     return vocab
+
+
+def _restore(vocab: SideVocab, folder: Path, index: Index, is_trainable: bool) -> None:
+    if index.adapters:
+        from peft import PeftModel
+
+        name = index.adapters[0]
+        PeftModel.from_pretrained(
+            vocab.model, folder / ("" if name == "default" else name), name, is_trainable
+        )
+    else:
+        vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
+    for key, weight in vocab.model.named_parameters() if is_trainable else ():
+        weight.requires_grad_(key in index.trainable)
 
 
 def base_name(base: Base, given: str | os.PathLike[str] | None) -> tuple[str, str | None]:
@@ -84,12 +95,19 @@ def base_name(base: Base, given: str | os.PathLike[str] | None) -> tuple[str, st
 
 
 def _load_base(
-    base: Base, model: Any, tokenizer: Any, model_class: Any, options: dict[str, Any]
+    base: Base,
+    model: Any,
+    tokenizer: Any,
+    model_class: Any,
+    options: dict[str, Any],
+    labels: dict[str, Any] | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if model is None or isinstance(model, str | os.PathLike):
         where = base_name(base, model)
         tokenizer = tokenizer or load_tokenizer(*where, **options)
-        return load_model(*where, model_class=model_class, **options), tokenizer
+        return load_model(*where, model_class=model_class, **(labels or {}) | options), tokenizer
+    if unused := options.keys() - {*ACCESS_OPTIONS, "force_download"}:
+        raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
     return model, tokenizer or load_tokenizer(model.name_or_path, **options)
 
 

@@ -1,9 +1,11 @@
 """Terms, and the runs of base tokens that spell them."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from sidevocab.errors import TermError
@@ -52,8 +54,10 @@ class Term:
     removed: bool = False
 
     def __post_init__(self) -> None:
-        if self.similar != ():
-            object.__setattr__(self, "similar", _weighted(self.similar))
+        if not isinstance(self.similar, tuple) or self.similar:
+            object.__setattr__(
+                self, "similar", _weighted(() if self.similar is None else self.similar)
+            )
 
     @property
     def related(self) -> tuple[tuple[str, float], ...]:
@@ -82,15 +86,16 @@ def checked(term: Term) -> Term:
     texts = [term.text, term.definition, term.full_form]
     if not all(isinstance(text, str) for text in texts):
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
-    text = term.text.strip()
+    text = re.sub("[ \u00a0\u202f\u3000]+", " ", term.text.replace("\ufeff", "").strip())
+    term = replace(term, definition=_tidy(term.definition), full_form=_tidy(term.full_form))
     for each in (text, *(word for word, _ in term.related)):
         check_text(each)
     if term.frequency is not None and not _is_amount(term.frequency):
         raise TermError(f"The frequency of {text!r} must be a number, and not negative.")
     if len(term.similar) > MAX_SIMILAR:
         raise TermError(f"{text!r} has over {MAX_SIMILAR} similar words. Keep the best.")
-    definition = " ".join(term.definition.split())
-    return Term(text, bool(term.control), definition, term.similar, term.full_form, term.frequency)
+    frequency = None if term.frequency is None else float(term.frequency)
+    return Term(text, bool(term.control), term.definition, term.similar, term.full_form, frequency)
 
 
 def check_text(text: str) -> None:
@@ -113,7 +118,7 @@ def _weighted(words: Any) -> tuple[tuple[str, float], ...]:
         listed = [entries] if isinstance(entries, str) else entries
         pairs = [(each, 1.0) if isinstance(each, str) else tuple(each) for each in listed]
         if all(isinstance(word, str) and _is_amount(weight) for word, weight in pairs):
-            return tuple((word.strip(), float(weight)) for word, weight in pairs if weight)
+            return tuple((_tidy(word), float(weight)) for word, weight in pairs if weight)
     except (TypeError, ValueError):
         pass
     raise TermError(
@@ -121,5 +126,9 @@ def _weighted(words: Any) -> tuple[tuple[str, float], ...]:
     )
 
 
+def _tidy(text: str) -> str:
+    return " ".join(text.split())
+
+
 def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < math.inf
+    return isinstance(value, Real) and 0 <= float(value) < math.inf

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -159,12 +160,14 @@ class SideVocab(nn.Module):
     def generate(
         self,
         prompts: str | Sequence[Prompt],
-        packs: Stack | Sequence[Stack] = None,
+        packs: Stack | Sequence[Stack] | EllipsisType = ...,
         *,
         skip_special_tokens: bool = True,
         **options: Any,
     ) -> Any:
         """The new text for each prompt, under its own packs. `options` go to `model.generate`.
+
+        `None` stands for no pack. If `packs` is left out, the active ones are used.
 
         >>> vocab.generate(["The patient", "The lender", "Hello"], packs=["biomed", "legal", None])
         """
@@ -176,7 +179,7 @@ class SideVocab(nn.Module):
 
     @contextmanager
     def request(
-        self, texts: str | Sequence[Prompt], packs: Stack | Sequence[Stack] = None
+        self, texts: str | Sequence[Prompt], packs: Stack | Sequence[Stack] | EllipsisType = ...
     ) -> Iterator[BatchEncoding]:
         """Encode each text with its own packs. Within the block, this thread's passes follow them.
 
@@ -219,7 +222,7 @@ class SideVocab(nn.Module):
         listed = [texts] if isinstance(texts, str) else list(texts)
         if not listed:
             raise SideVocabError("The batch is empty. Give at least one text.")
-        stacks = [self.active] * len(listed) if packs is None else stacks_by_row(texts, packs)
+        stacks = [self.active] * len(listed) if packs is ... else stacks_by_row(texts, packs)
         with self._shelf.holding(stacks) as rows, requesting(rows):
             yield Request(self._host, self.tokenizer, listed, rows)
 

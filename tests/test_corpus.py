@@ -91,6 +91,7 @@ def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
         ('{"text": "a"}\n{"text": ', "corpus.jsonl", "Line 2 isn't JSON"),
         ("id,text\n1,one, two\n", "corpus.csv", "Line 2 doesn't fit"),
         (gzip.compress(b"apixaban " * 50)[:-9], "corpus.txt.gz", "Can't read"),
+        ("id,note,format\n1,a note,text\n2,more,scan\n", "corpus.csv", "no column 'text'"),
         ("PAR1", "corpus.parquet", "Parquet"),
     ],
 )

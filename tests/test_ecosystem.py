@@ -199,7 +199,7 @@ def test_a_saved_tokenizer_comes_back_with_its_packs_or_not_at_all(
         assert twin.encode(f"{TEXT}[TRADE]") == vocab.tokenizer.encode(f"{TEXT}[TRADE]")
         assert twin.chat_template == vocab.tokenizer.chat_template
     for loader in (AutoTokenizer, transformers.BertTokenizer, transformers.GPT2Tokenizer):
-        with pytest.raises(Exception, match=r"sidevocab|model|added_tokens"):
+        with pytest.raises(Exception, match=r"sidevocab|added_tokens"):
             loader.from_pretrained(tmp_path / "saved")
 
     tokenizer.save_pretrained(tmp_path / "base")

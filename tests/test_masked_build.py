@@ -249,3 +249,14 @@ def test_a_masked_pack_grows_from_new_text(built):
     grown = sidevocab.build(*masked_model(), more, extend=built, **QUICK)
     assert grown.rollback(1).files() == built.files()
     assert "warfarin" in [term.text for term in grown.terms[len(built.terms) :]]
+
+
+def test_a_new_script_fits_the_context_and_passed_over_terms_are_named():
+    texts = sentences([*COMMON[:3], "ሰላምሰላምሰላምሰላምሰላም"], 40)
+    unseen = [Term(f"drug{n}", frequency=n) for n in range(50)]
+    pack = sidevocab.build(
+        *masked_model(), texts, terms=[*"ሰላም", *unseen], **QUICK | {"tokens": 1000}
+    )
+    assert pack.manifest.training.held_out.pack_unknowns == 0
+    passed_over = [entry.term for entry in pack.account if "no room" in entry.outcome]
+    assert passed_over == [term.text for term in unseen[:10]]

@@ -1,5 +1,6 @@
 """Switching, stacking, and packs for one request."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,7 +96,7 @@ def test_expanded_ids_are_the_base_tokenizers(vocab, tokenizer):
 @pytest.mark.parametrize("vocab", [40], indirect=True)
 def test_eight_threads_keep_their_packs_while_another_loads_and_unloads(vocab, tokenizer):
     passing = with_bias(Pack.from_terms(vocab.model, tokenizer, ["we saw", "they had"]))
-    calls = [(prompt, stack or ()) for prompt in PROMPTS for stack in STACKS]
+    calls = [(prompt, stack) for prompt in PROMPTS for stack in STACKS]
     done, cycles = threading.Event(), []
 
     def call(number):
@@ -117,6 +118,22 @@ def test_eight_threads_keep_their_packs_while_another_loads_and_unloads(vocab, t
     assert len(cycles) > 3
 
 
+def test_tasks_that_take_turns_keep_their_own_packs(vocab):
+    def written():
+        odds = vocab.model(torch.tensor([[5]])).logits[0, -1].softmax(-1)
+        return [name for name in TERMS if odds[vocab.ids(name)].any()]
+
+    async def answer(name):
+        with vocab.request("we", name):
+            await asyncio.sleep(0)
+            return written()
+
+    async def both():
+        return await asyncio.gather(answer("drugs"), answer("hearts"))
+
+    assert asyncio.run(both()) == [["drugs"], ["hearts"]] and written() == ["legal"]
+
+
 def test_a_pack_that_goes_during_a_call_fails_that_call(vocab):
     with pytest.raises(SideVocabError, match="unloaded during"), vocab.request("we", "drugs"):
         vocab.unload("drugs")
@@ -128,7 +145,7 @@ def test_cycles_leave_the_width_and_the_tables_where_they_were(vocab, tokenizer)
         return width, len(vocab.tokenizer), sum(each.numel() for each in vocab.buffers())
 
     before, pack = sizes(), vocab.packs["drugs"]
-    for _ in range(100):
+    for _ in range(1000):
         vocab.unload(vocab.load(pack, "passing"))
     assert sizes() == before
 

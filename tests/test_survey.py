@@ -81,6 +81,14 @@ def test_listing_unknown_characters_adds_a_script(name):
     assert merging.decode(merging.encode("aምb", add_special_tokens=False)) == "aምb"
 
 
+def test_a_script_with_combining_marks_and_no_spaces_is_added_too():
+    tokenizer, documents = real_tokenizer(BERT), sentences([*COMMON, "កម្ពុជា"], 30)
+    survey = sidevocab.mine(tokenizer, documents, kind="characters")
+    model = tiny_model("bert", tokenizer, auto=AutoModel)
+    merging = Pack.from_terms(model, tokenizer, survey.terms).tokenizer(tokenizer)
+    assert survey.unknown_tokens and tokenizer.unk_token_id not in merging.encode("ជាកម្ពុ")
+
+
 def test_terms_that_the_corpus_lacks_or_the_base_blocks_are_named():
     speller = Speller(real_tokenizer(SMOL))
     terms, account = spell_listed(["apixaban", "warfarin", "C++17", "et al."], speller)

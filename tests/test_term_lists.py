@@ -1,6 +1,7 @@
 import json
 import re
 
+import numpy
 import pandas
 import pytest
 from hypothesis import given
@@ -8,8 +9,8 @@ from hypothesis import strategies as st
 
 from sidevocab import SideVocabError, Term, read_terms
 from sidevocab.inputs import term_lists
+from sidevocab.inputs.spreadsheets import as_csv
 from sidevocab.inputs.term_lists import clean_terms
-from sidevocab.inputs.term_tables import as_csv
 
 AWKWARD = ["NA", "null", "007", "C#", "1,2-dichloroethane", "term", "Sjögren's", "心肌梗死"]
 GLOSSARY = [
@@ -74,6 +75,18 @@ def test_a_glossary_is_the_same_in_every_format(read, name, content):
         ("a.csv", "", "{};Its meaning, in brief\n"),
         ("a.csv", "", '"{}",3,"Its meaning"\n'),
         ("a.csv", "Chemical,Meaning\n", '"{}",Its meaning\n'),
+        (
+            "a.csv",
+            "Glossary,\nUpdated,May\nTerms,Definitions (in plain English),2024\n",
+            '"{}",x,\n',
+        ),
+        ("a.csv", "ID,Drug,Definition\n", '7,"{}",x\n'),
+        ("a.csv", "Word,Category,Notes\n", '"{}" ,x,y\n'),
+        ("a.csv", "", '"{}",a beat; uneven\n'),
+        ("a.csv", "sep=|\n", "{}|a beat, uneven\n"),
+        ("a.csv", "term,definition\n", "{}\n"),
+        ("a.tsv", "", '{}\t"a 5" clot\n'),
+        ("a.txt", "Term\n", "\ufeff{}\n"),
         ("a.tsv", "Title\nword\tcount\n", "{}\t3\n"),
         ("a.jsonl", "", '"{}"\n'),
     ],
@@ -100,6 +113,11 @@ def test_python_values_give_the_same_terms():
         Term("PE", similar=["clot"]),
         Term("TB", control=True),
     ]
+    assert clean_terms({"name": ["title"], "AF": {"flutter": 2}})[1].similar == (("flutter", 2),)
+    assert clean_terms({"term": ["a\u00a0 b"], "count": ["NA"]}) == [Term("a b")]
+    assert clean_terms({"version": 1, "entries": RECORDS}) == GLOSSARY
+    arrays = {"term": "AF", "similar": numpy.array(["a", "b"]), "count": numpy.int64(3)}
+    assert clean_terms([arrays]) == [Term("AF", similar=["a", "b"], frequency=3)]
     frame = pandas.DataFrame({"term": ["AF", "MI"], "frequency": [None, 3]})
     assert clean_terms(frame) == [Term("AF"), Term("MI", frequency=3)]
 
@@ -120,6 +138,9 @@ def test_python_values_give_the_same_terms():
         ("a.csv", "term,definition\nAF,fast, uneven\n", "Line 2 has more cells"),
         ("a.csv", 'term,definition\nAF,"a beat\nMI,a death\n', "Line 2 opens a quote"),
         ("a.csv", "apixaban\nsalt, table\nwarfarin\n", "'table' is, on line 2"),
+        ("a.csv", "1,apixaban\n2,warfarin\n", "row numbers"),
+        ("a.csv", "Category,Drug,Meaning\nblood,apixaban,x\n", "Name that column"),
+        ("a.csv", "term;count\nAF;1.200\n", "over 1000"),
         ("a.csv", "Glossary\nAF,1\nMI,2\nPE,3\n", "a title or a term"),
     ],
 )
@@ -142,7 +163,10 @@ def test_an_endless_list_is_refused_at_the_limit(monkeypatch):
 
 
 @given(
-    st.lists(st.text("=+-@'\",; a07e.心", min_size=1).map(str.strip).filter(bool), min_size=1),
+    st.lists(
+        st.text("=+-@'\",; a07e.心", min_size=1).map(str.split).map(" ".join).filter(bool),
+        min_size=1,
+    ),
     st.sampled_from(",\t"),
 )
 def test_a_written_list_holds_no_formula_and_comes_back_unchanged(tmp_path_factory, texts, gap):

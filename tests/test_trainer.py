@@ -222,3 +222,53 @@ def test_an_adapter_on_the_head_is_refused_in_either_order(base):
         sidevocab.wrap(get_peft_model(model, lora(modules_to_save=["lm_head"])), tokenizer)
     with pytest.raises(UnsupportedModelError, match="target_modules"):
         get_peft_model(with_pack(*frozen(base)).model, lora(target_modules=["lm_head"]))
+
+
+def test_a_control_token_that_ends_a_text_comes_back_as_one(base, tmp_path):
+    vocab = with_pack(*frozen(base))
+    vocab.tokenizer.add_special_tokens({"eos_token": "[TRADE]"})
+    vocab.model.generation_config.eos_token_id = end = vocab.ids("desk")[-1]
+    vocab.model.save_pretrained(tmp_path / "out")
+    reloaded = sidevocab.from_pretrained(tmp_path / "out", base, is_trainable=True)
+    alone = sidevocab.PackTokenizer.from_pretrained(tmp_path / "out")
+    assert reloaded.tokenizer.eos_token_id == alone.eos_token_id == end
+    assert reloaded.model.generation_config.eos_token_id == vocab.tokenizer.eos_token_id == end
+    assert {p for p in reloaded.model.parameters() if p.requires_grad} == {*reloaded.parameters()}
+
+
+def test_named_and_further_adapters_keep_their_own_packs(base, tmp_path):
+    expected = {}
+    for name, steps in {"first": 2, "second": 4}.items():
+        model = get_peft_model(with_pack(*frozen(base)).model, lora(), name)
+        trainer(model, tmp_path / "tune", max_steps=steps, save_strategy="no").train()
+        model.save_pretrained(tmp_path / name)
+        expected[name] = logits(model.sidevocab)
+    vocab = sidevocab.from_pretrained(tmp_path / "first", base)
+    vocab.peft_model.load_adapter(tmp_path / "second" / "second", "second")
+    for adapter, pack in {"first": "desk", "second": "second/desk"}.items():
+        vocab.peft_model.set_adapter(adapter)
+        vocab.use(pack)
+        columns = [*range(vocab.ids("desk").start), *vocab.ids(pack)]
+        torch.testing.assert_close(logits(vocab)[..., columns], expected[adapter])
+    with pytest.raises(SideVocabError, match="private=True"):
+        vocab.peft_model.push_to_hub("ward/desk")
+
+
+def test_a_body_that_was_tuned_before_wrapping_comes_back(base, tmp_path):
+    model, tokenizer = frozen(base)
+    model.model.norm.requires_grad_(True).weight.data += 0.5
+    vocab = with_pack(model, tokenizer)
+    model.save_pretrained(tmp_path / "out")
+    torch.testing.assert_close(
+        logits(sidevocab.from_pretrained(tmp_path / "out", base)), logits(vocab)
+    )
+
+
+def test_a_changed_quantised_weight_is_never_dropped_in_silence(base, tmp_path):
+    vocab = with_pack(
+        *frozen(base, quantization_config=transformers.TorchAoConfig(Int8WeightOnlyConfig()))
+    )
+    first, second = (layer.mlp.up_proj for layer in vocab.model.model.layers)
+    first.weight = second.weight
+    with pytest.raises(SideVocabError, match="before you merge"):
+        vocab.model.save_pretrained(tmp_path / "out")

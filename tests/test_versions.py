@@ -1,7 +1,6 @@
 """Growing, shrinking, merging and rolling back packs, and the compact tables."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -156,7 +155,8 @@ def test_changes_that_cant_be_made_are_explained(model, tokenizer):
 def test_training_ends_the_way_back(model, tokenizer, tmp_path):
     vocab = sidevocab.wrap(model, tokenizer)
     pack = Pack.from_terms(model, tokenizer, ["apixaban"])
-    vocab.load(Pack.merge([pack, replace(pack)]), is_trainable=True)
+    vocab.load(pack, "earlier")
+    vocab.load(Pack.merge([pack, pack]), is_trainable=True)
     next(vocab.parameters()).data += 0.1
     tuned = reopened(vocab.packs["default"], tmp_path)
     assert [version.change for version in tuned.versions] == ["added", "added", "tuned"]

@@ -59,6 +59,9 @@ def build(
     table: TableKind = "full",
     column: Column = None,
     encoding: Encoding = "utf-8",
+    terms_encoding: Annotated[
+        str | None, typer.Option(help="Beside a corpus, the list is UTF-8 unless this is given.")
+    ] = None,
     account: AccountFile = None,
     overwrite: Overwrite = False,
     resume: Annotated[
@@ -108,7 +111,8 @@ def build(
     check_outputs(out, account, overwrite=overwrite)
     if not (corpus or terms):
         raise SideVocabError("Give a corpus to mine, or --terms, or both.")
-    listed = read_terms(terms, encoding=encoding) if terms else None
+    terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
+    listed = read_terms(terms, encoding=terms_encoding) if terms else None
     old = Pack.from_pretrained(extend) if extend else None
     documents, ordinary_documents = (
         sample_documents(read_documents(paths, column=column, encoding=encoding), seed)

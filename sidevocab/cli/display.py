@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sidevocab.inputs.term_tables import as_csv
+from sidevocab.inputs.spreadsheets import as_csv
 from sidevocab.inputs.text_files import write_file
 
 if TYPE_CHECKING:

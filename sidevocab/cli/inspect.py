@@ -11,7 +11,7 @@ def inspect(
     pack: PackName,
     terms: Annotated[int, typer.Option(min=0, help="How many of its terms to list.")] = 15,
     every_term: Annotated[
-        bool, typer.Option("--all", help="Print all the terms in its files and nothing else.")
+        bool, typer.Option("--all", help="Print all the terms and related words in its files.")
     ] = False,
 ) -> None:
     """Describe a pack: its base, its figures, its versions and the terms that save most."""
@@ -20,7 +20,9 @@ def inspect(
 
     loaded = Pack.from_pretrained(pack)
     if every_term:
-        print(*(printable(term.text) for term in loaded.all_terms if term.text), sep="\n")
+        for term in loaded.all_terms:
+            if term.text:
+                print(*map(printable, [term.text, *dict(term.related)]), sep="\t")
         return
     print_summary(loaded)
     if training := loaded.manifest.training:

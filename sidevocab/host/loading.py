@@ -56,7 +56,7 @@ def load_model(
             model, report = (model_class or _auto_class(config)).from_pretrained(
                 name, output_loading_info=True, **defaults | options | where
             )
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
     missing = sorted(report["missing_keys"])  # transformers has filled them in at random.
     if missing and model_class is None:

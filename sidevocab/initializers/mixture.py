@@ -1,6 +1,8 @@
 """Initialisers by name, mixed by weight, and the mixture that each term gets by default."""
 
+import logging
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,6 +16,8 @@ from sidevocab.initializers import han, reading, words
 from sidevocab.initializers.sources import Sources, blend
 from sidevocab.layers.pieces import PLAIN_MIX, WEIGHTED_MIX, Start
 from sidevocab.terms import Term, has_unknown
+
+logger = logging.getLogger(__name__)
 
 RowOf = Callable[[Term, Sources], Tensor | None]
 """A user's own initialiser. It gives an input row, or None for a term that it can't place."""
@@ -62,8 +66,12 @@ _NEEDS = {
 }
 
 
-def parse(initializer: Initializer) -> Mixture | None:
+def parse(
+    initializer: Initializer, decomposition: str | os.PathLike[str] | None = None
+) -> Mixture | None:
     """None stands for the default. Call it before long work, too."""
+    if decomposition is not None and not os.path.lexists(decomposition):
+        raise SideVocabError(f"There is no decomposition file {decomposition}. Check the path.")
     if initializer == "auto":
         return None
     given: Any = {initializer: 1} if callable(initializer) else initializer
@@ -92,7 +100,7 @@ def start_for(
     """
     mixtures = [mixture or _default(term) for term in terms]
     found: list[list[tuple[Tensor, float]]] = [[] for _ in terms]
-    counts: Counter[str] = Counter()
+    counts, idle = Counter[str](), []
     for name in dict.fromkeys(name for each in mixtures for name in each if name not in _MIXES):
         wanted = [index for index, each in enumerate(mixtures) if name in each]
         seeds = SEEDS[name] if isinstance(name, str) else partial(_one_by_one, name)
@@ -103,7 +111,11 @@ def start_for(
                 counts[label] += 1
         if mixture and not counts[label]:
             needs = _NEEDS.get(label, "terms that it has something to work from")
-            raise SideVocabError(f"The initializer {label!r} gave no row. It needs {needs}.")
+            idle.append(f"The initializer {label!r} gave no row. It needs {needs}.")
+    if len(idle) == len(mixture or ()) > 0:
+        raise SideVocabError(" ".join(idle))
+    for message in idle:
+        logger.warning(message)
 
     rows, shares = [], []
     piece_weights = {name: (mixture or _SPELLED).get(name, 0) for name in _MIXES}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sidevocab.errors import CorpusError
-from sidevocab.inputs.term_tables import DELIMITERS
+from sidevocab.inputs.spreadsheets import DELIMITERS, cells_of, filled
 from sidevocab.inputs.text_files import STANDARD_INPUT, kind_of, not_text, open_text
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -99,7 +99,7 @@ def _column_among(names: list[Any], column: str | None) -> Any:
     wanted = [column.strip().casefold()] if column else _TEXT_COLUMNS
     if found := [plain[name] for name in wanted if name in plain]:
         return found[0]
-    if len(names) == 1 and not column:
+    if len(names) == 1 and not column and str(names[0]).strip().casefold() != "id":
         return names[0]
     raise CorpusError(
         f"There is no column {column or 'text'!r} among {', '.join(map(repr, names)):.200}. "
@@ -153,30 +153,38 @@ def _json_records(stream: IO[str]) -> Iterator[Any]:
 
 
 def _csv_texts(stream: IO[str], column: str | None) -> Iterator[str]:
-    """The header is the first line that names the column, whichever separator it uses."""
     csv.field_size_limit(_LONGEST_CELL)
     first = list(islice(stream, _FIRST_LINES))
-    headers = [
-        (at, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for at, line in enumerate(first)
-        for delimiter in reversed(DELIMITERS)
-        if line.strip()
-    ]
-    wanted = {column.strip().casefold()} if column else set(_TEXT_COLUMNS)
-    named = [each for each in headers if wanted & {name.strip().casefold() for name in each[2]}]
-    if not headers:
+    if not filled(first):
         return
-    at, delimiter, names = (named or sorted(headers[:3], key=lambda each: -len(each[2])))[0]
-    index = names.index(_column_among(names, column or (None if named else "text")))
-    reader = csv.reader(chain(first[at + 1 :], stream), delimiter=delimiter, strict=True)
+    at, delimiter, names = _csv_header(first, column)
+    index, lines = names.index(_column_among(names, column)), chain(first[at + 1 :], stream)
+    # Text in a file with tabs often has quotes of its own, and seldom needs any around it.
+    reader = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=len(names) > 1, strict=delimiter != "\t"
+    )
     try:
         for cells in reader:
-            if len(names) > 1 and any(map(str.strip, cells[len(names) :])):
+            if len(names) > 1 and filled(cells[len(names) :]):
                 raise csv.Error
             yield delimiter.join(cells) if len(names) == 1 else "".join(cells[index : index + 1])
     except csv.Error as error:
         line = at + 1 + reader.line_num
         raise CorpusError(f"Line {line} doesn't fit the header. Check its quotes.") from error
+
+
+def _csv_header(lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
+    """The line that names the column, if those above it are narrower. Or else the first line."""
+    wanted = {column.strip().casefold()} if column else set(_TEXT_COLUMNS)
+    for delimiter in reversed(DELIMITERS):
+        rows = [cells_of(line, delimiter) for line in lines]
+        for at, names in enumerate(rows):
+            is_named = wanted & {name.strip().casefold() for name in names}
+            if is_named and all(filled(row) < max(2, filled(names)) for row in rows[:at]):
+                return at, delimiter, names
+    at = next(at for at, line in enumerate(lines) if line.strip())
+    delimiter = max(reversed(DELIMITERS), key=lines[at].count)
+    return at, delimiter, cells_of(lines[at], delimiter)
 
 
 def _parquet_texts(file: Path, column: str | None) -> Iterator[str]:

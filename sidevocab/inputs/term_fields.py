@@ -1,22 +1,23 @@
 """The fields of a term, under the names and in the notations that people give them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
 
 _NAMES = {
-    "text": "term|terms|word|words|text|phrase|token|name|abbreviation|acronym|术语|術語|词语",
+    "text": "term|word|text|phrase|token|name|abbreviation|acronym|术语|術語|词语",
     "definition": "definition|description|meaning|gloss|def|定义|定義|释义",
-    "similar": "similar|similar words|synonym|synonyms|related|related words|近义词|同义词",
+    "similar": "similar|similar words|synonym|related|related words|近义词|同义词",
     "full_form": "full form|fullform|long form|full name|expansion|stands for|全称",
     "frequency": "frequency|freq|count|importance|weight|uses|频率|词频",
     "control": "control|control token|is control|special",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split("|")}
 _YES, _NO = {"true", "yes", "y", "1", "x", "✓"}, {"false", "no", "n", "0"}
+_MISSING = "na", "n/a", "#n/a", "nan", "null", "-"
 _WEIGHTED_WORD = re.compile(r"(.+?)\s*[:=]\s*(\d*[.,]?\d+)")
 
 
@@ -37,29 +38,20 @@ def term_of(entry: Any) -> Term:
     if isinstance(entry, str):
         return Term(entry)
     if isinstance(entry, tuple | list) and len(entry) == 2:
-        text, rest = entry
-        field = (
-            "definition"
-            if isinstance(rest, str)
-            else "similar"
-            if isinstance(rest, list)
-            else "frequency"
-        )
-        entry = {**(rest if isinstance(rest, Mapping) else {field: rest}), "term": text}
+        entry = {**_as_fields(entry[1]), "term": entry[0]}
     if not isinstance(entry, Mapping):
         raise TermError(
             f"A term must be a string, a record or a sidevocab.Term, not {entry!r:.60}."
         )
     values = list(entry.values())
     fields = {field: values[at] for field, at in by_field(list(entry)).items()}
-    # NaN, which is unequal to itself, is how a data frame leaves a cell empty.
-    fields = {name: v for name, v in fields.items() if v is not None and v == v and v != ""}
+    fields = {name: _built_in(value) for name, value in fields.items() if not _is_empty(value)}
     if "text" not in fields:
         raise TermError("There is no term in it. Fill in a field named 'term', or remove it.")
     if isinstance(fields.get("similar"), str):
         fields["similar"] = _similar(fields["similar"])
-    if isinstance(fields.get("frequency"), str):
-        fields["frequency"] = _required_number(fields["frequency"])
+    if isinstance(cell := fields.get("frequency"), str):
+        fields["frequency"] = None if cell.casefold() in _MISSING else _required_number(cell)
     fields["control"] = _flag(fields.get("control", False))
     return Term(**fields)
 
@@ -76,7 +68,27 @@ def number(cell: str) -> float | None:
 
 
 def _plain(name: object) -> str:
-    return re.sub(r"[\s_-]+", " ", str(name)).strip().casefold()
+    """Without case, plural or remark, so that `Full_Forms (English)` gives `full form`."""
+    words = re.sub(r"[\s_-]+|\(.*\)", " ", str(name)).strip().casefold()
+    return words if words in _FIELDS else words.removesuffix("s")
+
+
+def _as_fields(known: Any) -> Mapping[Any, Any]:
+    """What a mapping has for a term: a record, a definition, a frequency, or similar words."""
+    if isinstance(known, Mapping) and any(map(field_named, known)):
+        return known
+    if isinstance(known, str):
+        return {"definition": known}
+    return {"similar" if isinstance(known, Iterable) else "frequency": known}
+
+
+def _is_empty(value: object) -> bool:
+    """NaN is how a data frame leaves a cell empty."""
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
+
+
+def _built_in(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _required_number(cell: str) -> float:
@@ -92,7 +104,7 @@ def _flag(value: object) -> bool:
 
 
 def _similar(cell: str) -> list[tuple[str, float]]:
-    """As in "arrhythmia:2 | flutter". A comma parts words only before a space."""
-    words = filter(None, map(str.strip, re.split(r"[|;；、，]|,\s", cell)))
+    """As in "arrhythmia:2 | flutter". A comma between digits is no separator."""
+    words = filter(None, map(str.strip, re.split(r"[|;；、，]|(?<!\d),|,(?!\d)", cell)))
     matches = ((word, _WEIGHTED_WORD.fullmatch(word)) for word in words)
     return [(m[1], _required_number(m[2])) if m else (word, 1.0) for word, m in matches]

@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sidevocab.errors import TermError
-from sidevocab.inputs.term_fields import field_named, term_of
+from sidevocab.inputs.term_fields import by_field, field_named, term_of
 from sidevocab.inputs.term_tables import records_in
 from sidevocab.inputs.text_files import kind_of, open_text
 from sidevocab.terms import MAX_TERMS, Term, checked
@@ -63,17 +64,30 @@ def _entries_of(terms: Any) -> Iterator[tuple[str, Any]]:
     if hasattr(terms, "columns") and hasattr(terms, "to_dict"):  # It would give its column names.
         terms = terms.to_dict("records")
     if isinstance(terms, Mapping):
-        lists = [v for key, v in terms.items() if field_named(key) == "text" and type(v) is list]
-        if not lists and "term" in terms and len(terms) > 1 and all(map(field_named, terms)):
-            lists = [[terms]]  # One record.
-        terms = lists[0] if lists else terms.items()
+        terms = _listed_in(terms)
     if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
         raise TermError(f"Pass terms as a list of strings, not as {terms!r:.60}.")
     return ((f"Term {number}", entry) for number, entry in enumerate(terms, 1))
 
 
+def _listed_in(mapping: Mapping[Any, Any]) -> Iterable[Any]:
+    """It is a table by columns, a list under "terms" or the like, one record, or keyed by term."""
+    lists = {key: value for key, value in mapping.items() if isinstance(value, list)}
+    names_fields = all(map(field_named, mapping)) and "text" in by_field(list(mapping))
+    if names_fields and len(lists) == len(mapping) and len(set(map(len, lists.values()))) == 1:
+        rows = zip(*lists.values(), strict=True)
+        return (row[0] if len(row) == 1 else dict(zip(lists, row, strict=True)) for row in rows)
+    if names_fields and isinstance(mapping.get("term"), str) and len(mapping) > 1:
+        return [mapping]
+    for key, entries in lists.items():
+        is_records = any(isinstance(entry, Mapping) for entry in entries)
+        if is_records or (len(lists) == 1 and str(key).casefold() in ("terms", "glossary")):
+            return entries
+    return mapping.items()
+
+
 def _entries_in(text: str, kind: str) -> Iterable[tuple[str, Any]]:
-    if kind == ".json":
+    if kind == ".json" or (kind == ".jsonl" and re.match(r"\s*\[\s*(\{|$)", text)):
         return _entries_of(_parsed(text, 1))
     if kind in (".jsonl", ".ndjson"):
         lines = (entry for entry in enumerate(text.split("\n"), 1) if entry[1].strip())

@@ -44,7 +44,7 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
 def not_text(name: object, encoding: str) -> FileError:
     return FileError(
         f"{name} isn't {encoding.upper()} text. Save it as UTF-8, or name its encoding with "
-        "--encoding, such as utf-16, cp1252 or gb18030."
+        "--encoding (--terms-encoding for a list beside a corpus), such as utf-16 or cp1252."
     )
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from sidevocab.errors import SideVocabError
 from sidevocab.host.adapters import plain_key
 
 _SAMPLED_VALUES = 64
@@ -14,6 +15,7 @@ class Changes:
     def __init__(self, model: nn.Module) -> None:
         weights = _plain_weights(model)
         self._samples = {plain_key(key): _sample(weight) for key, weight in weights.items()}
+        self._quantised = _quantised_samples(model)
         # transformers marks what it has read from a checkpoint. The rest it drew at random.
         drawn = {k for k, p in model.named_parameters() if not hasattr(p, "_is_hf_initialized")}
         is_loaded = len(drawn) < len(list(model.parameters())) / 2
@@ -21,6 +23,12 @@ class Changes:
 
     def of(self, model: nn.Module) -> dict[str, Tensor]:
         """Those that are trainable, changed or new, by their names in the state dict."""
+        for key, sample in _quantised_samples(model).items():
+            if not torch.equal(sample, self._quantised.get(key, sample)):
+                raise SideVocabError(
+                    f"The quantised weight {key} has changed, and a checkpoint can't hold it. Save "
+                    "the PeftModel before you merge it, or call vocab.unwrap() and save the base."
+                )
         return {
             key: weight.detach().cpu().contiguous()
             for key, weight in _plain_weights(model).items()
@@ -45,6 +53,17 @@ def _plain_weights(model: nn.Module) -> dict[str, Tensor]:
         for key, tensor in tensors.items()
         if key in saved and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
     }
+
+
+def _quantised_samples(model: nn.Module) -> dict[str, Tensor]:
+    samples = {}
+    for key, weight in model.named_parameters():
+        if type(weight) is not nn.Parameter and not weight.is_meta and not weight.requires_grad:
+            stored = weight.data
+            while hasattr(stored, "__tensor_flatten__"):
+                stored = getattr(stored, stored.__tensor_flatten__()[0][0])
+            samples[plain_key(key)] = _sample(stored).float()
+    return samples
 
 
 def _sample(weight: Tensor) -> Tensor:

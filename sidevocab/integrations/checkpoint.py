@@ -1,88 +1,43 @@
-"""A wrapped model on disk: its packs and what was trained, without the base."""
+"""Saving and restoring a wrapped model: its packs and what was trained, without the base."""
 
-import json
 import os
-import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-from pydantic import Field
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, zeros
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+from torch import Tensor
+from transformers.utils import CONFIG_NAME
 
 from sidevocab.errors import PackError, SideVocabError
+from sidevocab.host.adapters import adapter_keys, plain_key
+from sidevocab.inputs.text_files import write_file
 from sidevocab.integrations.changes import Changes
+from sidevocab.integrations.index import (
+    GUARD,
+    INDEX,
+    PACKS,
+    Index,
+    SavedPack,
+    Task,
+    check_destination,
+)
 from sidevocab.pack import Pack
-from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.folder import FILES, MANIFEST
-from sidevocab.pack.hub import HubOptions, locate
-from sidevocab.pack.record import Record
-from sidevocab.serving.loaded_pack import LoadedPack, Options
 from sidevocab.serving.shelf import Shelf
 from sidevocab.tokenization import saving
 
-INDEX, PACKS, BESIDE_ADAPTER = "sidevocab.json", "sidevocab_packs", "sidevocab.safetensors"
-
-_FOLDER_NAME = r"^[\w-][\w.-]{0,80}$"
 _LEARNERS = "sidevocab.router.learners"
 _PARTIAL = "sidevocab.is_partial"
-_TASK_SETTINGS = "id2label", "label2id", "problem_type", "pad_token_id"
-_OTHER_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
-# `Trainer` resumes only from model.safetensors, from which `from_pretrained` would make a model
-# with random weights. It stops at this config, and quotes it.
-_GUARD = json.dumps(
-    {"model_type": "sidevocab", "transformers_weights": "Use sidevocab.from_pretrained(folder)"}
-)
-
-
-class SavedPack(Record):
-    name: str
-    folder: str = Field(pattern=_FOLDER_NAME)
-    first_id: int = Field(gt=0, lt=2**25)
-    options: Options
-
-
-class Index(Record):
-    base: Base
-    architecture: str
-    task_settings: dict[str, Any]
-    capacity: int | None = Field(gt=0, le=2**24)
-    packs: list[SavedPack]
-    active: list[str]
-    has_adapter: bool
-
-    @classmethod
-    def read(cls, folder: Path) -> "Index":
-        try:
-            return cls.model_validate_json((folder / INDEX).read_bytes())
-        except (OSError, ValueError) as error:
-            raise PackError(f"{folder / INDEX} is missing or damaged. Save it again.") from error
-
-    @property
-    def config_changes(self) -> dict[str, Any]:
-        changes = {
-            key: self.task_settings[key] for key in _TASK_SETTINGS & self.task_settings.keys()
-        }
-        return changes | {"id2label": {int(k): v for k, v in changes.get("id2label", {}).items()}}
-
-
-def locate_checkpoint(source: object, **options: Unpack[HubOptions]) -> Path:
-    """A folder with the pack or the checkpoint. A plain model's weights are never fetched."""
-    folder = locate(source, [*FILES, INDEX], **options)
-    if not (folder / INDEX).exists():
-        return folder
-    weights = _weights_file(folder, Index.read(folder)).name
-    return locate(source, [INDEX, weights, "adapter_*", "sidevocab_*/*"], **options)
 
 
 class Checkpoints:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf, self._changes = shelf, Changes(shelf.host.model)
-        self._is_loading_partial = False
+        self.allow_other_weights = self.is_loading_partial = False
 
     def attach(self) -> None:
         model = self._shelf.host.model
@@ -106,107 +61,107 @@ class Checkpoints:
         """Stands in for the model's own method. `sidevocab.from_pretrained` loads the folder."""
         if push_to_hub:
             self._shelf.host.model.push_to_hub()
-        folder = Path(save_directory)
-        config = folder / CONFIG_NAME
-        is_ours = config.exists() and config.read_bytes() == _GUARD.encode()
-        others = [path for name in (CONFIG_NAME, *_OTHER_WEIGHTS) for path in folder.glob(name)]
-        if others and not is_ours:
-            raise SideVocabError(
-                f"{folder} holds a whole model, and a wrapped one saves only its packs and what "
-                "was trained. Choose another folder, or call vocab.unwrap() to save the base."
-            )
         if is_main_process:
-            self.check_destination(folder)
-            folder.mkdir(parents=True, exist_ok=True)
-            config.write_text(_GUARD)
-            self.save(folder, state_dict=state_dict)
+            check_destination(Path(save_directory))
+            self.save(Path(save_directory), state_dict=state_dict)
 
-    def check_destination(self, folder: Path) -> None:
-        if folder.is_file() or (folder / MANIFEST).exists():
-            raise SideVocabError(f"{folder} is a file or a pack. Choose another folder.")
-
-    def save(
-        self, folder: Path, adapter: Collection[str] | None = None, state_dict: Any = None
-    ) -> None:
-        """`adapter` names the weights that peft saves. A sharded model brings a `state_dict`."""
+    def save(self, folder: Path, adapters: Sequence[str] = (), state_dict: Any = None) -> None:
+        """peft has saved the `adapters`. A sharded model brings its gathered `state_dict`."""
         shelf, model = self._shelf, self._shelf.host.model
-        packs = {name: each.as_it_is_now() for name, each in shelf.loaded.items()}
-        weights = {k: w for k, w in self._changes.of(model).items() if k not in (adapter or ())}
+        # Checkpoints get uploaded, and a term may have been removed because it is private.
+        packs = {name: each.as_it_is_now().erase_removed() for name, each in shelf.loaded.items()}
+        theirs = adapter_keys(model) if adapters else set()
+        weights = {key: w for key, w in self._changes.of(model).items() if key not in theirs}
         weights |= {key: state_dict[key] for key in weights.keys() & (state_dict or {}).keys()}
         index = Index(
             base=shelf.base,
             architecture=type(model).__name__,
-            task_settings={key: getattr(model.config, key, None) for key in _TASK_SETTINGS},
+            task=Task.of(model),
             capacity=shelf.ranges.capacity,
-            packs=[_saved(n, *entry) for n, entry in enumerate(shelf.loaded.items())],
+            packs=[SavedPack.of(n, *entry) for n, entry in enumerate(shelf.loaded.items())],
             active=list(shelf.active.packs),
-            has_adapter=adapter is not None,
+            trainable=[key for key, weight in model.named_parameters() if weight.requires_grad],
+            adapters=list(adapters),
         )
-        earlier = Index.read(folder).packs if (folder / INDEX).exists() else []
+        if not adapters:
+            write_file(folder / CONFIG_NAME, GUARD, overwrite=True)
         for each in index.packs:
             packs[each.name].save_pretrained(folder / PACKS / each.folder, overwrite=True)
-        for stale in {each.folder for each in earlier} - {each.folder for each in index.packs}:
-            shutil.rmtree(folder / PACKS / stale, ignore_errors=True)
+        with suppress(PackError):
+            for stale in {e.folder for e in Index.read(folder).packs} - {
+                e.folder for e in index.packs
+            }:
+                shutil.rmtree(folder / PACKS / stale, ignore_errors=True)
         saving.write(folder, shelf.tokenizer.without_packs(), shelf.tokenizer.backend_tokenizer)
-        save_file(weights | {_PARTIAL: zeros(())}, _weights_file(folder, index), {"format": "pt"})
-        (folder / INDEX).write_text(index.model_dump_json(indent=2), encoding="utf-8")
+        save_file(
+            weights | {_PARTIAL: torch.zeros(())}, folder / index.weights_name, {"format": "pt"}
+        )
+        write_file(folder / INDEX, index.model_dump_json(indent=2), overwrite=True)
 
-    def check_base(self, folder: Path) -> None:
-        """The body must be what it was when the saved model was wrapped, as this one was then."""
-        Index.read(folder).base.check_same_base(self._shelf.base)
-
-    def restore(self, folder: Path, *, is_trainable: bool) -> None:
-        """Load the folder's packs and trained weights onto this model."""
-        shelf, index = self._shelf, Index.read(folder)
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        """The folder's trained weights, if the rest of this model is what it was saved from."""
+        index = Index.read(folder)
         try:
-            weights = load_file(_weights_file(folder, index))
+            weights = load_file(folder / index.weights_name)
         except (OSError, SafetensorError) as error:
             raise PackError(f"The weights in {folder} are damaged. Save them again.") from error
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            raise PackError(f"The weights in {folder} aren't finite. Use an earlier checkpoint.")
+        prefix = f"{self._shelf.host.model.base_model_prefix}."
+        supplied = {plain_key(key).removeprefix(prefix) for key in weights}
+        samples = {k: s for k, s in index.base.weight_samples.items() if k not in supplied}
+        frozen = {"weight_samples": {} if self.allow_other_weights else samples}
+        index.base.model_copy(update=frozen).check_same_base(self._shelf.base)
+        return weights
+
+    def restore(
+        self, folder: Path, weights: dict[str, Tensor], *, is_trainable: bool, beside: str = ""
+    ) -> None:
+        """Load the folder's packs, and the `weights` that `read` gave.
+
+        `beside` names a further adapter, whose packs then join those that are loaded, inactive.
+        """
+        shelf, index, model = self._shelf, Index.read(folder), self._shelf.host.model
         body = {key: w for key, w in weights.items() if not key.startswith("sidevocab.")}
-        own = shelf.host.model.state_dict()
-        if misfits := [
-            key for key, w in body.items() if key not in own or own[key].shape != w.shape
-        ]:
+        shapes = {key: weight.shape for key, weight in model.state_dict().items()}
+        if misfits := [key for key, w in body.items() if shapes.get(key) != w.shape or beside]:
             raise SideVocabError(
-                f"{folder} has trained a weight that this model lacks ({misfits[0]}). Pass a model "
-                "with the same head and adapters, as in from_pretrained(folder, model=model)."
+                f"{folder} has trained a weight that this model lacks or shares ({misfits[0]}). "
+                "Load it alone, with the same head and adapters: from_pretrained(folder, model)."
             )
-        names = {}
-        for saved in index.packs:
-            pack = Pack.from_pretrained(folder / PACKS / saved.folder)
-            names[saved.name] = self._restore_pack(saved, pack, weights, is_trainable)
-        shelf.use([names[name] for name in index.active if name in names])
-        shelf.host.model.load_state_dict(body, strict=False)  # After the packs read the embedding.
+        names = {
+            saved.name: self._restore_pack(folder, saved, weights, is_trainable, beside)
+            for saved in index.packs
+        }
+        if not beside:
+            shelf.use([names[name] for name in index.active if name in names])
+            model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
+            shelf.tokenizer.add_special_tokens(saving.read_terms(folder).special_terms)
+            index.task.apply(model)
 
     def _restore_pack(
-        self, saved: SavedPack, pack: Pack, weights: dict[str, Tensor], is_trainable: bool
+        self, folder: Path, saved: SavedPack, weights: dict[str, Tensor], trains: bool, beside: str
     ) -> str:
-        shelf, name = self._shelf, saved.name
+        shelf, pack = self._shelf, Pack.from_pretrained(folder / PACKS / saved.folder)
         pack.manifest.base.check(shelf.host, shelf.base, allow_other_weights=True)
         first_slot = saved.first_id - shelf.ranges.start
         slots = [first_slot + version.ids[0] for version in pack.versions if version.table]
         states = [_under(f"{_LEARNERS}.{slot}.weights.", weights) for slot in slots]
         states = states if all(states) else []
-        for other, loaded in shelf.loaded.items():
-            if loaded.ids.start == saved.first_id and loaded.pack.all_terms == pack.all_terms:
+
+        name = saved.name
+        if beside or name in shelf.loaded:
+            name = f"{beside or folder.resolve().name}/{name}"
+        for other, loaded in () if beside else shelf.loaded.items():
+            if loaded.ids.start == saved.first_id and loaded.pack.terms == pack.terms:
                 if loaded.learners and states:  # In place, as an optimiser may hold them.
                     for learner, state in zip(loaded.learners, states, strict=True):
                         learner.weights.load_state_dict(state)
                     return other
                 shelf.remove(name := other)
-        changes = {"is_trainable": is_trainable and saved.options.is_trainable}
+        changes = {"is_trainable": trains and saved.options.is_trainable}
         shelf.add(name, pack, saved.options.model_copy(update=changes), saved.first_id, states)
         return name
-
-
-def _saved(number: int, name: str, loaded: LoadedPack) -> SavedPack:
-    is_plain = re.fullmatch(r"[a-z][a-z0-9_-]{0,80}", name)  # Some file systems ignore case.
-    folder = name if is_plain else str(number)
-    return SavedPack(name=name, folder=folder, first_id=loaded.ids.start, options=loaded.options)
-
-
-def _weights_file(folder: Path, index: Index) -> Path:
-    return folder / (BESIDE_ADAPTER if index.has_adapter else SAFE_WEIGHTS_NAME)
 
 
 def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -214,11 +169,11 @@ def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _notice_partial(model: Any, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
-    model.sidevocab.checkpoints._is_loading_partial = state.pop(prefix + _PARTIAL, None) is not None
+    model.sidevocab.checkpoints.is_loading_partial = state.pop(prefix + _PARTIAL, None) is not None
 
 
 def _excuse_the_base(model: Any, result: Any) -> None:
     """`Trainer` would list every frozen weight as missing when it resumes."""
-    if model.sidevocab.checkpoints._is_loading_partial:
+    if model.sidevocab.checkpoints.is_loading_partial:
         trainable = {key for key, weight in model.named_parameters() if weight.requires_grad}
         result.missing_keys[:] = [key for key in result.missing_keys if key in trainable]

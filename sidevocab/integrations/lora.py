@@ -1,6 +1,6 @@
 """Having peft keep a pack trainable, and save and load it with an adapter, in either order.
 
-peft has no place to register this. So its objects are given three methods as they are made.
+peft has no place to register this. So its objects are given a few methods as they are made.
 """
 
 import os
@@ -12,9 +12,10 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from sidevocab.host.adapters import adapter_keys, check_ends_are_plain, is_peft_model
+from sidevocab.errors import SideVocabError
+from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
 from sidevocab.host.loading import ACCESS_OPTIONS
-from sidevocab.integrations.checkpoint import INDEX, locate_checkpoint
+from sidevocab.integrations.index import INDEX, Index, check_destination, locate_checkpoint
 
 
 def watch(peft_model: Any) -> None:
@@ -43,6 +44,7 @@ def _adopt(peft_model: Any, vocab: Any) -> None:
     vars(vocab)["peft_model"] = peft_model  # As a submodule, it would hold itself.
     peft_model.save_pretrained = partial(_save_pretrained, peft_model)
     peft_model.load_adapter = partial(_load_adapter, peft_model)
+    peft_model.push_to_hub = partial(_push_to_hub, peft_model)
 
 
 def _adopt_tuner(tuner: Any) -> None:
@@ -65,11 +67,21 @@ def _save_pretrained(peft_model: Any, save_directory: str, *args: Any, **options
     if not (vocab := getattr(peft_model, "sidevocab", None)):
         save(**options)
         return
-    vocab.checkpoints.check_destination(Path(save_directory))
+    check_destination(Path(save_directory))
     # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
     save(**options | {"save_embedding_layers": False})
     if options.get("is_main_process", True):
-        vocab.checkpoints.save(Path(save_directory), adapter_keys(vocab.model))
+        adapters = options.get("selected_adapters") or list(peft_model.peft_config)
+        vocab.checkpoints.save(Path(save_directory), adapters)
+
+
+def _push_to_hub(peft_model: Any, *args: Any, **options: Any) -> Any:
+    if hasattr(peft_model, "sidevocab") and options.get("private") is None:
+        raise SideVocabError(
+            "This would upload every loaded pack and its terms with the adapter. Say who may read "
+            "them, with private=True or private=False."
+        )
+    return type(peft_model).push_to_hub(peft_model, *args, **options)
 
 
 def _load_adapter(
@@ -79,10 +91,20 @@ def _load_adapter(
     if not (vocab := getattr(peft_model, "sidevocab", None)):
         return load(**options)
     access = {key: options[key] for key in (*ACCESS_OPTIONS, "revision") if key in options}
-    folder = locate_checkpoint(model_id, **access) / (options.get("subfolder") or "")
-    if not (folder / INDEX).exists():
+    place = locate_checkpoint(model_id, **access) / (options.get("subfolder") or "")
+    if not (folder := _checkpoint_of(place)):
         return load(**options)
-    vocab.checkpoints.check_base(folder)
+    # One that peft knows already is being loaded first, or again as training resumes.
+    beside = "" if adapter_name in peft_model.peft_config else adapter_name
+    weights = vocab.checkpoints.read(folder)
     result = load(**options)
-    vocab.checkpoints.restore(folder, is_trainable=is_trainable)
+    vocab.checkpoints.restore(folder, weights, is_trainable=is_trainable, beside=beside)
     return result
+
+
+def _checkpoint_of(adapter: Path) -> Path | None:
+    if (adapter / INDEX).exists():
+        return adapter
+    parent = adapter.absolute().parent
+    is_listed = (parent / INDEX).exists() and adapter.name in Index.read(parent).adapters
+    return parent if is_listed else None

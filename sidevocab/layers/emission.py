@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -30,22 +31,33 @@ class Emission(NamedTuple):
 
 
 class _ThisThread(threading.local):
-    """Not a `ContextVar`, which a full-graph compile can't read."""
+    """The latest request, for compiled code, which can't read a `ContextVar`."""
 
     def __init__(self) -> None:
+        self.open: dict[object, tuple[Any, Any]] = {}
         self.router: object = None
         self.emission: Any = None
 
 
-this_thread = _ThisThread()
+_this_thread = _ThisThread()
+_this_call: ContextVar[tuple[Any, Any]] = ContextVar("emission", default=(None, None))
+
+
+def requested(router: object) -> Emission | None:
+    if torch.compiler.is_compiling():
+        return _this_thread.emission if _this_thread.router is router else None
+    owner, emission = _this_call.get()
+    return emission if owner is router else None
 
 
 @contextmanager
 def emitting(router: object, emission: Emission) -> Iterator[None]:
-    """For a block, and in this thread alone, have `router` follow `emission`."""
-    previous = this_thread.router, this_thread.emission
-    this_thread.router, this_thread.emission = router, emission
+    """For a block, and in this thread or task alone, have `router` follow `emission`."""
+    thread, key, token = _this_thread, object(), _this_call.set((router, emission))
+    thread.router, thread.emission = thread.open[key] = router, emission
     try:
         yield
     finally:
-        this_thread.router, this_thread.emission = previous
+        del thread.open[key]  # Tasks may end in any order.
+        thread.router, thread.emission = [(None, None), *thread.open.values()][-1]
+        _this_call.reset(token)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.errors import UnknownIdError
-from sidevocab.layers.emission import Emission, this_thread
+from sidevocab.layers.emission import Emission, requested
 from sidevocab.layers.learner import Learner
 from sidevocab.layers.rows import NO_ANCHOR, Rows, at_anchors
 
@@ -127,7 +127,8 @@ class Router(nn.Module):
         logits[..., self.side_start :].masked_fill_(~emitted, MASKED)
 
     def _emission(self) -> Emission:
-        return this_thread.emission if this_thread.router is self else self.emission
+        emission = requested(self)
+        return self.emission if emission is None else emission
 
     def _learners(self) -> list[Learner]:
         return [each for each in self.learners.values() if isinstance(each, Learner)]

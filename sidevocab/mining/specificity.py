@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sidevocab.tokenization.scripts import words_in
+from sidevocab.tokenization.scripts import starts_unspaced, words_in
 from sidevocab.tokenization.speller import Speller
 
 _ZIPF_SHARE = 0.1  # Of a language's running words, the nth commonest makes up about this over n.
@@ -18,6 +18,9 @@ class Specificity:
         self._domain, self._ordinary = _counts(documents), _counts(ordinary)
         self._totals = self._domain.total(), self._ordinary.total()
         self._speller, self._by_word = speller, dict[str, float]()
+        # Single characters are numbered by code point, or split into bytes.
+        unspaced = sum(count for word, count in self._domain.items() if starts_unspaced(word))
+        self.is_known = bool(ordinary) or unspaced < self._totals[0] / 2
 
     def of(self, text: str) -> float:
         """In nats, for the least specific end of a phrase and its most specific word together."""

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import CorpusError, FileError, SideVocabError
 from sidevocab.inputs.corpus import sample_documents, source_numbers
-from sidevocab.inputs.term_tables import as_csv
+from sidevocab.inputs.spreadsheets import as_csv
 from sidevocab.inputs.text_files import check_new_file, write_file
 from sidevocab.mining.abbreviations import full_forms
 from sidevocab.mining.candidates import MIN_DOCUMENTS, Candidate, find_candidates, is_readable
@@ -38,7 +38,7 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 class Finding(NamedTuple):
     term: Term
     pieces: list[str]
-    specificity: float
+    specificity: float | None
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,14 @@ class Survey:
         check_destination(Path(path), overwrite=overwrite)
         header = "term", "count", "pieces", "tokens saved", "specificity", "full form"
         rows = [
-            (t.text, t.uses, " | ".join(pieces), t.tokens_saved, round(score, 1), t.full_form)
+            (
+                t.text,
+                t.uses,
+                " | ".join(pieces),
+                t.tokens_saved,
+                "" if score is None else round(score, 1),
+                t.full_form,
+            )
             for t, pieces, score in self.findings
         ]
         table = as_csv([header, *rows], _DELIMITERS[Path(path).suffix.lower()])
@@ -98,7 +105,13 @@ def mine(
     base = getattr(tokenizer, "base_tokenizer", tokenizer)
     speller, sample = Speller(base), sample_documents(documents)
     text = WindowedText.of(sample, speller, _WINDOW_TOKENS)
-    specificity = Specificity(sample, sample_documents(ordinary) if ordinary else [], speller)
+    specificity = Specificity(
+        sample, [] if ordinary is None else sample_documents(ordinary), speller
+    )
+    if rank == "specificity" and not specificity.is_known:
+        raise SideVocabError(
+            "Ranking a script without spaces by specificity needs --ordinary text."
+        )
     expansions = full_forms(sample)
 
     def merit(term: Term) -> tuple[float, int]:
@@ -126,7 +139,11 @@ def mine(
             "Give more text, or look for another kind."
         )
     findings = [
-        Finding(replace(t, frequency=t.uses), _pieces(t, speller), specificity.of(t.text))
+        Finding(
+            replace(t, frequency=t.uses),
+            _pieces(t, speller),
+            specificity.of(t.text) if specificity.is_known else None,
+        )
         for t in terms
     ]
     words = sum(len(words_in(document)) for document in sample)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ _EXAMPLES = 5
 class Outcome(StrEnum):
     ADDED = "added"
     NEVER_FOUND = "added, but never found in the corpus"
+    NO_TEXT = "added, but --tokens left no room for text of its own"
     BLOCKED = "added, but usually blocked by a base token"
     ONE_TOKEN = "left out: already one token"
     DUPLICATE = "left out: a duplicate after normalising"
@@ -65,6 +66,18 @@ def spell_listed(
     return spelled, tuple(account)
 
 
+def with_outcome(
+    account: Iterable[Entry], texts: Container[str], outcome: Outcome
+) -> tuple[Entry, ...]:
+    """For those of `texts` that were added. Any earlier remark becomes the detail."""
+    return tuple(
+        Entry(entry.term, outcome, entry.outcome.partition(", but ")[2])
+        if entry.term in texts and entry.outcome.startswith(Outcome.ADDED)
+        else entry
+        for entry in account
+    )
+
+
 def tally(account: Iterable[Entry]) -> list[str]:
     """A line for each outcome, with examples of all but the plain one."""
     terms = defaultdict(list)
@@ -72,10 +85,8 @@ def tally(account: Iterable[Entry]) -> list[str]:
         terms[entry.outcome].append(entry.term)
     lines = []
     for outcome in filter(terms.__contains__, Outcome):
-        shown = [
-            *map(repr, terms[outcome][:_EXAMPLES]),
-            *["..."][: len(terms[outcome]) > _EXAMPLES],
-        ]
+        shown = list(map(repr, terms[outcome][:_EXAMPLES]))
+        shown += ["..."] if len(terms[outcome]) > _EXAMPLES else []
         examples = "" if outcome is Outcome.ADDED else f" ({', '.join(shown)})"
         lines.append(f"{len(terms[outcome]):,} {outcome}{examples}")
     return lines

@@ -63,7 +63,10 @@ class Pack:
     ) -> "Pack":
         """An untrained pack, which stays quiet. `documents` serve the "context" initialiser."""
         check_settings({"table": table})
-        mixture, sources = parse(initializer), _sources(model, tokenizer, documents, decomposition)
+        mixture, sources = (
+            parse(initializer, decomposition),
+            _sources(model, tokenizer, documents, decomposition),
+        )
         spelled, account = spell_listed(terms, sources.speller)
         warn_of_surprises(account)
         weights, used = starting.starting_weights(spelled, mixture, sources, table)
@@ -130,7 +133,10 @@ class Pack:
 
         To train new terms on text, use `sidevocab.build(..., extend=pack)`.
         """
-        mixture, sources = parse(initializer), _sources(model, tokenizer, documents, decomposition)
+        mixture, sources = (
+            parse(initializer, decomposition),
+            _sources(model, tokenizer, documents, decomposition),
+        )
         self.manifest.base.check(sources.host, allow_other_weights=allow_other_weights)
         spelled, account = spell_listed(terms, sources.speller, self.terms)
         warn_of_surprises(account)

@@ -1,5 +1,6 @@
 """Changes to a pack's terms. Each is a version, and none gives an old id another meaning."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ def addition(before: Sequence[Term], added: Sequence[Term], **notes: Any) -> Ver
 
 def extended(old: Contents, new: Part, initializer: str) -> Contents:
     """The terms of `new` join the last part, whose networks then serve them too."""
-    version = addition(old.terms, new.terms, initializer=initializer)
+    used = re.sub(r"(weighted_)?pieces", "adapter", initializer)  # It has its own mix of them.
+    version = addition(old.terms, new.terms, initializer=used)
     return Contents(old.manifest.after(version), (*old.parts[:-1], old.parts[-1].followed_by(new)))
 
 

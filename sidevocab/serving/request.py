@@ -20,7 +20,7 @@ Stack = str | Sequence[str] | None
 
 def stacks_by_row(texts: str | Sequence[Prompt], packs: Any) -> list[tuple[str, ...]]:
     rows = [packs] if isinstance(texts, str) else packs
-    rows = [packs] * len(texts) if isinstance(rows, str) else rows
+    rows = [packs] * len(texts) if isinstance(rows, str | None) else rows
     if not isinstance(rows, Sequence) or not (isinstance(texts, str) or len(rows) == len(texts)):
         raise SideVocabError(
             f"packs must be one name, or a list with an entry for each of the {len(texts)} texts. "

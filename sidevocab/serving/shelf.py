@@ -92,6 +92,11 @@ class Shelf:
         rows = rows.for_head(self.router.outputs.shape[1], self._scale.factor)
         if not rows.fit_in(self.router.inputs.dtype):
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
+        writes = bool(self.host.head) and not options.read_only
+        for weights, _ in parts if options.is_trainable and writes else ():
+            if not weights.projected.any():  # The head is blank, so its units are free.
+                weights.set_head_units(self.host.sample_states())
+            weights.projected.fill_(1)
 
         with _CHANGING:
             if not isinstance(name, str) or name in self.loaded:
@@ -101,7 +106,7 @@ class Shelf:
                     else f"A pack's name must be a string, not {name!r:.60}."
                 )
             ids = self.ranges.claim(name, len(rows.bias), first_id)
-            learners = list(self._learners(parts, ids, options)) if options.is_trainable else []
+            learners = list(self._learners(parts, ids, writes)) if options.is_trainable else []
             loaded = LoadedPack(pack, backend.add(pack.all_terms, ids.start), options, learners)
             self.router.resize(self.ranges.stop)
             self.router.place(ids, rows)
@@ -155,14 +160,10 @@ class Shelf:
         self.use(list(self.active.packs))
 
     def _learners(
-        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, options: Options
+        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
     ) -> Iterator[Learner]:
-        writes, slot = bool(self.host.head) and not options.read_only, self.router.slots(ids).start
+        slot = self.router.slots(ids).start
         for weights, pieces in parts:
-            if writes:
-                if not weights.projected.any():  # The head is blank, so its units are free.
-                    weights.set_head_units(self.host.sample_states())
-                weights.projected.fill_(1)
             learner = Learner(weights, pieces, slot, self._scale.factor, writes=writes)
             self.router.learners[str(slot)] = learner.to(self.router.inputs.device)
             slot += len(pieces)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -30,6 +31,8 @@ class Saved:
     side_start: int
     loaded: list[SavedLexicon]
     active: list[int]
+    special_terms: dict[str, str]
+    """Such as a control token that ends a text. The base would load it as a token of its own."""
 
 
 _SAVED = TypeAdapter(Saved)
@@ -49,7 +52,12 @@ def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) 
         SavedLexicon(each.ids.start, tuple(t.erased() if t.removed else t for t in each.terms))
         for each in backend.loaded
     ]
-    saved = Saved(backend.side_start, loaded, list(map(backend.loaded.index, backend.active)))
+    saved = Saved(
+        backend.side_start,
+        loaded,
+        list(map(backend.loaded.index, backend.active)),
+        _take_special_terms(base, backend),
+    )
     written = base.save_pretrained(folder / FOLDER)
     (folder / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
     if not _has_plain_tokenizer(folder):
@@ -57,14 +65,34 @@ def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) 
     return *written, str(folder / FOLDER / _PACKS)
 
 
-def read(folder: Path) -> tuple[PreTrainedTokenizerBase, Saved]:
+def read_terms(folder: Path) -> Saved:
     try:
-        saved = _SAVED.validate_json((folder / FOLDER / _PACKS).read_bytes())
-        return AutoTokenizer.from_pretrained(folder / FOLDER, trust_remote_code=False), saved
+        return _SAVED.validate_json((folder / FOLDER / _PACKS).read_bytes())
     except (OSError, ValueError) as error:
-        raise SideVocabError(
-            f"{folder} holds no whole pack tokenizer. Save vocab.tokenizer there again."
-        ) from error
+        raise _not_whole(folder) from error
+
+
+def read_base(folder: Path) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(folder / FOLDER, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise _not_whole(folder) from error
+
+
+def _not_whole(folder: Path) -> SideVocabError:
+    return SideVocabError(f"{folder} holds no whole pack tokenizer. Save one there again.")
+
+
+def _take_special_terms(base: Any, backend: MergingBackend) -> dict[str, str]:
+    """`base` is a shallow copy, so its two collections are replaced and not edited."""
+
+    def is_term(token: object) -> bool:
+        return token is not None and backend.base.token_to_id(str(token)) is None
+
+    named, extra = base._special_tokens_map, base._extra_special_tokens
+    base._special_tokens_map = {role: None if is_term(t) else t for role, t in named.items()}
+    base._extra_special_tokens = [token for token in extra if not is_term(token)]
+    return {role: str(token) for role, token in named.items() if is_term(token)}
 
 
 def _has_plain_tokenizer(folder: Path) -> bool:

@@ -24,6 +24,7 @@ SETTINGS_LOCK = threading.RLock()
 _AFTER_SPACE = ("a", " ")
 _ATTACHED = (("a\n", ""), ("(", ""))
 _MID_WORD = ("0", "")
+_LETTER = regex.compile(r"(?V1)[[\p{L}\p{M}]--\p{Han}]")  # Han matches anywhere as it is.
 
 
 class Token(NamedTuple):
@@ -112,7 +113,7 @@ class Speller:
 
     def spelled(self, term: Term) -> Term:
         forms = self._forms(term)
-        is_letter = len(term.text) == 1 and starts_word(term.text) and not term.control
+        is_letter = _LETTER.fullmatch(term.text) and not term.control
         if not (is_letter and self.lacks_character(term.text)):
             return replace(term, forms=forms)
         if self.continuation and len(forms) == len(forms[0]) == 1:

@@ -39,11 +39,12 @@ class PackTokenizer(TokenizersBackend):
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str]) -> "PackTokenizer":
         """What `save_pretrained` wrote, with the same ids and the same packs active."""
-        base, saved = saving.read(Path(folder))
-        tokenizer = PackTokenizer.over(base, saved.side_start)
+        saved = saving.read_terms(Path(folder))
+        tokenizer = PackTokenizer.over(saving.read_base(Path(folder)), saved.side_start)
         backend = tokenizer._tokenizer
         lexicons = [backend.add(each.terms, each.start) for each in saved.loaded]
         backend.active = tuple(lexicons[index] for index in saved.active)
+        tokenizer.add_special_tokens(saved.special_terms)
         return tokenizer
 
     def save_pretrained(

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from sidevocab.errors import BudgetError
@@ -14,12 +14,12 @@ from sidevocab.mining.ranking import with_usage
 from sidevocab.mining.text import WindowedText
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import Settings
-from sidevocab.terms import Term
+from sidevocab.terms import Term, by_importance
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.stream import Stream
 from sidevocab.training.frozen import FrozenModel
 from sidevocab.training.team import Team
-from sidevocab.training.written import write_for
+from sidevocab.training.written import text_count, write_for
 
 _DEFAULT_SIZE = 4000
 _FEWEST_USES = 2
@@ -27,7 +27,7 @@ _WRITTEN_SHARE = 0.5  # These two are shares of `Settings.tokens`.
 _SHARE_FOR_RARE_TERMS = 0.15
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Brief:
     frozen: FrozenModel
     speller: Speller
@@ -40,6 +40,8 @@ class Brief:
     settings: Settings
     team: Team
     show: bool
+    passed_over: set[str] = field(default_factory=set)
+    """Gathers the terms that needed written text, and whose turn never came."""
 
     @property
     def job(self) -> Iterator[str]:
@@ -111,5 +113,6 @@ class Brief:
         )
 
     def _written_for(self, terms: Sequence[Term], share: float) -> list[str]:
-        seed = self.settings.seed
+        seed, count = self.settings.seed, text_count(terms, share * self.tokens)
+        self.passed_over.update(term.text for term in by_importance(terms)[count:])
         return write_for(terms, self.frozen, share * self.tokens, seed, self.team, show=self.show)

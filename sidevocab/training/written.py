@@ -38,14 +38,17 @@ _UNSPACED_FRAMES = (
 )
 
 
+def text_count(terms: Sequence[Term], tokens: float) -> int:
+    return max(_FEWEST_TEXTS, min(int(tokens / _TEXT_TOKENS), _MOST_TEXTS_FOR_A_TERM * len(terms)))
+
+
 def write_for(
     terms: Sequence[Term], frozen: FrozenModel, tokens: float, seed: int, team: Team, *, show: bool
 ) -> list[str]:
     """About `tokens` of text in which the terms take turns, and their definitions."""
     rng, is_causal = random.Random(seed), frozen.host.is_causal
-    count = min(int(tokens / _TEXT_TOKENS), _MOST_TEXTS_FOR_A_TERM * len(terms))
     ordered, texts = by_importance(terms), []
-    for index, term in enumerate(islice(cycle(ordered), max(count, _FEWEST_TEXTS))):
+    for index, term in enumerate(islice(cycle(ordered), text_count(terms, tokens))):
         spaced, unspaced = (
             (_OPENINGS, _UNSPACED_OPENINGS) if is_causal else (_FRAMES, _UNSPACED_FRAMES)
         )

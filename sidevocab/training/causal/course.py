@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.mining.prices import Prices
+from sidevocab.mining.text import WindowedText
 from sidevocab.progress import track
 from sidevocab.training.brief import Brief
 from sidevocab.training.causal import teacher
@@ -57,9 +58,7 @@ def prepare_course(brief: Brief) -> CausalCourse:
         (ordinary, ordinary_windows[third:]),
         (ordinary, ordinary_windows[:third]),
     ]
-    if for_rare_terms := brief.written_for_rare_terms(train.stream):
-        extra = brief.windowed(for_rare_terms, _WINDOW_TOKENS)
-    parts.append((extra, list(range(len(extra.windows)))) if for_rare_terms else (train, []))
+    parts.append(_all_windows(brief, brief.written_for_rare_terms(train.stream)) or (train, []))
     shares = [(text, team.share(windows)) for text, windows in parts]
     total = sum(int(window_lengths(text.stream)[list(part)].sum()) for text, part in shares)
     with track("Reading with the base model", total, show=show) as advance:
@@ -82,3 +81,10 @@ def prepare_course(brief: Brief) -> CausalCourse:
         final,
         spread,
     )
+
+
+def _all_windows(brief: Brief, documents: list[str]) -> tuple[WindowedText, list[int]] | None:
+    if not documents:
+        return None
+    text = brief.windowed(documents, _WINDOW_TOKENS)
+    return text, list(range(len(text.windows)))

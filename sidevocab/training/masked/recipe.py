@@ -16,12 +16,16 @@ from sidevocab.training.course import (
     windows_holding,
 )
 from sidevocab.training.masked.stages import Guessing, Reading
-from sidevocab.training.masked.student import Lesson, MaskedStudent, UntaughtGuesser
+from sidevocab.training.masked.student import (
+    SPARE_POSITIONS,
+    Lesson,
+    MaskedStudent,
+    UntaughtGuesser,
+)
 from sidevocab.training.stage import Stage
 
 _WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
 _HELD_OUT_WINDOW_TOKENS = 126
-_SPARE_POSITIONS = 4  # For the special tokens, and RoBERTa's offset.
 _HELD_OUT_SHARE = 0.3  # These two are shares of `Settings.tokens`, and come on top of it.
 _ORDINARY_SHARE = 0.2
 _SAMPLE_WINDOWS = 100
@@ -32,7 +36,7 @@ _TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
 def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson], Sequence[type[Stage]]]:
     announce("Choosing terms", show=brief.show)
     rng, team = random.Random(brief.settings.seed), brief.team
-    text = brief.windowed(brief.corpus.train, _WINDOW_TOKENS, _SPARE_POSITIONS)
+    text = brief.windowed(brief.corpus.train, _WINDOW_TOKENS, SPARE_POSITIONS)
     terms = brief.after_fixed(_mine(brief, text)[: brief.room] if brief.room else [])
     stream = text.with_unknown_characters(brief.speller)
     holding = enough(windows_holding(terms[len(brief.old) :], stream), stream, brief.tokens)
@@ -40,11 +44,11 @@ def prepare(brief: Brief) -> tuple[MaskedStudent, Course[Lesson], Sequence[type[
     train = _lessons(text, chosen, is_written=not brief.given_corpus)
     written = []
     if for_rare_terms := brief.written_for_rare_terms(stream):
-        extra = brief.windowed(for_rare_terms, _WINDOW_TOKENS, _SPARE_POSITIONS)
+        extra = brief.windowed(for_rare_terms, _WINDOW_TOKENS, SPARE_POSITIONS)
         written = _lessons(extra, range(len(extra.windows)), is_written=True)
 
     def sample_of(documents: Sequence[str], share: float, *, is_ordinary: bool) -> list[Lesson]:
-        text = brief.windowed(documents, _HELD_OUT_WINDOW_TOKENS, _SPARE_POSITIONS)
+        text = brief.windowed(documents, _HELD_OUT_WINDOW_TOKENS, SPARE_POSITIONS)
         windows = sorted(choose_windows(text.stream, share * brief.tokens, rng))
         return _lessons(text, windows, is_ordinary=is_ordinary)
 

@@ -37,6 +37,7 @@ class Odds(NamedTuple):
     other: float
 
 
+SPARE_POSITIONS = 4  # For the special tokens, and RoBERTa's offset.
 USUAL_ODDS = Odds(0.15, 0.15, 0.15)
 _UNTAUGHT_SHARE = 0.01
 _FEWEST_STATES = 16
@@ -78,7 +79,7 @@ class MaskedStudent(Student):
     ) -> list[Cloze]:
         return [
             self._cloze(
-                torch.tensor(self._tokenizer.encode(each.text, verbose=False)),
+                self._encode(each),
                 _WRITTEN_ODDS if each.is_written else odds,
                 generator,
             )
@@ -114,6 +115,12 @@ class MaskedStudent(Student):
             for (lesson, cloze), taught, own in zip(batch, *states, strict=True):
                 scores[cloze] = self._score(head, lesson, cloze, taught, own)
         return summarise_masked(team.join([scores[each] for each in clozes]))
+
+    def _encode(self, lesson: Lesson) -> Tensor:
+        """One unknown token may become a long run of letters, which has to fit when spelled too."""
+        context = (self.frozen.host.context_length or 512) - lesson.base_tokens
+        room = max(context - SPARE_POSITIONS, lesson.base_tokens + 2)
+        return torch.tensor(self._tokenizer.encode(lesson.text, truncation=True, max_length=room))
 
     def _score(
         self, head: SideHead, lesson: Lesson, cloze: Cloze, taught: Tensor, own: Tensor
