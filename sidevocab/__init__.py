@@ -16,6 +16,9 @@ from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from sidevocab.building import build
+    from sidevocab.evaluation.examination import evaluate
+    from sidevocab.exporting.folder import export
+    from sidevocab.mending import mend
     from sidevocab.mining.survey import mine
     from sidevocab.opening import from_pretrained
     from sidevocab.pack import Pack
@@ -29,7 +32,10 @@ __all__ = [
     "SideVocabError",
     "Term",
     "build",
+    "evaluate",
+    "export",
     "from_pretrained",
+    "mend",
     "mine",
     "read_documents",
     "read_terms",
@@ -42,7 +48,10 @@ _MODULES = {
     "SideVocab": "wrapper",
     "PackTokenizer": "tokenization.tokenizer",
     "build": "building",
+    "evaluate": "evaluation.examination",
+    "export": "exporting.folder",
     "from_pretrained": "opening",
+    "mend": "mending",
     "mine": "mining.survey",
     "wrap": "wrapper",
 }

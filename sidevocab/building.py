@@ -105,6 +105,7 @@ def build(
     training = Training(
         settings=settings,
         completed=completed,
+        curves=trainer.curves,
         had_corpus=corpus is not None,
         held_out=verdict.held_out,
         ordinary=verdict.ordinary_if_fair,

@@ -29,6 +29,10 @@ class UnsupportedModelError(SideVocabError):
     """The model or its tokenizer can't be served correctly."""
 
 
+class ExportError(SideVocabError):
+    """An ordinary checkpoint can't be written, or wouldn't do what the pack does."""
+
+
 class BudgetError(SideVocabError):
     """No pack could be built within the quality budget."""
 

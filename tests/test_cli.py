@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer
+from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
 from transformers import AutoModelForMaskedLM
 
 from sidevocab import Pack, cli, demo
@@ -223,3 +223,17 @@ def test_a_list_alone_extends_a_pack(run):
     assert "--encoding" in run(*command)[0]
     code, report = run(*command, "--encoding", "cp1252", "--table", "none")
     assert code == 0 and "2 of its terms are untrained" in report and "1 added" in report
+
+
+def test_eval_gates_a_release_and_mend_and_export_follow(run):
+    Path("ordinary.txt").write_text("we saw apixaban one day " * 8)
+    command = "eval pack corpus.txt --model base --passages 4 --out r.json --out r.html".split()
+    code, table = run(*command)
+    assert code == 0 and re.search(r"Bits per byte, domain +\d.*skip +Ordinary", table, re.S)
+    assert "--overwrite" in run(*command)[0]
+    with_bias(Pack.from_pretrained("pack"), 30).save_pretrained("pack", overwrite=True)
+    code, table = run(*command, "--overwrite", "--ordinary", "ordinary.txt")
+    assert code == 3 and "FAIL" in table
+    assert run(*"mend pack r.json --how prune --model base --out new".split())[0] == 0
+    code, report = run(*"export cloze --model encoder --out plain".split())
+    assert code == 0 and "is equal to the wrapped model" in report

@@ -10,10 +10,13 @@ from sidevocab.cli.changes import add, merge, remove, rollback
 from sidevocab.cli.demo import demo
 from sidevocab.cli.diff import diff
 from sidevocab.cli.display import printable
+from sidevocab.cli.eval import eval
+from sidevocab.cli.export import export
 from sidevocab.cli.fill import fill
 from sidevocab.cli.generate import generate
 from sidevocab.cli.init import init
 from sidevocab.cli.inspect import inspect
+from sidevocab.cli.mend import mend
 from sidevocab.cli.mine import mine
 from sidevocab.cli.push import push
 from sidevocab.cli.tokenize import tokenize
@@ -27,8 +30,8 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Make a pack": [demo, build, mine, init],
-    "Try it": [tokenize, generate, fill, inspect],
-    "Change and ship it": [add, remove, rollback, merge, diff, push],
+    "Try it": [tokenize, generate, fill, inspect, eval],
+    "Change and ship it": [add, remove, mend, rollback, merge, diff, push, export],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

@@ -23,7 +23,7 @@ BASE_ROWS = "sidevocab_base_rows"
 
 PROBE_TOKENS = 12  # Funnel pools its input, and fails on fewer.
 
-_SAMPLE_TEXT = (
+SAMPLE_TEXT = (
     "Last spring, 42 of us walked from the old harbour to the hills. Was it worth it? Yes: the "
     "road is steep (and dusty), but nobody who has seen the view would say otherwise."
 )
@@ -128,14 +128,15 @@ class Host:
 
     def sample_states(self) -> Tensor:
         """What the head is given for a short text: (tokens, width)."""
+        ids = self.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: self.context_length]
+        return self.head_inputs(torch.tensor([ids]))
+
+    def head_inputs(self, ids: Tensor) -> Tensor:
+        """(batch, length) -> (tokens, width)"""
         assert self.head is not None
         states: list[Tensor] = []
-        ids = self.tokenizer.encode(_SAMPLE_TEXT, verbose=False)[: self.context_length]
-        with (
-            same_draws(),
-            self.head.register_forward_pre_hook(lambda _, args: states.append(args[0])),
-        ):
-            self.run(torch.tensor([ids]))
+        with same_draws(), self.head.register_forward_pre_hook(lambda _, a: states.append(a[0])):
+            self.run(ids)
         return states[0].flatten(0, -2)
 
     def run(self, ids: Tensor, *, with_loss: bool = False) -> Any:

@@ -2,10 +2,10 @@
 
 import ctypes
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from sidevocab.errors import PackError
@@ -43,23 +43,28 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
 
 def write_folder(folder: Path, files: Mapping[str, bytes], *, overwrite: bool) -> None:
     check_destination(folder, overwrite=overwrite)
+    with replacing(folder) as staged:
+        for name, content in files.items():
+            with (staged / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """An empty folder, which takes the place of `folder` if the block ends well."""
     folder = folder.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-        try:
-            staged = scratch / "new"
-            staged.mkdir()
-            for name, content in files.items():
-                with (staged / name).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            (staged := Path(scratch, "new")).mkdir()
+            yield staged
             _move_into_place(staged, folder)
-        finally:
-            shutil.rmtree(scratch)
     except OSError as error:
-        raise PackError(f"Can't write {folder}: {error.strerror}. It is as it was.") from error
+        raise PackError(
+            f"Can't write {folder}: {error.strerror or error}. It is as it was."
+        ) from error
 
 
 def _move_into_place(staged: Path, folder: Path) -> None:

@@ -103,6 +103,8 @@ class Training(Record):
     ordinary_text: OrdinaryText
     listed_terms: AnyMeasure | None
     """The terms that the user listed, on held-out text, without any mined ones."""
+    curves: dict[str, list[float]] = Field(default_factory=dict)
+    """By stage: its training loss, from start to end."""
 
 
 class Version(Record):

@@ -35,6 +35,8 @@ class Stage(Generic[S, C]):
     def __init__(self, student: S, course: C, settings: Settings, team: Team) -> None:
         self.student, self.course, self.settings, self.team = student, course, settings, team
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.loss = 0.0
+        """What `_learn` has been given since it was last reset."""
 
     def step(self, index: int) -> None:
         raise NotImplementedError
@@ -45,6 +47,10 @@ class Stage(Generic[S, C]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+
+    def _learn(self, loss: Tensor) -> None:
+        loss.backward()
+        self.loss += loss.item()
 
     def _update(self, optimizers: Sequence[torch.optim.Optimizer], pace: float) -> None:
         """Step along the gradients of all processes, at `pace` times each group's top rate."""

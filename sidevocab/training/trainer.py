@@ -6,10 +6,12 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from sidevocab.errors import BudgetError
@@ -23,6 +25,7 @@ from sidevocab.training.stage import Stage
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 120
+_POINTS = 20
 _READING_COST_WON_BACK = 0.4  # About what joint training goes on to recover.
 _STOPPED_TOO_SOON = (
     "Training stopped before any term fitted the budget, so there is no pack yet. To go on from "
@@ -37,6 +40,7 @@ class _Position:
     best_weights: dict[str, Tensor]
     stage: int = 0
     step: int = 0
+    losses: dict[str, list[float]] = field(default_factory=dict)
 
 
 class Trainer:
@@ -61,6 +65,7 @@ class Trainer:
         else:
             position = _Position(student.kept, judge.quick().cost, self._weights())
 
+        self._losses = position.losses
         while position.stage < len(stages):
             if stages[position.stage].trims_first and position.step == 0:
                 self._trim_early(position)
@@ -74,6 +79,16 @@ class Trainer:
                 return False
             position.stage, position.step = position.stage + 1, 0
         return True
+
+    @property
+    def curves(self) -> dict[str, list[float]]:
+        """Each stage's training loss, averaged down to a few points."""
+        return {
+            label: [
+                round(part.mean(), 4) for part in np.array_split(losses, min(len(losses), _POINTS))
+            ]
+            for label, losses in self._losses.items()
+        }
 
     def fit_budget(self, *, completed: bool) -> tuple[Verdict, AnyMeasure | None]:
         """Keep as many terms as fit. Returns their verdict, and the cost of the listed ones."""
@@ -109,11 +124,15 @@ class Trainer:
         saved_at = time.monotonic()
         with track(stage.label, stage.steps, show=self._show, done=position.step) as advance:
             while position.step < stage.steps:
+                stage.loss = 0.0
                 stage.step(position.step)
                 position.step += 1
                 advance(1)
                 is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                stops, dues = zip(*self._team.gather((interrupt.is_set(), is_due)), strict=True)
+                news = self._team.gather((interrupt.is_set(), is_due, stage.loss))
+                stops, dues, losses = zip(*news, strict=True)
+                if 0 < (loss := fmean(losses)) < math.inf:
+                    position.losses.setdefault(stage.label, []).append(loss)
                 if any(stops) or any(dues) or position.step == stage.steps:
                     state = {"weights": self._weights(), "stage": stage.state_dict()}
                     self._state_file.save(state | {"position": asdict(position)})

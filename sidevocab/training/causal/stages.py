@@ -81,7 +81,7 @@ class HeadFit(Stage[CausalStudent, CausalCourse]):
         batch = (each[rows].to(device) for each in (self._hidden, self._normalizer, self._ids))
         losses = self.student.losses(self.head(), *batch)
         total = self._ordinary_weight * losses[:ordinary].sum() + losses[ordinary:].sum()
-        (total / _HEAD_BATCH).backward()
+        self._learn(total / _HEAD_BATCH)
         self._update(self.optimizers, pace)
 
     def head(self) -> SideHead:
@@ -119,7 +119,7 @@ class Distillation(Stage[CausalStudent, CausalCourse]):
 
     def step(self, index: int) -> None:
         for part in batches(self._batches[index], len, self.settings.micro_batch_tokens):
-            (self._loss(part) / BATCH_TOKENS).backward()
+            self._learn(self._loss(part) / BATCH_TOKENS)
         self._update(self.optimizers, self._pace(index))
 
     def _exercises(self) -> list[Exercise]:

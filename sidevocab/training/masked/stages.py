@@ -74,7 +74,7 @@ class Reading(_OnWindows):
     def step(self, index: int) -> None:
         for part in self._parts(index, self._odds):
             if part := [each for each in part if each.ids.max() >= self.student.side_start]:
-                (self._loss(part) / BATCH_TOKENS).backward()
+                self._learn(self._loss(part) / BATCH_TOKENS)
         self._update(self.optimizers, self._pace(index))
 
     def _loss(self, batch: list[Cloze]) -> Tensor:
@@ -139,7 +139,7 @@ class Guessing(_OnWindows):
             hidden, normalizer, answers = (t[rows].to(self.student.frozen.device) for t in stored)
             head = self.student.side_head()
             head = replace(head, bias=head.bias + self._skew(stored[2]).to(head.bias))
-            self.student.losses(head, hidden, normalizer, answers).mean().backward()
+            self._learn(self.student.losses(head, hidden, normalizer, answers).mean())
         self._update(self.optimizers, self._pace(index, steps))
 
     def _skew(self, answers: Tensor) -> Tensor:

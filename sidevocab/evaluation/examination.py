@@ -1,0 +1,171 @@
+"""Should this pack ship? Everything that is measured has the base beside it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.evaluation import checks
+from sidevocab.evaluation.reading import Passage, Reader, Reading, cost_interval
+from sidevocab.evaluation.report import Figure, Report
+from sidevocab.evaluation.terms import examine_terms
+from sidevocab.evaluation.writing import ORDINARY_OPENINGS, Writing
+from sidevocab.host.anatomy import Host
+from sidevocab.inputs.corpus import cut, sample_documents, source_numbers
+from sidevocab.pack import Pack
+from sidevocab.progress import announce, track
+from sidevocab.tokenization.decoding import compare_tokens
+from sidevocab.wrapper import SideVocab, wrap
+
+_PASSAGE_TOKENS = 256
+_OPENING_CHARACTERS = 60
+_SAMPLES = 3
+
+
+@torch.no_grad()
+def evaluate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    pack: Pack,
+    documents: Iterable[Any],
+    *,
+    ordinary: Iterable[Any] | None = None,
+    passages: int = 48,
+    allow_other_weights: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Measure a pack on text that it wasn't built from. The model is left as it was.
+
+    Tokens are counted on all of `documents`, and the model reads `passages` of them.
+
+    >>> report = sidevocab.evaluate(model, tokenizer, pack, documents, ordinary=news)
+    >>> report.passed, report.figures["domain"].change
+    (True, -0.6)
+    """
+    host = Host(model, tokenizer)
+    if not (host.is_causal or host.is_masked):
+        raise UnsupportedModelError(
+            "eval needs a causal or a masked language model, with its head."
+        )
+    if not (isinstance(pack, Pack) and isinstance(passages, int) and passages > 0):
+        raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
+    texts = sample_documents(documents)
+    others = [] if ordinary is None else sample_documents(ordinary)
+    vocab = wrap(model, tokenizer)
+    try:
+        vocab.load(pack, allow_other_weights=allow_other_weights)
+        counts, figures, round_trip = checks.count_tokens(vocab, texts)
+        domain = _read(vocab, texts, passages, is_ordinary=False, show=progress)
+        outside = _read(vocab, others, passages, is_ordinary=True, show=progress)
+        figures |= _reading_figures(domain, outside, host)
+        if host.is_causal:
+            announce("Writing with both", show=progress)
+            figures |= _writing_figures(vocab, domain, outside)
+        terms, landmarks = examine_terms(vocab, counts, domain)
+        samples = [
+            [(each.base_tokens, bool(each.term)) for each in compare_tokens(vocab.tokenizer, text)]
+            for text in (reading.passage.text for reading in domain[:_SAMPLES])
+        ]
+        finite, wrapped_logits = checks.finite_rows(vocab), checks.probe(host)
+    finally:
+        vocab.unwrap()
+    training = pack.manifest.training
+    return Report(
+        title=repr(pack).strip("<>"),
+        figures=figures,
+        checks=[
+            round_trip,
+            finite,
+            checks.base_unchanged(checks.probe(host), wrapped_logits),
+            checks.ordinary_cost(figures.get("ordinary")),
+            checks.near_related_words(terms),
+        ],
+        terms=terms,
+        landmarks=landmarks,
+        samples=samples,
+        curves=training.curves if training else {},
+    )
+
+
+def _read(
+    vocab: SideVocab, texts: Sequence[str], count: int, *, is_ordinary: bool, show: bool
+) -> list[Reading]:
+    """`count` passages, evenly spaced."""
+    if not texts:
+        return []
+    base, reader = vocab.tokenizer.base_tokenizer, Reader(vocab)
+    limit = min(_PASSAGE_TOKENS, (Host(vocab.model, base).context_length or 512) // 2)
+
+    def fitting(text: str) -> list[str]:
+        length = max(len(each.encode(text, verbose=False)) for each in (base, vocab.tokenizer))
+        if length <= limit or len(text) == 1:
+            return [text]
+        size = math.ceil(len(text.encode()) / math.ceil(length / limit))
+        return [part for each in cut(text, size) for part in fitting(each)]
+
+    sources = list(zip(texts, source_numbers(texts), strict=True))
+    found = [
+        Passage(part, source) for text, source in _evenly(sources, count) for part in fitting(text)
+    ]
+    chosen, readings = _evenly(found, count), []
+    label = "Reading ordinary text" if is_ordinary else "Reading the domain's text"
+    with track(label, len(chosen), show=show) as advance:
+        for passage in chosen:
+            readings.append(reader.read(passage, is_ordinary=is_ordinary))
+            advance(1)
+    return readings
+
+
+def _reading_figures(
+    domain: list[Reading], outside: list[Reading], host: Host
+) -> dict[str, Figure]:
+    measure, unit = ("Bits per byte", math.log(2)) if host.is_causal else ("Masked loss", 1)
+    figures = {}
+    for name, readings in {"domain": domain, "ordinary": outside}.items():
+        if scored := sum(reading.scored for reading in readings):
+            nats = (
+                sum(side) / scored / unit for side in zip(*(r.nats for r in readings), strict=True)
+            )
+            figures[name] = Figure.relative(
+                f"{measure}, {name}", *nats, interval=cost_interval(readings)
+            )
+    if guesses := [guess for reading in domain for guess in reading.guesses]:
+        right = (100 * sum(side) / len(guesses) for side in zip(*guesses, strict=True))
+        figures["cloze"] = Figure.plain(f"Terms guessed, of {len(guesses):,} (%)", *right)
+    timed = domain[1:] or domain  # The first pass warms the model up.
+    size = sum(len(reading.passage.text.encode()) for reading in timed)
+    speeds = (
+        size / sum(side) for side in zip(*(reading.seconds for reading in timed), strict=True)
+    )
+    return figures | {"reading_speed": Figure.relative("Bytes read a second", *speeds)}
+
+
+def _writing_figures(
+    vocab: SideVocab, domain: list[Reading], outside: list[Reading]
+) -> dict[str, Figure]:
+    def openings(readings: list[Reading]) -> list[str]:
+        starts = _evenly([reading.passage.text for reading in readings], len(ORDINARY_OPENINGS))
+        return [next(cut(text, _OPENING_CHARACTERS)) for text in starts]
+
+    on, off = (
+        [Writing.of(vocab, prompts, packs) for packs in ((), vocab.active)]
+        for prompts in (openings(domain), openings(outside) or ORDINARY_OPENINGS)
+    )
+    return {
+        "writing_speed": Figure.relative(
+            "Bytes written a second", *(w.bytes_per_second for w in on)
+        ),
+        "terms_written": Figure.plain("Terms written, domain (%)", *(w.term_share for w in on)),
+        "terms_written_outside": Figure.plain(
+            "Terms written, ordinary (%)", *(w.term_share for w in off)
+        ),
+        "repetition": Figure.plain("Repetition (%)", *(w.repetition for w in on)),
+    }
+
+
+def _evenly(items: Sequence[Any], count: int) -> list[Any]:
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]

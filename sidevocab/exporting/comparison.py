@@ -1,0 +1,70 @@
+"""How far what was exported, loaded again, is from the wrapped model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from sidevocab.host.anatomy import Host
+from sidevocab.layers.router import MASKED
+from sidevocab.wrapper import SideVocab
+
+_EQUAL_LOGITS = 1e-4
+_MOST_DIVERGENCE = 0.01
+_FEWEST_SAME_IDS = 0.99
+
+
+@dataclass(frozen=True)
+class Comparison:
+    documents: int
+    same_ids: int
+    same_text: int
+    """How many of the documents decode alike, from the wrapped model's ids."""
+    largest_logit_gap: float
+    divergence: float
+    """The mean Kullback-Leibler divergence from the wrapped model, in nats a token."""
+
+    @classmethod
+    def of(
+        cls, folder: Path, vocab: SideVocab, documents: Sequence[str], sample: Sequence[Tensor]
+    ) -> "Comparison":
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        ours, theirs = (
+            each(list(documents), verbose=False).input_ids for each in (vocab.tokenizer, tokenizer)
+        )
+        texts = (each.batch_decode(ours) for each in (vocab.tokenizer, tokenizer))
+        model = type(vocab.model).from_pretrained(folder, dtype=vocab.model.dtype)
+        hosts = Host(vocab.model, vocab.tokenizer), Host(model.to(vocab.model.device), tokenizer)
+        gaps, divergences = [], []
+        for ids in sample:
+            expected, actual = (host.run(ids[None])[0][0].double() for host in hosts)
+            gaps.append(float((actual - expected)[expected > MASKED / 2].abs().max()))
+            odds, other = expected.log_softmax(-1), actual.log_softmax(-1)
+            divergences.append((odds.exp() * (odds - other)).sum(-1))
+        return cls(
+            documents=len(documents),
+            same_ids=sum(a == b for a, b in zip(ours, theirs, strict=True)),
+            same_text=sum(a == b for a, b in zip(*texts, strict=True)),
+            largest_logit_gap=max(gaps),
+            divergence=max(0.0, float(torch.cat(divergences).mean())),
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        is_same = self.same_ids == self.same_text == self.documents
+        return is_same and self.largest_logit_gap <= _EQUAL_LOGITS
+
+    @property
+    def is_close(self) -> bool:
+        is_alike = min(self.same_ids, self.same_text) >= _FEWEST_SAME_IDS * self.documents
+        return is_alike and self.divergence <= _MOST_DIVERGENCE
+
+    def __str__(self) -> str:
+        return (
+            f"the same ids on {self.same_ids:,} and the same text on {self.same_text:,} of "
+            f"{self.documents:,} documents, logits within {self.largest_logit_gap:.2g}, and a mean "
+            f"KL divergence of {self.divergence:.2g}"
+        )

@@ -1,0 +1,117 @@
+"""Exporting: write, load again, compare, and only then put the folder in place."""
+
+import json
+import os
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.errors import ExportError
+from sidevocab.exporting.comparison import Comparison
+from sidevocab.exporting.model import plain_model
+from sidevocab.exporting.tokenizer import plain_tokenizer
+from sidevocab.host.anatomy import SAMPLE_TEXT, Host
+from sidevocab.inputs.corpus import cut, sample_documents
+from sidevocab.pack import Pack
+from sidevocab.pack.folder import replacing
+from sidevocab.wrapper import wrap
+
+RECORD = "sidevocab_export.json"
+
+_DOCUMENTS = 500
+_DOCUMENT_BYTES = 1000
+_WINDOW_TOKENS = 128
+_FITTED_TOKENS_PER_DIMENSION = 6
+_COMPARED_WINDOWS = 8
+
+
+def export(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    pack: Pack,
+    folder: str | os.PathLike[str],
+    documents: Iterable[Any] | None = None,
+    *,
+    overwrite: bool = False,
+    allow_other_weights: bool = False,
+) -> Comparison:
+    """Write the base and the pack as one ordinary checkpoint, if it then does what they do.
+
+    `documents` are text of the domain to compare on. Without them, the terms are set in prose.
+    """
+    folder = Path(folder).expanduser()
+    check_destination(folder, overwrite=overwrite)
+    texts = _made_up(pack) if documents is None else _passages(documents)
+    vocab = wrap(model, tokenizer)
+    try:
+        vocab.load(pack, allow_other_weights=allow_other_weights)
+        host = Host(model, tokenizer)
+        if (
+            getattr(host.model, "is_quantized", False)
+            or host.embedding.weight.is_meta
+            or host.peft_model
+        ):
+            raise ExportError(
+                "Export needs the plain base in memory. Merge any adapter into it first."
+            )
+        length = min(_WINDOW_TOKENS, host.context_length or _WINDOW_TOKENS)
+        windows = list(
+            map(torch.tensor, vocab.tokenizer(texts, truncation=True, max_length=length).input_ids)
+        )
+        compared, rest = windows[:_COMPARED_WINDOWS], windows[_COMPARED_WINDOWS:] or windows
+        ends = torch.tensor(list(map(len, rest))).cumsum(0)
+        fitted = rest[: 1 + int((ends < _FITTED_TOKENS_PER_DIMENSION * host.head_width).sum())]
+
+        with replacing(folder) as staged:
+            plain_model(host, vocab.router, fitted).save_pretrained(staged)
+            plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
+            comparison = Comparison.of(staged, vocab, texts, compared)
+            if not comparison.is_close:
+                raise ExportError(
+                    f"The export would differ too much, with {comparison}. Nothing was written. "
+                    "Give more text of the domain to fit it on, or serve the pack with sidevocab."
+                )
+            files = [RECORD, *(path.name for path in staged.iterdir())]
+            (staged / RECORD).write_text(
+                json.dumps(asdict(comparison) | {"files": files}, indent=2)
+            )
+            check_destination(folder, overwrite=overwrite)
+        return comparison
+    finally:
+        vocab.unwrap()
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    if not os.path.lexists(folder) or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        own = set(json.loads((folder / RECORD).read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        own = set()
+    if not own or any(path.name not in own for path in folder.iterdir()):
+        raise ExportError(f"{folder} holds something other than an export. Choose a new folder.")
+    if not overwrite:
+        raise ExportError(
+            f"{folder} holds an export. Replace it with --overwrite (overwrite=True)."
+        )
+
+
+def _passages(documents: Iterable[Any]) -> list[str]:
+    passages = [part for each in sample_documents(documents) for part in cut(each, _DOCUMENT_BYTES)]
+    return random.Random(0).sample(passages, min(_DOCUMENTS, len(passages)))
+
+
+def _made_up(pack: Pack) -> list[str]:
+    rng, words = random.Random(0), SAMPLE_TEXT.split()
+    terms: Sequence[str] = [term.text for term in pack.terms]
+
+    def phrase() -> str:
+        start = rng.randrange(len(words))
+        return " ".join([*words[start : start + rng.randint(1, 6)], rng.choice(terms)])
+
+    return [" ".join(phrase() for _ in range(12)) for _ in range(_DOCUMENTS)]

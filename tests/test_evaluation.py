@@ -1,0 +1,119 @@
+import json
+import re
+
+import pytest
+from models import (
+    COMMON,
+    QUICK,
+    domain_documents,
+    masked_tokenizer,
+    sentences,
+    tiny_model,
+    tiny_tokenizer,
+    with_bias,
+)
+from scoring import Reading
+from transformers import AutoModelForMaskedLM
+
+import sidevocab
+from sidevocab import Pack, SideVocabError, Term
+from sidevocab.evaluation.report import Report
+from sidevocab.layers.router import Router
+from sidevocab.tokenization.backend import MergingBackend
+
+TEXTS = [document[:100].strip() for document in domain_documents(8, seed=5)]
+ORDINARY = [document[:100].strip() for document in sentences(COMMON, 4)]
+
+
+def evaluate(model, tokenizer, pack, **options):
+    return sidevocab.evaluate(model, tokenizer, pack, TEXTS, progress=False, **options)
+
+
+def failed(report):
+    return [check.label for check in report.checks if check.passed is False]
+
+
+@pytest.fixture(scope="module")
+def built():
+    tokenizer = tiny_tokenizer("byte_level")
+    model = tiny_model("llama", tokenizer)
+    return sidevocab.build(model, tokenizer, domain_documents(40), progress=False, **QUICK)
+
+
+def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built):
+    report = evaluate(model, tokenizer, built, ordinary=ORDINARY)
+    base, vocab = Reading.of(model, tokenizer, TEXTS, 8), sidevocab.wrap(model, tokenizer)
+    vocab.load(built)
+    expected, domain = base.compare(model, vocab.tokenizer), report.figures["domain"]
+    assert [domain.base, domain.pack] == pytest.approx(expected["bits_per_byte"], abs=1e-3)
+    assert domain.interval[0] < domain.change < domain.interval[1]
+    tokens = report.figures["tokens"]
+    assert tokens.change == pytest.approx(-expected["tokens_saved"], abs=0.01)
+    assert sum(term.tokens_saved for term in report.terms) == tokens.base - tokens.pack
+    assert len(report.curves) == 3 and all(c[-1] < c[0] for c in list(report.curves.values())[:1])
+    assert "".join(t for tokens, _ in report.samples[0] for t in tokens if t != "…") == TEXTS[0]
+
+
+def test_a_masked_pack_is_measured_beside_its_terms():
+    tokenizer = masked_tokenizer()
+    model = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, pad_token_id=0)
+    pack = Pack.from_terms(model, tokenizer, [Term("apixaban", full_form="day"), "肌", "梗"])
+    report = evaluate(model, tokenizer, pack, ordinary=ORDINARY)
+    figures = report.figures
+    assert report.passed and figures["unknown"].base > figures["unknown"].pack == 0
+    assert figures["domain"].change and figures["ordinary"].change == pytest.approx(0, abs=0.01)
+    assert report.terms[0].nearest[0] == "day" and report.terms[1].is_near_related is None
+
+
+def test_each_check_can_fail(model, tokenizer, monkeypatch):
+    terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
+    pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
+    report = evaluate(model, tokenizer, pack)
+    assert [check.passed for check in report.checks] == [True, True, True, None, True]
+
+    loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
+    assert failed(loud) == ["Ordinary text within 2%"]
+    assert (
+        loud.figures["terms_written_outside"].pack > 50 > loud.figures["terms_written_outside"].base
+    )
+    far = Pack.from_terms(model, tokenizer, terms, initializer=lambda _, s: -s.row("day"))
+    assert failed(evaluate(model, tokenizer, far)) == ["Terms near related words"]
+
+    after_head = Router.after_head
+    monkeypatch.setattr(Router, "after_head", lambda *args: after_head(*args) * 1.0000002)
+    monkeypatch.setattr(MergingBackend, "decode", lambda *args, **options: "lost")
+    assert failed(evaluate(model, tokenizer, pack)) == ["Round trip", "Base unchanged"]
+
+
+def test_the_page_keeps_terms_as_data(model, tokenizer, tmp_path):
+    terms = ["</script><script>alert(1)</script>", "心肌梗死", "REPORT_DATA"]
+    report = evaluate(model, tokenizer, Pack.from_terms(model, tokenizer, terms))
+    for name in ("report.html", "report.json"):
+        report.save(tmp_path / name)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    data = json.loads(re.search('id="data">(.*?)</script>', page)[1])
+    assert [term["text"] for term in data["terms"]] == terms and "<script>alert" not in page
+    assert Report.load(tmp_path / "report.json") == report
+
+
+@pytest.mark.parametrize("how", ["prune", "pull", "retrain"])
+def test_poor_terms_are_mended_in_one_step(model, tokenizer, how):
+    def away(term, sources):
+        return -sources.row("day") / 2 if term.similar else None
+
+    terms = [Term("apixaban", similar=["day"]), "never in the text"]
+    pack = Pack.from_terms(model, tokenizer, terms, initializer=away)
+    report = evaluate(model, tokenizer, pack)
+    assert report.poor_terms == ["apixaban"]
+    options = QUICK | {"size": None, "progress": False}
+    mended = sidevocab.mend(model, tokenizer, pack, report, how, domain_documents(40), **options)
+    assert mended.rollback(1).files() == pack.files()
+    after = {term.text: term for term in evaluate(model, tokenizer, mended).terms}
+    if how == "prune":
+        assert "apixaban" not in after
+        with pytest.raises(SideVocabError, match="another pack"):
+            sidevocab.mend(model, tokenizer, mended, report, how)
+    elif how == "pull":
+        assert after["apixaban"].nearest[0] == "day"
+    else:
+        assert after["apixaban"].cost < report.terms[0].cost - 5

@@ -1,0 +1,96 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import SMOL, domain_documents, masked_tokenizer, real_tokenizer, tiny_model, with_bias
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+import sidevocab
+from sidevocab import Pack, Term
+from sidevocab.errors import ExportError
+from sidevocab.exporting.tokenizer import plain_tokenizer
+
+TERMS = ["apixaban", "atrial fibrillation", "fibrillation", "Sjögren's", "心肌", "心肌梗死", "gone"]
+TEXT = "we saw apixaban[TRADE] for atrial fibrillation, 心肌梗死"
+
+
+def pack_for(model, tokenizer, lift=12):
+    pack = Pack.from_terms(model, tokenizer, [*TERMS, Term("[TRADE]", control=True)])
+    return with_bias(pack, lift).remove_terms(["gone"])
+
+
+def with_offsets(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.uniform_(0.1, 0.5)
+    return model
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "phi", "bert"])
+def test_where_the_format_allows_the_export_is_equal(model_type, tokenizer, tmp_path):
+    auto = AutoModelForMaskedLM if model_type == "bert" else AutoModelForCausalLM
+    tokenizer = masked_tokenizer() if model_type == "bert" else tokenizer
+    model = with_offsets(
+        tiny_model(model_type, tokenizer, auto=auto, vocab_size=len(tokenizer) + 3)
+    )
+    pack = pack_for(model, tokenizer)
+    assert sidevocab.export(model, tokenizer, pack, tmp_path / "out").is_exact
+
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(pack)
+    plain, ids = AutoTokenizer.from_pretrained(tmp_path / "out"), vocab.tokenizer.encode(TEXT)
+    assert plain.encode(TEXT) == ids
+    assert plain.decode(ids, skip_special_tokens=True) == vocab.tokenizer.decode(
+        ids, skip_special_tokens=True
+    )
+    odds = [
+        m(torch.tensor([ids])).logits.softmax(-1)
+        for m in (model, auto.from_pretrained(tmp_path / "out"))
+    ]
+    torch.testing.assert_close(*odds, atol=1e-5, rtol=0)
+
+
+def test_without_a_bias_it_is_close_or_leaves_nothing(model, tokenizer, tmp_path):
+    """After an RMSNorm, a bias can be folded in only as far as the states share a direction."""
+    with pytest.raises(ExportError, match="KL divergence"):
+        sidevocab.export(model, tokenizer, pack_for(model, tokenizer, 6), tmp_path / "out")
+    assert not list(tmp_path.iterdir()) and not hasattr(model, "sidevocab")
+
+    model.model.embed_tokens.weight.data[:, 0] += 10
+    pack = pack_for(model, tokenizer)
+    comparison = sidevocab.export(model, tokenizer, pack, tmp_path / "out", domain_documents())
+    assert not comparison.is_exact and 0 < comparison.divergence < 0.01
+
+
+def test_only_an_export_is_ever_replaced(tokenizer, tmp_path):
+    model = tiny_model("phi", tokenizer)
+    arguments = model, tokenizer, pack_for(model, tokenizer), tmp_path, domain_documents(3)
+    sidevocab.export(*arguments)
+    with pytest.raises(ExportError, match="--overwrite"):
+        sidevocab.export(*arguments)
+    sidevocab.export(*arguments, overwrite=True)
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ExportError, match="other than an export"):
+        sidevocab.export(*arguments, overwrite=True)
+
+
+@pytest.fixture(
+    scope="module", params=[SMOL, "distilbert/distilgpt2", "google-bert/bert-base-chinese"]
+)
+def tokenizers(request):
+    base = real_tokenizer(request.param)
+    terms = [*TERMS, "follow-up", ", and the"]
+    merging = Pack.from_terms(tiny_model("bert", base, auto=AutoModel), base, terms).tokenizer(base)
+    return merging, plain_tokenizer(merging)
+
+
+@given(
+    st.lists(
+        st.sampled_from([*TERMS, "pre", "follow-up", "(x),", "and the", "的心肌。", "-", "\n"]),
+        max_size=12,
+    )
+)
+def test_the_plain_tokenizer_gives_the_packs_ids(tokenizers, words):
+    merging, plain = tokenizers
+    ids = merging.encode(text := " ".join(words))
+    assert plain.encode(text) == ids and plain.decode(ids) == merging.decode(ids)
