@@ -17,6 +17,7 @@ from sidevocab.terms import Term
 if TYPE_CHECKING:
     from sidevocab.building import build
     from sidevocab.evaluation.examination import evaluate
+    from sidevocab.evaluation.report import Report
     from sidevocab.exporting.folder import export
     from sidevocab.mending import mend
     from sidevocab.mining.survey import mine
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Pack",
     "PackTokenizer",
+    "Report",
     "SideVocab",
     "SideVocabError",
     "Term",
@@ -45,6 +47,7 @@ __all__ = [
 # Imported on first use: torch takes seconds, and running a pack needs no training code.
 _MODULES = {
     "Pack": "pack",
+    "Report": "evaluation.report",
     "SideVocab": "wrapper",
     "PackTokenizer": "tokenization.tokenizer",
     "build": "building",

@@ -11,10 +11,10 @@ from sidevocab.building import build
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.report import Report
 from sidevocab.evaluation.terms import related_row
+from sidevocab.host.anatomy import Host
 from sidevocab.initializers.sources import Sources, blend
 from sidevocab.pack import Pack
 from sidevocab.terms import Term
-from sidevocab.wrapper import wrap
 
 
 def mend(
@@ -33,33 +33,41 @@ def mend(
     """
     if how not in ("prune", "pull", "retrain"):
         raise SideVocabError(f"how is 'prune', 'pull' or 'retrain', not {how!r}.")
-    if {term.text for term in report.terms} != {term.text for term in pack.terms}:
+    if not (isinstance(pack, Pack) and isinstance(report, Report)):
+        raise SideVocabError(
+            "Pass mend a Pack and a Report, as from_pretrained and load give them."
+        )
+    if report.pack_digest != pack.digest:
         raise SideVocabError("The report is of another pack or version. Evaluate this one first.")
     texts = set(report.poor_terms)
-    if not (poor := [term for term in pack.terms if term.text in texts]):
+    poor = [t for t in pack.terms if t.text in texts and not (t.control and how == "retrain")]
+    if len(poor) == len(pack.terms):
+        raise SideVocabError("Every term scores badly. Build the pack anew, on more text.")
+    if not poor:
         return pack
     rest = pack.remove_terms(poor)
-    if how == "prune":
-        return rest
     if how == "retrain":
         return build(model, tokenizer, documents, terms=poor, extend=rest, **options)
+    return rest if how == "prune" else Pack.merge([rest, _pulled(model, tokenizer, pack, poor)])
 
-    rows = _present_rows(model, tokenizer, pack, texts)
+
+@torch.no_grad()
+def _pulled(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, poor: list[Term]
+) -> Pack:
+    host = Host(model, tokenizer)
+    parts = pack.unpack(host)
+    rows = torch.cat([weights.fold(pieces).inputs for weights, pieces in parts])
+    slots = {term.text: pack.slots(term) for term in poor}
 
     def half_way(term: Term, sources: Sources) -> Tensor | None:
-        return blend([(rows[term.text], 1), (related_row(term, sources), 1)])
+        return blend([(rows[slots[term.text][0]], 1), (related_row(term, sources), 1)])
 
-    return Pack.merge([rest, Pack.from_terms(model, tokenizer, poor, initializer=half_way)])
-
-
-def _present_rows(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, texts: set[str]
-) -> dict[str, Tensor]:
-    vocab = wrap(model, tokenizer)
-    try:
-        vocab.load(pack)
-        in_use = reversed(vocab.tokenizer.backend_tokenizer.active[0].in_use.items())
-        slots = {term.text: i - vocab.router.side_start for i, (term, _) in in_use}
-        return {text: torch.clone(vocab.router.inputs[slots[text]]) for text in texts}
-    finally:
-        vocab.unwrap()
+    pulled = Pack.from_terms(model, tokenizer, poor, initializer=half_way)
+    if not pack.trained:
+        return pulled
+    # With its bias, each term is still written about as often as it was.
+    bias, ((weights, _),) = torch.cat([each.bias for each, _ in parts]), pulled.unpack(host)
+    means = [bias[slots[term.text]].mean() for term in pulled.terms for _ in term.forms]
+    weights.bias.copy_(torch.stack(means))
+    return pulled.with_weights([weights])

@@ -60,6 +60,7 @@ def test_a_masked_pack_is_measured_beside_its_terms():
     pack = Pack.from_terms(model, tokenizer, [Term("apixaban", full_form="day"), "肌", "梗"])
     report = evaluate(model, tokenizer, pack, ordinary=ORDINARY)
     figures = report.figures
+    assert all("[UNK]" in tokens[0] for s in report.samples for tokens, term in s if term == "肌")
     assert report.passed and figures["unknown"].base > figures["unknown"].pack == 0
     assert figures["domain"].change and figures["ordinary"].change == pytest.approx(0, abs=0.01)
     assert report.terms[0].nearest[0] == "day" and report.terms[1].is_near_related is None
@@ -78,6 +79,8 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     )
     far = Pack.from_terms(model, tokenizer, terms, initializer=lambda _, s: -s.row("day"))
     assert failed(evaluate(model, tokenizer, far)) == ["Terms near related words"]
+
+    assert failed(evaluate(model, tokenizer, with_bias(pack, float("nan")))) == ["Finite rows"]
 
     after_head = Router.after_head
     monkeypatch.setattr(Router, "after_head", lambda *args: after_head(*args) * 1.0000002)
@@ -109,11 +112,23 @@ def test_poor_terms_are_mended_in_one_step(model, tokenizer, how):
     mended = sidevocab.mend(model, tokenizer, pack, report, how, domain_documents(40), **options)
     assert mended.rollback(1).files() == pack.files()
     after = {term.text: term for term in evaluate(model, tokenizer, mended).terms}
+    with pytest.raises(SideVocabError, match="another pack"):
+        sidevocab.mend(model, tokenizer, mended, report, how)
     if how == "prune":
         assert "apixaban" not in after
-        with pytest.raises(SideVocabError, match="another pack"):
-            sidevocab.mend(model, tokenizer, mended, report, how)
     elif how == "pull":
         assert after["apixaban"].nearest[0] == "day"
     else:
-        assert after["apixaban"].cost < report.terms[0].cost - 5
+        assert after["apixaban"].is_near_related and mended.versions[-1].training
+
+
+def test_a_pulled_term_of_a_trained_pack_is_still_written(model, tokenizer, built):
+    report = evaluate(model, tokenizer, built)
+    first, *others = report.terms
+    terms = [first.model_copy(update={"is_near_related": False})]
+    pulled = sidevocab.mend(
+        model, tokenizer, built, report.model_copy(update={"terms": terms}), "pull"
+    )
+    old_bias = built.parts[0].stored["bias"][built.slots(built.terms[0])]
+    assert pulled.parts[-1].stored["bias"][0] == old_bias.mean() and pulled.trained
+    assert [term.text for term in pulled.terms] == [term.text for term in (*others, first)]

@@ -10,7 +10,16 @@ from sidevocab import Pack, Term
 from sidevocab.errors import ExportError
 from sidevocab.exporting.tokenizer import plain_tokenizer
 
-TERMS = ["apixaban", "atrial fibrillation", "fibrillation", "Sjögren's", "心肌", "心肌梗死", "gone"]
+TERMS = [
+    "apixaban",
+    "atrial fibrillation",
+    "fibrillation",
+    "new atrial fibrillation",
+    "Sjögren's",
+    "心肌",
+    "心肌梗死",
+    "gone",
+]
 TEXT = "we saw apixaban[TRADE] for atrial fibrillation, 心肌梗死"
 
 
@@ -94,3 +103,9 @@ def test_the_plain_tokenizer_gives_the_packs_ids(tokenizers, words):
     merging, plain = tokenizers
     ids = merging.encode(text := " ".join(words))
     assert plain.encode(text) == ids and plain.decode(ids) == merging.decode(ids)
+
+
+def test_a_long_text_without_terms_is_no_trouble(tokenizers):
+    merging, plain = tokenizers
+    text = "我们 saw one day. " * 20_000 + "atrial fibrillation"
+    assert plain.encode(text, verbose=False) == merging.encode(text, verbose=False)

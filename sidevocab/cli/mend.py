@@ -41,6 +41,7 @@ def mend(
     check_outputs(out, overwrite=overwrite)
     old, found = Pack.from_pretrained(pack), Report.load(report)
     documents = read_documents(text, column=column, encoding=encoding) if text else None
-    new = mending.mend(*load_base(*base_of(old, model)), old, found, how, documents, tokens=tokens)
+    base, tokenizer = (None, None) if how == "prune" else load_base(*base_of(old, model))
+    new = mending.mend(base, tokenizer, old, found, how, documents, tokens=tokens)
     print(f"{len(found.poor_terms):,} terms scored badly.\n")
     save_and_report(new, out, overwrite=overwrite)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from sidevocab.evaluation.report import Check, Figure, TermReport
 from sidevocab.host.anatomy import SAMPLE_TEXT, Host, same_draws
+from sidevocab.layers.rows import Rows
+from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
@@ -53,9 +55,10 @@ def count_tokens(
     return after, figures, Check(label="Round trip", passed=not broken, detail=detail)
 
 
-def finite_rows(vocab: SideVocab) -> Check:
-    router = vocab.router
-    is_finite = torch.column_stack([router.inputs, router.outputs, router.bias]).isfinite().all(1)
+def finite_rows(pack: Pack, host: Host) -> Check:
+    """From the pack itself, since loading would refuse it."""
+    rows = Rows.join([weights.fold(pieces) for weights, pieces in pack.unpack(host)])
+    is_finite = torch.column_stack([rows.inputs, rows.outputs, rows.bias]).isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
     return Check(label="Finite rows", passed=bool(is_finite.all()), detail=detail)
 
@@ -92,5 +95,6 @@ def near_related_words(terms: Sequence[TermReport]) -> Check:
 def _loses_only_unknowns(tokenizer: PackTokenizer, base_ids: list[int], ids: list[int]) -> bool:
     """Whether all that the base knows of a text is still there, in order."""
     known = [token_id for token_id in base_ids if token_id != tokenizer.unk_token_id]
-    characters = iter(tokenizer.decode(ids))
-    return all(c in characters for c in tokenizer.base_tokenizer.decode(known) if not c.isspace())
+    plain = tokenizer.backend_tokenizer.speller.normalized
+    characters = iter(plain(tokenizer.decode(ids)))
+    return all(c in characters for c in plain(tokenizer.decode(known)) if c != " ")

@@ -46,7 +46,7 @@ def evaluate(
     (True, -0.6)
     """
     host = Host(model, tokenizer)
-    if not (host.is_causal or host.is_masked):
+    if not (host.is_causal or (host.is_masked and tokenizer.mask_token)):
         raise UnsupportedModelError(
             "eval needs a causal or a masked language model, with its head."
         )
@@ -54,6 +54,10 @@ def evaluate(
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
     texts = sample_documents(documents)
     others = [] if ordinary is None else sample_documents(ordinary)
+    pack.manifest.base.check(host, allow_other_weights=allow_other_weights)
+    title, finite = repr(pack).strip("<>"), checks.finite_rows(pack, host)
+    if not finite.passed:
+        return Report(title=title, pack_digest=pack.digest, checks=[finite])
     vocab = wrap(model, tokenizer)
     try:
         vocab.load(pack, allow_other_weights=allow_other_weights)
@@ -66,15 +70,16 @@ def evaluate(
             figures |= _writing_figures(vocab, domain, outside)
         terms, landmarks = examine_terms(vocab, counts, domain)
         samples = [
-            [(each.base_tokens, bool(each.term)) for each in compare_tokens(vocab.tokenizer, text)]
+            [(each.base_tokens, each.term) for each in compare_tokens(vocab.tokenizer, text)]
             for text in (reading.passage.text for reading in domain[:_SAMPLES])
         ]
-        finite, wrapped_logits = checks.finite_rows(vocab), checks.probe(host)
+        wrapped_logits = checks.probe(host)
     finally:
         vocab.unwrap()
     training = pack.manifest.training
     return Report(
-        title=repr(pack).strip("<>"),
+        title=title,
+        pack_digest=pack.digest,
         figures=figures,
         checks=[
             round_trip,

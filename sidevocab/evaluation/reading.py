@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import GenerationConfig
 
 from sidevocab.host.anatomy import Host, start_token_id
 from sidevocab.wrapper import SideVocab
@@ -62,7 +63,9 @@ class Reader:
     def _predict(self, passage: Passage, ids: Tensor) -> Reading:
         is_term = ids >= self._host.side_start
         losses, is_right, seconds = self._both(ids, None)
-        owners = self._terms_near(is_term, range(_AFTERMATH + 1))
+        # An untrained pack is quiet by design, which says nothing of any one term.
+        first = int(not all(pack.trained for pack in self._vocab.packs.values()))
+        owners = self._terms_near(is_term, range(first, _AFTERMATH + 1))
         return self._reading(passage, ids, losses, seconds, owners, is_right[:, is_term])
 
     def _fill(self, passage: Passage, ids: Tensor, is_ordinary: bool) -> Reading:
@@ -100,10 +103,18 @@ class Reader:
                 logits = self._host.run(inputs[None]).logits[0, at - int(is_masked is None)].cpu()
                 seconds.append(time.perf_counter() - began)
             nats = functional.cross_entropy(logits.float(), answers[at], reduction="none")
+            if side and is_masked is None:
+                self._steer(ids, logits)
             is_miss = (logits.argmax(-1) != answers[at]) | (answers[at] == self._unknown_id)
             losses[side].index_add_(0, of[at], nats)
             misses[side].index_add_(0, of[at], is_miss.float())
         return losses, misses == 0, seconds
+
+    def _steer(self, ids: Tensor, logits: Tensor) -> None:
+        """Where a term comes, guess as greedy search does."""
+        process = self._vocab.logits_processors(GenerationConfig(do_sample=False))
+        for at in (ids >= self._host.side_start).nonzero()[:, 0].tolist():
+            logits[at - 1] = process(ids[None, :at], logits[None, at - 1].float())[0]
 
     @property
     def _mask_id(self) -> int:

@@ -4,6 +4,8 @@ import os
 from importlib.resources import files
 from pathlib import Path
 
+from pydantic import Field
+
 from sidevocab.errors import FileError
 from sidevocab.inputs.text_files import check_new_file, write_file
 from sidevocab.pack.record import Record
@@ -71,14 +73,15 @@ class TermReport(Record):
 
 class Report(Record):
     title: str
-    figures: dict[str, Figure]
+    pack_digest: str
     checks: list[Check]
-    terms: list[TermReport]
-    landmarks: dict[str, tuple[float, float]]
+    figures: dict[str, Figure] = Field(default_factory=dict)
+    terms: list[TermReport] = Field(default_factory=list)
+    landmarks: dict[str, tuple[float, float]] = Field(default_factory=dict)
     """Some base tokens near the terms, and their places on the same map."""
-    samples: list[list[tuple[list[str], bool]]]
-    """Passages, as stretches of base tokens, each with whether it is a term."""
-    curves: dict[str, list[float]]
+    samples: list[list[tuple[list[str], str | None]]] = Field(default_factory=list)
+    """Passages, as stretches of base tokens, each with the term that replaces it, if one does."""
+    curves: dict[str, list[float]] = Field(default_factory=dict)
 
     @property
     def passed(self) -> bool:

@@ -59,8 +59,17 @@ class Comparison:
 
     @property
     def is_close(self) -> bool:
-        is_alike = min(self.same_ids, self.same_text) >= _FEWEST_SAME_IDS * self.documents
-        return is_alike and self.divergence <= _MOST_DIVERGENCE
+        return self._tokenizes_alike and self.divergence <= _MOST_DIVERGENCE
+
+    @property
+    def advice(self) -> str:
+        if self._tokenizes_alike:
+            return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
+        return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
+
+    @property
+    def _tokenizes_alike(self) -> bool:
+        return min(self.same_ids, self.same_text) >= _FEWEST_SAME_IDS * self.documents
 
     def __str__(self) -> str:
         return (

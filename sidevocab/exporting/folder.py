@@ -3,30 +3,31 @@
 import json
 import os
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison
 from sidevocab.exporting.model import plain_model
 from sidevocab.exporting.tokenizer import plain_tokenizer
+from sidevocab.host.adapters import adapter_keys
 from sidevocab.host.anatomy import SAMPLE_TEXT, Host
 from sidevocab.inputs.corpus import cut, sample_documents
 from sidevocab.pack import Pack
 from sidevocab.pack.folder import replacing
-from sidevocab.wrapper import wrap
+from sidevocab.wrapper import SideVocab, wrap
 
 RECORD = "sidevocab_export.json"
 
 _DOCUMENTS = 500
 _DOCUMENT_BYTES = 1000
 _WINDOW_TOKENS = 128
-_FITTED_TOKENS_PER_DIMENSION = 6
 _COMPARED_WINDOWS = 8
 
 
@@ -44,37 +45,27 @@ def export(
 
     `documents` are text of the domain to compare on. Without them, the terms are set in prose.
     """
-    folder = Path(folder).expanduser()
+    if not isinstance(pack, Pack):
+        raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
+    folder, host = Path(folder).expanduser(), Host(model, tokenizer)
     check_destination(folder, overwrite=overwrite)
+    is_quantised = getattr(host.model, "is_quantized", False)
+    if is_quantised or host.embedding.weight.is_meta or adapter_keys(host.model):
+        raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     texts = _made_up(pack) if documents is None else _passages(documents)
     vocab = wrap(model, tokenizer)
     try:
         vocab.load(pack, allow_other_weights=allow_other_weights)
-        host = Host(model, tokenizer)
-        if (
-            getattr(host.model, "is_quantized", False)
-            or host.embedding.weight.is_meta
-            or host.peft_model
-        ):
-            raise ExportError(
-                "Export needs the plain base in memory. Merge any adapter into it first."
-            )
-        length = min(_WINDOW_TOKENS, host.context_length or _WINDOW_TOKENS)
-        windows = list(
-            map(torch.tensor, vocab.tokenizer(texts, truncation=True, max_length=length).input_ids)
-        )
-        compared, rest = windows[:_COMPARED_WINDOWS], windows[_COMPARED_WINDOWS:] or windows
-        ends = torch.tensor(list(map(len, rest))).cumsum(0)
-        fitted = rest[: 1 + int((ends < _FITTED_TOKENS_PER_DIMENSION * host.head_width).sum())]
-
+        compared = list(_windows(vocab, host, texts[:_COMPARED_WINDOWS]))
+        # Never the compared text, and made-up text where there is too little of the rest.
+        fitted = _windows(vocab, host, [*texts[_COMPARED_WINDOWS:], *_made_up(pack, seed=1)])
         with replacing(folder) as staged:
             plain_model(host, vocab.router, fitted).save_pretrained(staged)
             plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
             comparison = Comparison.of(staged, vocab, texts, compared)
             if not comparison.is_close:
                 raise ExportError(
-                    f"The export would differ too much, with {comparison}. Nothing was written. "
-                    "Give more text of the domain to fit it on, or serve the pack with sidevocab."
+                    f"Nothing was written: the export had {comparison}. {comparison.advice}"
                 )
             files = [RECORD, *(path.name for path in staged.iterdir())]
             (staged / RECORD).write_text(
@@ -101,13 +92,20 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
         )
 
 
+def _windows(vocab: SideVocab, host: Host, texts: Sequence[str]) -> Iterator[Tensor]:
+    length = min(_WINDOW_TOKENS, host.context_length or _WINDOW_TOKENS)
+    return (
+        torch.tensor(vocab.tokenizer.encode(t, truncation=True, max_length=length)) for t in texts
+    )
+
+
 def _passages(documents: Iterable[Any]) -> list[str]:
     passages = [part for each in sample_documents(documents) for part in cut(each, _DOCUMENT_BYTES)]
     return random.Random(0).sample(passages, min(_DOCUMENTS, len(passages)))
 
 
-def _made_up(pack: Pack) -> list[str]:
-    rng, words = random.Random(0), SAMPLE_TEXT.split()
+def _made_up(pack: Pack, seed: int = 0) -> list[str]:
+    rng, words = random.Random(seed), SAMPLE_TEXT.split()
     terms: Sequence[str] = [term.text for term in pack.terms]
 
     def phrase() -> str:

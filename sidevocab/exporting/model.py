@@ -1,11 +1,10 @@
 """An ordinary model of the base's class, with a pack's rows in its own embedding and head."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from sidevocab.host.anatomy import Host
@@ -13,10 +12,12 @@ from sidevocab.layers.router import MASKED, Router
 from sidevocab.layers.rows import at_anchors
 
 _RIDGE = 1e-14
+_TOKENS_PER_DIMENSION = 6
+_FOLDED_SILENCE = -40.0  # Any lower, and it would magnify the errors of the fit.
 
 
 @torch.no_grad()
-def plain_model(host: Host, router: Router, sample: Sequence[Tensor]) -> PreTrainedModel:
+def plain_model(host: Host, router: Router, sample: Iterable[Tensor]) -> PreTrainedModel:
     """`host` is wrapped. `sample` has ids of texts, for a head that has no bias of its own."""
     size = host.side_start + len(router.inputs)
     grown = {"inputs": _grown(host.embedding.weight, _unscaled(router.inputs, host), size)}
@@ -50,32 +51,43 @@ def _unscaled(rows: Tensor, host: Host) -> Tensor:
 
 
 def _grown_head(
-    host: Host, router: Router, sample: Sequence[Tensor], size: int
+    host: Host, router: Router, sample: Iterable[Tensor], size: int
 ) -> dict[str, Tensor]:
     assert host.head is not None
     weight, is_written = host.head.weight.float(), router.emission.mask.to(router.bias.device)
-    rows = (at_anchors(weight.T, router.anchors).T + router.outputs) * is_written[:, None]
+    mean = weight.mean(0)
+    rows = (at_anchors(weight.T, router.anchors).T + router.outputs).where(
+        is_written[:, None], mean
+    )
     own_bias = host.outside_bias.values.flatten() if host.outside_bias else host.head.bias
     base_bias = weight.new_zeros(len(weight)) if own_bias is None else own_bias.float()
-    side_bias = (at_anchors(base_bias, router.anchors) + router.bias).where(is_written, MASKED)
-    outputs, bias = _grown(weight, rows, size), _grown(base_bias, side_bias, size, gap=MASKED)
+    silence = _FOLDED_SILENCE if own_bias is None else MASKED
+    side_bias = (at_anchors(base_bias, router.anchors) + router.bias).where(is_written, silence)
+    outputs, bias = _grown(weight, rows, size, mean), _grown(base_bias, side_bias, size, silence)
     if own_bias is not None:
         return {"outputs": outputs, "bias": bias}
-    return {"outputs": (outputs.double() + bias[:, None] * _constant_row(host, sample)).float()}
+    outputs[len(weight) :] += bias[len(weight) :, None] * _constant_row(host, sample)
+    return {"outputs": outputs}
 
 
-def _constant_row(host: Host, sample: Sequence[Tensor]) -> Tensor:
+def _constant_row(host: Host, sample: Iterable[Tensor]) -> Tensor:
     """The row whose logit is nearest to 1 everywhere, so that a bias can be folded into rows.
 
     After a LayerNorm there is an exact one. After an RMSNorm it is a fit.
     """
-    states = torch.cat([host.head_inputs(ids[None]) for ids in sample]).double()
+    parts: list[Tensor] = []
+    for ids in sample:
+        parts.append(host.head_inputs(ids[None]))
+        if sum(map(len, parts)) >= _TOKENS_PER_DIMENSION * host.head_width:
+            break
+    states = torch.cat(parts).double()
     gram = states.T @ states
     ridge = _RIDGE * gram.trace() * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     row: Tensor = torch.linalg.solve(gram + ridge, states.sum(0))
     return row
 
 
-def _grown(base: Tensor, side: Tensor, size: int, gap: float = 0) -> Tensor:
-    padding = (0, 0) * (base.ndim - 1) + (0, size - len(side) - len(base))
-    return torch.cat([functional.pad(base.float(), padding, value=gap), side.float()])
+def _grown(base: Tensor, side: Tensor, size: int, gap: Tensor | float = 0) -> Tensor:
+    """`gap` fills any ids between the two."""
+    between = side.new_zeros(size - len(side) - len(base), *base.shape[1:]) + gap
+    return torch.cat([base.float(), between.float(), side.float()])

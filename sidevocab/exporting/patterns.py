@@ -9,6 +9,8 @@ from sidevocab.tokenization.speller import Speller
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which no text should hold.
 
+NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
+
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _WORD = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED}]]"
 
@@ -33,8 +35,8 @@ class Patterns:
 
     @property
     def starts(self) -> str:
-        """Matches the empty string before each term, once `CLOSE` stands after it."""
-        return rf"(?:\A|{CLOSE})[^{CLOSE}]*?\K(?={self._any_term(lambda surface: CLOSE)})"
+        """Matches the empty string before any term that has `CLOSE` after it, nested or not."""
+        return f"(?={self._any_term(lambda surface: CLOSE)})"
 
     def _any_term(self, ending: Callable[[str], str]) -> str:
         """As a tree, so that matching is quick and tries the longest term first."""

@@ -7,7 +7,7 @@ import regex
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
 from transformers import TokenizersBackend
 
-from sidevocab.exporting.patterns import CLOSE, OPEN, Patterns
+from sidevocab.exporting.patterns import CLOSE, NESTED_OPEN, OPEN, Patterns
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -41,9 +41,10 @@ def plain_tokenizer(merging: PackTokenizer) -> TokenizersBackend:
         steps.append(normalizers.Strip())
     steps.append(normalizers.Replace(Regex(patterns.ends), CLOSE))
     steps.append(normalizers.Replace(Regex(patterns.starts), OPEN))
+    steps.append(normalizers.Replace(Regex(NESTED_OPEN), ""))
     backend.normalizer = normalizers.Sequence(steps)
-    entries = ((surface, *lexicon.in_use[token_id]) for surface, token_id in ids.items())
-    literals = {s: term.text for s, term, form in entries if has_unknown(form) and s != term.text}
+    entries = {surface: lexicon.in_use[token_id] for surface, token_id in ids.items()}
+    literals = {s: t.text for s, (t, form) in entries.items() if has_unknown(form) and s != t.text}
     backend.decoder = _decoder(backend, speller, literals)
 
     surfaces = {token_id: surface for surface, token_id in ids.items()}

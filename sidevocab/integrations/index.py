@@ -84,7 +84,7 @@ class Index(Record):
     active: list[str]
     trainable: list[str]
     adapters: list[str]
-    """peft keeps the one named "default" in this folder, and each other in a folder of its name."""
+    """The active one is first. peft keeps all but "default" in folders of their names."""
 
     @classmethod
     def read(cls, folder: Path) -> "Index":

@@ -72,7 +72,8 @@ def _save_pretrained(peft_model: Any, save_directory: str, *args: Any, **options
     save(**options | {"save_embedding_layers": False})
     if options.get("is_main_process", True):
         adapters = options.get("selected_adapters") or list(peft_model.peft_config)
-        vocab.checkpoints.save(Path(save_directory), adapters)
+        active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
+        vocab.checkpoints.save(Path(save_directory), active_first)
 
 
 def _push_to_hub(peft_model: Any, *args: Any, **options: Any) -> Any:

@@ -40,20 +40,20 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-_this_call: ContextVar[tuple[Any, Any]] = ContextVar("emission", default=(None, None))
+_this_call: ContextVar[tuple[tuple[object, Emission], ...]] = ContextVar("emissions", default=())
 
 
 def requested(router: object) -> Emission | None:
     if torch.compiler.is_compiling():
         return _this_thread.emission if _this_thread.router is router else None
-    owner, emission = _this_call.get()
-    return emission if owner is router else None
+    return next((emission for owner, emission in _this_call.get() if owner is router), None)
 
 
 @contextmanager
 def emitting(router: object, emission: Emission) -> Iterator[None]:
     """For a block, and in this thread or task alone, have `router` follow `emission`."""
-    thread, key, token = _this_thread, object(), _this_call.set((router, emission))
+    thread, key = _this_thread, object()
+    token = _this_call.set(((router, emission), *_this_call.get()))
     thread.router, thread.emission = thread.open[key] = router, emission
     try:
         yield

@@ -1,9 +1,11 @@
 """The pack itself."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,7 +24,7 @@ from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, format, history, hub, starting
 from sidevocab.pack.account import Entry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.folder import CARD, write_folder
+from sidevocab.pack.folder import CARD, MANIFEST, write_folder
 from sidevocab.pack.manifest import Manifest, Version, check_settings
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
@@ -113,6 +115,11 @@ class Pack:
     def trained(self) -> bool:
         """Whether all of its terms are."""
         return not card.untrained_count(self.manifest, self.all_terms)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells this pack from any other, and from its own other versions."""
+        return hashlib.sha256(self.files()[MANIFEST]).hexdigest()
 
     @property
     def interrupted(self) -> bool:
@@ -205,6 +212,11 @@ class Pack:
         backend.active = (backend.add(self.all_terms, backend.side_start),)
         return tokenizer
 
+    def slots(self, term: Term) -> range:
+        """The ids of one of `terms`, counted from the pack's first."""
+        stop = self._stops[term]
+        return range(stop - len(term.forms), stop)
+
     def unpack(self, host: Host) -> list[tuple[SideWeights, Pieces]]:
         """For each part, a copy of its weights, and its pieces as `host` embeds them."""
         base, anchored = self.manifest.base, self.manifest.anchored
@@ -231,6 +243,11 @@ class Pack:
     @property
     def contents(self) -> history.Contents:
         return history.Contents(self.manifest, self.parts)
+
+    @cached_property
+    def _stops(self) -> dict[Term, int]:
+        stops = accumulate(len(term.forms) for term in self.all_terms)
+        return dict(reversed(list(zip(self.all_terms, stops, strict=True))))
 
     def __repr__(self) -> str:
         untrained = card.untrained_count(self.manifest, self.all_terms)

@@ -56,7 +56,8 @@ def requesting(rows: Sequence[Selection]) -> Iterator[None]:
     """For a block, and in this thread alone, give each row of a batch its own packs."""
     is_mixed = len(set(rows)) > 1
     emission = Emission.by_row([row.emission for row in rows]) if is_mixed else rows[0].emission
-    token = _REQUEST.set(rows if is_mixed else rows[:1])
+    others = [row for row in _REQUEST.get() if row.router is not rows[0].router]
+    token = _REQUEST.set([*others, *(rows if is_mixed else rows[:1])])
     try:
         with emitting(rows[0].router, emission):
             yield

@@ -62,8 +62,7 @@ def compare_tokens(tokenizer: PackTokenizer, text: str) -> list[Stretch]:
     stretches: list[Stretch] = []
     pieces = TextPieces(tokenizer, after=[])
     for token_id in tokenizer.encode(text, add_special_tokens=False, verbose=False):
-        spelled = backend.expand([token_id])
-        base_ids = [piece if isinstance(piece, int) else token_id for piece in spelled]
+        base_ids = backend.base_ids([token_id])
         texts = [piece.text if piece else "…" for piece in map(pieces.append, base_ids)]
         if token_id >= backend.side_start:
             stretches.append(Stretch(texts, backend.entry(token_id)[0].text))

@@ -1,6 +1,5 @@
 """What a recipe is given to work with."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -48,8 +47,7 @@ class Brief:
         """All that must be the same for a build to be resumed."""
         names = {getattr(n, "__qualname__", n): share for n, share in (self.mixture or {}).items()}
         yield repr((self.settings, self.listed, names, self.decomposition))
-        for content in self.extended.files().values() if self.extended else ():
-            yield hashlib.sha256(content).hexdigest()
+        yield self.extended.digest if self.extended else ""
         if self.given_corpus:
             yield from self.given_corpus.train + self.given_corpus.held_out
         yield from self.ordinary or ()

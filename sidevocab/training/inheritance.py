@@ -1,7 +1,6 @@
 """What a build takes over from the pack that it extends."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 
@@ -20,10 +19,6 @@ def inherit(pack: Pack, terms: Sequence[Term], weights: SideWeights, host: Host)
         for name, parameter in parts[-1][0].inputs.named_parameters():
             if "table" not in name:
                 weights.inputs.get_parameter(name).copy_(parameter)
-    ends = accumulate(len(term.forms) for term in pack.all_terms)
-    end_of = dict(zip(map(id, pack.all_terms), ends, strict=True))
-    slots = [
-        at for term in terms for at in range(end_of[id(term)] - len(term.forms), end_of[id(term)])
-    ]
+    slots = [slot for term in terms for slot in pack.slots(term)]
     rows = Rows.join([each.fold(pieces) for each, pieces in parts])
     return Rows(*(tensor[slots].to(host.device) for tensor in vars(rows).values()))
