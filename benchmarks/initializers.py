@@ -1,6 +1,6 @@
 """Initialisers before and after training: python benchmarks/initializers.py MODEL TERMS TEXT...
 
-MODEL is a masked model. Even lines of TEXT give contexts and are trained on; odd lines are scored.
+Even lines of TEXT give contexts and are trained on; odd lines are scored.
 """
 
 import json

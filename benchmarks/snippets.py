@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from scoring import encode, read_lines
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
-from sidevocab import Pack, Term
+from sidevocab import Pack, SideVocab, Term
+from sidevocab.host.anatomy import Host, start_token_id
 
 _REACH = 9
 _BATCH = 32
@@ -68,20 +70,40 @@ def neighbours_nats(
     snippets: Sequence[Snippet],
     pack: Pack | None = None,
 ) -> list[float]:
-    """By snippet: a masked model's mean loss on the term's two neighbours, among base tokens."""
+    """By snippet, the mean loss among base tokens: on the term's two masked neighbours, or for a
+    causal model on the tokens after it."""
     vocab = sidevocab.wrap(model, tokenizer)
     if pack:
         vocab.load(pack, read_only=True)
-    mask, (start, end), losses = tokenizer.mask_token_id, tokenizer.encode(""), []
+    score, losses = _masked if Host(model, tokenizer).is_masked else _causal, []
     for first in range(0, len(snippets), _BATCH):
         batch = snippets[first : first + _BATCH]
-        rows = [
-            [start, *before[:-1], mask, *encode(vocab.tokenizer, f" {term}"), mask, *after[1:], end]
-            for before, term, after in batch
-        ]
-        inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(model.device)
-        answers = torch.tensor([(each.before[-1], each.after[0]) for each in batch]).flatten()
-        logits = model(**inputs).logits[inputs.input_ids == mask].float().cpu()
-        losses += cross_entropy(logits, answers, reduction="none").view(-1, 2).mean(1).tolist()
+        losses += score(vocab, batch, [encode(vocab.tokenizer, f" {each.term}") for each in batch])
     vocab.unwrap()
     return losses
+
+
+def _masked(vocab: SideVocab, batch: Sequence[Snippet], terms: list[list[int]]) -> list[float]:
+    tokenizer = vocab.tokenizer
+    mask, (start, end) = tokenizer.mask_token_id, tokenizer.encode("")
+    rows = [
+        [start, *each.before[:-1], mask, *term, mask, *each.after[1:], end]
+        for each, term in zip(batch, terms, strict=True)
+    ]
+    inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(vocab.model.device)
+    answers = torch.tensor([(each.before[-1], each.after[0]) for each in batch]).flatten()
+    logits = vocab.model(**inputs).logits[inputs.input_ids == mask].float().cpu()
+    return cross_entropy(logits, answers, reduction="none").view(-1, 2).mean(1).tolist()
+
+
+def _causal(vocab: SideVocab, batch: Sequence[Snippet], terms: list[list[int]]) -> list[float]:
+    start = start_token_id(vocab.tokenizer)
+    rows = [
+        [start, *each.before, *term, *each.after] for each, term in zip(batch, terms, strict=True)
+    ]
+    ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(vocab.model.device)
+    losses = cross_entropy(vocab.model(ids).logits[:, :-1].mT.float(), ids[:, 1:], reduction="none")
+    return [
+        float(own[: len(row) - 1][-len(each.after) :].mean())
+        for own, row, each in zip(losses, rows, batch, strict=True)
+    ]

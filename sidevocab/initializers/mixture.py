@@ -49,15 +49,17 @@ _MIXES = {"pieces": PLAIN_MIX, "weighted_pieces": WEIGHTED_MIX}
 
 # docs/benchmarks.md has the comparison that these weights come from.
 _SPELLED: Mixture = {"weighted_pieces": 1, "full_form": 1, "similar": 0.3, "unicode_name": 1}
+_SPELLED_MASKED: Mixture = _SPELLED | {"similar": 1, "definition": 4, "context": 4}
 _UNKNOWN: Mixture = {
     "weighted_pieces": 1,
     "full_form": 4,
     "similar": 4,
-    "definition": 1,
+    "definition": 2,
     "context": 2,
     "components": 1,
     "unicode_name": 1,
 }
+_WELL_ATTESTED = 8
 _NEEDS = {
     "context": "a corpus that holds the terms, and a causal or masked model",
     "definition": "definitions, and a causal or masked model",
@@ -98,7 +100,8 @@ def start_for(
 
     What a term lacks is left out of its mixture. If it lacks all, it starts from its pieces.
     """
-    mixtures = [mixture or _default(term) for term in terms]
+    is_masked = sources.host.is_masked
+    mixtures = [mixture or _default(term, is_masked) for term in terms]
     found: list[list[tuple[Tensor, float]]] = [[] for _ in terms]
     counts, idle = Counter[str](), []
     for name in dict.fromkeys(name for each in mixtures for name in each if name not in _MIXES):
@@ -138,8 +141,11 @@ def start_for(
     return start, _described(counts, mixture or {})
 
 
-def _default(term: Term) -> Mixture:
-    return _UNKNOWN if any(map(has_unknown, term.forms)) else _SPELLED
+def _default(term: Term, is_masked: bool) -> Mixture:
+    if any(map(has_unknown, term.forms)):
+        return _UNKNOWN
+    # With this many uses ahead of it in training, a term needs no stored row to start from.
+    return _SPELLED_MASKED if is_masked and term.uses < _WELL_ATTESTED else _SPELLED
 
 
 def _has_pieces(term: Term, sources: Sources) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.layers.network import Table
+from sidevocab.mining.ranking import with_usage
 from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.pack.part import Part
 from sidevocab.pack.starting import starting_weights
@@ -44,8 +45,9 @@ class Student:
         self.frozen, self.terms, self.stream = brief.frozen, terms, stream
         host, settings, self.inherited = brief.frozen.host, brief.settings, len(brief.old)
         self.side_start = host.side_start
+        counted = with_usage(terms, stream) if brief.given_corpus else terms
         self.weights, self.initializer = starting_weights(
-            terms, brief.mixture, brief.sources, settings.table, settings.seed, self.inherited
+            counted, brief.mixture, brief.sources, settings.table, settings.seed, self.inherited
         )
         self.pieces = self.weights.pieces(terms, host.embed, anchored=host.writes_in_order)
         self._old = None
