@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import typer
 from scoring import read_lines, rise
-from snippets import find_snippets, neighbours_nats
+from snippets import find_snippets, neighbours_nats, read_glossary
 
 import sidevocab
 from sidevocab import Pack
@@ -27,7 +27,7 @@ def megabytes(pack: Pack) -> float:
 @app.command()
 def size(model: str, terms: Path, most: int = 100_000) -> None:
     """Time and size for a list, and for longer lists of pairs of its terms."""
-    (base, tokenizer), listed = load_base(model), sidevocab.read_terms(terms)
+    (base, tokenizer), listed = load_base(model), read_glossary(terms)
     rng = random.Random(0)
     pairs = [rng.choice(listed).text + rng.choice(listed).text for _ in range(most)]
     runs = [(listed, table) for table in TABLES] + [

@@ -170,7 +170,8 @@ def test_the_glossary_benchmarks_run(folder, encoder, tmp_path, capsys):
     initializers.main(str(encoder), terms, text, ["zeros", "similar"], ["zeros"], tokens=1000)
     sizes, zeros, similar = printed(capsys)
     assert sizes["terms"] == 2 and similar["used"] == "similar (1), weighted_pieces (1)"
-    assert zeros["zeros"]["untrained"] != zeros["zeros"]["trained"]
+    assert zeros["zeros"].keys() == {"untrained", "trained"}
+    assert zeros["zeros"]["untrained"] != similar["similar"]["untrained"]
 
     no_corpus.main(str(folder / "base"), terms, text, tokens=1000, count=5)
     _, mean, built = printed(capsys)

@@ -14,7 +14,7 @@ from sidevocab.terms import Term, count_forms
 
 _INPUT_TABLE_WIDTH = 64
 _OUTPUT_TABLE_WIDTH = 96
-_FORMS_AT_ONCE = 4096
+_FORMS_AT_ONCE = 256  # Few enough that their views stay in the processor's cache.
 
 Embed = Callable[[Tensor], Tensor]
 
