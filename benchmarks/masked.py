@@ -136,6 +136,7 @@ def main(
     ordinary: Annotated[Path | None, typer.Option(help="Other text, to score on.")] = None,
     max_cost: float = 2.0,
     count: Annotated[int, typer.Option(min=6, help="How many passages to score.")] = 200,
+    peers: Annotated[bool, typer.Option(help="Also run the other methods.")] = True,
 ) -> None:
     documents = list(read_documents([folder / "train.txt"]))
     test = passages(read_lines(folder / "test.txt"), _PASSAGE_BYTES)
@@ -162,6 +163,8 @@ def main(
     vocab = sidevocab.wrap(copy.deepcopy(base), tokenizer)
     vocab.load(pack)
     record("sidevocab", vocab.model)
+    if not peers:
+        return
     record("Resize, piece mean", piece_mean(task))
 
     corpus = Corpus.split(documents)

@@ -55,6 +55,23 @@ def test_unknown_characters_and_whole_terms_are_mined(built):
     assert b"Neighbours' loss" in built.files()["README.md"]
 
 
+def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, monkeypatch):
+    monkeypatch.setattr(stages, "_STRAY_MARGIN", -100)
+    vocab = sidevocab.wrap(*masked_model())
+    vocab.load(built, "built")
+    vocab.load(build(*masked_model()), "unguarded")
+    rng = random.Random(0)
+    texts = [" ".join(rng.sample([*"qzxjkvwyfg", *["[MASK]"] * 3], 13)) for _ in range(20)]
+
+    def share_of_terms(name):
+        with vocab.request(texts, name) as inputs:
+            odds = vocab.model(**inputs).logits.softmax(-1)
+        at_masks = odds[inputs.input_ids == vocab.tokenizer.mask_token_id]
+        return at_masks[:, vocab.router.side_start :].sum(-1).mean()
+
+    assert share_of_terms("built") < share_of_terms("unguarded") / 2
+
+
 def test_a_masked_pack_opens_with_its_figures(built, tmp_path):
     built.save_pretrained(tmp_path / "pack")
     assert Pack.from_pretrained(tmp_path / "pack").manifest == built.manifest

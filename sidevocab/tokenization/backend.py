@@ -38,6 +38,11 @@ class MergingBackend:
         self.active = tuple(other for other in self.active if other is not lexicon)
         self.loaded = tuple(other for other in self.loaded if other is not lexicon)
 
+    def use_only(self, terms: Sequence[Term]) -> None:
+        """Have `terms` alone, active, at the ids that they get in a pack that is loaded alone."""
+        self.loaded = ()
+        self.active = (self.add(terms, self.side_start),)
+
     def with_active(self, active: Sequence[Lexicon]) -> "MergingBackend":
         """A view that later loads and switches don't affect."""
         view = MergingBackend(self.base, self.speller, self.side_start)

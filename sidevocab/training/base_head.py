@@ -66,9 +66,9 @@ class BaseHead:
         carrier = ((hidden - hidden.detach()).float() * slope[: len(hidden)]).sum(-1)
         return total[: len(hidden), 0] + self.scale.factor * carrier
 
-    def highest_logit(self, hidden: Tensor) -> Tensor:
-        """(n, width) -> (n,), for a few positions."""
-        return self.scale(functional.linear(hidden, self._weight, self._bias).float().amax(-1))
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(n, width) -> (n, base ids), for a few positions."""
+        return self.scale(functional.linear(hidden, self._weight, self._bias).float())
 
     def expected_counts(self, hidden: Tensor, log_normalizer: Tensor, ids: Tensor) -> Tensor:
         """The probability of each of `ids`, summed over the positions."""

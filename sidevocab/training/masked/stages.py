@@ -2,15 +2,18 @@
 
 import random
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sidevocab.pack.manifest import Settings
 from sidevocab.training.course import Course, batches
 from sidevocab.training.masked.cloze import Cloze, near
-from sidevocab.training.masked.student import Lesson, MaskedStudent, Odds
+from sidevocab.training.masked.strays import stray_states
+from sidevocab.training.masked.student import SPARE_POSITIONS, Lesson, MaskedStudent, Odds
 from sidevocab.training.stage import (
     BATCH_TOKENS,
     Stage,
@@ -28,6 +31,9 @@ _SHORT_WINDOW = 32  # Shorter ones count as this long, so that a batch doesn't h
 _REACH = 3
 
 _HEAD_BATCH = 512
+_STEPS_BETWEEN_STRAYS = 10
+_STRAY_MARGIN = 4.0  # In nats. Real text lies further from the domain than stray states do.
+_DRIFT_WEIGHT = 0.003  # Most terms are masked only a few times, which a free row learns by heart.
 
 
 def _room_for(lesson: Lesson) -> int:
@@ -94,7 +100,7 @@ class Reading(_OnWindows):
 
 
 class Guessing(_OnWindows):
-    """The head: first gather the states at masked terms and tokens, then fit it on those alone."""
+    """The head: first gather states at masks, in the domain and far from it. Then fit on those."""
 
     label = "Teaching the model to guess terms"
     is_judged = False  # The cost is on base tokens, so it would favour a head that never guesses.
@@ -105,46 +111,66 @@ class Guessing(_OnWindows):
     ) -> None:
         super().__init__(student, course, settings, team)
         self.optimizers = [head_optimizer(student.weights)]
-        self._gathered: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._gathered: list[tuple[Tensor, ...]] = []
+        self._strays: list[tuple[Tensor, ...]] = []
         self._gathering_steps = self.steps
         self.steps += max(_MIN_STEPS, self.steps)
 
     def step(self, index: int) -> None:
         if index < self._gathering_steps:
-            parts = map(self._masked_states, self._parts(index, self._odds))
-            self._gathered += [part for part in parts if len(part[0])]
+            self._gather(index)
         else:
             self._fit(index - self._gathering_steps, self.steps - self._gathering_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"gathered": self._gathered}
+        return super().state_dict() | {"gathered": self._gathered, "strays": self._strays}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._gathered = state["gathered"]
+        self._gathered, self._strays = state["gathered"], state["strays"]
 
     @torch.no_grad()
-    def _masked_states(self, batch: list[Cloze]) -> tuple[Tensor, Tensor, Tensor]:
-        is_masked = torch.cat([each.is_masked for each in batch])
-        hidden = self.student.states(batch)[1][is_masked]
-        answers = torch.cat([each.answers for each in batch])[is_masked]
-        return hidden.cpu(), self.student.frozen.head.log_normalizer(hidden).cpu(), answers
+    def _gather(self, index: int) -> None:
+        frozen = self.student.frozen
+        for batch in self._parts(index, self._odds):
+            if (is_masked := torch.cat([each.is_masked for each in batch])).any():
+                hidden = self.student.states(batch)[1][is_masked]
+                answers = torch.cat([each.answers for each in batch])[is_masked]
+                normalizer = frozen.head.log_normalizer(hidden)
+                self._gathered.append((hidden.cpu(), normalizer.cpu(), answers))
+        if index % _STEPS_BETWEEN_STRAYS == 0:
+            hidden = stray_states(frozen, self._generator(index), SPARE_POSITIONS)
+            self._strays.append((hidden.cpu(), frozen.head.log_normalizer(hidden).cpu()))
 
     def _fit(self, index: int, steps: int) -> None:
-        if len(self._gathered) > 1:
-            hidden, normalizer, answers = map(torch.cat, zip(*self._gathered, strict=True))
-            self._gathered = [(hidden, normalizer, answers)]
-        for stored in self._gathered:
-            rows = torch.randint(len(stored[0]), (_HEAD_BATCH,), generator=self._generator(index))
-            hidden, normalizer, answers = (t[rows].to(self.student.frozen.device) for t in stored)
-            head = self.student.side_head()
-            head = replace(head, bias=head.bias + self._skew(stored[2]).to(head.bias))
-            self._learn(self.student.losses(head, hidden, normalizer, answers).mean())
+        student, generator = self.student, self._generator(index)
+        if self._gathered:
+            head = student.side_head()
+            in_domain = self._draw(self._gathered, _HEAD_BATCH, generator)
+            skewed = replace(head, bias=head.bias + self._skew.to(head.bias))
+            hidden, normalizer = self._draw(self._strays, _HEAD_BATCH // 2, generator)
+            loudness = student.side_logits(head, hidden).logsumexp(-1) - normalizer
+            drift = (head.rows - student.starting_rows) * student.weights.hidden_spread
+            self._learn(
+                student.losses(skewed, *in_domain).mean()
+                + functional.softplus(loudness + _STRAY_MARGIN).mean()
+                + _DRIFT_WEIGHT * drift.square().sum(-1).mean()
+            )
         self._update(self.optimizers, self._pace(index, steps))
 
-    def _skew(self, answers: Tensor) -> Tensor:
+    def _draw(
+        self, stored: list[tuple[Tensor, ...]], count: int, generator: torch.Generator
+    ) -> list[Tensor]:
+        if len(stored) > 1:
+            stored[:] = [tuple(map(torch.cat, zip(*stored, strict=True)))]
+        rows = torch.randint(len(stored[0][0]), (count,), generator=generator)
+        return [column[rows].to(self.student.frozen.device) for column in stored[0]]
+
+    @cached_property
+    def _skew(self) -> Tensor:
         """By form: how much more often it was masked than it occurs. That mustn't be learned."""
-        forms, uses = answers - self.student.side_start, torch.from_numpy(self.student.uses)
+        forms = torch.cat([answers for *_, answers in self._gathered]) - self.student.side_start
+        uses = torch.from_numpy(self.student.uses)
         masked = torch.bincount(forms[forms >= 0], minlength=len(uses))
         expected = uses * (forms < 0).sum().clamp(min=1) / max(1, self.student.base_tokens_left)
         # Most forms are expected far less than once, so adding to both counts would inflate them.

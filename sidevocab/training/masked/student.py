@@ -69,10 +69,7 @@ class MaskedStudent(Student):
 
     def keep(self, count: int) -> None:
         super().keep(count)
-        backend = self._tokenizer.backend_tokenizer
-        for lexicon in backend.loaded:
-            backend.remove(lexicon)
-        backend.active = (backend.add(self.terms[:count], self.side_start),)
+        self._tokenizer.backend_tokenizer.use_only(self.terms[:count])
 
     def clozes(
         self, lessons: Sequence[Lesson], odds: Odds, generator: torch.Generator
@@ -133,7 +130,7 @@ class MaskedStudent(Student):
         reading_nats = float(self.frozen.head.surprise(own[plain], answers, normalizer).sum())
         best = self.side_logits(head, own[terms]).max(-1)
         is_right = best.indices.cpu() + self.side_start == cloze.answers[terms]
-        is_first = best.values > self.frozen.head.highest_logit(own[terms])
+        is_first = best.values > self.frozen.head.logits(own[terms]).amax(-1)
         base_ids = self._tokenizer.base_tokenizer.encode(lesson.text, verbose=False)
         frame, unknown = self._tokenizer.num_special_tokens_to_add(), self._tokenizer.unk_token_id
         return MaskedScore(
@@ -173,7 +170,8 @@ class MaskedStudent(Student):
             weights.outputs.mix[VIEWS.index("mean")] = mean
         weights.projected.fill_(1)
         self._starting_bias = torch.zeros_like(weights.bias)
-        logits = self.side_logits(self.side_head(), masked_states)
+        head = self.side_head()
+        self.starting_rows, logits = head.rows, self.side_logits(head, masked_states)
         odds = logits - self.frozen.head.log_normalizer(masked_states)[:, None]
         self._loudness = (odds.logsumexp(0) - np.log(len(odds))).cpu().numpy()
 
