@@ -61,13 +61,9 @@ def build(
     `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
     training returns the best pack so far, and the same call with the same `state_file` goes on.
     """
-    host, team, mixture = (
-        _language_model(model, tokenizer),
-        Team(),
-        parse(initializer, decomposition),
-    )
+    host, team = _language_model(model, tokenizer), Team()
+    mixture, speller = parse(initializer, decomposition), Speller(host.tokenizer)
     settings = complete_settings(check_settings(options), host)
-    speller, base, show = Speller(host.tokenizer), Base.of(host), progress and team.is_main
     listed, account = _listed(terms, extend, host, speller)
     if documents is None and (not listed or settings.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
@@ -76,11 +72,9 @@ def build(
     if corpus and listed:
         account = with_corpus(account, listed, corpus.train + corpus.held_out, speller)
 
-    frozen = FrozenModel(
-        host, getattr(torch, str(settings.precision)), checkpointing=settings.gradient_checkpointing
-    )
+    dtype = getattr(torch, str(settings.precision))
     brief = Brief(
-        frozen=frozen,
+        frozen=FrozenModel(host, dtype, checkpointing=settings.gradient_checkpointing),
         speller=speller,
         given_corpus=corpus,
         ordinary=ordinary,
@@ -90,30 +84,38 @@ def build(
         decomposition=decomposition,
         settings=settings,
         team=team,
-        show=show,
+        show=progress and team.is_main,
     )
+    base = Base.of(host)
     state = StateFile(Path(state_file) if state_file else None, [repr(base), *brief.job], team)
-    saved = state.load()
-    student, course, stages = (causal if host.is_causal else masked).prepare(brief)
+    new, account = _trained(brief, base, account, state)
+    return Pack(*(history.merged(extend.contents, new) if extend else new), account)
+
+
+def _trained(
+    brief: Brief, base: Base, account: tuple[Entry, ...], state: StateFile
+) -> tuple[history.Contents, tuple[Entry, ...]]:
+    saved, had_corpus = state.load(), brief.given_corpus is not None
+    student, course, stages = (causal if brief.frozen.host.is_causal else masked).prepare(brief)
     account = with_outcome(account, brief.passed_over, Outcome.NO_TEXT)
     warn_of_surprises(account)
-    trainer = Trainer(Judge(student, course, settings, team), len(brief.fixed), state, show=show)
+    judge = Judge(student, course, brief.settings, brief.team)
+    trainer = Trainer(judge, len(brief.fixed), state, show=brief.show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
         completed = trainer.train(stages, saved, interrupt)
         verdict, listed_measure = trainer.fit_budget(completed=completed)
 
     training = Training(
-        settings=settings,
+        settings=brief.settings,
         completed=completed,
         curves=trainer.curves,
-        had_corpus=corpus is not None,
+        had_corpus=had_corpus,
         held_out=verdict.held_out,
         ordinary=verdict.ordinary_if_fair,
         ordinary_text=verdict.ordinary_text,
-        listed_terms=listed_measure if listed and corpus else None,
+        listed_terms=listed_measure if brief.listed and had_corpus else None,
     )
-    new = _contents(student, base, training)
-    return Pack(*(history.merged(extend.contents, new) if extend else new), account)
+    return _contents(student, base, training), account
 
 
 def _contents(student: Student, base: Base, training: Training) -> history.Contents:

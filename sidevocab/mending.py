@@ -56,8 +56,7 @@ def _pulled(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, poor: list[Term]
 ) -> Pack:
     host = Host(model, tokenizer)
-    parts = pack.unpack(host)
-    rows = torch.cat([weights.fold(pieces).inputs for weights, pieces in parts])
+    rows = pack.rows(host).inputs
     slots = {term.text: pack.slots(term) for term in poor}
 
     def half_way(term: Term, sources: Sources) -> Tensor | None:
@@ -67,7 +66,8 @@ def _pulled(
     if not pack.trained:
         return pulled
     # With its bias, each term is still written about as often as it was.
-    bias, ((weights, _),) = torch.cat([each.bias for each, _ in parts]), pulled.unpack(host)
+    bias = torch.cat([part.stored["bias"] for part in pack.parts])
+    ((weights, _),) = pulled.unpack(host)
     means = [bias[slots[term.text]].mean() for term in pulled.terms for _ in term.forms]
     weights.bias.copy_(torch.stack(means))
     return pulled.with_weights([weights])

@@ -43,6 +43,19 @@ def wrap(
     return SideVocab(model, tokenizer, capacity=capacity)
 
 
+@contextmanager
+def lending(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
+) -> Iterator["SideVocab"]:
+    """The model with `pack` loaded, for a block. `options` are those of `load`."""
+    vocab = wrap(model, tokenizer)
+    try:
+        vocab.load(pack, **options)
+        yield vocab
+    finally:
+        vocab.unwrap()
+
+
 class SideVocab(nn.Module):
     """The packs on one model, and the tokenizer that follows them. Made by `wrap`."""
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sidevocab.evaluation.report import Check, Figure, TermReport
 from sidevocab.host.anatomy import SAMPLE_TEXT, Host, same_draws
-from sidevocab.layers.rows import Rows
 from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -57,7 +56,7 @@ def count_tokens(
 
 def finite_rows(pack: Pack, host: Host) -> Check:
     """From the pack itself, since loading would refuse it."""
-    rows = Rows.join([weights.fold(pieces) for weights, pieces in pack.unpack(host)])
+    rows = pack.rows(host)
     is_finite = torch.column_stack([rows.inputs, rows.outputs, rows.bias]).isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
     return Check(label="Finite rows", passed=bool(is_finite.all()), detail=detail)

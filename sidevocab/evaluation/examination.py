@@ -18,7 +18,7 @@ from sidevocab.inputs.corpus import cut, sample_documents, source_numbers
 from sidevocab.pack import Pack
 from sidevocab.progress import announce, track
 from sidevocab.tokenization.decoding import compare_tokens
-from sidevocab.wrapper import SideVocab, wrap
+from sidevocab.wrapper import SideVocab, lending
 
 _PASSAGE_TOKENS = 256
 _OPENING_CHARACTERS = 60
@@ -58,9 +58,7 @@ def evaluate(
     title, finite = repr(pack).strip("<>"), checks.finite_rows(pack, host)
     if not finite.passed:
         return Report(title=title, pack_digest=pack.digest, checks=[finite])
-    vocab = wrap(model, tokenizer)
-    try:
-        vocab.load(pack, allow_other_weights=allow_other_weights)
+    with lending(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
         counts, figures, round_trip = checks.count_tokens(vocab, texts)
         domain = _read(vocab, texts, passages, is_ordinary=False, show=progress)
         outside = _read(vocab, others, passages, is_ordinary=True, show=progress)
@@ -74,8 +72,6 @@ def evaluate(
             for text in (reading.passage.text for reading in domain[:_SAMPLES])
         ]
         wrapped_logits = checks.probe(host)
-    finally:
-        vocab.unwrap()
     training = pack.manifest.training
     return Report(
         title=title,
@@ -155,9 +151,9 @@ def _writing_figures(
         starts = _evenly([reading.passage.text for reading in readings], len(ORDINARY_OPENINGS))
         return [next(cut(text, _OPENING_CHARACTERS)) for text in starts]
 
-    on, off = (
+    off, on = (  # The runs that are timed come second, once the model is warm.
         [Writing.of(vocab, prompts, packs) for packs in ((), vocab.active)]
-        for prompts in (openings(domain), openings(outside) or ORDINARY_OPENINGS)
+        for prompts in (openings(outside) or ORDINARY_OPENINGS, openings(domain))
     )
     return {
         "writing_speed": Figure.relative(

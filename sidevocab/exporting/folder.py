@@ -21,7 +21,7 @@ from sidevocab.host.anatomy import SAMPLE_TEXT, Host
 from sidevocab.inputs.corpus import cut, sample_documents
 from sidevocab.pack import Pack
 from sidevocab.pack.folder import replacing
-from sidevocab.wrapper import SideVocab, wrap
+from sidevocab.wrapper import SideVocab, lending
 
 RECORD = "sidevocab_export.json"
 
@@ -53,9 +53,7 @@ def export(
     if is_quantised or host.embedding.weight.is_meta or adapter_keys(host.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     texts = _made_up(pack) if documents is None else _passages(documents)
-    vocab = wrap(model, tokenizer)
-    try:
-        vocab.load(pack, allow_other_weights=allow_other_weights)
+    with lending(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
         compared = list(_windows(vocab, host, texts[:_COMPARED_WINDOWS]))
         # Never the compared text, and made-up text where there is too little of the rest.
         fitted = _windows(vocab, host, [*texts[_COMPARED_WINDOWS:], *_made_up(pack, seed=1)])
@@ -72,9 +70,7 @@ def export(
                 json.dumps(asdict(comparison) | {"files": files}, indent=2)
             )
             check_destination(folder, overwrite=overwrite)
-        return comparison
-    finally:
-        vocab.unwrap()
+    return comparison
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:

@@ -102,23 +102,9 @@ def start_for(
     """
     is_masked = sources.host.is_masked
     mixtures = [mixture or _default(term, is_masked) for term in terms]
-    found: list[list[tuple[Tensor, float]]] = [[] for _ in terms]
-    counts, idle = Counter[str](), []
-    for name in dict.fromkeys(name for each in mixtures for name in each if name not in _MIXES):
-        wanted = [index for index, each in enumerate(mixtures) if name in each]
-        seeds = SEEDS[name] if isinstance(name, str) else partial(_one_by_one, name)
-        label = name if isinstance(name, str) else "function"
-        for index, row in zip(wanted, seeds([terms[i] for i in wanted], sources), strict=True):
-            if row is not None:
-                found[index].append((_checked(row, terms[index], sources), mixtures[index][name]))
-                counts[label] += 1
-        if mixture and not counts[label]:
-            needs = _NEEDS.get(label, "terms that it has something to work from")
-            idle.append(f"The initializer {label!r} gave no row. It needs {needs}.")
-    if len(idle) == len(mixture or ()) > 0:
-        raise SideVocabError(" ".join(idle))
-    for message in idle:
-        logger.warning(message)
+    found, counts = _seeds(terms, mixtures, sources)
+    if mixture:
+        _check_used(mixture, counts)
 
     rows, shares = [], []
     piece_weights = {name: (mixture or _SPELLED).get(name, 0) for name in _MIXES}
@@ -139,6 +125,40 @@ def start_for(
     seed_rows = torch.stack(rows) if rows else sources.table[:0]
     start = Start(seed_rows.cpu(), torch.tensor(shares, dtype=torch.float32), mix.tolist())
     return start, _described(counts, mixture or {})
+
+
+def _seeds(
+    terms: Sequence[Term], mixtures: Sequence[Mixture], sources: Sources
+) -> tuple[list[list[tuple[Tensor, float]]], Counter[str]]:
+    """By term, its rows with their weights; and by initialiser, how many rows it gave."""
+    found: list[list[tuple[Tensor, float]]] = [[] for _ in terms]
+    counts = Counter[str]()
+    for name in dict.fromkeys(name for each in mixtures for name in each if name not in _MIXES):
+        wanted = [index for index, each in enumerate(mixtures) if name in each]
+        seeds = SEEDS[name] if isinstance(name, str) else partial(_one_by_one, name)
+        for index, row in zip(wanted, seeds([terms[i] for i in wanted], sources), strict=True):
+            if row is not None:
+                found[index].append((_checked(row, terms[index], sources), mixtures[index][name]))
+                counts[_label(name)] += 1
+    return found, counts
+
+
+def _check_used(mixture: Mixture, counts: Counter[str]) -> None:
+    """An initialiser that gave no row gets a warning, or an error if all are like that."""
+    idle = [
+        f"The initializer {label!r} gave no row. "
+        f"It needs {_NEEDS.get(label, 'terms that it has something to work from')}."
+        for label in map(_label, mixture)
+        if not (label in _MIXES or counts[label])
+    ]
+    if len(idle) == len(mixture):
+        raise SideVocabError(" ".join(idle))
+    for message in idle:
+        logger.warning(message)
+
+
+def _label(name: str | RowOf) -> str:
+    return name if isinstance(name, str) else "function"
 
 
 def _default(term: Term, is_masked: bool) -> Mixture:

@@ -149,7 +149,7 @@ def mine(
     words = sum(len(words_in(document)) for document in sample)
     unknown = int((text.stream.symbols == speller.unknown_id).sum())
     after = PackTokenizer.over(base, len(base))
-    after.backend_tokenizer.active = (after.backend_tokenizer.add(terms, len(base)),)
+    after.backend_tokenizer.use_only(terms)
     merged = sum(
         len(after.encode(w, add_special_tokens=False, verbose=False)) for w in text.windows
     )

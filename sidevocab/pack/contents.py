@@ -20,6 +20,7 @@ from sidevocab.inputs.corpus import sample_documents
 from sidevocab.inputs.term_lists import clean_terms
 from sidevocab.layers.network import Table
 from sidevocab.layers.pieces import Pieces
+from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, format, history, hub, starting
 from sidevocab.pack.account import Entry, spell_listed, warn_of_surprises
@@ -65,10 +66,8 @@ class Pack:
     ) -> "Pack":
         """An untrained pack, which stays quiet. `documents` serve the "context" initialiser."""
         check_settings({"table": table})
-        mixture, sources = (
-            parse(initializer, decomposition),
-            _sources(model, tokenizer, documents, decomposition),
-        )
+        mixture = parse(initializer, decomposition)
+        sources = _sources(model, tokenizer, documents, decomposition)
         spelled, account = spell_listed(terms, sources.speller)
         warn_of_surprises(account)
         weights, used = starting.starting_weights(spelled, mixture, sources, table)
@@ -140,10 +139,8 @@ class Pack:
 
         To train new terms on text, use `sidevocab.build(..., extend=pack)`.
         """
-        mixture, sources = (
-            parse(initializer, decomposition),
-            _sources(model, tokenizer, documents, decomposition),
-        )
+        mixture = parse(initializer, decomposition)
+        sources = _sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.host, allow_other_weights=allow_other_weights)
         spelled, account = spell_listed(terms, sources.speller, self.terms)
         warn_of_surprises(account)
@@ -207,9 +204,8 @@ class Pack:
         base_tokenizer = getattr(base_tokenizer, "base_tokenizer", base_tokenizer)
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)
-        backend = tokenizer.backend_tokenizer
-        backend.speller.check_spelled(self.all_terms)
-        backend.active = (backend.add(self.all_terms, backend.side_start),)
+        tokenizer.backend_tokenizer.speller.check_spelled(self.all_terms)
+        tokenizer.backend_tokenizer.use_only(self.all_terms)
         return tokenizer
 
     def slots(self, term: Term) -> range:
@@ -227,6 +223,10 @@ class Pack:
             )
         copies = ((part.weights(base), part.terms) for part in self.parts)
         return [(each, each.pieces(terms, host.embed, anchored=anchored)) for each, terms in copies]
+
+    def rows(self, host: Host) -> Rows:
+        """As it is run: a row for each of its ids."""
+        return Rows.join([weights.fold(pieces) for weights, pieces in self.unpack(host)])
 
     def with_weights(self, weights: Sequence[SideWeights]) -> "Pack":
         """This pack after the user's own training, or itself if that changed nothing."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 
@@ -48,8 +47,7 @@ class _Place:
 
 def _places(pack: Pack) -> Iterator[tuple[str, _Place]]:
     in_use = set(map(id, pack.terms))
-    ends = accumulate(len(term.forms) for term in pack.all_terms)
     for part in pack.parts:
-        for term, weights, end in zip(part.terms, part.own_weights(), ends, strict=False):
+        for term, weights in zip(part.terms, part.own_weights(), strict=True):
             if id(term) in in_use:
-                yield term.text, _Place(part, range(end - len(term.forms), end), weights)
+                yield term.text, _Place(part, pack.slots(term), weights)

@@ -65,7 +65,8 @@ class Part:
 
     def own_weights(self) -> Iterator[Tensor]:
         """For each term, all the values that are its alone."""
-        state, seeds = expand(self.stored), iter(expand(self.stored)["seeds"])
+        state = expand(self.stored)
+        seeds = iter(state["seeds"])
         by_term = torch.column_stack([state[name] for name in _BY_TERM if name in state])
         by_form = torch.column_stack([state[name] for name in _BY_FORM])
         forms = by_form.split([len(term.forms) for term in self.terms])

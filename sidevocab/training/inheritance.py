@@ -14,11 +14,9 @@ from sidevocab.terms import Term
 @torch.no_grad()
 def inherit(pack: Pack, terms: Sequence[Term], weights: SideWeights, host: Host) -> Rows:
     """The finished rows of the pack's `terms`. Its last adapter gives `weights` their start."""
-    parts = pack.unpack(host)
     if pack.trained:
-        for name, parameter in parts[-1][0].inputs.named_parameters():
+        for name, parameter in pack.parts[-1].weights(pack.manifest.base).inputs.named_parameters():
             if "table" not in name:
                 weights.inputs.get_parameter(name).copy_(parameter)
     slots = [slot for term in terms for slot in pack.slots(term)]
-    rows = Rows.join([each.fold(pieces) for each, pieces in parts])
-    return Rows(*(tensor[slots].to(host.device) for tensor in vars(rows).values()))
+    return Rows(*(tensor[slots].to(host.device) for tensor in vars(pack.rows(host)).values()))
