@@ -1,0 +1,145 @@
+"""An export beside its base in llama.cpp, through token ids. It needs llama-server on the PATH.
+
+    python benchmarks/llama_cpp.py BASE BASE.gguf EXPORT EXPORT.gguf TEST_FILE
+
+examples/to_gguf.py writes the two files. No pack is loaded.
+"""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from scoring import encode, evenly, passages, percent, read_lines
+from speed import in_turns
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+_HOST = "127.0.0.1"
+_SECONDS_TO_START = 60
+
+
+@dataclass
+class Server:
+    port: int
+    tokenizer: PreTrainedTokenizerBase
+    replies: list[dict[str, Any]] = field(default_factory=list)
+
+    def ask(self, path: str, **request: Any) -> dict[str, Any]:
+        connection = http.client.HTTPConnection(_HOST, self.port)
+        connection.request("POST", path, json.dumps(request))
+        with connection.getresponse() as response:
+            if response.status != http.HTTPStatus.OK:
+                raise OSError(response.read().decode())
+            return json.load(response)
+
+    def read(self, text: str) -> None:
+        self._complete(text, 0)
+
+    def write(self, text: str, tokens: int) -> None:
+        self.replies.append(self._complete(text, tokens))
+
+    def _complete(self, text: str, tokens: int) -> dict[str, Any]:
+        greedy = {"temperature": 0, "cache_prompt": False, "return_tokens": True}
+        ids = encode(self.tokenizer, text)
+        return self.ask("/completion", prompt=ids, n_predict=tokens, **greedy)
+
+
+@contextmanager
+def serving(checkpoint: str, file: Path) -> Iterator[Server]:
+    with socket.create_server((_HOST, 0)) as free:
+        port = free.getsockname()[1]
+    options = {"model": file, "host": _HOST, "port": port, "threads": os.cpu_count()}
+    options |= {"ctx-size": 2048, "parallel": 1, "cache-ram": 0, "poll": 0}
+    command = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    server = Server(port, AutoTokenizer.from_pretrained(checkpoint))
+    with subprocess.Popen(["llama-server", "--log-disable", *command]) as process:
+        try:
+            for _ in range(5 * _SECONDS_TO_START):
+                with suppress(OSError):
+                    server.read("Hello")
+                    break
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.terminate()
+
+
+@torch.no_grad()
+def agreement(checkpoint: str, server: Server, openings: Sequence[str]) -> float:
+    """The share of the server's tokens that transformers would choose too, after the same ids."""
+    model, same = AutoModelForCausalLM.from_pretrained(checkpoint).float(), []
+    for text, reply in zip(openings, server.replies, strict=True):
+        prompt = encode(server.tokenizer, text)
+        ids = torch.tensor(prompt + reply["tokens"])
+        best = model(ids[None, :-1]).logits[0, len(prompt) - 1 :].argmax(-1)
+        same += (best == ids[len(prompt) :]).tolist()
+    return percent(sum(same) / len(same))
+
+
+def main(
+    base: str,
+    base_gguf: Path,
+    export: str,
+    export_gguf: Path,
+    test: Annotated[Path, typer.Argument(help="Domain text, one document a line.")],
+    count: Annotated[
+        int, typer.Option(min=1, help="How many passages to read and go on from.")
+    ] = 16,
+    tokens: Annotated[int, typer.Option(min=1, help="How many to write after each.")] = 48,
+) -> None:
+    lines = read_lines(test)
+    texts, openings = (evenly(passages(lines, size), count) for size in (1000, 200))
+    with serving(base, base_gguf) as plain, serving(export, export_gguf) as packed:
+        reading = in_turns(plain.read, packed.read, texts)
+        writing = in_turns(*(lambda t, s=s: s.write(t, tokens) for s in (plain, packed)), openings)
+        own_ids = [packed.ask("/tokenize", content=text)["tokens"] for text in texts]
+
+    for side, (checkpoint, server) in enumerate([(base, plain), (export, packed)]):
+        written = [token_id for reply in server.replies for token_id in reply["tokens"]]
+        new_text = "".join(reply["content"] for reply in server.replies)
+        decoded = (server.tokenizer.decode(r["tokens"], True) for r in server.replies)
+        figures = {
+            "tokens_read": sum(len(encode(server.tokenizer, text)) for text in texts),
+            "bytes_read_a_second": _rate("".join(texts), [each[side] for each in reading]),
+            "bytes_written_a_second": _rate(new_text, [each[side] for each in writing]),
+            "terms_written": percent(
+                sum(i >= len(plain.tokenizer) for i in written) / len(written)
+            ),
+            "as_in_transformers": agreement(checkpoint, server, openings),
+            # A reply may stop inside a character.
+            "decoded_alike": sum(
+                text.rstrip("\ufffd") == reply["content"].rstrip("\ufffd")
+                for text, reply in zip(decoded, server.replies, strict=True)
+            ),
+            "sample": [openings[0], server.replies[0]["content"]],
+        }
+        print(json.dumps({("base", "export")[side]: figures}, ensure_ascii=False))
+    shared = [
+        _shared_bytes(ours["content"], theirs["content"])
+        for ours, theirs in zip(plain.replies, packed.replies, strict=True)
+    ]
+    as_text = sum(ids == encode(plain.tokenizer, t) for ids, t in zip(own_ids, texts, strict=True))
+    print(json.dumps({"bytes_before_texts_part": shared, "text_gives_base_ids": as_text}))
+
+
+def _shared_bytes(first: str, second: str) -> int:
+    pairs = zip(first.encode(), second.encode(), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _rate(text: str, seconds: Sequence[float]) -> int:
+    return round(len(text.encode()) / sum(seconds))
+
+
+if __name__ == "__main__":
+    typer.run(main)
