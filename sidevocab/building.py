@@ -30,7 +30,7 @@ from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 from sidevocab.training.trainer import Trainer
-from sidevocab.wrapper import wrap
+from sidevocab.wrapper import unwrapped, wrap
 
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
 
@@ -61,7 +61,7 @@ def build(
     `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
     training returns the best pack so far, and the same call with the same `state_file` goes on.
     """
-    host, team = _language_model(model, tokenizer), Team()
+    host, team = _language_model(unwrapped(model, tokenizer), tokenizer), Team()
     mixture, speller = parse(initializer, decomposition), Speller(host.tokenizer)
     settings = complete_settings(check_settings(options), host)
     listed, account = _listed(terms, extend, host, speller)

@@ -1,5 +1,6 @@
 """Loading, switching and unloading packs on a model."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,20 @@ def wrap(
     'biomed'
     """
     return SideVocab(model, tokenizer, capacity=capacity)
+
+
+def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    """`model` itself, or if it is wrapped, a copy that isn't. The copy shares its weights."""
+    vocab = getattr(Host(model, tokenizer).model, "sidevocab", None)
+    if vocab is None:
+        return model
+    shared = {  # Parameters of its own, since unwrapping unfreezes some.
+        id(each): nn.Parameter(each.data, each.requires_grad)
+        if type(each) is nn.Parameter
+        else each
+        for each in vocab.model.parameters()
+    }
+    return copy.deepcopy(vocab.model, shared).sidevocab.unwrap()
 
 
 @contextmanager

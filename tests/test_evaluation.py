@@ -54,6 +54,24 @@ def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built)
     assert "".join(t for tokens, _ in report.samples[0] for t in tokens if t != "…") == TEXTS[0]
 
 
+def test_a_wrapped_model_is_built_on_measured_and_exported_as_its_base(tokenizer, tmp_path):
+    def outcomes(model, tokenizer):
+        pack = sidevocab.build(model, tokenizer, domain_documents(40), progress=False, **QUICK)
+        comparison = sidevocab.export(model, tokenizer, pack, tmp_path, TEXTS, overwrite=True)
+        return pack.files(), evaluate(model, tokenizer, pack).figures["domain"], comparison
+
+    model = tiny_model("phi", tokenizer)
+    expected, vocab = outcomes(model, tokenizer), sidevocab.wrap(model, tokenizer)
+    vocab.load(with_bias(Pack.from_terms(model, tokenizer, ["one day"])), is_trainable=True)
+    trainable, text = (
+        [p.requires_grad for p in model.parameters()],
+        vocab.generate("we saw", max_new_tokens=5),
+    )
+    assert outcomes(model, vocab.tokenizer) == expected
+    assert [p.requires_grad for p in model.parameters()] == trainable
+    assert vocab.generate("we saw", max_new_tokens=5) == text
+
+
 def test_a_masked_pack_is_measured_beside_its_terms():
     tokenizer = masked_tokenizer()
     model = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, pad_token_id=0)

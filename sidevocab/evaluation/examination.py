@@ -18,7 +18,7 @@ from sidevocab.inputs.corpus import cut, sample_documents, source_numbers
 from sidevocab.pack import Pack
 from sidevocab.progress import announce, track
 from sidevocab.tokenization.decoding import compare_tokens
-from sidevocab.wrapper import SideVocab, lending
+from sidevocab.wrapper import SideVocab, lending, unwrapped
 
 _PASSAGE_TOKENS = 256
 _OPENING_CHARACTERS = 60
@@ -45,6 +45,7 @@ def evaluate(
     >>> report.passed, report.figures["domain"].change
     (True, -0.6)
     """
+    model = unwrapped(model, tokenizer)
     host = Host(model, tokenizer)
     if not (host.is_causal or (host.is_masked and tokenizer.mask_token)):
         raise UnsupportedModelError(

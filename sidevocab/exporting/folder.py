@@ -21,7 +21,7 @@ from sidevocab.host.anatomy import SAMPLE_TEXT, Host
 from sidevocab.inputs.corpus import cut, sample_documents
 from sidevocab.pack import Pack
 from sidevocab.pack.folder import replacing
-from sidevocab.wrapper import SideVocab, lending
+from sidevocab.wrapper import SideVocab, lending, unwrapped
 
 RECORD = "sidevocab_export.json"
 
@@ -47,6 +47,7 @@ def export(
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
+    model = unwrapped(model, tokenizer)
     folder, host = Path(folder).expanduser(), Host(model, tokenizer)
     check_destination(folder, overwrite=overwrite)
     is_quantised = getattr(host.model, "is_quantized", False)
