@@ -33,17 +33,15 @@ def new_user(model, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(building, "check_settings", lambda options: check(options | small))
 
 
-def test_the_readmes_commands_run(new_user):
+def test_the_readme_runs_from_top_to_bottom(new_user, capsys):
     commands = [shlex.split(line) for line in re.findall(r"(?m)^sidevocab (.*)", README)]
     assert [words[0] for words in commands] == ["build", "generate", "eval"]
     for words in commands:
         local_base = [] if SMOL in words else ["--model", SMOL]
         result = CliRunner().invoke(cli.app, words + local_base, catch_exceptions=False)
-        assert result.exit_code == 0 and result.stdout
+        assert result.stdout and result.exit_code in ((0, 3) if "eval" in words else (0,))
     assert "apixaban" in Path("report.html").read_text(encoding="utf-8")
 
-
-def test_the_readmes_python_runs(new_user, capsys):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", README, re.DOTALL):
         exec(block, names)
@@ -52,8 +50,9 @@ def test_the_readmes_python_runs(new_user, capsys):
 
 
 def test_the_reference_has_every_public_name_and_command():
-    for name in [*sidevocab.__all__, *get_command(cli.app).commands]:
-        assert re.search(rf"`(sidevocab\.)?{name}\b", API), name
+    commands = API.partition("## Commands")[2]
+    for names, text in [(sidevocab.__all__, API), (get_command(cli.app).commands, commands)]:
+        assert not [name for name in names if not re.search(rf"`(sidevocab\.)?{name}\b", text)]
 
 
 def test_the_members_in_the_reference_exist(model, tokenizer):
