@@ -54,9 +54,10 @@ def build(
     >>> sidevocab.build(model, tokenizer, documents, max_cost=5)
     <Pack of 1,800 terms for HuggingFaceTB/SmolLM2-135M, trained>
 
-    `options` are the fields of `Settings`, such as `size`, `max_cost` and `seed`. Listed `terms`
-    are never dropped, and others are mined beside them only if `size` leaves room. With `terms`
-    alone, text is written for them. The new terms follow those of `extend`, which stay as they are.
+    `options` are `size`, `max_cost`, `max_ordinary_cost`, `tokens`, `table`, `seed`, `precision`,
+    `micro_batch_tokens` and `gradient_checkpointing`. Listed `terms` are never dropped, and others
+    are mined beside them only if a `size` leaves room. With `terms` alone, text is written for
+    them. The new terms follow those of `extend`, which stay as they are.
 
     `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
     training returns the best pack so far, and the same call with the same `state_file` goes on.
@@ -148,7 +149,7 @@ def _listed(
     if extend is not None:
         if not isinstance(extend, Pack):
             raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
-        extend.manifest.base.check(host, allow_other_weights=False)
+        extend.manifest.base.check(host)
         history.check_can_follow(extend.contents, host.writes_in_order, 1)
     if terms is None:
         return [], ()

@@ -1,6 +1,6 @@
 """Dealing with the terms that a report found poor, in ways that can be rolled back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.report import Report
 from sidevocab.evaluation.terms import related_row
 from sidevocab.host.anatomy import Host
-from sidevocab.initializers.sources import Sources, blend
-from sidevocab.pack import Pack
+from sidevocab.initializers.sources import Sources
+from sidevocab.pack import Pack, history
+from sidevocab.pack.part import Part
 from sidevocab.terms import Term
+from sidevocab.tokenization.speller import Speller
+
+_FITTING_STEPS = 100
 
 
 def mend(
@@ -41,33 +45,60 @@ def mend(
         raise SideVocabError("The report is of another pack or version. Evaluate this one first.")
     texts = set(report.poor_terms)
     poor = [t for t in pack.terms if t.text in texts and not (t.control and how == "retrain")]
-    if len(poor) == len(pack.terms):
-        raise SideVocabError("Every term scores badly. Build the pack anew, on more text.")
     if not poor:
         return pack
-    rest = pack.remove_terms(poor)
+    if how == "prune" and len(poor) == len(pack.terms):
+        raise SideVocabError("Every term scores badly, so none would be left. Retrain them.")
+    rest = Pack(*history.without(pack.contents, poor))
+    if how == "prune":
+        return rest
     if how == "retrain":
         return build(model, tokenizer, documents, terms=poor, extend=rest, **options)
-    return rest if how == "prune" else Pack.merge([rest, _pulled(model, tokenizer, pack, poor)])
-
-
-@torch.no_grad()
-def _pulled(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, poor: list[Term]
-) -> Pack:
     host = Host(model, tokenizer)
-    rows = pack.rows(host).inputs
-    slots = {term.text: pack.slots(term) for term in poor}
+    pack.manifest.base.check(host)
+    return Pack.merge([rest, *_pulled(pack, poor, Sources(host, Speller(host.tokenizer)))])
 
-    def half_way(term: Term, sources: Sources) -> Tensor | None:
-        return blend([(rows[slots[term.text][0]], 1), (related_row(term, sources), 1)])
 
-    pulled = Pack.from_terms(model, tokenizer, poor, initializer=half_way)
-    if not pack.trained:
-        return pulled
-    # With its bias, each term is still written about as often as it was.
-    bias = torch.cat([part.stored["bias"] for part in pack.parts])
-    ((weights, _),) = pulled.unpack(host)
-    means = [bias[slots[term.text]].mean() for term in pulled.terms for _ in term.forms]
-    weights.bias.copy_(torch.stack(means))
-    return pulled.with_weights([weights])
+def _pulled(pack: Pack, poor: list[Term], sources: Sources) -> Iterator[Pack]:
+    """A pack for each version that added some of `poor`, so that they keep its record."""
+    wanted = set(map(id, poor))
+    for version, part in history.additions(pack.contents):
+        if indices := [index for index, term in enumerate(part.terms) if id(term) in wanted]:
+            moved = _half_way(part.only(indices), pack, sources)
+            notes = {"initializer": "pulled", "table": part.table, "training": version.training}
+            versions = (history.addition([], moved.terms, **notes),)
+            new = history.Contents(
+                pack.manifest.model_copy(update={"versions": versions}), (moved,)
+            )
+            is_tuned = not version.training and part.terms[indices[0]] in pack.trained_terms
+            yield Pack(*(history.tuned(new, new.parts) if is_tuned else new))
+
+
+def _half_way(part: Part, pack: Pack, sources: Sources) -> Part:
+    """Refit the input network alone, so that the terms are written as they were."""
+    weights = part.weights(pack.manifest.base)
+    pieces = weights.pieces(part.terms, sources.host.embed, anchored=False)
+    forms = torch.arange(len(pieces))
+    targets = weights.input_rows(pieces, forms).detach()
+    for index, term in enumerate(part.terms):
+        if (related := related_row(term, sources)) is not None:
+            own = pieces.terms == index
+            targets[own] = targets[own].lerp(related.cpu(), 0.5)
+
+    optimizer = torch.optim.LBFGS(
+        weights.inputs.parameters(),
+        1,
+        _FITTING_STEPS,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+
+    def misfit() -> Tensor:
+        optimizer.zero_grad()
+        gaps = (weights.input_rows(pieces, forms) - targets) / weights.embedding_spread
+        loss = gaps.square().sum()
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(misfit)
+    return Part.of(part.terms, part.table, weights.state_dict())

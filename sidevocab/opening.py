@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ def from_pretrained(
 
 def _restore(vocab: SideVocab, folder: Path, index: Index, is_trainable: bool) -> None:
     if index.adapters:
+        if not find_spec("peft"):
+            raise SideVocabError(f"{folder} has a peft adapter. Run: pip install peft")
         from peft import PeftModel
 
         name = index.adapters[0]

@@ -56,6 +56,16 @@ def snapshot():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
+def test_removed_terms_can_be_erased_later(run):
+    Path("gone.txt").write_text("apixaban")
+    in_place = "pack", "--out", "pack", "--overwrite"
+    assert "--terms" in run("remove", *in_place)[0]
+    assert run("remove", *in_place, "--terms", "gone.txt")[0] == 0
+    assert "apixaban" in Path("pack/terms.jsonl").read_text()
+    assert run("remove", *in_place, "--erase")[0] == 0
+    assert "apixaban" not in Path("pack/terms.jsonl").read_text()
+
+
 def test_from_a_corpus_to_generated_text(run):
     code, report = run("build", "base", "corpus.txt", "--out", "packs/new", *QUICKLY)
     held_out = Pack.from_pretrained("packs/new").manifest.training.held_out

@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+import torch
 from models import (
     COMMON,
     QUICK,
@@ -18,8 +19,12 @@ from transformers import AutoModelForMaskedLM
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.evaluation.report import Report
+from sidevocab.evaluation.terms import related_row
+from sidevocab.host.anatomy import Host
+from sidevocab.initializers.sources import Sources
 from sidevocab.layers.router import Router
 from sidevocab.tokenization.backend import MergingBackend
+from sidevocab.tokenization.speller import Speller
 
 TEXTS = [document[:100].strip() for document in domain_documents(8, seed=5)]
 ORDINARY = [document[:100].strip() for document in sentences(COMMON, 4)]
@@ -88,7 +93,8 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
     report = evaluate(model, tokenizer, pack)
-    assert [check.passed for check in report.checks] == [True, True, True, None, True]
+    assert [check.passed for check in report.checks] == [True] * 5
+    assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == ["Ordinary text within 2%"]
 
     loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
     assert failed(loud) == ["Ordinary text within 2%"]
@@ -140,13 +146,45 @@ def test_poor_terms_are_mended_in_one_step(model, tokenizer, how):
         assert after["apixaban"].is_near_related and mended.versions[-1].training
 
 
-def test_a_pulled_term_of_a_trained_pack_is_still_written(model, tokenizer, built):
-    report = evaluate(model, tokenizer, built)
-    first, *others = report.terms
-    terms = [first.model_copy(update={"is_near_related": False})]
-    pulled = sidevocab.mend(
-        model, tokenizer, built, report.model_copy(update={"terms": terms}), "pull"
+@pytest.mark.parametrize("table", ["full", "clusters", "none"])
+def test_pulling_moves_a_row_half_way_and_leaves_the_head_as_it_was(model, tokenizer, table):
+    built = sidevocab.build(
+        model, tokenizer, domain_documents(40), progress=False, table=table, **QUICK
     )
-    old_bias = built.parts[0].stored["bias"][built.slots(built.terms[0])]
-    assert pulled.parts[-1].stored["bias"][0] == old_bias.mean() and pulled.trained
-    assert [term.text for term in pulled.terms] == [term.text for term in (*others, first)]
+    pack = built.add_terms(model, tokenizer, [Term("warfarin", similar=["day"])])
+    report, host = evaluate(model, tokenizer, pack), Host(model, tokenizer)
+    poor = [report.terms[at].model_copy(update={"is_near_related": False}) for at in (1, 3, -1)]
+    pulled = sidevocab.mend(
+        model, tokenizer, pack, report.model_copy(update={"terms": poor}), "pull"
+    )
+    before, after = pack.rows(host), pulled.rows(host)
+    for old, new in zip([pack.terms[at] for at in (1, 3, -1)], pulled.terms[-3:], strict=True):
+        assert old == new and (old in pack.trained_terms) == (new in pulled.trained_terms)
+        was, now = list(pack.slots(old)), list(pulled.slots(new))
+        related = related_row(old, Sources(host, Speller(tokenizer)))
+        distances = [
+            (rows - related).norm(dim=1) for rows in (before.inputs[was], after.inputs[now])
+        ]
+        torch.testing.assert_close(distances[1], distances[0] / 2, atol=0.02, rtol=0)
+        torch.testing.assert_close(after.outputs[now], before.outputs[was])
+        torch.testing.assert_close(after.bias[now], before.bias[was])
+    assert pulled.rollback(2).files() == pack.files() and len(pulled.terms) == len(pack.terms)
+
+
+@pytest.mark.parametrize("how", ["pull", "retrain"])
+def test_a_pack_of_one_poor_term_can_be_mended(model, tokenizer, how, tmp_path):
+    pack = Pack.from_terms(model, tokenizer, ["apixaban"], initializer=lambda t, s: -s.row(t.text))
+    arguments = model, tokenizer, pack, evaluate(model, tokenizer, pack)
+    with pytest.raises(SideVocabError, match="none would be left"):
+        sidevocab.mend(*arguments, "prune")
+    options = QUICK | {"size": None, "progress": False}
+    sidevocab.mend(*arguments, how, domain_documents(40), **options).save_pretrained(tmp_path)
+    mended = Pack.from_pretrained(tmp_path)
+    assert [t.text for t in mended.terms] == ["apixaban"] and mended.trained == (how == "retrain")
+
+
+def test_no_term_is_blamed_for_the_quiet_of_an_untrained_one(model, tokenizer):
+    pack = Pack.from_terms(model, tokenizer, ["apixaban", "atrial fibrillation"])
+    texts = [f"{start} saw apixaban for atrial fibrillation" for start in ("we", "they", "it")]
+    (first, _) = sidevocab.evaluate(model, tokenizer, pack, texts, progress=False).terms
+    assert first.scored_uses == 3 and abs(first.cost) < 2

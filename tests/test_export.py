@@ -71,6 +71,34 @@ def test_without_a_bias_it_is_close_or_leaves_nothing(model, tokenizer, tmp_path
     assert not comparison.is_exact and 0 < comparison.divergence < 0.01
 
 
+def test_a_tokenizer_that_differs_only_beside_punctuation_is_refused_with_no_text(tmp_path):
+    tokenizer = real_tokenizer("google-t5/t5-small")
+    model = tiny_model("phi", tokenizer)
+    with pytest.raises(ExportError, match="plain tokenizer can't"):
+        sidevocab.export(
+            model, tokenizer, Pack.from_terms(model, tokenizer, ["apixaban"]), tmp_path
+        )
+
+
+def test_a_bias_is_fitted_on_chats_too(model, tokenizer, tmp_path):
+    """The template's token leads the states away from the direction that all others share."""
+    model.model.embed_tokens.weight.data[:, 0] += 10
+    model.model.embed_tokens.weight.data[tokenizer.unk_token_id, :2] = torch.tensor([0.0, 10])
+    pack, ids = pack_for(model, tokenizer), torch.tensor([[tokenizer.unk_token_id] * 5])
+    sidevocab.export(model, tokenizer, pack, tmp_path / "plain")
+    tokenizer.chat_template = "{% for m in messages %}{{ '<unk>' * 5 + m.content }}{% endfor %}"
+    sidevocab.export(model, tokenizer, pack, tmp_path / "chat")
+    sidevocab.wrap(model, tokenizer).load(pack)
+    plain, chat = (
+        (AutoModelForCausalLM.from_pretrained(tmp_path / name)(ids).logits - model(ids).logits)
+        .narrow(-1, len(tokenizer), 2)
+        .abs()
+        .max()
+        for name in ("plain", "chat")
+    )
+    assert chat < 0.1 < plain
+
+
 def test_only_an_export_is_ever_replaced(tokenizer, tmp_path):
     model = tiny_model("phi", tokenizer)
     arguments = model, tokenizer, pack_for(model, tokenizer), tmp_path, domain_documents(3)

@@ -52,7 +52,8 @@ def build(
         float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
     ] = 2.0,
     ordinary: Annotated[
-        list[Path] | None, typer.Option(help="Such text. A causal base writes its own.")
+        list[Path] | None,
+        typer.Option(help="Such text. Repeat for more. A causal base can write it."),
     ] = None,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,

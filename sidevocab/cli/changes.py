@@ -1,5 +1,6 @@
 """The commands that make a new version of a pack. Give --out PACK --overwrite to keep its place."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,6 +21,7 @@ from sidevocab.cli.options import (
     check_outputs,
     load_base,
 )
+from sidevocab.errors import SideVocabError
 from sidevocab.inputs.term_lists import read_terms
 
 
@@ -52,8 +54,8 @@ def add(
 
 def remove(
     pack: PackName,
-    terms: TermsFile,
     out: Out,
+    terms: Annotated[Path | None, typer.Option(help="Those to remove, as a term list.")] = None,
     erase: Annotated[
         bool, typer.Option("--erase", help="Leave no trace of any removed term, nor a way back.")
     ] = False,
@@ -63,7 +65,10 @@ def remove(
     """Remove terms from a pack. All others keep their ids."""
     from sidevocab.pack import Pack
 
-    new = Pack.from_pretrained(pack).remove_terms(read_terms(terms, encoding=encoding))
+    if not (terms or erase):
+        raise SideVocabError("Give --terms to remove, or --erase for those removed before.")
+    new = Pack.from_pretrained(pack)
+    new = new.remove_terms(read_terms(terms, encoding=encoding)) if terms else new
     save_and_report(new.erase_removed() if erase else new, out, overwrite=overwrite)
 
 

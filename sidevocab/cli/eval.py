@@ -30,7 +30,7 @@ def eval(
     pack: PackName,
     text: Annotated[list[Path], CORPUS],
     ordinary: Annotated[
-        list[Path] | None, typer.Option(help="Text from outside the domain.")
+        list[Path] | None, typer.Option(help="Text from outside the domain. Repeat for more.")
     ] = None,
     out: Annotated[
         list[Path] | None, typer.Option(help="A .json or .html file, or one of each.")
@@ -67,7 +67,7 @@ def eval(
         figures.add_row(figure.label, f"{figure.base:,.10g}", f"{figure.pack:,.10g}", figure.remark)
     for check in report.checks:
         checks.add_row(_VERDICTS[check.passed], check.label, check.detail)
-    console().print(figures, "", checks)
+    console().print(f"{report.title}\n", figures, "", checks)
     if poor := report.poor_terms:
         examples = ", ".join(f"⟦{visible(term)}⟧" for term in poor[:_TERMS_SHOWN])
         console().print(

@@ -20,7 +20,8 @@ def export(
     pack: PackName,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", callback=at_home)],
     text: Annotated[
-        list[Path] | None, typer.Option(help="Text of the domain, to fit and compare it on.")
+        list[Path] | None,
+        typer.Option(help="Text of the domain, to fit and compare it on. Repeat for more."),
     ] = None,
     model: LocalModel = None,
     column: Column = None,
@@ -45,4 +46,5 @@ def export(
         allow_other_weights=allow_other_weights,
     )
     verdict = "equal to" if comparison.is_exact else "close to"
-    print(f"Wrote {out}. Loaded again, it is {verdict} the wrapped model: {comparison}.")
+    print(f"{loaded}, is in {out}.")
+    print(f"Loaded again, it is {verdict} the wrapped model: {comparison}.")

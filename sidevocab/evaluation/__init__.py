@@ -1,1 +1,1 @@
-"""What a pack saves and costs: while it is built, and on new text before it ships."""
+"""What a pack saves and costs on new text, and whether it should ship."""

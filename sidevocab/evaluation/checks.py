@@ -75,11 +75,12 @@ def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:
     return Check(label="Base unchanged", passed=torch.equal(plain, wrapped), detail=detail)
 
 
-def ordinary_cost(figure: Figure | None) -> Check:
+def ordinary_cost(figure: Figure | None, *, is_written: bool) -> Check:
     label = f"Ordinary text within {_MOST_ORDINARY_COST:g}%"
     if figure is None or figure.change is None:
         return Check(label=label, passed=None, detail="give such text with --ordinary")
-    return Check(label=label, passed=figure.change <= _MOST_ORDINARY_COST, detail=figure.remark)
+    detail = figure.remark + ", on text that the base wrote" * is_written
+    return Check(label=label, passed=figure.change <= _MOST_ORDINARY_COST, detail=detail)
 
 
 def near_related_words(terms: Sequence[TermReport]) -> Check:

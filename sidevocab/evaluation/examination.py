@@ -12,15 +12,18 @@ from sidevocab.evaluation import checks
 from sidevocab.evaluation.reading import Passage, Reader, Reading, cost_interval
 from sidevocab.evaluation.report import Figure, Report
 from sidevocab.evaluation.terms import examine_terms
-from sidevocab.evaluation.writing import ORDINARY_OPENINGS, Writing
+from sidevocab.evaluation.writing import Writing
 from sidevocab.host.anatomy import Host
 from sidevocab.inputs.corpus import cut, sample_documents, source_numbers
 from sidevocab.pack import Pack
 from sidevocab.progress import announce, track
 from sidevocab.tokenization.decoding import compare_tokens
+from sidevocab.training.causal.ordinary import write_ordinary
+from sidevocab.training.frozen import FrozenModel
 from sidevocab.wrapper import SideVocab, lending, unwrapped
 
 _PASSAGE_TOKENS = 256
+_OPENINGS = 6
 _OPENING_CHARACTERS = 60
 _SAMPLES = 3
 
@@ -39,7 +42,8 @@ def evaluate(
 ) -> Report:
     """Measure a pack on text that it wasn't built from. The model is left as it was.
 
-    Tokens are counted on all of `documents`, and the model reads `passages` of them.
+    Tokens are counted on all of `documents`, and the model reads `passages` of them. Without
+    `ordinary` text, a causal base writes some.
 
     >>> report = sidevocab.evaluate(model, tokenizer, pack, documents, ordinary=news)
     >>> report.passed, report.figures["domain"].change
@@ -54,11 +58,13 @@ def evaluate(
     if not (isinstance(pack, Pack) and isinstance(passages, int) and passages > 0):
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
     texts = sample_documents(documents)
-    others = [] if ordinary is None else sample_documents(ordinary)
     pack.manifest.base.check(host, allow_other_weights=allow_other_weights)
-    title, finite = repr(pack).strip("<>"), checks.finite_rows(pack, host)
+    title, finite = str(pack), checks.finite_rows(pack, host)
     if not finite.passed:
         return Report(title=title, pack_digest=pack.digest, checks=[finite])
+    others = [] if ordinary is None else sample_documents(ordinary)
+    if is_written := not others and host.is_causal:
+        others = _written(host, texts, max(_OPENINGS, passages // 2), show=progress)
     with lending(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
         counts, figures, round_trip = checks.count_tokens(vocab, texts)
         domain = _read(vocab, texts, passages, is_ordinary=False, show=progress)
@@ -82,7 +88,7 @@ def evaluate(
             round_trip,
             finite,
             checks.base_unchanged(checks.probe(host), wrapped_logits),
-            checks.ordinary_cost(figures.get("ordinary")),
+            checks.ordinary_cost(figures.get("ordinary"), is_written=is_written),
             checks.near_related_words(terms),
         ],
         terms=terms,
@@ -90,6 +96,16 @@ def evaluate(
         samples=samples,
         curves=training.curves if training else {},
     )
+
+
+def _written(host: Host, texts: Sequence[str], count: int, *, show: bool) -> list[str]:
+    try:
+        frozen = FrozenModel(host, host.model.dtype)
+    except UnsupportedModelError as error:
+        raise SideVocabError(
+            "This base can't write ordinary text as it is loaded. Give some with --ordinary."
+        ) from error
+    return write_ordinary(frozen, texts, count, show=show)
 
 
 def _read(
@@ -149,12 +165,12 @@ def _writing_figures(
     vocab: SideVocab, domain: list[Reading], outside: list[Reading]
 ) -> dict[str, Figure]:
     def openings(readings: list[Reading]) -> list[str]:
-        starts = _evenly([reading.passage.text for reading in readings], len(ORDINARY_OPENINGS))
+        starts = _evenly([reading.passage.text for reading in readings], _OPENINGS)
         return [next(cut(text, _OPENING_CHARACTERS)) for text in starts]
 
     off, on = (  # The runs that are timed come second, once the model is warm.
         [Writing.of(vocab, prompts, packs) for packs in ((), vocab.active)]
-        for prompts in (openings(outside) or ORDINARY_OPENINGS, openings(domain))
+        for prompts in (openings(outside), openings(domain))
     )
     return {
         "writing_speed": Figure.relative(

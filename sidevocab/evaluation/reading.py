@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
 
+from sidevocab.errors import SideVocabError
 from sidevocab.host.anatomy import Host, start_token_id
 from sidevocab.wrapper import SideVocab
 
@@ -52,6 +53,9 @@ class Reader:
     def __init__(self, vocab: SideVocab) -> None:
         self._vocab, self._host = vocab, Host(vocab.model, vocab.tokenizer)
         self._backend, self._stacks = vocab.tokenizer.backend_tokenizer, ((), vocab.active)
+        (pack,), in_use = vocab.packs.values(), self._backend.active[0].in_use
+        untrained = [i for i, (term, _) in in_use.items() if term not in pack.trained_terms]
+        self._untrained = torch.tensor(untrained, dtype=torch.long)
 
     def read(self, passage: Passage, *, is_ordinary: bool) -> Reading:
         tokenizer = self._vocab.tokenizer
@@ -63,9 +67,9 @@ class Reader:
     def _predict(self, passage: Passage, ids: Tensor) -> Reading:
         is_term = ids >= self._host.side_start
         losses, is_right, seconds = self._both(ids, None)
-        # An untrained pack is quiet by design, which says nothing of any one term.
-        first = int(not all(pack.trained for pack in self._vocab.packs.values()))
-        owners = self._terms_near(is_term, range(first, _AFTERMATH + 1))
+        owners = self._terms_near(is_term, range(_AFTERMATH + 1))
+        # An untrained term is quiet by design, which is no fault of its own or of the one before.
+        owners[torch.isin(ids, self._untrained)] = -1
         return self._reading(passage, ids, losses, seconds, owners, is_right[:, is_term])
 
     def _fill(self, passage: Passage, ids: Tensor, is_ordinary: bool) -> Reading:
@@ -146,6 +150,10 @@ class Reader:
     ) -> Reading:
         gaps, is_owned = losses[1] - losses[0], owners >= 0
         costs = torch.zeros(len(ids)).index_add_(0, owners[is_owned], gaps[is_owned])
+        if not losses.isfinite().all():
+            raise SideVocabError(
+                "The model's loss isn't finite, as happens in float16. Load it in another dtype."
+            )
         base, pack = losses.sum(1).tolist()
         return Reading(
             passage,

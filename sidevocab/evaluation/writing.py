@@ -4,20 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sidevocab.host.anatomy import start_token_id
+from sidevocab.host.anatomy import evaluating, start_token_id
 from sidevocab.wrapper import SideVocab
-
-ORDINARY_OPENINGS = (
-    "Last weekend we drove to the coast and",
-    "The best way to cook rice is",
-    "My grandmother always said that",
-    "The match ended in a draw after",
-    "When the train finally arrived,",
-    "Cats and dogs differ in",
-)
 
 _NEW_TOKENS = 40
 _RUN = 6
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -33,10 +25,10 @@ class Writing:
     @classmethod
     def of(cls, vocab: SideVocab, openings: Sequence[str], packs: tuple[str, ...]) -> "Writing":
         tokenizer, side_start, began = vocab.tokenizer, vocab.router.side_start, time.perf_counter()
-        ends = {"pad_token_id": start_token_id(tokenizer), "min_new_tokens": _NEW_TOKENS}
-        with vocab.request(openings, [packs] * len(openings)) as inputs:
+        lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+        with vocab.request(openings, [packs] * len(openings)) as inputs, evaluating(vocab.model):
             output = vocab.model.generate(
-                **inputs, **ends, max_new_tokens=_NEW_TOKENS, do_sample=False, num_beams=1
+                **inputs, **lengths, **_GREEDY, pad_token_id=start_token_id(tokenizer)
             )
         seconds, merged = time.perf_counter() - began, output[:, -_NEW_TOKENS:].tolist()
         texts = tokenizer.batch_decode(merged)

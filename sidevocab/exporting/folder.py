@@ -2,9 +2,9 @@
 
 import json
 import os
-import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,18 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import ExportError
+from sidevocab.exporting import texts
 from sidevocab.exporting.comparison import Comparison
 from sidevocab.exporting.model import plain_model
 from sidevocab.exporting.tokenizer import plain_tokenizer
 from sidevocab.host.adapters import adapter_keys
-from sidevocab.host.anatomy import SAMPLE_TEXT, Host
-from sidevocab.inputs.corpus import cut, sample_documents
+from sidevocab.host.anatomy import Host
 from sidevocab.pack import Pack
 from sidevocab.pack.folder import replacing
 from sidevocab.wrapper import SideVocab, lending, unwrapped
 
 RECORD = "sidevocab_export.json"
 
-_DOCUMENTS = 500
-_DOCUMENT_BYTES = 1000
 _WINDOW_TOKENS = 128
 _COMPARED_WINDOWS = 8
 
@@ -40,28 +38,31 @@ def export(
     *,
     overwrite: bool = False,
     allow_other_weights: bool = False,
+    progress: bool = True,
 ) -> Comparison:
     """Write the base and the pack as one ordinary checkpoint, if it then does what they do.
 
-    `documents` are text of the domain to compare on. Without them, the terms are set in prose.
+    `documents` are text of the domain to compare on. Without them, some is made for the terms.
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
     model = unwrapped(model, tokenizer)
     folder, host = Path(folder).expanduser(), Host(model, tokenizer)
     check_destination(folder, overwrite=overwrite)
-    is_quantised = getattr(host.model, "is_quantized", False)
-    if is_quantised or host.embedding.weight.is_meta or adapter_keys(host.model):
+    is_offloaded = any(weight.is_meta for weight in host.model.parameters())
+    if getattr(host.model, "is_quantized", False) or is_offloaded or adapter_keys(host.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
-    texts = _made_up(pack) if documents is None else _passages(documents)
+    pack.manifest.base.check(host, allow_other_weights=allow_other_weights)
+    given = None if documents is None else texts.passages(documents)
+    kinds = texts.kinds_of_text(host, pack.terms, given, show=progress)
     with lending(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
-        compared = list(_windows(vocab, host, texts[:_COMPARED_WINDOWS]))
-        # Never the compared text, and made-up text where there is too little of the rest.
-        fitted = _windows(vocab, host, [*texts[_COMPARED_WINDOWS:], *_made_up(pack, seed=1)])
+        compared = [list(_windows(vocab, host, kind[:_COMPARED_WINDOWS])) for kind in kinds]
+        in_turns = chain.from_iterable(zip_longest(*(kind[_COMPARED_WINDOWS:] for kind in kinds)))
+        fitted = _windows(vocab, host, filter(None, in_turns))
         with replacing(folder) as staged:
             plain_model(host, vocab.router, fitted).save_pretrained(staged)
             plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
-            comparison = Comparison.of(staged, vocab, texts, compared)
+            comparison = Comparison.of(staged, vocab, given or texts.made_up(pack.terms), compared)
             if not comparison.is_close:
                 raise ExportError(
                     f"Nothing was written: the export had {comparison}. {comparison.advice}"
@@ -89,24 +90,9 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
         )
 
 
-def _windows(vocab: SideVocab, host: Host, texts: Sequence[str]) -> Iterator[Tensor]:
+def _windows(vocab: SideVocab, host: Host, passages: Iterable[str]) -> Iterator[Tensor]:
     length = min(_WINDOW_TOKENS, host.context_length or _WINDOW_TOKENS)
     return (
-        torch.tensor(vocab.tokenizer.encode(t, truncation=True, max_length=length)) for t in texts
+        torch.tensor(vocab.tokenizer.encode(t, truncation=True, max_length=length))
+        for t in passages
     )
-
-
-def _passages(documents: Iterable[Any]) -> list[str]:
-    passages = [part for each in sample_documents(documents) for part in cut(each, _DOCUMENT_BYTES)]
-    return random.Random(0).sample(passages, min(_DOCUMENTS, len(passages)))
-
-
-def _made_up(pack: Pack, seed: int = 0) -> list[str]:
-    rng, words = random.Random(seed), SAMPLE_TEXT.split()
-    terms: Sequence[str] = [term.text for term in pack.terms]
-
-    def phrase() -> str:
-        start = rng.randrange(len(words))
-        return " ".join([*words[start : start + rng.randint(1, 6)], rng.choice(terms)])
-
-    return [" ".join(phrase() for _ in range(12)) for _ in range(_DOCUMENTS)]

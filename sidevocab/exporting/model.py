@@ -12,7 +12,7 @@ from sidevocab.layers.router import MASKED, Router
 from sidevocab.layers.rows import at_anchors
 
 _RIDGE = 1e-14
-_TOKENS_PER_DIMENSION = 6
+_TOKENS_PER_DIMENSION = 8
 _FOLDED_SILENCE = -40.0  # Any lower, and it would magnify the errors of the fit.
 
 
@@ -32,12 +32,12 @@ def plain_model(host: Host, router: Router, sample: Iterable[Tensor]) -> PreTrai
     old, state = host.model.state_dict(), {}
     for key, blank in model.state_dict().items():
         if old[key].shape == blank.shape:
-            state[key] = old[key].clone()
+            state[key] = old[key].to("cpu", copy=True)
             continue
         new = grown.get("outputs" if key == head else "bias" if blank.numel() == size else "inputs")
         if new is None or new.numel() != blank.numel():
             raise host.refusal(f"export can't give {key} a row for each term")
-        state[key] = new.view_as(blank).to(blank.dtype, copy=True)
+        state[key] = new.view_as(blank).to("cpu", blank.dtype, copy=True)
     model.load_state_dict(state, assign=True)
     if host.model.can_generate():
         model.generation_config = copy.deepcopy(host.model.generation_config)
@@ -59,7 +59,7 @@ def _grown_head(
     rows = (at_anchors(weight.T, router.anchors).T + router.outputs).where(
         is_written[:, None], mean
     )
-    own_bias = host.outside_bias.values.flatten() if host.outside_bias else host.head.bias
+    own_bias = host.head_bias
     base_bias = weight.new_zeros(len(weight)) if own_bias is None else own_bias.float()
     silence = _FOLDED_SILENCE if own_bias is None else MASKED
     side_bias = (at_anchors(base_bias, router.anchors) + router.bias).where(is_written, silence)

@@ -83,6 +83,13 @@ class Host:
         return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
 
     @property
+    def head_bias(self) -> Tensor | None:
+        """What is added to the base logits, by the head or after it."""
+        if self.outside_bias:
+            return self.outside_bias.values.flatten()
+        return self.head.bias if self.head else None
+
+    @property
     def embeddings(self) -> list[nn.Module]:
         """Every module that looks ids up in the input table; an encoder-decoder has several."""
         return [

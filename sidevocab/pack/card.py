@@ -12,11 +12,8 @@ _TERMS_SHOWN = 20
 
 
 def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
-    is_trained = [term.removed for term in all_terms]
-    for version in manifest.versions:
-        if version.training or version.change == "tuned":
-            is_trained[slice(*version.terms)] = [True] * len(range(*version.terms))
-    return is_trained.count(False)
+    trained = manifest.trained_terms
+    return sum(not (term.removed or index in trained) for index, term in enumerate(all_terms))
 
 
 def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> dict[str, str]:
@@ -87,7 +84,8 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
             "import sidevocab",
             "",
             f'vocab = sidevocab.from_pretrained("{CARD_SOURCE}"{local})',
-            'vocab.model(**vocab.tokenizer(text, return_tensors="pt"))',
+            'inputs = vocab.tokenizer(text, return_tensors="pt").to(vocab.model.device)',
+            "vocab.model(**inputs)",
             "```",
             "",
             "## Terms",

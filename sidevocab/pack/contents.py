@@ -116,6 +116,10 @@ class Pack:
         return not card.untrained_count(self.manifest, self.all_terms)
 
     @cached_property
+    def trained_terms(self) -> frozenset[Term]:
+        return frozenset(self.all_terms[index] for index in self.manifest.trained_terms)
+
+    @cached_property
     def digest(self) -> str:
         """Tells this pack from any other, and from its own other versions."""
         return hashlib.sha256(self.files()[MANIFEST]).hexdigest()
@@ -154,14 +158,13 @@ class Pack:
     def remove_terms(self, terms: Any) -> "Pack":
         """Without these terms. Their ids are still read, but never again encoded or generated."""
         texts = {term.text for term in clean_terms(terms)}
-        live = {i: term for i, term in enumerate(self.all_terms) if not term.removed}
-        if missing := texts - {term.text for term in live.values()}:
+        live = [term for term in self.all_terms if not term.removed]
+        if missing := texts - {term.text for term in live}:
             raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
-        gone = {term.forms for term in live.values() if term.text in texts}
-        indices = [index for index, term in live.items() if term.forms in gone]
-        if not 0 < len(indices) < len(live):
+        rest = Pack(*history.without(self.contents, [t for t in live if t.text in texts]))
+        if not (texts and rest.terms):
             raise TermError("Name at least one term to remove, and leave at least one.")
-        return Pack(*history.without(self.contents, indices))
+        return rest
 
     def erase_removed(self) -> "Pack":
         """Without the text and rows that removed terms leave behind for `rollback`."""
@@ -249,13 +252,14 @@ class Pack:
         stops = accumulate(len(term.forms) for term in self.all_terms)
         return dict(reversed(list(zip(self.all_terms, stops, strict=True))))
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         untrained = card.untrained_count(self.manifest, self.all_terms)
         state = "untrained" if untrained >= len(self.terms) else f"{untrained:,} of them untrained"
         label = self.manifest.base.label
-        return (
-            f"<Pack of {len(self.terms):,} terms for {label}, {state if untrained else 'trained'}>"
-        )
+        return f"Pack of {len(self.terms):,} terms for {label}, {state if untrained else 'trained'}"
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
 
 
 def _sources(

@@ -21,6 +21,9 @@ _TENSORS_OF_EACH_KIND = 6
 _SAMPLE_SIZE = 128
 _CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
 _ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
+_OVERRIDE = (
+    " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
+)
 
 
 def _decode_sample(encoded: str) -> np.ndarray:
@@ -77,11 +80,17 @@ class Base(Record):
         digest = _tokenizer_digest(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
         self._check_same("tokenizer", self.tokenizer_sha256, digest)
 
-    def check(self, host: Host, shape: "Base | None" = None, *, allow_other_weights: bool) -> None:
-        """Raise unless `host` is this base. `shape` is its own fingerprint, if that is at hand."""
+    def check(
+        self, host: Host, shape: "Base | None" = None, *, allow_other_weights: bool | None = None
+    ) -> None:
+        """Raise unless `host` is this base. `shape` is its own fingerprint, if that is at hand.
+
+        `allow_other_weights` is None where the user has no such choice.
+        """
         self._check_shape(shape or Base.of(host))
         if not allow_other_weights:
-            self._check_weights({key: _sample(each) for key, each in self._sampled(host).items()})
+            samples = {key: _sample(each) for key, each in self._sampled(host).items()}
+            self._check_weights(samples, can_override=allow_other_weights is not None)
 
     def check_same_base(self, other: "Base") -> None:
         self._check_shape(other)
@@ -96,13 +105,14 @@ class Base(Record):
         for field in ("model_type", "vocabulary_size", "embedding_width", "layers"):
             self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
 
-    def _check_weights(self, samples: dict[str, np.ndarray]) -> None:
+    def _check_weights(self, samples: dict[str, np.ndarray], *, can_override: bool = True) -> None:
         for key, encoded in self.weight_samples.items():
             if key in samples and not _same_weights(_decode_sample(encoded), samples[key]):
                 raise WrongBaseError(
                     f"This pack was built for {self.label}, and this model has other weights "
-                    f"(in {key}). Load that base, or build a pack for this one. For your own "
-                    "fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
+                    f"(in {key}). Load that base, or build a pack for this one."
+                    + _OVERRIDE
+                    * can_override
                 )
 
     def _check_same(self, what: str, expected: object, actual: object) -> None:

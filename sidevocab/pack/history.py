@@ -1,7 +1,7 @@
 """Changes to a pack's terms. Each is a version, and none gives an old id another meaning."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,16 @@ def addition(before: Sequence[Term], added: Sequence[Term], **notes: Any) -> Ver
         ids=(first_id, first_id + count_forms(added)),
         **notes,
     )
+
+
+def additions(contents: Contents) -> Iterator[tuple[Version, Part]]:
+    """Each version that added terms, and a part with those alone."""
+    parts, first = iter(contents.parts), 0
+    for version in contents.manifest.versions:
+        if version.table:
+            part, first = next(parts), version.terms[0]
+        if version.change == "added":
+            yield version, part.only(range(*(end - first for end in version.terms)))
 
 
 def extended(old: Contents, new: Part, initializer: str) -> Contents:
@@ -66,8 +76,11 @@ def merged(first: Contents, second: Contents) -> Contents:
     return Contents(first.manifest.after(*versions), first.parts + second.parts)
 
 
-def without(old: Contents, indices: Collection[int]) -> Contents:
-    manifest = old.manifest.after(Version(change="removed", removed=tuple(sorted(indices))))
+def without(old: Contents, terms: Iterable[Term]) -> Contents:
+    """A term that two merged packs shared goes from both."""
+    gone = {term.forms for term in terms}
+    indices = (i for i, term in enumerate(old.terms) if term.forms in gone and not term.removed)
+    manifest = old.manifest.after(Version(change="removed", removed=tuple(indices)))
     return Contents(manifest, tuple(_as_recorded(old.parts, manifest.versions)))
 
 
@@ -97,7 +110,7 @@ def _as_recorded(parts: Sequence[Part], versions: Sequence[Version]) -> Iterator
     first, stop = 0, max(version.terms[1] for version in versions)
     for part in parts:
         if first < stop:
-            part = part.between(0, min(len(part.terms), stop - first))
+            part = part.only(range(min(len(part.terms), stop - first)))
             numbered = enumerate(part.terms, first)
             yield replace(part, terms=tuple(replace(t, removed=i in removed) for i, t in numbered))
         first += len(part.terms)

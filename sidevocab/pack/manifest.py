@@ -133,6 +133,12 @@ class Manifest(Record):
         """The latest figures. Later versions may have changed the pack since."""
         return next((each.training for each in reversed(self.versions) if each.training), None)
 
+    @property
+    def trained_terms(self) -> set[int]:
+        """By their places among all terms."""
+        trainings = (each for each in self.versions if each.training or each.change == "tuned")
+        return {index for each in trainings for index in range(*each.terms)}
+
     def after(self, *versions: Version) -> "Manifest":
         if len(self.versions) + len(versions) > MAX_VERSIONS:
             raise PackError(f"A pack has at most {MAX_VERSIONS:,} versions. Build it anew.")

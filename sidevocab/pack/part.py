@@ -10,7 +10,7 @@ from sidevocab.layers.network import Table
 from sidevocab.layers.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import Base
 from sidevocab.pack.tensors import SCALE, compress, expand
-from sidevocab.terms import Term, count_forms
+from sidevocab.terms import Term
 
 _BY_TERM = ("inputs.table", "outputs.table", "seed_shares", "clusters")
 _BY_FORM = ("bias", "projected")
@@ -73,17 +73,18 @@ class Part:
         for row, own, share in zip(by_term, forms, state["seed_shares"].tolist(), strict=True):
             yield torch.cat([row, own.flatten(), *([next(seeds)] if share else [])])
 
-    def between(self, start: int, stop: int) -> "Part":
-        """The part with only these of its terms."""
-        seeded = self.stored["seed_shares"] > 0
-        spans = dict.fromkeys(_BY_TERM, slice(start, stop))
-        forms = slice(count_forms(self.terms[:start]), count_forms(self.terms[:stop]))
-        spans |= dict.fromkeys(_BY_FORM, forms)
-        spans["seeds"] = slice(int(seeded[:start].sum()), int(seeded[:stop].sum()))
-        clusters = slice(int(self.stored["clusters"][start:stop].max()) + 1)
-        spans |= dict.fromkeys(_BY_CLUSTER, clusters)
-        edits = {kind: lambda _, t, span=span: t[span].clone() for kind, span in spans.items()}
-        return self._edited(self.terms[start:stop], edits)
+    def only(self, indices: Sequence[int]) -> "Part":
+        """The part with only these of its terms, which are in order."""
+        kept = torch.tensor(indices)
+        owners = torch.tensor([index for index, term in enumerate(self.terms) for _ in term.forms])
+        seeded = self.stored["seed_shares"].nonzero()[:, 0]
+        rows = dict.fromkeys(_BY_TERM, kept) | {"seeds": torch.isin(seeded, kept).nonzero()[:, 0]}
+        rows |= dict.fromkeys(_BY_FORM, torch.isin(owners, kept).nonzero()[:, 0])
+        rows |= dict.fromkeys(
+            _BY_CLUSTER, torch.arange(int(self.stored["clusters"][kept].max()) + 1)
+        )
+        edits = {kind: lambda _, t, at=at: t[at] for kind, at in rows.items()}
+        return self._edited(tuple(self.terms[index] for index in indices), edits)
 
     def followed_by(self, other: "Part") -> "Part":
         """With the terms of `other` too, and their own rows, but not its networks."""

@@ -22,7 +22,7 @@ class BaseHead:
         self.module = host.head
         self.scale = host.measure_logit_scale()
         weight = host.head.weight.detach().to(host.device)
-        bias = host.outside_bias.values.flatten() if host.outside_bias else host.head.bias
+        bias = host.head_bias
         # What all rows share can be huge (GPT-2's logits are near -100), too coarse for bf16.
         self._weight = weight if self.scale.cap else weight - weight.mean(0)
         self._bias = (weight.new_zeros(len(weight)) if bias is None else bias.detach()).to(weight)

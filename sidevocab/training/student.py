@@ -72,7 +72,7 @@ class Student:
         """The new terms among `kept`, with their weights."""
         state = self.weights.state_dict()
         state["bias"] = state["bias"][: len(self._starting_bias)] + self._starting_bias
-        return Part.of(kept, table, state).between(self.inherited, len(kept))
+        return Part.of(kept, table, state).only(range(self.inherited, len(kept)))
 
     def measure(self, lessons: Sequence[Any], batch_tokens: int, team: Team) -> AnyMeasure:
         """How the kept terms do on every process's `lessons`."""

@@ -43,7 +43,8 @@ def prepare_course(brief: Brief) -> CausalCourse:
     ordinary_tokens = max(_ORDINARY_SHARE * brief.tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
     is_written = ordinary_documents is None
     if ordinary_documents is None:
-        openings = team.share(plain_openings(frozen, train, int(ordinary_tokens / TEXT_TOKENS)))
+        count = int(ordinary_tokens / TEXT_TOKENS)
+        openings = team.share(plain_openings(frozen, train.windows, count))
         with track("Writing ordinary text", len(openings), show=show) as advance:
             written = write_on(frozen, list(openings), settings.seed + team.rank, advance)
         ordinary_documents = team.join(written)

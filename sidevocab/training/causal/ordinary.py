@@ -1,7 +1,7 @@
 """Ordinary text in the corpus's language, written by the base itself."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, cycle, islice
 
 import regex
@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.host.anatomy import start_token_id
-from sidevocab.mining.text import WindowedText
+from sidevocab.progress import track
 from sidevocab.training.frozen import FrozenModel
 
 TEXT_TOKENS = 96
@@ -18,19 +18,29 @@ _TEXTS_AT_ONCE = 64
 _SHORTLIST = 100
 _COMMON_PAIRS = 100
 _OPENINGS = 16
+_UNUSED_SEED = 2**32 - 1
 
 # Two words, or two characters of a script that is written without spaces.
 _PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
 
 
+def write_ordinary(
+    frozen: FrozenModel, documents: Sequence[str], count: int, *, show: bool
+) -> list[str]:
+    """In the language of `documents`. No build has trained on these texts."""
+    openings = plain_openings(frozen, documents, count)
+    with track("Writing ordinary text", count, show=show) as advance:
+        return write_on(frozen, openings, _UNUSED_SEED, advance)
+
+
 @torch.no_grad()
-def plain_openings(frozen: FrozenModel, text: WindowedText, count: int) -> list[str]:
+def plain_openings(frozen: FrozenModel, texts: Sequence[str], count: int) -> list[str]:
     """Word pairs that fix the language and hardly the topic.
 
     They are common all over the corpus, and of those, the ones that the base expects most anyway.
     """
-    sample = text.windows[:: 1 + len(text.windows) // 2000]
-    spread = Counter(pair for window in sample for pair in dict.fromkeys(_PAIR.findall(window)))
+    sample = texts[:: 1 + len(texts) // 2000]
+    spread = Counter(pair for text in sample for pair in dict.fromkeys(_PAIR.findall(text)))
     pairs = sorted({pair[0].upper() + pair[1:] for pair, _ in spread.most_common(_COMMON_PAIRS)})
     if not pairs:
         return [""] * count

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sidevocab.evaluation.cost import CausalScore, summarise
 from sidevocab.mining.prices import Prices
 from sidevocab.mining.ranking import Usage
 from sidevocab.pack.manifest import CausalMeasure
@@ -17,6 +16,7 @@ from sidevocab.tokenization.trie import merge
 from sidevocab.training.brief import Brief
 from sidevocab.training.causal.teacher import Lesson
 from sidevocab.training.course import batches
+from sidevocab.training.scores import CausalScore, summarise
 from sidevocab.training.student import Student
 from sidevocab.training.team import Team
 

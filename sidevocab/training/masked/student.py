@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sidevocab.evaluation.cost import MaskedScore, summarise_masked
 from sidevocab.layers.pieces import VIEWS
 from sidevocab.pack.manifest import MaskedMeasure
 from sidevocab.terms import Term, has_unknown
@@ -18,6 +17,7 @@ from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.training.brief import Brief
 from sidevocab.training.course import batches
 from sidevocab.training.masked.cloze import Cloze, near
+from sidevocab.training.scores import MaskedScore, summarise_masked
 from sidevocab.training.student import SideHead, Student
 from sidevocab.training.team import Team
 
