@@ -32,7 +32,7 @@ _SECONDS_TO_START = 60
 class Server:
     port: int
     tokenizer: PreTrainedTokenizerBase
-    replies: list[dict[str, Any]] = field(default_factory=list)
+    replies: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def ask(self, path: str, **request: Any) -> dict[str, Any]:
         connection = http.client.HTTPConnection(_HOST, self.port)
@@ -46,7 +46,11 @@ class Server:
         self._complete(text, 0)
 
     def write(self, text: str, tokens: int) -> None:
-        self.replies.append(self._complete(text, tokens))
+        try:
+            self.replies[text] = self._complete(text, tokens)
+        except OSError as error:
+            if "Failed to parse" not in str(error):  # It gives up on a reply with broken UTF-8.
+                raise
 
     def _complete(self, text: str, tokens: int) -> dict[str, Any]:
         greedy = {"temperature": 0, "cache_prompt": False, "return_tokens": True}
@@ -78,9 +82,9 @@ def serving(checkpoint: str, file: Path) -> Iterator[Server]:
 def agreement(checkpoint: str, server: Server, openings: Sequence[str]) -> float:
     """The share of the server's tokens that transformers would choose too, after the same ids."""
     model, same = AutoModelForCausalLM.from_pretrained(checkpoint).float(), []
-    for text, reply in zip(openings, server.replies, strict=True):
+    for text in openings:
         prompt = encode(server.tokenizer, text)
-        ids = torch.tensor(prompt + reply["tokens"])
+        ids = torch.tensor(prompt + server.replies[text]["tokens"])
         best = model(ids[None, :-1]).logits[0, len(prompt) - 1 :].argmax(-1)
         same += (best == ids[len(prompt) :]).tolist()
     return percent(sum(same) / len(same))
@@ -104,32 +108,34 @@ def main(
         writing = in_turns(*(lambda t, s=s: s.write(t, tokens) for s in (plain, packed)), openings)
         own_ids = [packed.ask("/tokenize", content=text)["tokens"] for text in texts]
 
+    answered = [text for text in openings if text in plain.replies and text in packed.replies]
+    seconds = [pair for text, pair in zip(openings, writing, strict=True) if text in answered]
     for side, (checkpoint, server) in enumerate([(base, plain), (export, packed)]):
-        written = [token_id for reply in server.replies for token_id in reply["tokens"]]
-        new_text = "".join(reply["content"] for reply in server.replies)
-        decoded = (server.tokenizer.decode(r["tokens"], True) for r in server.replies)
+        replies = [server.replies[text] for text in answered]
+        written = [token_id for reply in replies for token_id in reply["tokens"]]
+        new_text = "".join(reply["content"] for reply in replies)
         figures = {
             "tokens_read": sum(len(encode(server.tokenizer, text)) for text in texts),
-            "bytes_read_a_second": _rate("".join(texts), [each[side] for each in reading]),
-            "bytes_written_a_second": _rate(new_text, [each[side] for each in writing]),
+            "bytes_read_a_second": _rate("".join(texts), [pair[side] for pair in reading]),
+            "bytes_written_a_second": _rate(new_text, [pair[side] for pair in seconds]),
+            "broken_replies": sum(text not in server.replies for text in openings),
             "terms_written": percent(
                 sum(i >= len(plain.tokenizer) for i in written) / len(written)
             ),
-            "as_in_transformers": agreement(checkpoint, server, openings),
-            # A reply may stop inside a character.
-            "decoded_alike": sum(
-                text.rstrip("\ufffd") == reply["content"].rstrip("\ufffd")
-                for text, reply in zip(decoded, server.replies, strict=True)
-            ),
-            "sample": [openings[0], server.replies[0]["content"]],
+            "as_in_transformers": agreement(checkpoint, server, answered),
+            "decoded_alike": sum(_decodes_alike(server.tokenizer, reply) for reply in replies),
+            "sample": [answered[0], replies[0]["content"]],
         }
         print(json.dumps({("base", "export")[side]: figures}, ensure_ascii=False))
-    shared = [
-        _shared_bytes(ours["content"], theirs["content"])
-        for ours, theirs in zip(plain.replies, packed.replies, strict=True)
-    ]
+    shared = [_shared_bytes(*(s.replies[t]["content"] for s in (plain, packed))) for t in answered]
     as_text = sum(ids == encode(plain.tokenizer, t) for ids, t in zip(own_ids, texts, strict=True))
     print(json.dumps({"bytes_before_texts_part": shared, "text_gives_base_ids": as_text}))
+
+
+def _decodes_alike(tokenizer: PreTrainedTokenizerBase, reply: dict[str, Any]) -> bool:
+    """But for its end, which may lie inside a character."""
+    text = tokenizer.decode(reply["tokens"], skip_special_tokens=True)
+    return text.rstrip("\ufffd") == reply["content"].rstrip("\ufffd")
 
 
 def _shared_bytes(first: str, second: str) -> int:
