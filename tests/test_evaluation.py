@@ -1,4 +1,5 @@
 import json
+import math
 import re
 
 import pytest
@@ -55,6 +56,9 @@ def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built)
     tokens = report.figures["tokens"]
     assert tokens.change == pytest.approx(-expected["tokens_saved"], abs=0.01)
     assert sum(term.tokens_saved for term in report.terms) == tokens.base - tokens.pack
+    by_term = sum((term.cost or 0) * term.scored_uses for term in report.terms)
+    nats = (domain.pack - domain.base) * math.log(2) * len("".join(TEXTS).encode())
+    assert by_term + report.nats_elsewhere == pytest.approx(nats, abs=0.5)
     assert len(report.curves) == 3 and all(c[-1] < c[0] for c in list(report.curves.values())[:1])
     assert "".join(t for tokens, _ in report.samples[0] for t in tokens if t != "…") == TEXTS[0]
 
@@ -168,6 +172,7 @@ def test_pulling_moves_a_row_half_way_and_leaves_the_head_as_it_was(model, token
         torch.testing.assert_close(distances[1], distances[0] / 2, atol=0.02, rtol=0)
         torch.testing.assert_close(after.outputs[now], before.outputs[was])
         torch.testing.assert_close(after.bias[now], before.bias[was])
+    assert b"when version 1's terms were trained" in pulled.files()["README.md"]
     assert pulled.rollback(2).files() == pack.files() and len(pulled.terms) == len(pack.terms)
 
 

@@ -71,7 +71,7 @@ def eval(
     if poor := report.poor_terms:
         examples = ", ".join(f"⟦{visible(term)}⟧" for term in poor[:_TERMS_SHOWN])
         console().print(
-            f"\n{len(poor):,} terms score badly, such as {examples}. See sidevocab mend."
+            f"\nTerms that score badly: {len(poor):,}, such as {examples}. See sidevocab mend."
         )
     for path in paths:
         report.save(path, overwrite=overwrite)

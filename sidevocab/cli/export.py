@@ -46,5 +46,5 @@ def export(
         allow_other_weights=allow_other_weights,
     )
     verdict = "equal to" if comparison.is_exact else "close to"
-    print(f"{loaded}, is in {out}.")
+    print(f"Wrote {out}. {loaded}.")
     print(f"Loaded again, it is {verdict} the wrapped model: {comparison}.")

@@ -43,5 +43,5 @@ def mend(
     documents = read_documents(text, column=column, encoding=encoding) if text else None
     base, tokenizer = (None, None) if how == "prune" else load_base(*base_of(old, model))
     new = mending.mend(base, tokenizer, old, found, how, documents, tokens=tokens)
-    print(f"{len(found.poor_terms):,} terms scored badly.\n")
+    print(f"Terms that scored badly: {len(found.poor_terms):,}\n")
     save_and_report(new, out, overwrite=overwrite)

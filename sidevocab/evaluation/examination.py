@@ -76,7 +76,7 @@ def evaluate(
         terms, landmarks = examine_terms(vocab, counts, domain)
         samples = [
             [(each.base_tokens, each.term) for each in compare_tokens(vocab.tokenizer, text)]
-            for text in (reading.passage.text for reading in domain[:_SAMPLES])
+            for text in (reading.passage.text for reading in _evenly(domain, _SAMPLES))
         ]
         wrapped_logits = checks.probe(host)
     training = pack.manifest.training
@@ -92,6 +92,7 @@ def evaluate(
             checks.near_related_words(terms),
         ],
         terms=terms,
+        nats_elsewhere=round(sum(reading.nats_elsewhere for reading in domain), 2),
         landmarks=landmarks,
         samples=samples,
         curves=training.curves if training else {},

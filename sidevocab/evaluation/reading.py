@@ -46,6 +46,10 @@ class Reading:
     guesses: list[tuple[bool, bool]]
     """By term that was asked for: whether each side's best guess spelled it."""
 
+    @property
+    def nats_elsewhere(self) -> float:
+        return self.nats[1] - self.nats[0] - sum(use.nats for use in self.uses)
+
 
 class Reader:
     """The vocab has one pack, and is left with it active."""

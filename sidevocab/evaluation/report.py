@@ -77,6 +77,8 @@ class Report(Record):
     checks: list[Check]
     figures: dict[str, Figure] = Field(default_factory=dict)
     terms: list[TermReport] = Field(default_factory=list)
+    nats_elsewhere: float = 0.0
+    """What the pack costs on the scored passages beyond the sum of its terms' costs."""
     landmarks: dict[str, tuple[float, float]] = Field(default_factory=dict)
     """Some base tokens near the terms, and their places on the same map."""
     samples: list[list[tuple[list[str], str | None]]] = Field(default_factory=list)
@@ -95,7 +97,7 @@ class Report(Record):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         try:
-            return cls.model_validate_json(Path(path).read_bytes())
+            return cls.model_validate_json(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise FileError(
                 f"{path} isn't a report. Write one with eval --out FILE.json."

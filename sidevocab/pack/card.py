@@ -30,7 +30,7 @@ def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]
     if training is None:
         return lines
     if len(manifest.versions) > 1 or not training.had_corpus:
-        number = max(n for n, version in enumerate(manifest.versions, 1) if version.training)
+        number = [version.training for version in manifest.versions].index(training) + 1
         text = "its corpus" if training.had_corpus else "text written for them, not on real text"
         lines["Measured"] = f"when version {number}'s terms were trained, on {text}"
     held_out, budget = training.held_out, training.settings.max_cost
