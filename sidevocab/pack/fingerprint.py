@@ -108,11 +108,10 @@ class Base(Record):
     def _check_weights(self, samples: dict[str, np.ndarray], *, can_override: bool = True) -> None:
         for key, encoded in self.weight_samples.items():
             if key in samples and not _same_weights(_decode_sample(encoded), samples[key]):
+                override = _OVERRIDE if can_override else ""
                 raise WrongBaseError(
                     f"This pack was built for {self.label}, and this model has other weights "
-                    f"(in {key}). Load that base, or build a pack for this one."
-                    + _OVERRIDE
-                    * can_override
+                    f"(in {key}). Load that base, or build a pack for this one.{override}"
                 )
 
     def _check_same(self, what: str, expected: object, actual: object) -> None:
