@@ -137,3 +137,13 @@ def test_a_long_text_without_terms_is_no_trouble(tokenizers):
     merging, plain = tokenizers
     text = "我们 saw one day. " * 20_000 + "atrial fibrillation"
     assert plain.encode(text, verbose=False) == merging.encode(text, verbose=False)
+
+
+def test_a_token_that_spans_two_characters_blocks_a_match_in_both():
+    base = real_tokenizer("distilbert/distilgpt2")
+    terms = ["决定", "及其", "至"]
+    merging = Pack.from_terms(tiny_model("bert", base, auto=AutoModel), base, terms).tokenizer(base)
+    blocked, free = ["他决定逾期", "动物及其栖息", "一个月至六个月"], ["他决定了", "动物及其他"]
+    ids = merging(blocked + free).input_ids
+    assert [max(row) >= len(base) for row in ids] == [False] * 3 + [True] * 2
+    assert plain_tokenizer(merging)(blocked + free).input_ids == ids
