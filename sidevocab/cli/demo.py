@@ -10,7 +10,7 @@ def demo(
     out: Annotated[Path | None, OUT] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Build a pack from Python's language reference and try it: about five minutes on two cores."""
+    """Build a pack from Python's language reference and try it: 5 to 10 minutes on two cores."""
     from sidevocab import build, wrap
     from sidevocab.demo import MODEL, OPTIONS, PROMPT, SAMPLE, language_reference
     from sidevocab.generation import Continuation

@@ -18,7 +18,7 @@ _SHORTLIST = 100
 
 @torch.no_grad()
 def stray_states(frozen: FrozenModel, generator: torch.Generator, spare: int) -> Tensor:
-    """(masks, width), as the model mends random tokens into something like text.
+    """(masks, width), as the model refills random tokens into something like text.
 
     The windows leave `spare` positions of the model's context free.
     """
