@@ -239,7 +239,7 @@ def test_eval_gates_a_release_and_mend_and_export_follow(run):
     Path("ordinary.txt").write_text("we saw apixaban one day " * 8)
     command = "eval pack corpus.txt --model base --passages 4 --out r.json --out r.html".split()
     code, table = run(*command)
-    assert code == 0 and re.search(r"Bits per byte, domain +\d.*skip +Ordinary", table, re.S)
+    assert code == 0 and re.search(r"Bits per byte, domain +\d.*pass +Ordinary", table, re.S)
     assert "--overwrite" in run(*command)[0]
     with_bias(Pack.from_pretrained("pack"), 30).save_pretrained("pack", overwrite=True)
     code, table = run(*command, "--overwrite", "--ordinary", "ordinary.txt")
