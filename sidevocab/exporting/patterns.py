@@ -104,8 +104,9 @@ class _Splits:
         self._pairs = {pair for token in tokens for pair in pairwise(token)}
         self._by_first_byte, self._by_last_byte = defaultdict(list), defaultdict(list)
         for character in map(chr, _SPLIT_CHARACTERS if self._pairs else ()):
-            self._by_first_byte[_bytes_of(character)[0]].append(character)
-            self._by_last_byte[_bytes_of(character)[-1]].append(character)
+            spelled = _bytes_of(character)
+            self._by_first_byte[spelled[0]].append(character)
+            self._by_last_byte[spelled[-1]].append(character)
 
     def beside(self, head: str, tail: str) -> list[str]:
         """The characters that may share such a token with `tail`, or without one with `head`."""

@@ -83,6 +83,12 @@ class Host:
         return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
 
     @property
+    def token_count(self) -> int:
+        """How many ids have a token, an input row and, if there is a head, a logit."""
+        count = min(len(self.tokenizer), self.embedding.num_embeddings)
+        return min(count, self.head_rows or count)
+
+    @property
     def head_bias(self) -> Tensor | None:
         """What is added to the base logits, by the head or after it."""
         if self.outside_bias:

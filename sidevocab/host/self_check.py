@@ -12,8 +12,7 @@ from sidevocab.host.anatomy import PROBE_TOKENS, Host, quietly, same_draws
 
 def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None:
     """Refuse the model unless it reads and writes cloned ids as it does their originals."""
-    size = min(len(host.tokenizer), host.embedding.num_embeddings, host.head_rows or 1 << 30)
-    special = set(host.tokenizer.all_special_ids)
+    size, special = host.token_count, set(host.tokenizer.all_special_ids)
     originals = list(
         islice((i for i in range(size // 3, size) if i not in special), PROBE_TOKENS // 2)
     )

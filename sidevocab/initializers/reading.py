@@ -73,7 +73,7 @@ def _filled(gaps: Sequence[Sequence[Gap]], host: Host) -> list[Tensor | None]:
     if not (host.is_causal or (host.is_masked and host.tokenizer.mask_token)):
         return rows
     wanted = [index for index, own in enumerate(gaps) if own]
-    size = min(len(host.tokenizer), host.head_rows, host.embedding.num_embeddings)
+    size = host.token_count
     special = [token_id for token_id in host.tokenizer.all_special_ids if token_id < size]
     for first in range(0, len(wanted), _TERMS_AT_ONCE):
         indices = wanted[first : first + _TERMS_AT_ONCE]

@@ -13,7 +13,7 @@ from sidevocab.pack.manifest import Settings
 from sidevocab.training.course import Course, batches
 from sidevocab.training.masked.cloze import Cloze, near
 from sidevocab.training.masked.strays import stray_states
-from sidevocab.training.masked.student import SPARE_POSITIONS, Lesson, MaskedStudent, Odds
+from sidevocab.training.masked.student import Lesson, MaskedStudent, Odds
 from sidevocab.training.stage import (
     BATCH_TOKENS,
     Stage,
@@ -139,7 +139,7 @@ class Guessing(_OnWindows):
                 normalizer = frozen.head.log_normalizer(hidden)
                 self._gathered.append((hidden.cpu(), normalizer.cpu(), answers))
         if index % _STEPS_BETWEEN_STRAYS == 0:
-            hidden = stray_states(frozen, self._generator(index), SPARE_POSITIONS)
+            hidden = stray_states(frozen, self._generator(index))
             self._strays.append((hidden.cpu(), frozen.head.log_normalizer(hidden).cpu()))
 
     def _fit(self, index: int, steps: int) -> None:

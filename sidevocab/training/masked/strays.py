@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.training.frozen import FrozenModel
+from sidevocab.training.masked.student import SPARE_POSITIONS
 
 _WINDOWS = 16
 _WINDOW_TOKENS = 30
@@ -17,16 +18,12 @@ _SHORTLIST = 100
 
 
 @torch.no_grad()
-def stray_states(frozen: FrozenModel, generator: torch.Generator, spare: int) -> Tensor:
-    """(masks, width), as the model refills random tokens into something like text.
-
-    The windows leave `spare` positions of the model's context free.
-    """
+def stray_states(frozen: FrozenModel, generator: torch.Generator) -> Tensor:
+    """(masks, width), as the model refills random tokens into something like text."""
     host, tokenizer = frozen.host, frozen.host.tokenizer
-    size = min(len(tokenizer), host.head_rows, host.embedding.num_embeddings)
-    plain = torch.tensor(sorted(set(range(size)) - set(tokenizer.all_special_ids)))
+    plain = torch.tensor(sorted(set(range(host.token_count)) - set(tokenizer.all_special_ids)))
     frame = torch.tensor(tokenizer.encode(tokenizer.mask_token))
-    length = min(_WINDOW_TOKENS, (host.context_length or 512) - spare)
+    length = min(_WINDOW_TOKENS, (host.context_length or 512) - SPARE_POSITIONS)
     blank = frame.repeat_interleave(torch.where(frame == tokenizer.mask_token_id, length, 1))
     is_free = (blank == tokenizer.mask_token_id).expand(_WINDOWS, -1)
     ids = plain[torch.randint(len(plain), is_free.shape, generator=generator)].where(is_free, blank)
