@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sidevocab.config import Table
 from sidevocab.layers import pieces, weights
-from sidevocab.layers.network import RowNetwork, Table
+from sidevocab.layers.network import RowNetwork
 from sidevocab.training.causal import recipe
 from sidevocab.training.causal.student import CausalStudent
 

@@ -23,8 +23,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import load_base
-from sidevocab.inputs.corpus import Corpus
-from sidevocab.inputs.corpus_files import read_documents
+from sidevocab.data.corpus import Corpus
+from sidevocab.data.corpus_files import read_documents
 
 _NO_BUDGET = {"max_cost": 1e3, "max_ordinary_cost": 1e3}
 

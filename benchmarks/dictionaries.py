@@ -13,7 +13,7 @@ from snippets import find_snippets, neighbours_nats, read_glossary
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import load_base
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 
 TABLES = "full", "clusters", "none"
 
@@ -37,7 +37,7 @@ def size(model: str, terms: Path, most: int = 100_000) -> None:
         began = time.monotonic()
         pack = Pack.from_terms(base, tokenizer, some, table=table)
         figures = {"untrained_mb": megabytes(pack), "seconds": round(time.monotonic() - began, 1)}
-        ((weights, _),) = pack.unpack(Host(base, tokenizer))
+        ((weights, _),) = pack.unpack(ModelView(base, tokenizer))
         for tensor in (*weights.parameters(), weights.projected):  # Zeros take no room in a file.
             torch.nn.init.normal_(tensor)
         figures["trained_mb"] = megabytes(pack.with_weights([weights]))

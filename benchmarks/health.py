@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab import SideVocab
-from sidevocab.host.anatomy import start_token_id
+from sidevocab.host.view import start_token_id
 
 _REPEAT_TOKENS = 8
 

@@ -12,25 +12,24 @@ from pathlib import Path
 import numpy as np
 import typer
 
+from sidevocab.data.corpus import Corpus
+from sidevocab.data.corpus_files import read_documents
 from sidevocab.host.loading import load_tokenizer
-from sidevocab.inputs.corpus import Corpus
-from sidevocab.inputs.corpus_files import read_documents
-from sidevocab.mining.prices import Prices
-from sidevocab.mining.ranking import rank_terms
-from sidevocab.mining.selection import select_terms
+from sidevocab.mining.cost_model import CostModel
+from sidevocab.mining.selection import rank_terms, select_terms
 from sidevocab.mining.text import WindowedText
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 
 def main(text: Path, model: str = "HuggingFaceTB/SmolLM2-135M", size: int = 4000) -> None:
-    speller, began = Speller(load_tokenizer(model)), time.monotonic()
-    windows = WindowedText.of(Corpus.split(read_documents([text])).train, speller, 256)
+    base_encoder, began = BaseEncoder(load_tokenizer(model)), time.monotonic()
+    windows = WindowedText.of(Corpus.split(read_documents([text])).train, base_encoder, 256)
     symbols = windows.stream.symbols
-    surprise = np.random.default_rng(0).exponential(2.5, len(symbols))
+    nll = np.random.default_rng(0).exponential(2.5, len(symbols))
     counts = np.maximum(np.bincount(symbols[symbols >= 0]), 1.0)
-    prices = Prices(windows, surprise, counts, symbols[:10_000].tolist())
-    found = select_terms(prices, speller, size, cost=100, ordinary_cost=100)
-    terms = rank_terms([], speller.with_forms(found.terms), prices, found.ordinary_weight)
+    cost_model = CostModel(windows, nll, counts, symbols[:10_000].tolist())
+    found = select_terms(cost_model, base_encoder, size, cost=100, ordinary_cost=100)
+    terms = rank_terms([], base_encoder.with_forms(found.terms), cost_model, found.ordinary_weight)
     figures = {
         "megabytes": round(text.stat().st_size / 1e6),
         "terms": len(terms),

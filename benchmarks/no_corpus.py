@@ -16,7 +16,7 @@ from snippets import find_snippets, neighbours_nats, read_glossary
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import load_base
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 
 _PASSAGE_BYTES = 300
 
@@ -35,7 +35,7 @@ def main(
     built = sidevocab.build(base, tokenizer, terms=chosen, tokens=tokens)
     print(json.dumps({"terms": len(built.terms), "seconds": round(time.monotonic() - began)}))
 
-    if Host(base, tokenizer).is_masked:
+    if ModelView(base, tokenizer).is_masked:
         spelled = neighbours_nats(base, tokenizer, snippets)
         plain = Pack.from_terms(base, tokenizer, chosen, initializer="pieces")
         for name, pack in {"piece mean": plain, "no corpus": built}.items():

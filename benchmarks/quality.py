@@ -16,7 +16,7 @@ from scoring import Reading, bits, encode, evenly, passages, percent, read_lines
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.host.anatomy import start_token_id
+from sidevocab.host.view import start_token_id
 
 _LONG_PASSAGE_TOKENS = 1500
 _WRITTEN_TOKENS = 64

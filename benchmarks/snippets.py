@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab import Pack, SideVocab, Term
-from sidevocab.host.anatomy import Host, start_token_id
+from sidevocab.host.view import ModelView, start_token_id
 
 _REACH = 9
 _BATCH = 32
@@ -75,7 +75,7 @@ def neighbours_nats(
     vocab = sidevocab.wrap(model, tokenizer)
     if pack:
         vocab.load(pack, read_only=True)
-    score, losses = _masked if Host(model, tokenizer).is_masked else _causal, []
+    score, losses = _masked if ModelView(model, tokenizer).is_masked else _causal, []
     for first in range(0, len(snippets), _BATCH):
         batch = snippets[first : first + _BATCH]
         losses += score(vocab, batch, [encode(vocab.tokenizer, f" {each.term}") for each in batch])

@@ -20,8 +20,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.host.anatomy import start_token_id
-from sidevocab.tokenization.speller import Speller
+from sidevocab.host.view import start_token_id
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 T = TypeVar("T")
 Side = tuple[PreTrainedModel, PreTrainedTokenizerBase]
@@ -105,12 +105,12 @@ def encoding(
 
 def phrases(lines: Sequence[str], tokenizer: PreTrainedTokenizerBase, count: int) -> list[Term]:
     """`count` terms cut from the text at random, so that they really match in it."""
-    rng, speller = random.Random(0), Speller(tokenizer)
+    rng, base_encoder = random.Random(0), BaseEncoder(tokenizer)
     text = " ".join(lines)
     words, gap = (text.split(), " ") if text.count(" ") > len(text) / 20 else (list(text), "")
     starts = (rng.randrange(len(words)) for _ in range(3 * count))
     found = dict.fromkeys(gap.join(words[at : at + rng.randint(2, 5)]).strip() for at in starts)
-    return speller.with_forms(Term(each[:100]) for each in found if each)[:count]
+    return base_encoder.with_forms(Term(each[:100]) for each in found if each)[:count]
 
 
 def _median_ratio(times: Sequence[tuple[float, float]]) -> float:

@@ -9,19 +9,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sidevocab.data.corpus_files import read_documents
+from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
-from sidevocab.inputs.corpus_files import read_documents
-from sidevocab.inputs.term_lists import read_terms
 from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from sidevocab.building import build
-    from sidevocab.evaluation.examination import evaluate
+    from sidevocab.evaluation.evaluate import evaluate
     from sidevocab.evaluation.report import Report
-    from sidevocab.exporting.folder import export
+    from sidevocab.exporting.export import export
+    from sidevocab.loading import from_pretrained
     from sidevocab.mending import mend
     from sidevocab.mining.survey import mine
-    from sidevocab.opening import from_pretrained
     from sidevocab.pack import Pack
     from sidevocab.tokenization.tokenizer import PackTokenizer
     from sidevocab.wrapper import SideVocab, wrap
@@ -51,9 +51,9 @@ _MODULES = {
     "SideVocab": "wrapper",
     "PackTokenizer": "tokenization.tokenizer",
     "build": "building",
-    "evaluate": "evaluation.examination",
-    "export": "exporting.folder",
-    "from_pretrained": "opening",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
+    "from_pretrained": "loading",
     "mend": "mending",
     "mine": "mining.survey",
     "wrap": "wrapper",

@@ -8,27 +8,33 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.config import BuildConfig
+from sidevocab.data.corpus import Corpus, sample_documents
+from sidevocab.distributed import Distributed
 from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, parse
-from sidevocab.inputs.corpus import Corpus, sample_documents
-from sidevocab.mining.coverage import with_corpus
-from sidevocab.mining.ranking import with_usage
+from sidevocab.mining.usage import with_corpus, with_usage
 from sidevocab.pack import Pack, history
-from sidevocab.pack.account import Entry, Outcome, spell_listed, warn_of_surprises, with_outcome
-from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.manifest import Manifest, Training, check_settings
+from sidevocab.pack.account import (
+    AccountEntry,
+    Outcome,
+    spell_listed,
+    warn_of_surprises,
+    with_outcome,
+)
+from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.manifest import Manifest, Training
+from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.terms import Term, has_unknown
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.training.brief import Brief
 from sidevocab.training.budget import Judge
 from sidevocab.training.causal import recipe as causal
-from sidevocab.training.frozen import FrozenModel
-from sidevocab.training.masked import recipe as masked
+from sidevocab.training.encoder import recipe as masked
 from sidevocab.training.plan import complete_settings
 from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import Student
-from sidevocab.training.team import Team
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
 
@@ -62,21 +68,21 @@ def build(
     `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
     training returns the best pack so far, and the same call with the same `state_file` goes on.
     """
-    host, team = _language_model(unwrapped(model, tokenizer), tokenizer), Team()
-    mixture, speller = parse(initializer, decomposition), Speller(host.tokenizer)
-    settings = complete_settings(check_settings(options), host)
-    listed, account = _listed(terms, extend, host, speller)
+    view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
+    mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
+    settings = complete_settings(BuildConfig(**options), view)
+    listed, account = _listed(terms, extend, view, base_encoder)
     if documents is None and (not listed or settings.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
     corpus = None if documents is None else Corpus.split(documents, settings.seed)
     ordinary = None if ordinary is None else sample_documents(ordinary, settings.seed)
     if corpus and listed:
-        account = with_corpus(account, listed, corpus.train + corpus.held_out, speller)
+        account = with_corpus(account, listed, corpus.train + corpus.held_out, base_encoder)
 
     dtype = getattr(torch, str(settings.precision))
     brief = Brief(
-        frozen=FrozenModel(host, dtype, checkpointing=settings.gradient_checkpointing),
-        speller=speller,
+        frozen=FrozenModel(view, dtype, checkpointing=settings.gradient_checkpointing),
+        base_encoder=base_encoder,
         given_corpus=corpus,
         ordinary=ordinary,
         listed=listed,
@@ -84,23 +90,25 @@ def build(
         mixture=mixture,
         decomposition=decomposition,
         settings=settings,
-        team=team,
-        show=progress and team.is_main,
+        distributed=distributed,
+        show=progress and distributed.is_main,
     )
-    base = Base.of(host)
-    state = StateFile(Path(state_file) if state_file else None, [repr(base), *brief.job], team)
+    base = BaseFingerprint.of(view)
+    state = StateFile(
+        Path(state_file) if state_file else None, [repr(base), *brief.job], distributed
+    )
     new, account = _trained(brief, base, account, state)
     return Pack(*(history.merged(extend.contents, new) if extend else new), account)
 
 
 def _trained(
-    brief: Brief, base: Base, account: tuple[Entry, ...], state: StateFile
-) -> tuple[history.Contents, tuple[Entry, ...]]:
+    brief: Brief, base: BaseFingerprint, account: tuple[AccountEntry, ...], state: StateFile
+) -> tuple[history.Contents, tuple[AccountEntry, ...]]:
     saved, had_corpus = state.load(), brief.given_corpus is not None
-    student, course, stages = (causal if brief.frozen.host.is_causal else masked).prepare(brief)
+    student, course, stages = (causal if brief.frozen.view.is_causal else masked).prepare(brief)
     account = with_outcome(account, brief.passed_over, Outcome.NO_TEXT)
     warn_of_surprises(account)
-    judge = Judge(student, course, brief.settings, brief.team)
+    judge = Judge(student, course, brief.settings, brief.distributed)
     trainer = Trainer(judge, len(brief.fixed), state, show=brief.show)
     with deferred_interrupt() as interrupt, torch.enable_grad():
         completed = trainer.train(stages, saved, interrupt)
@@ -119,47 +127,47 @@ def _trained(
     return _contents(student, base, training), account
 
 
-def _contents(student: Student, base: Base, training: Training) -> history.Contents:
+def _contents(student: Student, base: BaseFingerprint, training: Training) -> history.Contents:
     terms, table = student.terms[: student.kept], training.settings.table
     part = student.part(with_usage(terms, student.stream) if training.had_corpus else terms, table)
     notes = {"initializer": student.initializer, "table": table, "training": training}
     versions = (history.addition([], part.terms, **notes),)
-    anchored = student.frozen.host.writes_in_order
+    anchored = student.frozen.view.writes_in_order
     return history.Contents(Manifest(base=base, anchored=anchored, versions=versions), (part,))
 
 
-def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Host:
+def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
     wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
-    host, name = Host(model, tokenizer), type(model).__name__
-    if host.model.config.is_encoder_decoder and not host.is_causal:
+    view, name = ModelView(model, tokenizer), type(model).__name__
+    if view.model.config.is_encoder_decoder and not view.is_causal:
         raise UnsupportedModelError(f"build has no recipe for an encoder-decoder. {_OWN_LOOP}")
-    if not (host.is_causal or host.is_masked):
+    if not (view.is_causal or view.is_masked):
         raise UnsupportedModelError(
             f"build needs a causal or a masked language model, and {name} is neither. Load the "
             "base with AutoModelForCausalLM or AutoModelForMaskedLM; its pack fits other heads too."
         )
-    if host.is_masked and tokenizer.mask_token_id is None:
+    if view.is_masked and tokenizer.mask_token_id is None:
         raise UnsupportedModelError("The tokenizer has no mask token. Set its mask_token.")
-    return host
+    return view
 
 
 def _listed(
-    terms: Any, extend: Pack | None, host: Host, speller: Speller
-) -> tuple[list[Term], tuple[Entry, ...]]:
+    terms: Any, extend: Pack | None, view: ModelView, base_encoder: BaseEncoder
+) -> tuple[list[Term], tuple[AccountEntry, ...]]:
     if extend is not None:
         if not isinstance(extend, Pack):
             raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
-        extend.manifest.base.check(host)
-        history.check_can_follow(extend.contents, host.writes_in_order, 1)
+        extend.manifest.base.check(view)
+        history.check_can_follow(extend.contents, view.writes_in_order, 1)
     if terms is None:
         return [], ()
-    listed, account = spell_listed(terms, speller, extend.terms if extend else ())
+    listed, account = spell_listed(terms, base_encoder, extend.terms if extend else ())
     for term in listed:
         if term.control:
             raise SideVocabError(
                 f"The base can't teach the control term {term.text!r}. {_OWN_LOOP}"
             )
-        if host.is_causal and any(map(has_unknown, term.forms)):
+        if view.is_causal and any(map(has_unknown, term.forms)):
             raise SideVocabError(
                 f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )

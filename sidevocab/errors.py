@@ -5,6 +5,10 @@ class SideVocabError(Exception):
     """The base of all errors that sidevocab raises on purpose."""
 
 
+class ConfigError(SideVocabError, ValueError):
+    """An option is unknown or out of range."""
+
+
 class CorpusError(SideVocabError):
     """The text can't be read, or there is too little of it."""
 

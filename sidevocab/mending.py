@@ -11,12 +11,12 @@ from sidevocab.building import build
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.report import Report
 from sidevocab.evaluation.terms import related_row
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 from sidevocab.initializers.sources import Sources
 from sidevocab.pack import Pack, history
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _FITTING_STEPS = 100
 
@@ -54,9 +54,9 @@ def mend(
         return rest
     if how == "retrain":
         return build(model, tokenizer, documents, terms=poor, extend=rest, **options)
-    host = Host(model, tokenizer)
-    pack.manifest.base.check(host)
-    return Pack.merge([rest, *_pulled(pack, poor, Sources(host, Speller(host.tokenizer)))])
+    view = ModelView(model, tokenizer)
+    pack.manifest.base.check(view)
+    return Pack.merge([rest, *_pulled(pack, poor, Sources(view, BaseEncoder(view.tokenizer)))])
 
 
 def _pulled(pack: Pack, poor: list[Term], sources: Sources) -> Iterator[Pack]:
@@ -77,7 +77,7 @@ def _pulled(pack: Pack, poor: list[Term], sources: Sources) -> Iterator[Pack]:
 def _half_way(part: Part, pack: Pack, sources: Sources) -> Part:
     """Refit the input network alone, so that the terms are written as they were."""
     weights = part.weights(pack.manifest.base)
-    pieces = weights.pieces(part.terms, sources.host.embed, anchored=False)
+    pieces = weights.pieces(part.terms, sources.view.embed, anchored=False)
     forms = torch.arange(len(pieces))
     targets = weights.input_rows(pieces, forms).detach()
     for index, term in enumerate(part.terms):

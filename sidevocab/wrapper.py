@@ -18,15 +18,15 @@ from transformers import (
 )
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.anatomy import Host
-from sidevocab.integrations import lora
+from sidevocab.host.view import ModelView
+from sidevocab.integrations import peft
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
-from sidevocab.serving.loaded_pack import Options
-from sidevocab.serving.request import Prompt, Request, Stack, stacks_by_row
-from sidevocab.serving.selection import processors_now, requesting
-from sidevocab.serving.shelf import Shelf
+from sidevocab.runtime.loaded_pack import LoadOptions
+from sidevocab.runtime.registry import PackRegistry
+from sidevocab.runtime.request import Prompt, Request, Stack, stacks_by_row
+from sidevocab.runtime.selection import processors_now, requesting
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 
@@ -46,7 +46,7 @@ def wrap(
 
 def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
     """`model` itself, or if it is wrapped, a copy that isn't. The copy shares its weights."""
-    vocab = getattr(Host(model, tokenizer).model, "sidevocab", None)
+    vocab = getattr(ModelView(model, tokenizer).model, "sidevocab", None)
     if vocab is None:
         return model
     shared = {  # Parameters of its own, since unwrapping unfreezes some.
@@ -59,7 +59,7 @@ def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Pre
 
 
 @contextmanager
-def lending(
+def temporary_pack(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
 ) -> Iterator["SideVocab"]:
     """The model with `pack` loaded, for a block. `options` are those of `load`."""
@@ -87,35 +87,35 @@ class SideVocab(nn.Module):
         super().__init__()
         if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
             raise SideVocabError("capacity must be a positive whole number of side ids, or None.")
-        self._host = host = Host(model, tokenizer)
-        if any(isinstance(module, SideVocab) for module in host.model.modules()):
+        self._view = view = ModelView(model, tokenizer)
+        if any(isinstance(module, SideVocab) for module in view.model.modules()):
             raise SideVocabError(
                 "This model is wrapped already. Use model.sidevocab, or call its unwrap() first."
             )
-        self._shelf = Shelf(host, capacity)
-        self.tokenizer, self.router = self._shelf.tokenizer, self._shelf.router
-        self.checkpoints = Checkpoints(self._shelf)
-        self._shelf.attach(self.logits_processors, self.checkpoints.save_pretrained)
+        self._registry = PackRegistry(view, capacity)
+        self.tokenizer, self.router = self._registry.tokenizer, self._registry.router
+        self.checkpoints = Checkpoints(self._registry)
+        self._registry.attach(self.logits_processors, self.checkpoints.save_pretrained)
         self.checkpoints.attach()
-        host.model.sidevocab = self.train(host.model.training)
-        lora.watch(host.peft_model)
+        view.model.sidevocab = self.train(view.model.training)
+        peft.watch(view.peft_model)
 
     @property
     def model(self) -> PreTrainedModel:
-        return self._host.model
+        return self._view.model
 
     @property
     def packs(self) -> dict[str, Pack]:
         """The loaded packs, by name. A trainable one has its weights as they are now."""
-        return {name: loaded.as_it_is_now() for name, loaded in self._shelf.loaded.items()}
+        return {name: loaded.as_it_is_now() for name, loaded in self._registry.loaded.items()}
 
     @property
     def active(self) -> tuple[str, ...]:
-        return tuple(self._shelf.active.packs)
+        return tuple(self._registry.active.packs)
 
     def ids(self, name: str) -> range:
         """The token ids that a loaded pack owns."""
-        return self._shelf.named(name).ids
+        return self._registry.named(name).ids
 
     def load(
         self,
@@ -140,10 +140,10 @@ class SideVocab(nn.Module):
         pack = source if isinstance(source, Pack) else Pack.from_pretrained(source, **hub_options)
         if name is None:
             name = "default" if isinstance(source, Pack) else Path(source).absolute().name
-        shelf = self._shelf
-        pack.manifest.base.check(self._host, shelf.base, allow_other_weights=allow_other_weights)
-        options = Options(read_only=read_only, restrain=restrain, is_trainable=is_trainable)
-        shelf.add(name, pack, options)
+        registry = self._registry
+        pack.manifest.base.check(self._view, registry.base, allow_other_weights=allow_other_weights)
+        options = LoadOptions(read_only=read_only, restrain=restrain, is_trainable=is_trainable)
+        registry.add(name, pack, options)
         if activate:
             self.use(name)
         return name
@@ -151,7 +151,7 @@ class SideVocab(nn.Module):
     def use(self, *names: str) -> None:
         """Make exactly these packs active. A term that several have belongs to the first."""
         self._check_wrapped()
-        self._shelf.use(names)
+        self._registry.use(names)
 
     @contextmanager
     def using(self, *names: str) -> Iterator[None]:
@@ -161,16 +161,16 @@ class SideVocab(nn.Module):
         try:
             yield
         finally:
-            self._shelf.use([name for name in earlier if name in self._shelf.loaded])
+            self._registry.use([name for name in earlier if name in self._registry.loaded])
 
     def unload(self, name: str) -> None:
-        self._shelf.remove(name)
+        self._registry.remove(name)
 
     def unwrap(self) -> PreTrainedModel:
         """Unload every pack and return the model, exactly as it was before `wrap`."""
         self._check_wrapped()
         self.checkpoints.detach()
-        self._shelf.detach()
+        self._registry.detach()
         del self.model.sidevocab
         return self.model
 
@@ -183,7 +183,7 @@ class SideVocab(nn.Module):
 
     def tokenizer_for(self, *names: str) -> PackTokenizer:
         """A tokenizer that has these packs active, and doesn't follow `use`."""
-        return self.tokenizer.with_active(self._shelf.select(names).lexicons)
+        return self.tokenizer.with_active(self._registry.select(names).term_indexes)
 
     def generate(
         self,
@@ -219,7 +219,7 @@ class SideVocab(nn.Module):
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
         """What `generate` runs first for the active packs. A decoding loop of your own can too."""
-        return processors_now(self._shelf.active, config, self.tokenizer.backend_tokenizer)
+        return processors_now(self._registry.active, config, self.tokenizer.backend_tokenizer)
 
     def parameter_groups(self, side_lr: float) -> list[dict[str, Any]]:
         """For an optimiser: the model's other trainable parameters, and the packs' at `side_lr`."""
@@ -241,7 +241,7 @@ class SideVocab(nn.Module):
         return ", ".join(
             f"{name!r} ({'active' if name in self.active else 'inactive'}"
             f"{'' if loaded.pack.trained else ', untrained'})"
-            for name, loaded in self._shelf.loaded.items()
+            for name, loaded in self._registry.loaded.items()
         )
 
     @contextmanager
@@ -251,8 +251,8 @@ class SideVocab(nn.Module):
         if not listed:
             raise SideVocabError("The batch is empty. Give at least one text.")
         stacks = [self.active] * len(listed) if packs is ... else stacks_by_row(texts, packs)
-        with self._shelf.holding(stacks) as rows, requesting(rows):
-            yield Request(self._host, self.tokenizer, listed, rows)
+        with self._registry.holding(stacks) as rows, requesting(rows):
+            yield Request(self._view, self.tokenizer, listed, rows)
 
     def _check_wrapped(self) -> None:
         if getattr(self.model, "sidevocab", None) is not self:

@@ -29,8 +29,8 @@ def new_user(model, tokenizer, tmp_path, monkeypatch):
         Path(name).write_text("\n".join(d * 2 for d in domain_documents(40, seed)), "utf-8")
     Path("glossary.csv").write_text("term,definition\napixaban,A drug that thins the blood\n")
     # A random base needs no more training than this, and has no ordinary language to lose.
-    small, check = QUICK | {"size": None}, building.check_settings
-    monkeypatch.setattr(building, "check_settings", lambda options: check(options | small))
+    small, config = QUICK | {"size": None}, building.BuildConfig
+    monkeypatch.setattr(building, "BuildConfig", lambda **options: config(**options | small))
 
 
 def test_the_readme_runs_from_top_to_bottom(new_user, capsys):

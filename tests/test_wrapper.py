@@ -18,7 +18,7 @@ from transformers import (
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import UnknownIdError, UnsupportedModelError
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 
 TEXT = "we saw apixaban for atrial fibrillation"
 PLAIN = "they had one day with the"
@@ -82,18 +82,18 @@ def test_freezing_the_head_leaves_a_batch_step_bit_identical(model, tokenizer, d
 
 def test_side_ids_act_as_rows_of_a_resized_model(any_model, tokenizer):
     pack = Pack.from_terms(any_model, tokenizer, ["apixaban", "atrial fibrillation"])
-    host = Host(any_model, tokenizer)
-    ((weights, pieces),) = pack.unpack(host)
-    table = torch.cat([host.embed(torch.arange(host.side_start)), weights.fold(pieces).inputs])
+    view = ModelView(any_model, tokenizer)
+    ((weights, pieces),) = pack.unpack(view)
+    table = torch.cat([view.embed(torch.arange(view.side_start)), weights.fold(pieces).inputs])
     plain = copy.deepcopy(any_model)
     vocab = sidevocab.wrap(any_model, tokenizer)
     vocab.load(pack)
 
     ids = inputs(vocab.tokenizer, TEXT).input_ids
-    assert int((ids >= host.side_start).sum()) == 2
+    assert int((ids >= view.side_start).sum()) == 2
     output = any_model(ids, labels=ids)
     torch.testing.assert_close(
-        output.logits[..., : host.side_start], plain(inputs_embeds=table[ids]).logits
+        output.logits[..., : view.side_start], plain(inputs_embeds=table[ids]).logits
     )
     expected_loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], ids[0, 1:])
     torch.testing.assert_close(output.loss, expected_loss)

@@ -5,21 +5,13 @@ from collections.abc import Callable
 
 import typer
 
-from sidevocab.cli.build import build
-from sidevocab.cli.changes import add, merge, remove, rollback
-from sidevocab.cli.demo import demo
-from sidevocab.cli.diff import diff
+from sidevocab.cli import demo
+from sidevocab.cli.change import add, mend, merge, remove, rollback
+from sidevocab.cli.check import diff, eval, inspect
 from sidevocab.cli.display import printable
-from sidevocab.cli.eval import eval
-from sidevocab.cli.export import export
-from sidevocab.cli.fill import fill
-from sidevocab.cli.generate import generate
-from sidevocab.cli.init import init
-from sidevocab.cli.inspect import inspect
-from sidevocab.cli.mend import mend
-from sidevocab.cli.mine import mine
-from sidevocab.cli.push import push
-from sidevocab.cli.tokenize import tokenize
+from sidevocab.cli.make import build, init, mine
+from sidevocab.cli.run import fill, generate, tokenize
+from sidevocab.cli.ship import export, push
 from sidevocab.errors import SideVocabError
 
 app = typer.Typer(
@@ -29,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Make a pack": [demo, build, mine, init],
+    "Make a pack": [demo.demo, build, mine, init],
     "Try it": [tokenize, generate, fill, inspect, eval],
     "Change and ship it": [add, remove, mend, rollback, merge, diff, push, export],
 }

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sidevocab.inputs.spreadsheets import as_csv
-from sidevocab.inputs.text_files import write_file
+from sidevocab.data.spreadsheets import as_csv
+from sidevocab.files import write_file
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack

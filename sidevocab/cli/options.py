@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from sidevocab.errors import SideVocabError
+from sidevocab.files import ANY_FILE, check_destination
 from sidevocab.progress import announce
 
 if TYPE_CHECKING:
@@ -60,18 +61,17 @@ TableKind = Annotated[
 
 
 def check_outputs(out: Path, account: Path | None = None, *, overwrite: bool) -> None:
-    from sidevocab.inputs.text_files import check_new_file
-    from sidevocab.pack.folder import check_destination
+    from sidevocab.pack.io import PACK_FOLDER
 
-    check_destination(out, overwrite=overwrite)
+    check_destination(out, PACK_FOLDER, overwrite=overwrite)
     if account:
-        check_new_file(account, overwrite=overwrite)
+        check_destination(account, ANY_FILE, overwrite=overwrite)
         if account.suffix.lower() != ".csv" or account.resolve().is_relative_to(out.resolve()):
             raise SideVocabError("--account needs a .csv file outside the pack's folder.")
 
 
 def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
-    from sidevocab.opening import base_name
+    from sidevocab.loading import base_name
 
     return base_name(pack.manifest.base, model)
 
@@ -88,7 +88,7 @@ def load_base(
 
 def load_wrapped(pack: str, model: str | None, **options: bool) -> "SideVocab":
     """The base of a pack or of a checkpoint, with the pack active."""
-    from sidevocab.opening import from_pretrained
+    from sidevocab.loading import from_pretrained
 
     _hide_loading_bars()
     defaults = {"read_only": False, "restrain": True, "allow_other_weights": False}

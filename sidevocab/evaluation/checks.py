@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.evaluation.report import Check, Figure, TermReport
-from sidevocab.host.anatomy import SAMPLE_TEXT, Host, same_draws
+from sidevocab.host.view import SAMPLE_TEXT, ModelView, same_draws
 from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -54,20 +54,20 @@ def count_tokens(
     return after, figures, Check(label="Round trip", passed=not broken, detail=detail)
 
 
-def finite_rows(pack: Pack, host: Host) -> Check:
+def finite_rows(pack: Pack, view: ModelView) -> Check:
     """From the pack itself, since loading would refuse it."""
-    rows = pack.rows(host)
+    rows = pack.rows(view)
     is_finite = torch.column_stack([rows.inputs, rows.outputs, rows.bias]).isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
     return Check(label="Finite rows", passed=bool(is_finite.all()), detail=detail)
 
 
 @same_draws()
-def probe(host: Host) -> Tensor:
+def probe(view: ModelView) -> Tensor:
     """The base logits for a text in base tokens."""
-    ids = host.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: host.context_length]
-    logits: Tensor = host.run(torch.tensor([ids])).logits
-    return logits[..., : host.head_rows]
+    ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
+    logits: Tensor = view.run(torch.tensor([ids])).logits
+    return logits[..., : view.head_rows]
 
 
 def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:
@@ -95,6 +95,6 @@ def near_related_words(terms: Sequence[TermReport]) -> Check:
 def _loses_only_unknowns(tokenizer: PackTokenizer, base_ids: list[int], ids: list[int]) -> bool:
     """Whether all that the base knows of a text is still there, in order."""
     known = [token_id for token_id in base_ids if token_id != tokenizer.unk_token_id]
-    plain = tokenizer.backend_tokenizer.speller.normalized
+    plain = tokenizer.backend_tokenizer.base_encoder.normalized
     characters = iter(plain(tokenizer.decode(ids)))
     return all(c in characters for c in plain(tokenizer.decode(known)) if c != " ")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from pydantic import Field
 
+from sidevocab.config import Record
 from sidevocab.errors import FileError
-from sidevocab.inputs.text_files import check_new_file, write_file
-from sidevocab.pack.record import Record
+from sidevocab.files import OutputKind, write_file
+
+REPORT_FILE = OutputKind("a report", suffixes=(".json", ".html"))
 
 _POOR_NATS = 2.0
 _FEWEST_SCORED_USES = 2
@@ -105,16 +107,9 @@ class Report(Record):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """As JSON, or as one page that needs no other file, by the suffix of `path`."""
-        check_destination(Path(path), overwrite=overwrite)
         text = self.model_dump_json(indent=1)
         if Path(path).suffix.lower() == ".html":
             page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
             # With no "<" in it, nothing in the data can end the element that holds it.
             text = page.replace("REPORT_DATA", self.model_dump_json().replace("<", "\\u003c"))
-        write_file(Path(path), text, overwrite=overwrite)
-
-
-def check_destination(path: Path, *, overwrite: bool) -> None:
-    if path.suffix.lower() not in (".json", ".html"):
-        raise FileError(f"A report is written as .json or .html, unlike {path}.")
-    check_new_file(path, overwrite=overwrite)
+        write_file(Path(path), text, REPORT_FILE, overwrite=overwrite)

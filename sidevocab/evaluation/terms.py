@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.evaluation.reading import Reading
+from sidevocab.evaluation.passages import Reading
 from sidevocab.evaluation.report import TermReport
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 from sidevocab.initializers.sources import Sources, blend
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
@@ -33,8 +33,12 @@ def examine_terms(
     vocab: SideVocab, counts: Counter[int], readings: Sequence[Reading]
 ) -> tuple[list[TermReport], dict[str, Place]]:
     """`counts` has the uses of each id. Also gives some base tokens' places on the terms' map."""
-    host, backend = Host(vocab.model, vocab.tokenizer), vocab.tokenizer.backend_tokenizer
-    sources, ids_of, costs = Sources(host, backend.speller), defaultdict(list), defaultdict(list)
+    view, backend = ModelView(vocab.model, vocab.tokenizer), vocab.tokenizer.backend_tokenizer
+    sources, ids_of, costs = (
+        Sources(view, backend.base_encoder),
+        defaultdict(list),
+        defaultdict(list),
+    )
     for token_id, (term, _) in backend.active[0].in_use.items():
         ids_of[term].append(token_id)
     for use in (use for reading in readings for use in reading.uses):
@@ -43,13 +47,13 @@ def examine_terms(
     def direction(rows: Tensor) -> Tensor:
         return functional.normalize(rows - sources.table_mean, dim=-1)
 
-    size = min(len(host.tokenizer), host.embedding.num_embeddings)
-    table = direction(host.embed(torch.arange(size)))
-    rows = direction(host.embed(torch.tensor([ids[0] for ids in ids_of.values()])))
+    size = min(len(view.tokenizer), view.embedding.num_embeddings)
+    table = direction(view.embed(torch.arange(size)))
+    rows = direction(view.embed(torch.tensor([ids[0] for ids in ids_of.values()])))
     nearest, is_near = _neighbourhoods(list(ids_of), rows, table, sources)
     landmarks = [i for i, _ in Counter(each[0] for each in nearest).most_common(_LANDMARKS)]
     places = _flattened(torch.cat([rows, table[landmarks]]))
-    names = backend.speller.bare.decode_batch([[i] for i in range(size)], False)
+    names = backend.base_encoder.bare.decode_batch([[i] for i in range(size)], False)
 
     reports = []
     for index, (term, ids) in enumerate(ids_of.items()):

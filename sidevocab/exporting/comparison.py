@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from sidevocab.host.anatomy import Host
-from sidevocab.layers.router import MASKED
+from sidevocab.host.view import ModelView
+from sidevocab.runtime.router import MASKED
 from sidevocab.wrapper import SideVocab
 
 _EQUAL_LOGITS = 1e-4
@@ -44,8 +44,11 @@ class Comparison:
         )
         texts = (each.batch_decode(ours) for each in (vocab.tokenizer, tokenizer))
         model = type(vocab.model).from_pretrained(folder, dtype=vocab.model.dtype)
-        hosts = Host(vocab.model, vocab.tokenizer), Host(model.to(vocab.model.device), tokenizer)
-        gaps, divergences = zip(*(_differences(*hosts, sample) for sample in samples), strict=True)
+        views = (
+            ModelView(vocab.model, vocab.tokenizer),
+            ModelView(model.to(vocab.model.device), tokenizer),
+        )
+        gaps, divergences = zip(*(_differences(*views, sample) for sample in samples), strict=True)
         return cls(
             documents=len(documents),
             dtype=str(model.dtype).removeprefix("torch."),
@@ -84,11 +87,13 @@ class Comparison:
         )
 
 
-def _differences(wrapped: Host, plain: Host, sample: Sequence[Tensor]) -> tuple[float, float]:
+def _differences(
+    wrapped: ModelView, plain: ModelView, sample: Sequence[Tensor]
+) -> tuple[float, float]:
     """The largest gap in a logit, and the mean divergence."""
     gaps, divergences = [], []
     for ids in sample:
-        expected, actual = (host.run(ids[None])[0][0].double() for host in (wrapped, plain))
+        expected, actual = (view.run(ids[None])[0][0].double() for view in (wrapped, plain))
         gaps.append(float((actual - expected)[expected > MASKED / 2].abs().max()))
         odds, other = expected.log_softmax(-1), actual.log_softmax(-1)
         divergences.append((odds.exp() * (odds - other)).sum(-1))

@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.scripts import starts_word
-from sidevocab.tokenization.speller import Speller
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which no text should hold.
 
@@ -24,19 +24,23 @@ _SPLIT_CHARACTERS = range(0x3000, 0xA000)  # Kana and the common Han characters.
 class Patterns:
     """`surfaces` are the forms as normalised text. `letters` are those that match inside words."""
 
-    def __init__(self, surfaces: Iterable[str], letters: set[str], speller: Speller) -> None:
+    def __init__(
+        self, surfaces: Iterable[str], letters: set[str], base_encoder: BaseEncoder
+    ) -> None:
         self._tree: dict[str, Any] = {}
-        self._surfaces, self._letters, self._speller = set(surfaces), letters, speller
+        self._surfaces, self._letters, self._base_encoder = set(surfaces), letters, base_encoder
         for surface in sorted(self._surfaces):
             node = self._tree
             for character in surface:
                 node = node.setdefault(character, {})
         self._joins: dict[tuple[str, str], list[str]] = {}
-        ids = range(speller.bare.get_vocab_size())
-        tokens = speller.bare.decode_batch([[token_id] for token_id in ids])
+        ids = range(base_encoder.bare.get_vocab_size())
+        tokens = base_encoder.bare.decode_batch([[token_id] for token_id in ids])
         in_tokens = {c for text in tokens if len(text) > 1 for c in text if not starts_word(c)}
         self._alphabet = {*punctuation, " ", *"".join(self._surfaces), *in_tokens}
-        self._splits = _Splits(speller.bare.id_to_token(i) for i in ids if "\ufffd" in tokens[i])
+        self._splits = _Splits(
+            base_encoder.bare.id_to_token(i) for i in ids if "\ufffd" in tokens[i]
+        )
 
     @property
     def ends(self) -> str:
@@ -65,9 +69,9 @@ class Patterns:
     def _before(self, first: str) -> str:
         is_word = starts_word(first) and first not in self._letters
         blockers = [_WORD] if is_word else []
-        if is_word and not self._speller.continuation:
+        if is_word and not self._base_encoder.continuation:
             blockers.append(" ")
-        elif first != " " and not self._speller.continuation:
+        elif first != " " and not self._base_encoder.continuation:
             # Whether two marks share a token depends on a space before them.
             for lead, pattern in ((" ", " "), ("a", "[^ ]")):
                 blockers += [pattern + each for each in self._joining(lead, first, len(lead) + 1)]
@@ -76,7 +80,7 @@ class Patterns:
     def _after(self, surface: str) -> str:
         if starts_word(surface[-1]) and surface.strip() not in self._letters:
             return f"(?!{_WORD})"
-        blockers = [] if self._speller.continuation else self._joining(surface[-1], "", 1)
+        blockers = [] if self._base_encoder.continuation else self._joining(surface[-1], "", 1)
         return "".join(f"(?!{each})" for each in blockers)
 
     def _joining(self, head: str, tail: str, edge: int) -> list[str]:
@@ -84,7 +88,7 @@ class Patterns:
         if (head, tail) not in self._joins:
             tried = sorted({*self._alphabet, *self._splits.beside(head, tail)})
             texts = [head + character + tail for character in tried]
-            encodings = self._speller.bare.encode_batch(texts, add_special_tokens=False)
+            encodings = self._base_encoder.bare.encode_batch(texts, add_special_tokens=False)
             joining = [
                 character
                 for character, encoding in zip(tried, encodings, strict=True)

@@ -4,14 +4,13 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sidevocab.host.anatomy import SAMPLE_TEXT, Host
-from sidevocab.inputs.corpus import cut, sample_documents
+from sidevocab.data.corpus import cut, sample_documents
+from sidevocab.distributed import Distributed
+from sidevocab.host.view import SAMPLE_TEXT, ModelView
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_unspaced
-from sidevocab.training.causal.ordinary import TEXT_TOKENS, write_ordinary
-from sidevocab.training.frozen import FrozenModel
-from sidevocab.training.team import Team
-from sidevocab.training.written import write_for
 
 _PASSAGES = 500
 _PASSAGE_BYTES = 1000
@@ -41,25 +40,25 @@ def made_up(terms: Sequence[Term]) -> list[str]:
 
 
 def kinds_of_text(
-    host: Host, terms: Sequence[Term], given: list[str] | None, *, show: bool
+    view: ModelView, terms: Sequence[Term], given: list[str] | None, *, show: bool
 ) -> list[list[str]]:
     """The domain's text, and where a bias has to be fitted, all else that the model will meet.
 
     Made-up text would flatter such a fit, so the base writes what wasn't given.
     """
-    if not host.is_causal or host.head_bias is not None:
+    if not view.is_causal or view.head_bias is not None:
         return [[*(given or ()), *made_up(terms)]]
-    frozen = FrozenModel(host, host.model.dtype)
-    tokens = _WRITTEN_TOKENS_PER_DIMENSION * host.head_width
+    frozen = FrozenModel(view, view.model.dtype)
+    tokens = _WRITTEN_TOKENS_PER_DIMENSION * view.head_width
     domain = list(given or ())
     if len(domain) < _FEWEST_TEXTS:
-        domain += write_for(terms, frozen, tokens, 0, Team(), show=show)
+        domain += write_for(terms, frozen, tokens, 0, Distributed(), show=show)
     count = max(_FEWEST_TEXTS, tokens // TEXT_TOKENS)
     ordinary = write_ordinary(frozen, domain, count, show=show)
-    if host.tokenizer.chat_template is None:
+    if view.tokenizer.chat_template is None:
         return [domain, ordinary]
     chats = [
         [{"role": "user", "content": asked[:100]}, {"role": "assistant", "content": answer}]
         for asked, answer in zip(domain, ordinary[::-1], strict=False)
     ]
-    return [domain, ordinary, host.tokenizer.apply_chat_template(chats, tokenize=False)]
+    return [domain, ordinary, view.tokenizer.apply_chat_template(chats, tokenize=False)]

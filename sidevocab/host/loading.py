@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.host.anatomy import looks_both_ways, quietly
+from sidevocab.host.view import looks_both_ways, quietly
 
 HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"

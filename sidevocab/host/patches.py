@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.anatomy import BASE_ROWS, Host
+from sidevocab.host.view import BASE_ROWS, ModelView
 
 Processors = Callable[[GenerationConfig], LogitsProcessorList]
 
@@ -24,16 +24,16 @@ class Patches:
     """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
 
     def __init__(
-        self, host: Host, tokenizer: object, processors: Processors, save: Callable[..., None]
+        self, view: ModelView, tokenizer: object, processors: Processors, save: Callable[..., None]
     ) -> None:
-        self._model = model = host.model
-        ends = [host.embedding, *([host.head] if host.head else [])]
+        self._model = model = view.model
+        ends = [view.embedding, *([view.head] if view.head else [])]
         weights: list[Tensor] = [weight for module in ends for weight in module.parameters()]
-        weights += [host.outside_bias.values] if host.outside_bias else []
+        weights += [view.outside_bias.values] if view.outside_bias else []
         self._unfrozen = [weight for weight in weights if weight.requires_grad]
         self._hooks = []
-        if host.head and host.head.weight.requires_grad:
-            self._hooks.append(host.head.register_forward_pre_hook(as_one_matrix))
+        if view.head and view.head.weight.requires_grad:
+            self._hooks.append(view.head.register_forward_pre_hook(as_one_matrix))
         for parameter in self._unfrozen:
             parameter.requires_grad_(False)
 
@@ -43,9 +43,9 @@ class Patches:
         for module, config in self._configs:
             module.config = copy.deepcopy(config, copies)
 
-        self._head, self._outside_bias = host.head, host.outside_bias
+        self._head, self._outside_bias = view.head, view.outside_bias
         if self._head:
-            vars(self._head)[BASE_ROWS] = host.head_rows
+            vars(self._head)[BASE_ROWS] = view.head_rows
 
         # Losses and generation reshape logits by one of these.
         text_config = model.config.get_text_config(decoder=True)
@@ -55,12 +55,12 @@ class Patches:
             (model.config, "decoder_vocab_size"),
             (model, "vocab_size"),
             (getattr(model, "pred_layer", None), "n_words"),
-            (host.head, "out_features"),
+            (view.head, "out_features"),
         ]
         self._sizes = [
             (holder, name, getattr(holder, name))
             for holder, name in holders
-            if host.head and hasattr(holder, name)
+            if view.head and hasattr(holder, name)
         ]
         self._methods: dict[str, Callable[..., Any]] = {"save_pretrained": save}
         self._methods |= {n: partial(_refuse, n, fix) for n, fix in _REFUSED_METHODS.items()}
@@ -71,7 +71,7 @@ class Patches:
         self._is_quantized = getattr(model, "is_quantized", False)
         _forget_compiled_graphs()
 
-        self._sentence_module = host.sentence_module
+        self._sentence_module = view.sentence_module
         if self._sentence_module:
             self._its_tokenizer = self._sentence_module.swap_tokenizer(tokenizer)
 

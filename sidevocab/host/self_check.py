@@ -7,43 +7,43 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from sidevocab.host.anatomy import PROBE_TOKENS, Host, quietly, same_draws
+from sidevocab.host.view import PROBE_TOKENS, ModelView, quietly, same_draws
 
 
-def check_clones(host: Host, place_clones: Callable[[list[int]], range]) -> None:
+def check_clones(view: ModelView, place_clones: Callable[[list[int]], range]) -> None:
     """Refuse the model unless it reads and writes cloned ids as it does their originals."""
-    size, special = host.token_count, set(host.tokenizer.all_special_ids)
+    size, special = view.token_count, set(view.tokenizer.all_special_ids)
     originals = list(
         islice((i for i in range(size // 3, size) if i not in special), PROBE_TOKENS // 2)
     )
     base_ids = torch.tensor([originals * 2])
-    with host.trial():
-        expected = _first_output(host, base_ids)
-        has_loss = host.head is not None and _gives_a_loss(host, base_ids)
+    with view.trial():
+        expected = _first_output(view, base_ids)
+        has_loss = view.head is not None and _gives_a_loss(view, base_ids)
         clones = place_clones(originals)
         mixed_ids = torch.tensor([[*originals, *clones]])
-        actual = _first_output(host, mixed_ids)
-        keeps_loss = not has_loss or _gives_a_loss(host, mixed_ids)
+        actual = _first_output(view, mixed_ids)
+        keeps_loss = not has_loss or _gives_a_loss(view, mixed_ids)
 
     if not _close(actual[..., : expected.shape[-1]], expected):
-        raise host.refusal("it reads token ids somewhere other than in its embedding")
-    if host.head and not _close(actual[..., clones.start :], actual[..., originals]):
-        raise host.refusal("its logits don't come from its output head alone")
+        raise view.refusal("it reads token ids somewhere other than in its embedding")
+    if view.head and not _close(actual[..., clones.start :], actual[..., originals]):
+        raise view.refusal("its logits don't come from its output head alone")
     if not keeps_loss:
-        raise host.refusal("its loss can't be made to count side logits")
+        raise view.refusal("its loss can't be made to count side logits")
 
 
 @same_draws()
-def _first_output(host: Host, ids: Tensor) -> Tensor:
-    output: Tensor = host.run(ids)[0]
+def _first_output(view: ModelView, ids: Tensor) -> Tensor:
+    output: Tensor = view.run(ids)[0]
     return output
 
 
 @same_draws()
-def _gives_a_loss(host: Host, ids: Tensor) -> bool:
+def _gives_a_loss(view: ModelView, ids: Tensor) -> bool:
     """Not every base does: GIT needs an image for it."""
     with quietly(), suppress(RuntimeError, ValueError, IndexError, TypeError):  # GPT-2 warns.
-        host.run(ids, with_loss=True)
+        view.run(ids, with_loss=True)
         return True
     return False
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sidevocab.errors import SideVocabError
+from sidevocab.files import open_text
 from sidevocab.initializers.sources import Sources, blend
-from sidevocab.inputs.text_files import open_text
 from sidevocab.terms import Term
 
 _HAN = regex.compile(r"\p{Han}")
@@ -44,15 +44,15 @@ def pronunciation(terms: Sequence[Term], sources: Sources) -> list[Tensor | None
     @cache
     def ids_by_reading() -> dict[str, list[int]]:
         found = defaultdict(list)
-        ids = range(sources.speller.bare.get_vocab_size())
-        for token_id, text in enumerate(sources.speller.bare.decode_batch([[i] for i in ids])):
+        ids = range(sources.base_encoder.bare.get_vocab_size())
+        for token_id, text in enumerate(sources.base_encoder.bare.decode_batch([[i] for i in ids])):
             if _HAN.fullmatch(text):
                 found[pinyin(text)[0][0]].append(token_id)
         return found
 
     def from_sound(character: str) -> Tensor | None:
         ids = ids_by_reading().get(pinyin(character)[0][0])
-        return sources.host.embed(torch.tensor(ids)).mean(0) if ids else None
+        return sources.view.embed(torch.tensor(ids)).mean(0) if ids else None
 
     return _by_character(terms, sources, from_sound)
 
@@ -79,7 +79,10 @@ def _by_character(
 
 
 def _is_one_token(character: str, sources: Sources) -> bool:
-    return not character.isdigit() and len(sources.speller.known_ids(character, spaced=False)) == 1
+    return (
+        not character.isdigit()
+        and len(sources.base_encoder.known_ids(character, spaced=False)) == 1
+    )
 
 
 def _decompositions(sources: Sources) -> dict[str, list[str]]:

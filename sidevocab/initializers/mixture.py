@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.errors import SideVocabError
-from sidevocab.initializers import han, reading, words
+from sidevocab.initializers import contextual, han, words
 from sidevocab.initializers.sources import Sources, blend
 from sidevocab.layers.pieces import PLAIN_MIX, WEIGHTED_MIX, Start
 from sidevocab.terms import Term, has_unknown
@@ -35,8 +35,8 @@ def _one_by_one(row_of: RowOf, terms: Sequence[Term], sources: Sources) -> list[
 SEEDS: dict[str, Callable[[Sequence[Term], Sources], list[Tensor | None]]] = {
     "similar": partial(_one_by_one, words.similar),
     "full_form": partial(_one_by_one, words.full_form),
-    "definition": reading.definition,
-    "context": reading.context,
+    "definition": contextual.definition,
+    "context": contextual.context,
     "components": han.components,
     "pronunciation": han.pronunciation,
     "unicode_name": partial(_one_by_one, words.unicode_name),
@@ -100,7 +100,7 @@ def start_for(
 
     What a term lacks is left out of its mixture. If it lacks all, it starts from its pieces.
     """
-    is_masked = sources.host.is_masked
+    is_masked = sources.view.is_masked
     mixtures = [mixture or _default(term, is_masked) for term in terms]
     found, counts = _seeds(terms, mixtures, sources)
     if mixture:
@@ -170,7 +170,7 @@ def _default(term: Term, is_masked: bool) -> Mixture:
 
 def _has_pieces(term: Term, sources: Sources) -> bool:
     """Unigram's mark for a space, before an unknown character, says nothing of the term."""
-    return not any(map(has_unknown, term.forms)) or bool(sources.speller.known_ids(term.text))
+    return not any(map(has_unknown, term.forms)) or bool(sources.base_encoder.known_ids(term.text))
 
 
 def _checked(row: Any, term: Term, sources: Sources) -> Tensor:

@@ -8,22 +8,22 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sidevocab.host.anatomy import Host
+from sidevocab.host.view import ModelView
 from sidevocab.layers.pieces import WEIGHTED_MIX, end_views
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 
 @dataclass(frozen=True)
 class Sources:
-    host: Host
-    speller: Speller
+    view: ModelView
+    base_encoder: BaseEncoder
     documents: Sequence[str] = ()
     decomposition: str | os.PathLike[str] | None = None
 
     @cached_property
     def table(self) -> Tensor:
         """A sample of the base's input rows: (rows, width)."""
-        return self.host.sample_rows()
+        return self.view.sample_rows()
 
     @cached_property
     def table_mean(self) -> Tensor:
@@ -35,9 +35,9 @@ class Sources:
 
     def row(self, text: str) -> Tensor | None:
         """The base's rows for `text`, mixed by position. None if it knows no piece of it."""
-        if not (ids := self.speller.known_ids(text)):
+        if not (ids := self.base_encoder.known_ids(text)):
             return None
-        rows = self.host.embed(torch.tensor(ids))
+        rows = self.view.embed(torch.tensor(ids))
         views = torch.stack([*end_views(rows.unbind()), rows.mean(0)])
         return rows.new_tensor(WEIGHTED_MIX) @ views
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sidevocab.layers.clusters import cluster
-from sidevocab.layers.network import RowNetwork, Table
+from sidevocab.config import Table
+from sidevocab.layers.network import RowNetwork, cluster
 from sidevocab.layers.pieces import Pieces, Start
 from sidevocab.layers.rows import Rows
 from sidevocab.terms import Term, count_forms

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sidevocab.mining.text import WindowedText
 from sidevocab.terms import MAX_TERM_CHARACTERS
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import Ints
 
 MIN_DOCUMENTS = 3
@@ -30,11 +30,11 @@ class Candidate:
     """Where it occurs in the stream, in order."""
 
 
-def find_candidates(text: WindowedText, speller: Speller) -> Iterator[Candidate]:
+def find_candidates(text: WindowedText, base_encoder: BaseEncoder) -> Iterator[Candidate]:
     """Grow runs a token at a time, and follow only those that are still frequent."""
     symbols, edges = text.stream.symbols, text.stream.edges
     documents = text.by_token(text.sources)
-    usable, blank = _classify(symbols, speller)
+    usable, blank = _classify(symbols, base_encoder)
     min_uses = max(_MIN_USES, len(symbols) // _TOKENS_PER_USE)
     stride = symbols.max() + 1
 
@@ -61,13 +61,17 @@ def is_readable(text: str) -> bool:
     return has_letter and len(text) <= MAX_TERM_CHARACTERS and not _NOT_IN_A_TERM.search(text)
 
 
-def _classify(symbols: Ints, speller: Speller) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def _classify(
+    symbols: Ints, base_encoder: BaseEncoder
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """By token: whether a term may hold it, and whether it is only a space."""
     # The extra last entry answers for `END`.
     usable, blank = np.zeros((2, symbols.max() + 2), dtype=np.bool_)
     for token_id in np.unique(symbols[symbols >= 0]).tolist():
-        token = speller.bare.decode([token_id], skip_special_tokens=False)
-        usable[token_id] = token_id not in speller.special_ids and not _NOT_IN_A_TERM.search(token)
+        token = base_encoder.bare.decode([token_id], skip_special_tokens=False)
+        usable[token_id] = token_id not in base_encoder.special_ids and not _NOT_IN_A_TERM.search(
+            token
+        )
         blank[token_id] = not token.strip()
     return usable[symbols], blank[symbols]
 

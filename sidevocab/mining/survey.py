@@ -11,20 +11,20 @@ from typing import Any, Literal, NamedTuple, get_args
 import regex
 from transformers import PreTrainedTokenizerBase
 
-from sidevocab.errors import CorpusError, FileError, SideVocabError
-from sidevocab.inputs.corpus import sample_documents, source_numbers
-from sidevocab.inputs.spreadsheets import as_csv
-from sidevocab.inputs.text_files import check_new_file, write_file
+from sidevocab.data.corpus import sample_documents, source_numbers
+from sidevocab.data.spreadsheets import as_csv
+from sidevocab.errors import CorpusError, SideVocabError
+from sidevocab.files import OutputKind, check_destination, write_file
 from sidevocab.mining.abbreviations import full_forms
 from sidevocab.mining.candidates import MIN_DOCUMENTS, Candidate, find_candidates, is_readable
-from sidevocab.mining.ranking import with_usage
 from sidevocab.mining.selection import most_saving
 from sidevocab.mining.specificity import Specificity
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.units import unknown_terms
+from sidevocab.mining.usage import with_usage
 from sidevocab.terms import MAX_TERMS, Term
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.scripts import words_in
-from sidevocab.tokenization.speller import Speller
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 Kind = Literal["phrases", "words", "characters", "abbreviations"]
@@ -33,6 +33,8 @@ Rank = Literal["savings", "specificity"]
 _WINDOW_TOKENS = 256
 _WORD = regex.compile(r"[\p{L}\p{M}]+(?:[-'’][\p{L}\p{M}]+)*")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+
+TERM_LIST_FILE = OutputKind("a term list", suffixes=tuple(_DELIMITERS))
 
 
 class Finding(NamedTuple):
@@ -58,7 +60,7 @@ class Survey:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """As a table that `read_terms` reads back unchanged."""
-        check_destination(Path(path), overwrite=overwrite)
+        check_destination(Path(path), TERM_LIST_FILE, overwrite=overwrite)
         header = "term", "count", "pieces", "tokens saved", "specificity", "full form"
         rows = [
             (
@@ -73,12 +75,6 @@ class Survey:
         ]
         table = as_csv([header, *rows], _DELIMITERS[Path(path).suffix.lower()])
         write_file(Path(path), table, overwrite=overwrite)
-
-
-def check_destination(path: Path, *, overwrite: bool) -> None:
-    if path.suffix.lower() not in _DELIMITERS:
-        raise FileError(f"The list is a table. Give {path} one of {', '.join(_DELIMITERS)}.")
-    check_new_file(path, overwrite=overwrite)
 
 
 def mine(
@@ -103,10 +99,10 @@ def mine(
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SideVocabError("Pass mine a tokenizer from AutoTokenizer, and then the documents.")
     base = getattr(tokenizer, "base_tokenizer", tokenizer)
-    speller, sample = Speller(base), sample_documents(documents)
-    text = WindowedText.of(sample, speller, _WINDOW_TOKENS)
+    base_encoder, sample = BaseEncoder(base), sample_documents(documents)
+    text = WindowedText.of(sample, base_encoder, _WINDOW_TOKENS)
     specificity = Specificity(
-        sample, [] if ordinary is None else sample_documents(ordinary), speller
+        sample, [] if ordinary is None else sample_documents(ordinary), base_encoder
     )
     if rank == "specificity" and not specificity.is_known:
         raise SideVocabError(
@@ -121,15 +117,17 @@ def mine(
         return by_specificity or term.tokens_saved, term.uses
 
     if kind == "characters":
-        found = _recurring(sample, lambda document: _strange_characters(document, speller))
+        found = _recurring(sample, lambda document: _strange_characters(document, base_encoder))
     elif kind == "abbreviations":
         found = _recurring(sample, lambda d: expansions.keys() & regex.findall(r"[\w-]+", d))
     else:
-        found = [t.text for t in unknown_terms(text, speller) if is_readable(t.text)]
-        found += _runs(text, speller, size, kind, merit if rank == "specificity" else None)
+        found = [t.text for t in unknown_terms(text, base_encoder) if is_readable(t.text)]
+        found += _runs(text, base_encoder, size, kind, merit if rank == "specificity" else None)
 
-    stream = text.with_unknown_characters(speller)
-    terms = speller.with_forms(Term(each, full_form=expansions.get(each, "")) for each in found)
+    stream = text.with_unknown_characters(base_encoder)
+    terms = base_encoder.with_forms(
+        Term(each, full_form=expansions.get(each, "")) for each in found
+    )
     for _ in range(2):  # What a term saves depends on which others stay.
         used = [term for term in with_usage(terms, stream) if term.uses] if terms else []
         terms = sorted(used, key=merit, reverse=True)[:size]
@@ -141,13 +139,13 @@ def mine(
     findings = [
         Finding(
             replace(t, frequency=t.uses),
-            _pieces(t, speller),
+            _pieces(t, base_encoder),
             specificity.of(t.text) if specificity.is_known else None,
         )
         for t in terms
     ]
     words = sum(len(words_in(document)) for document in sample)
-    unknown = int((text.stream.symbols == speller.unknown_id).sum())
+    unknown = int((text.stream.symbols == base_encoder.unknown_id).sum())
     after = PackTokenizer.over(base, len(base))
     after.backend_tokenizer.use_only(terms)
     merged = sum(
@@ -157,13 +155,17 @@ def mine(
 
 
 def _runs(
-    text: WindowedText, speller: Speller, size: int, kind: Kind, merit: Callable[[Term], Any] | None
+    text: WindowedText,
+    base_encoder: BaseEncoder,
+    size: int,
+    kind: Kind,
+    merit: Callable[[Term], Any] | None,
 ) -> list[str]:
     """More than `size`, since longer ones will take the uses of some."""
     texts: dict[int, str] = {}
     runs: list[Candidate] = []
-    for run in find_candidates(text, speller):
-        excerpt = text.excerpt(run.starts[0], run.length, speller)
+    for run in find_candidates(text, base_encoder):
+        excerpt = text.excerpt(run.starts[0], run.length, base_encoder)
         if is_readable(excerpt) and (kind != "words" or _WORD.fullmatch(excerpt)):
             texts[id(run)] = excerpt
             runs.append(run)
@@ -182,11 +184,11 @@ def _recurring(documents: Sequence[str], find: Callable[[str], Iterable[str]]) -
     return sorted(each for each in sources if len(sources[each]) >= MIN_DOCUMENTS)
 
 
-def _strange_characters(document: str, speller: Speller) -> Iterator[str]:
+def _strange_characters(document: str, base_encoder: BaseEncoder) -> Iterator[str]:
     visible = (c for c in set(document) if c.isprintable() and not c.isspace())
-    return filter(speller.lacks_character, visible)
+    return filter(base_encoder.lacks_character, visible)
 
 
-def _pieces(term: Term, speller: Speller) -> list[str]:
-    ids = speller.base_ids(term, term.forms[0])
-    return [speller.bare.decode([i], skip_special_tokens=False).strip() or "␣" for i in ids]
+def _pieces(term: Term, base_encoder: BaseEncoder) -> list[str]:
+    ids = base_encoder.base_ids(term, term.forms[0])
+    return [base_encoder.bare.decode([i], skip_special_tokens=False).strip() or "␣" for i in ids]

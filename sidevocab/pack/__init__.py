@@ -1,5 +1,5 @@
 """A pack: its contents, its files, the fingerprint of its base and its card."""
 
-from sidevocab.pack.contents import Pack
+from sidevocab.pack.pack import Pack
 
 __all__ = ["Pack"]

@@ -7,10 +7,10 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from sidevocab.data.term_lists import clean_terms
 from sidevocab.errors import TermError
-from sidevocab.inputs.term_lists import clean_terms
 from sidevocab.terms import Term
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -28,35 +28,37 @@ class Outcome(StrEnum):
     UNSPELLABLE = "left out: the base can't spell it"
 
 
-class Entry(NamedTuple):
+class AccountEntry(NamedTuple):
     term: str
     outcome: Outcome
     detail: str = ""
 
 
 def spell_listed(
-    terms: Any, speller: Speller, present: Sequence[Term] = ()
-) -> tuple[list[Term], tuple[Entry, ...]]:
+    terms: Any, base_encoder: BaseEncoder, present: Sequence[Term] = ()
+) -> tuple[list[Term], tuple[AccountEntry, ...]]:
     """The listed terms that need side ids beside those `present`, and an entry for every one."""
     owners = {
-        (term.control, form): Entry(term.text, Outcome.IN_THE_PACK)
+        (term.control, form): AccountEntry(term.text, Outcome.IN_THE_PACK)
         for term in present
         for form in term.forms
     }
     spelled, account = [], []
-    for term in map(speller.spelled, clean_terms(terms)):
+    for term in map(base_encoder.spelled, clean_terms(terms)):
         keys = [(term.control, form) for form in term.forms]
         if new := [key for key in keys if key not in owners]:
-            owners |= dict.fromkeys(new, Entry(term.text, Outcome.DUPLICATE))
+            owners |= dict.fromkeys(new, AccountEntry(term.text, Outcome.DUPLICATE))
             spelled.append(replace(term, forms=tuple(form for _, form in new)))
-            account.append(Entry(term.text, Outcome.ADDED))
+            account.append(AccountEntry(term.text, Outcome.ADDED))
         elif keys:
-            account.append(Entry(term.text, owners[keys[0]].outcome, f"as {owners[keys[0]].term}"))
-        elif len(speller.known_ids(term.text)) == 1 or term.text in speller.added_tokens:
-            account.append(Entry(term.text, Outcome.ONE_TOKEN))
+            account.append(
+                AccountEntry(term.text, owners[keys[0]].outcome, f"as {owners[keys[0]].term}")
+            )
+        elif len(base_encoder.known_ids(term.text)) == 1 or term.text in base_encoder.added_tokens:
+            account.append(AccountEntry(term.text, Outcome.ONE_TOKEN))
         else:
             why = "it holds a special token, or only characters that the base drops"
-            account.append(Entry(term.text, Outcome.UNSPELLABLE, why))
+            account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, why))
     if not spelled:
         raise TermError(
             f"None of the terms needs a new token ({'; '.join(tally(account))}). List others."
@@ -67,18 +69,18 @@ def spell_listed(
 
 
 def with_outcome(
-    account: Iterable[Entry], texts: Container[str], outcome: Outcome
-) -> tuple[Entry, ...]:
+    account: Iterable[AccountEntry], texts: Container[str], outcome: Outcome
+) -> tuple[AccountEntry, ...]:
     """For those of `texts` that were added. Any earlier remark becomes the detail."""
     return tuple(
-        Entry(entry.term, outcome, entry.outcome.partition(", but ")[2])
+        AccountEntry(entry.term, outcome, entry.outcome.partition(", but ")[2])
         if entry.term in texts and entry.outcome.startswith(Outcome.ADDED)
         else entry
         for entry in account
     )
 
 
-def tally(account: Iterable[Entry]) -> list[str]:
+def tally(account: Iterable[AccountEntry]) -> list[str]:
     """A line for each outcome, with examples of all but the plain one."""
     terms = defaultdict(list)
     for entry in account:
@@ -92,7 +94,7 @@ def tally(account: Iterable[Entry]) -> list[str]:
     return lines
 
 
-def warn_of_surprises(account: Iterable[Entry]) -> None:
+def warn_of_surprises(account: Iterable[AccountEntry]) -> None:
     if lines := tally(entry for entry in account if entry.outcome is not Outcome.ADDED):
         logger.warning(
             "Of the listed terms: %s. --account FILE (pack.account) lists them.", "; ".join(lines)

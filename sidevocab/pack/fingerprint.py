@@ -11,11 +11,11 @@ from pydantic import AfterValidator, Field
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from sidevocab.config import Record
 from sidevocab.errors import WrongBaseError
 from sidevocab.host.adapters import adapter_keys, plain_key
-from sidevocab.host.anatomy import Host
 from sidevocab.host.loading import HUB_ID, hub_origin
-from sidevocab.pack.record import Record
+from sidevocab.host.view import ModelView
 
 _TENSORS_OF_EACH_KIND = 6
 _SAMPLE_SIZE = 128
@@ -35,7 +35,7 @@ def _check_sample(encoded: str) -> str:
     return encoded
 
 
-class Base(Record):
+class BaseFingerprint(Record):
     """What a pack knows of its base model."""
 
     name: str | None = Field(pattern=HUB_ID)
@@ -51,21 +51,21 @@ class Base(Record):
     """By parameter name: the start of its middle row, as little-endian fp32 in base 64."""
 
     @classmethod
-    def of(cls, host: Host) -> Self:
-        name, revision = hub_origin(host.model)
-        config = host.model.config.get_text_config()
-        weights = _plain_weights(host)
+    def of(cls, view: ModelView) -> Self:
+        name, revision = hub_origin(view.model)
+        config = view.model.config.get_text_config()
+        weights = _plain_weights(view)
         norms = [key for key, weight in weights.items() if weight.ndim == 1 and "bias" not in key]
         matrices = [key for key, weight in weights.items() if weight.ndim == 2]
         return cls(
             name=name,
             revision=revision,
             model_type=config.model_type,
-            vocabulary_size=host.side_start,
-            embedding_width=host.embedding.embedding_dim,
-            head_width=None if host.head_width == host.embedding.embedding_dim else host.head_width,
+            vocabulary_size=view.side_start,
+            embedding_width=view.embedding.embedding_dim,
+            head_width=None if view.head_width == view.embedding.embedding_dim else view.head_width,
             layers=getattr(config, "num_hidden_layers", None),
-            tokenizer_sha256=_tokenizer_digest(host.tokenizer),
+            tokenizer_sha256=_tokenizer_digest(view.tokenizer),
             weight_samples={
                 key: base64.b64encode(_sample(weights[key]).tobytes()).decode()
                 for key in _spread(norms) + _spread(matrices)
@@ -81,26 +81,30 @@ class Base(Record):
         self._check_same("tokenizer", self.tokenizer_sha256, digest)
 
     def check(
-        self, host: Host, shape: "Base | None" = None, *, allow_other_weights: bool | None = None
+        self,
+        view: ModelView,
+        shape: "BaseFingerprint | None" = None,
+        *,
+        allow_other_weights: bool | None = None,
     ) -> None:
-        """Raise unless `host` is this base. `shape` is its own fingerprint, if that is at hand.
+        """Raise unless `view` is this base. `shape` is its own fingerprint, if that is at hand.
 
         `allow_other_weights` is None where the user has no such choice.
         """
-        self._check_shape(shape or Base.of(host))
+        self._check_shape(shape or BaseFingerprint.of(view))
         if not allow_other_weights:
-            samples = {key: _sample(each) for key, each in self._sampled(host).items()}
+            samples = {key: _sample(each) for key, each in self._sampled(view).items()}
             self._check_weights(samples, can_override=allow_other_weights is not None)
 
-    def check_same_base(self, other: "Base") -> None:
+    def check_same_base(self, other: "BaseFingerprint") -> None:
         self._check_shape(other)
         self._check_same("head width", self.head_width, other.head_width)
         self._check_weights({key: _decode_sample(s) for key, s in other.weight_samples.items()})
 
-    def _sampled(self, host: Host) -> dict[str, Tensor]:
-        return {key: w for key, w in _plain_weights(host).items() if key in self.weight_samples}
+    def _sampled(self, view: ModelView) -> dict[str, Tensor]:
+        return {key: w for key, w in _plain_weights(view).items() if key in self.weight_samples}
 
-    def _check_shape(self, other: "Base") -> None:
+    def _check_shape(self, other: "BaseFingerprint") -> None:
         self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
         for field in ("model_type", "vocabulary_size", "embedding_width", "layers"):
             self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
@@ -124,21 +128,25 @@ class Base(Record):
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Covers every token's id, and how a text with case, accents and digits is cut."""
-    speller = tokenizer.backend_tokenizer
+    base_encoder = tokenizer.backend_tokenizer
     probe = "The Café's 2048 naïve RESULTS: 北京 (ok)."
-    normalized = speller.normalizer.normalize_str(probe) if speller.normalizer else probe
-    words = speller.pre_tokenizer.pre_tokenize_str(normalized) if speller.pre_tokenizer else []
-    pieces = [token.id for word, _ in words for token in speller.model.tokenize(word)]
+    normalized = base_encoder.normalizer.normalize_str(probe) if base_encoder.normalizer else probe
+    words = (
+        base_encoder.pre_tokenizer.pre_tokenize_str(normalized)
+        if base_encoder.pre_tokenizer
+        else []
+    )
+    pieces = [token.id for word, _ in words for token in base_encoder.model.tokenize(word)]
     content = sorted(tokenizer.get_vocab().items()), normalized, pieces
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
-def _plain_weights(host: Host) -> dict[str, Tensor]:
+def _plain_weights(view: ModelView) -> dict[str, Tensor]:
     """The body's parameters that are neither quantised nor offloaded, named as without peft."""
-    adapters = adapter_keys(host.model.base_model)
+    adapters = adapter_keys(view.model.base_model)
     return {
         plain_key(key): weight
-        for key, weight in host.model.base_model.named_parameters()
+        for key, weight in view.model.base_model.named_parameters()
         if type(weight) is nn.Parameter
         and type(weight.data) is Tensor
         and weight.is_floating_point()

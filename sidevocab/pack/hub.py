@@ -13,7 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from sidevocab.errors import PackError
 from sidevocab.host.loading import HUB_ID
 from sidevocab.pack.card import CARD_SOURCE
-from sidevocab.pack.folder import CARD, FILES, MANIFEST
+from sidevocab.pack.manifest import CARD, FILES, MANIFEST
 
 
 class HubOptions(TypedDict, total=False):

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, islice
 from pathlib import Path
 
-from sidevocab.pack.folder import MANIFEST, TERMS, WEIGHTS
-from sidevocab.pack.manifest import Manifest
+from sidevocab.pack.manifest import MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part
 from sidevocab.terms import INNER, MAX_TERM_CHARACTERS, MAX_TERMS, Form, Term, check_text
 

@@ -1,47 +1,19 @@
 """What a pack says about itself: its base, its versions and what was measured."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from sidevocab.errors import PackError, SideVocabError
-from sidevocab.layers.network import Table
-from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.record import Record
+from sidevocab.config import BuildConfig, Record, Table
+from sidevocab.errors import PackError
+from sidevocab.pack.fingerprint import BaseFingerprint
+
+MANIFEST, TERMS, WEIGHTS, CARD = "pack.json", "terms.jsonl", "weights.safetensors", "README.md"
+FILES = (MANIFEST, TERMS, WEIGHTS, CARD)
 
 MAX_VERSIONS = 1000
 
 _FEWEST_MASKS = 50
-
-
-class Settings(Record):
-    """The options of `sidevocab.build`. Costs are percentages of the base's loss."""
-
-    size: int | None = Field(default=None, gt=0, le=50_000)
-    """The most terms to keep. Listed terms count towards it, but are never dropped."""
-    max_cost: float = Field(default=2.0, ge=0)
-    """The most that the pack may cost on new text from the domain."""
-    max_ordinary_cost: float = Field(default=2.0, ge=0)
-    """The most that it may cost on ordinary text."""
-    tokens: int | None = Field(default=None, ge=1_000)
-    """How much text to train on, in base tokens. By default it suits the model and the device."""
-    table: Table = "full"
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    precision: Literal["bfloat16", "float32"] | None = None
-    """What the frozen model computes in. Side weights always train in float32."""
-    micro_batch_tokens: int = Field(default=1024, gt=0)
-    """The most tokens in one pass. A larger batch has its gradients accumulated."""
-    gradient_checkpointing: bool = False
-
-
-def check_settings(options: dict[str, Any]) -> Settings:
-    try:
-        return Settings(**options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise SideVocabError(
-            f"The setting {first['loc'][0]}={first['input']!r} is wrong: {first['msg'].lower()}."
-        ) from error
 
 
 class Measure(Record):
@@ -92,7 +64,7 @@ OrdinaryText = Literal["given", "written by the base"] | None
 
 
 class Training(Record):
-    settings: Settings
+    settings: BuildConfig
     completed: bool
     """False if training was interrupted."""
     had_corpus: bool = True
@@ -123,7 +95,7 @@ class Version(Record):
 
 
 class Manifest(Record):
-    base: Base
+    base: BaseFingerprint
     anchored: bool
     """Whether a term's logit starts from its first piece's, as it does in a causal model."""
     versions: tuple[Version, ...] = Field(min_length=1, max_length=MAX_VERSIONS)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sidevocab.layers.network import Table
+from sidevocab.config import Table
 from sidevocab.layers.weights import SideWeights, Sizes
-from sidevocab.pack.fingerprint import Base
-from sidevocab.pack.tensors import SCALE, compress, expand
+from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.terms import Term
 
 _BY_TERM = ("inputs.table", "outputs.table", "seed_shares", "clusters")
@@ -33,7 +32,7 @@ class Part:
             kept, table, compress({name: t.to("cpu", copy=True) for name, t in state.items()})
         )
 
-    def blank(self, base: Base) -> SideWeights:
+    def blank(self, base: BaseFingerprint) -> SideWeights:
         """Weights of the right shapes that hold no memory."""
         shares, clusters = (self.stored.get(name, torch.zeros(1)) for name in _BY_TERM[2:])
         sizes = Sizes(
@@ -46,7 +45,7 @@ class Part:
         with torch.device("meta"):
             return SideWeights(self.terms, sizes)
 
-    def weights(self, base: Base) -> SideWeights:
+    def weights(self, base: BaseFingerprint) -> SideWeights:
         weights = self.blank(base)
         state = {name: each.clone() for name, each in expand(self.stored).items()}
         weights.load_state_dict(state, assign=True)
@@ -114,3 +113,40 @@ class Part:
             if edit := edits.get(name.removesuffix(SCALE)):
                 stored[name] = edit(name, tensor)
         return Part(terms, self.table, stored)
+
+
+SCALE = ".row_scale"
+
+_MATRICES = (".weight", "table", "seeds")
+
+
+def compress(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    stored = dict(state)
+    for name, tensor in state.items():
+        if name.endswith(_MATRICES):
+            stored[name + SCALE] = scale = tensor.abs().amax(1, keepdim=True) / 127
+            stored[name] = (tensor / scale.clamp(min=1e-30)).round().to(torch.int8)
+    return stored
+
+
+def expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor * stored[name + SCALE] if name + SCALE in stored else tensor
+        for name, tensor in stored.items()
+        if not name.endswith(SCALE)
+    }
+
+
+def completed(saved: Mapping[str, Tensor], blank: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`saved`, with the zeros that a file leaves out. Raises ValueError unless it fits `blank`."""
+    expected = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in blank.items()}
+    for name in filter(lambda name: name.endswith(_MATRICES), blank):
+        shape, dtype = expected[name]
+        expected |= {name: (shape, torch.int8), name + SCALE: ((shape[0], 1), dtype)}
+    for name, tensor in saved.items():
+        if expected.get(name) != (tuple(tensor.shape), tensor.dtype):
+            raise ValueError(f"the tensor {name!r:.60} doesn't fit the terms")
+        if not tensor.isfinite().all():
+            raise ValueError(f"the tensor {name!r} isn't finite")
+    zeros = {name: torch.zeros((), dtype=d).expand(shape) for name, (shape, d) in expected.items()}
+    return zeros | dict(saved)

@@ -8,10 +8,10 @@ from tokenizers import Encoding, Tokenizer
 
 from sidevocab.errors import SideVocabError, UnknownIdError
 from sidevocab.terms import Form, Term, has_unknown
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.batch import MergedBatch
 from sidevocab.tokenization.encoding import Finisher, LazyEncoding, make_encoding, pad_batch
-from sidevocab.tokenization.lexicon import Lexicon, literal_token
-from sidevocab.tokenization.speller import Speller
+from sidevocab.tokenization.term_index import TermIndex, literal_token
 
 # These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
 _FORWARDED = frozenset(
@@ -24,34 +24,38 @@ _FORWARDED = frozenset(
 class MergingBackend:
     """Offers the `tokenizers.Tokenizer` methods that transformers calls, over base and side ids."""
 
-    def __init__(self, base: Tokenizer, speller: Speller, side_start: int) -> None:
-        self.base, self.speller, self.side_start = base, speller, side_start
-        self.loaded: tuple[Lexicon, ...] = ()
-        self.active: tuple[Lexicon, ...] = ()
+    def __init__(self, base: Tokenizer, base_encoder: BaseEncoder, side_start: int) -> None:
+        self.base, self.base_encoder, self.side_start = base, base_encoder, side_start
+        self.loaded: tuple[TermIndex, ...] = ()
+        self.active: tuple[TermIndex, ...] = ()
 
-    def add(self, terms: Sequence[Term], start: int) -> Lexicon:
-        lexicon = Lexicon(terms, start, self.speller, lambda n: self.token_to_id(n) is not None)
-        self.loaded += (lexicon,)
-        return lexicon
+    def add(self, terms: Sequence[Term], start: int) -> TermIndex:
+        term_index = TermIndex(
+            terms, start, self.base_encoder, lambda n: self.token_to_id(n) is not None
+        )
+        self.loaded += (term_index,)
+        return term_index
 
-    def remove(self, lexicon: Lexicon) -> None:
-        self.active = tuple(other for other in self.active if other is not lexicon)
-        self.loaded = tuple(other for other in self.loaded if other is not lexicon)
+    def remove(self, term_index: TermIndex) -> None:
+        self.active = tuple(other for other in self.active if other is not term_index)
+        self.loaded = tuple(other for other in self.loaded if other is not term_index)
 
     def use_only(self, terms: Sequence[Term]) -> None:
         """Have `terms` alone, active, at the ids that they get in a pack that is loaded alone."""
         self.loaded = ()
         self.active = (self.add(terms, self.side_start),)
 
-    def with_active(self, active: Sequence[Lexicon]) -> "MergingBackend":
+    def with_active(self, active: Sequence[TermIndex]) -> "MergingBackend":
         """A view that later loads and switches don't affect."""
-        view = MergingBackend(self.base, self.speller, self.side_start)
+        view = MergingBackend(self.base, self.base_encoder, self.side_start)
         view.loaded, view.active = self.loaded, tuple(active)
         return view
 
     def base_ids(self, ids: Iterable[int]) -> list[int]:
         """`ids` as the base tokenizer would have them."""
-        runs = ([i] if i < self.side_start else self.speller.base_ids(*self.entry(i)) for i in ids)
+        runs = (
+            [i] if i < self.side_start else self.base_encoder.base_ids(*self.entry(i)) for i in ids
+        )
         return [piece for run in runs for piece in run]
 
     def entry(self, token_id: int) -> tuple[Term, Form]:
@@ -85,8 +89,8 @@ class MergingBackend:
                 items[-1].append(range(len(texts), len(texts) + len(words)))
                 texts += words
 
-        self.speller.bare.encode_special_tokens = self.base.encode_special_tokens
-        batch = MergedBatch(texts, self.speller, active)
+        self.base_encoder.bare.encode_special_tokens = self.base.encode_special_tokens
+        batch = MergedBatch(texts, self.base_encoder, active)
         finisher = Finisher(self.base, add_special_tokens)
         encode = partial(_encode_sequence, batch, is_pretokenized)
         encodings: list[LazyEncoding | Encoding] = []
@@ -108,7 +112,7 @@ class MergingBackend:
         pieces = self.expand(ids, skip_special_tokens)
         if all(isinstance(piece, int) for piece in pieces):
             return self.base.decode(pieces, skip_special_tokens)
-        skipped = self.speller.special_ids if skip_special_tokens else ()
+        skipped = self.base_encoder.special_ids if skip_special_tokens else ()
         tokens = [
             piece if isinstance(piece, str) else self.base.id_to_token(piece)
             for piece in pieces
@@ -131,13 +135,15 @@ class MergingBackend:
                 continue
             term, form = self.entry(int(token_id))
             if not (term.control and skip_controls):
-                pieces += [literal_token(term, form, self.speller)] if has_unknown(form) else form
+                pieces += (
+                    [literal_token(term, form, self.base_encoder)] if has_unknown(form) else form
+                )
         return pieces
 
     def token_to_id(self, token: str) -> int | None:
-        for lexicon in self.loaded:
-            if token in lexicon.ids_by_name:
-                return lexicon.ids_by_name[token]
+        for term_index in self.loaded:
+            if token in term_index.ids_by_name:
+                return term_index.ids_by_name[token]
         return self.base.token_to_id(token)
 
     def id_to_token(self, id: int) -> str | None:
@@ -147,19 +153,19 @@ class MergingBackend:
 
     def get_vocab(self, with_added_tokens: bool = True) -> dict[str, int]:
         vocabulary: dict[str, int] = self.base.get_vocab(with_added_tokens)
-        for lexicon in self.loaded if with_added_tokens else ():
-            vocabulary |= lexicon.ids_by_name
+        for term_index in self.loaded if with_added_tokens else ():
+            vocabulary |= term_index.ids_by_name
         return vocabulary
 
     def get_vocab_size(self, with_added_tokens: bool = True) -> int:
         if with_added_tokens and self.loaded:
-            return max(lexicon.ids.stop for lexicon in self.loaded)
+            return max(term_index.ids.stop for term_index in self.loaded)
         return self.base.get_vocab_size(with_added_tokens)
 
-    def _owner(self, token_id: int) -> Lexicon:
-        for lexicon in self.loaded:
-            if token_id in lexicon.entries:
-                return lexicon
+    def _owner(self, token_id: int) -> TermIndex:
+        for term_index in self.loaded:
+            if token_id in term_index.entries:
+                return term_index
         raise UnknownIdError(token_id)
 
     def __getattr__(self, name: str) -> Any:

@@ -6,24 +6,30 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from sidevocab.tokenization.lexicon import Lexicon
-from sidevocab.tokenization.speller import Speller, Token
+from sidevocab.tokenization.base_encoder import BaseEncoder, Token
 from sidevocab.tokenization.stream import END, to_form
+from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.trie import merge
 
 
 class MergedBatch:
-    def __init__(self, texts: Sequence[str], speller: Speller, lexicons: Sequence[Lexicon]) -> None:
+    def __init__(
+        self, texts: Sequence[str], base_encoder: BaseEncoder, term_indexes: Sequence[TermIndex]
+    ) -> None:
         # As with base special tokens, `split_special_tokens=True` reads a control term as text.
-        owners = () if speller.bare.encode_special_tokens else reversed(lexicons)
-        self._speller, self._lexicons = speller, lexicons
-        self._spelling = speller.spell(
+        owners = () if base_encoder.bare.encode_special_tokens else reversed(term_indexes)
+        self._base_encoder, self._term_indexes = base_encoder, term_indexes
+        self._spelling = base_encoder.spell(
             texts,
-            unknown_characters=any(lexicon.has_unknown_characters for lexicon in lexicons),
+            unknown_characters=any(
+                term_index.has_unknown_characters for term_index in term_indexes
+            ),
             controls={text: entry for owner in owners for text, entry in owner.controls.items()},
         )
         stream = self._spelling.stream
-        merged = merge(stream.symbols, stream.edges, [lexicon.trie for lexicon in lexicons])
+        merged = merge(
+            stream.symbols, stream.edges, [term_index.trie for term_index in term_indexes]
+        )
         self._ids, self._starts = merged.ids, merged.starts
         if self._spelling.respelled:
             self._close_unknown()
@@ -46,8 +52,12 @@ class MergedBatch:
         return tokens
 
     def _name(self, token_id: int) -> str:
-        names = (lexicon.names[token_id] for lexicon in self._lexicons if token_id in lexicon.ids)
-        return next(names, None) or self._speller.bare.id_to_token(token_id)
+        names = (
+            term_index.names[token_id]
+            for term_index in self._term_indexes
+            if token_id in term_index.ids
+        )
+        return next(names, None) or self._base_encoder.bare.id_to_token(token_id)
 
     def _spell_beside_letters(self, resumes: NDArray[np.bool_]) -> None:
         """WordPiece loses a whole word to one unknown letter. Give its other letters their ids."""
@@ -55,8 +65,10 @@ class MergedBatch:
         was_unknown = stream.symbols[self._starts] < END
         has_a_letter = np.isin(words, words[was_unknown & (self._ids >= 0)])
         for index in np.flatnonzero(has_a_letter & (self._ids < END)):
-            mark = self._speller.continuation * int(not stream.edges[self._starts[index]])
-            token_id = self._speller.bare.token_to_id(f"{mark}{to_form([self._ids[index]])[0]}")
+            mark = self._base_encoder.continuation * int(not stream.edges[self._starts[index]])
+            token_id = self._base_encoder.bare.token_to_id(
+                f"{mark}{to_form([self._ids[index]])[0]}"
+            )
             self._ids[index] = self._ids[index] if token_id is None else token_id
 
     def _close_unknown(self) -> None:
@@ -66,9 +78,11 @@ class MergedBatch:
         for index, tokens in self._spelling.respelled.items():
             start = stream.text_starts[index]
             resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
-        if self._speller.continuation and any(each.trie.letters for each in self._lexicons):
+        if self._base_encoder.continuation and any(
+            each.trie.letters for each in self._term_indexes
+        ):
             self._spell_beside_letters(resumes)
         unknown = self._ids < END
         keep = ~(unknown & np.roll(unknown, 1) & resumes[self._starts])
-        self._ids[unknown] = self._speller.unknown_id or 0
+        self._ids[unknown] = self._base_encoder.unknown_id or 0
         self._ids, self._starts = self._ids[keep], self._starts[keep]

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer, models
 
-from sidevocab.tokenization.speller import Token
+from sidevocab.tokenization.base_encoder import Token
 
 
 def make_encoding(tokens: Sequence[Token], type_id: int = 0) -> Encoding:

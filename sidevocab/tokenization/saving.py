@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
+from sidevocab.files import OutputKind
 from sidevocab.terms import Term
 from sidevocab.tokenization.backend import MergingBackend
 
@@ -21,7 +22,7 @@ _GUARD = json.dumps({"version": "sidevocab: use sidevocab.PackTokenizer.from_pre
 
 
 @dataclass(frozen=True)
-class SavedLexicon:
+class SavedTermIndex:
     start: int
     terms: tuple[Term, ...]
 
@@ -29,7 +30,7 @@ class SavedLexicon:
 @dataclass(frozen=True)
 class Saved:
     side_start: int
-    loaded: list[SavedLexicon]
+    loaded: list[SavedTermIndex]
     active: list[int]
     special_terms: dict[str, str]
     """Such as a control token that ends a text. The base would load it as a token of its own."""
@@ -38,18 +39,23 @@ class Saved:
 _SAVED = TypeAdapter(Saved)
 
 
-def check_destination(folder: Path) -> None:
-    if _has_plain_tokenizer(folder):
-        raise SideVocabError(
-            f"{folder} holds a tokenizer that knows no packs, and would load in this one's place. "
-            "Choose another folder."
-        )
+def _find_conflict(folder: Path) -> str | None:
+    return "a tokenizer that knows no packs" if _has_plain_tokenizer(folder) else None
+
+
+TOKENIZER_FOLDER = OutputKind(
+    "a tokenizer",
+    SideVocabError,
+    find_conflict=_find_conflict,
+    advice="That one would load in this one's place. Choose another folder.",
+    replaces_folder=False,
+)
 
 
 def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) -> tuple[str, ...]:
     # A removed term stays behind only in the pack, where its owner can erase it.
     loaded = [
-        SavedLexicon(each.ids.start, tuple(t.erased() if t.removed else t for t in each.terms))
+        SavedTermIndex(each.ids.start, tuple(t.erased() if t.removed else t for t in each.terms))
         for each in backend.loaded
     ]
     saved = Saved(

@@ -32,7 +32,7 @@ def to_form(symbols: Sequence[int]) -> Form:
 
 
 @dataclass(frozen=True)
-class Stream:
+class TokenStream:
     """The tokens of several texts, each text followed by `END`.
 
     An unknown token is spelled out as one symbol for each of its characters, so that terms are
@@ -51,7 +51,7 @@ class Stream:
         texts: Sequence[str],
         symbols: Sequence[Sequence[int]],
         offsets: Sequence[Sequence[tuple[int, int]]],
-    ) -> "Stream":
+    ) -> "TokenStream":
         flat_symbols, text_starts = _flatten(symbols)
         ended_offsets = chain.from_iterable(chain(row, ((0, 0),)) for row in offsets)
         spans = np.fromiter(chain.from_iterable(ended_offsets), np.int64, 2 * len(flat_symbols))
@@ -62,7 +62,7 @@ class Stream:
     @classmethod
     def join_bytes(
         cls, texts: Sequence[str], ids: Sequence[Sequence[int]], byte_counts: Ints
-    ) -> "Stream | None":
+    ) -> "TokenStream | None":
         """Like `join`, for tokens of known sizes. None unless they add up to each text."""
         symbols, text_starts = _flatten(ids)
         encoded = [text.encode() for text in texts]
@@ -76,7 +76,7 @@ class Stream:
         return cls._at(texts, symbols, text_starts, starts, characters_so_far[ends - 1])
 
     @classmethod
-    def of_characters(cls, texts: Sequence[str]) -> "Stream":
+    def of_characters(cls, texts: Sequence[str]) -> "TokenStream":
         """With every character as an unknown one, so that matching sees the text itself."""
         symbols, text_starts = _flatten([list(map(to_symbol, text)) for text in texts])
         starts = np.arange(len(symbols))
@@ -85,7 +85,7 @@ class Stream:
     @classmethod
     def _at(
         cls, texts: Sequence[str], symbols: Ints, text_starts: Ints, starts: Ints, ends: Ints
-    ) -> "Stream":
+    ) -> "TokenStream":
         """`starts` and `ends` count characters in all the texts, with a line end after each."""
         kinds = character_kinds("\n".join(texts) + "\n")
         # Two tokens that share a character, a word or an accent have no edge between them.
@@ -96,7 +96,7 @@ class Stream:
         return cls(symbols, edges, text_starts)
 
     @classmethod
-    def concatenate(cls, streams: Sequence["Stream"]) -> "Stream":
+    def concatenate(cls, streams: Sequence["TokenStream"]) -> "TokenStream":
         lengths = np.concatenate([np.diff(stream.text_starts) for stream in streams])
         return cls(
             np.concatenate([stream.symbols for stream in streams]),

@@ -10,10 +10,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
+from sidevocab.files import check_destination
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
-from sidevocab.tokenization.lexicon import Lexicon
-from sidevocab.tokenization.speller import SETTINGS_LOCK, Speller
+from sidevocab.tokenization.base_encoder import SETTINGS_LOCK, BaseEncoder
+from sidevocab.tokenization.term_index import TermIndex
 
 
 class PackTokenizer(TokenizersBackend):
@@ -31,7 +32,7 @@ class PackTokenizer(TokenizersBackend):
     def over(base: PreTrainedTokenizerBase, side_start: int) -> "PackTokenizer":
         """A pack tokenizer with no packs yet. `base` is left as it is."""
         own_base = copy.deepcopy(base)
-        backend = MergingBackend(own_base.backend_tokenizer, Speller(own_base), side_start)
+        backend = MergingBackend(own_base.backend_tokenizer, BaseEncoder(own_base), side_start)
         tokenizer = _blank(type(base))
         tokenizer.__dict__.update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
         return tokenizer
@@ -42,8 +43,8 @@ class PackTokenizer(TokenizersBackend):
         saved = saving.read_terms(Path(folder))
         tokenizer = PackTokenizer.over(saving.read_base(Path(folder)), saved.side_start)
         backend = tokenizer._tokenizer
-        lexicons = [backend.add(each.terms, each.start) for each in saved.loaded]
-        backend.active = tuple(lexicons[index] for index in saved.active)
+        term_indexes = [backend.add(each.terms, each.start) for each in saved.loaded]
+        backend.active = tuple(term_indexes[index] for index in saved.active)
         tokenizer.add_special_tokens(saved.special_terms)
         return tokenizer
 
@@ -53,16 +54,16 @@ class PackTokenizer(TokenizersBackend):
         """For `PackTokenizer.from_pretrained`. `AutoTokenizer` refuses the folder."""
         if push_to_hub:
             self.push_to_hub()
-        saving.check_destination(Path(save_directory))
+        check_destination(Path(save_directory), saving.TOKENIZER_FOLDER, overwrite=True)
         return saving.write(Path(save_directory), self.without_packs(), self._tokenizer)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
         raise SideVocabError("A pack brings its tokenizer. Upload it with pack.push_to_hub().")
 
-    def with_active(self, lexicons: Sequence[Lexicon]) -> "PackTokenizer":
+    def with_active(self, term_indexes: Sequence[TermIndex]) -> "PackTokenizer":
         """A cheap copy that keeps these packs active, whatever this one does."""
         view = _blank(self._base_class)
-        view.__dict__.update(vars(self), _tokenizer=self._tokenizer.with_active(lexicons))
+        view.__dict__.update(vars(self), _tokenizer=self._tokenizer.with_active(term_indexes))
         return view
 
     def without_packs(self) -> PreTrainedTokenizerBase:
@@ -75,9 +76,9 @@ class PackTokenizer(TokenizersBackend):
     @property
     def all_special_tokens(self) -> list[str]:
         controls = [
-            lexicon.names[token_id]
-            for lexicon in self._tokenizer.loaded
-            for token_id, _ in lexicon.controls.values()
+            term_index.names[token_id]
+            for term_index in self._tokenizer.loaded
+            for token_id, _ in term_index.controls.values()
         ]
         return [*super().all_special_tokens, *controls]
 

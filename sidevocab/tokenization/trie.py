@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidevocab.terms import Form, Term
-from sidevocab.tokenization.stream import END, INNER_SHIFT, Ints, Stream, to_symbol
+from sidevocab.tokenization.stream import END, INNER_SHIFT, Ints, TokenStream, to_symbol
 
 _NODE_STRIDE = 1 << 32
 
@@ -68,7 +68,7 @@ def merge(symbols: Ints, edges: NDArray[np.bool_], tries: Sequence[Trie]) -> Mer
     return Merged(rest.ids, words.starts[rest.starts])
 
 
-def count_matches(stream: Stream, trie: Trie) -> Counter[int]:
+def count_matches(stream: TokenStream, trie: Trie) -> Counter[int]:
     """By token id: the places where it could match, even if another would win there."""
     pieces, is_edge, counts = stream.symbols.tolist(), stream.edges.tolist(), Counter[int]()
     for start in np.flatnonzero(stream.edges).tolist():

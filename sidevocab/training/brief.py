@@ -5,39 +5,39 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from sidevocab.config import BuildConfig
+from sidevocab.data.corpus import Corpus
+from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError
 from sidevocab.initializers.mixture import Mixture
 from sidevocab.initializers.sources import Sources
-from sidevocab.inputs.corpus import Corpus
-from sidevocab.mining.ranking import with_usage
 from sidevocab.mining.text import WindowedText
+from sidevocab.mining.usage import with_usage
 from sidevocab.pack import Pack
-from sidevocab.pack.manifest import Settings
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.teacher.synthetic import text_count, write_for
 from sidevocab.terms import Term, by_importance
-from sidevocab.tokenization.speller import Speller
-from sidevocab.tokenization.stream import Stream
-from sidevocab.training.frozen import FrozenModel
-from sidevocab.training.team import Team
-from sidevocab.training.written import text_count, write_for
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.stream import TokenStream
 
 _DEFAULT_SIZE = 4000
 _FEWEST_USES = 2
-_WRITTEN_SHARE = 0.5  # These two are shares of `Settings.tokens`.
+_WRITTEN_SHARE = 0.5  # These two are shares of `BuildConfig.tokens`.
 _SHARE_FOR_RARE_TERMS = 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
 class Brief:
     frozen: FrozenModel
-    speller: Speller
+    base_encoder: BaseEncoder
     given_corpus: Corpus | None
     ordinary: Sequence[str] | None
     listed: Sequence[Term]
     extended: Pack | None
     mixture: Mixture | None
     decomposition: str | os.PathLike[str] | None
-    settings: Settings
-    team: Team
+    settings: BuildConfig
+    distributed: Distributed
     show: bool
     passed_over: set[str] = field(default_factory=set)
     """Gathers the terms that needed written text, and whose turn never came."""
@@ -62,7 +62,7 @@ class Brief:
     @cached_property
     def sources(self) -> Sources:
         documents = self.given_corpus.train if self.given_corpus else ()
-        return Sources(self.frozen.host, self.speller, documents, self.decomposition)
+        return Sources(self.frozen.view, self.base_encoder, documents, self.decomposition)
 
     @property
     def old(self) -> Sequence[Term]:
@@ -87,10 +87,10 @@ class Brief:
 
     def windowed(self, documents: Sequence[str], max_tokens: int, spare: int = 0) -> WindowedText:
         """Windows that leave `spare` positions of the model's context free."""
-        context = (self.frozen.host.context_length or 512) - spare
-        return WindowedText.of(documents, self.speller, min(max_tokens, context))
+        context = (self.frozen.view.context_length or 512) - spare
+        return WindowedText.of(documents, self.base_encoder, min(max_tokens, context))
 
-    def written_for_rare_terms(self, stream: Stream) -> list[str]:
+    def written_for_rare_terms(self, stream: TokenStream) -> list[str]:
         """For the listed terms that `stream`, the training text, hardly holds."""
         if not (self.listed and self.given_corpus):
             return []
@@ -100,7 +100,7 @@ class Brief:
     def spell_mined(self, found: Sequence[Term]) -> list[Term]:
         """`found` with their forms, less those that the pack has, or that were removed from it."""
         taken = [*(self.extended.all_terms if self.extended else ()), *self.listed]
-        return self.speller.with_forms(found, taken)
+        return self.base_encoder.with_forms(found, taken)
 
     def after_fixed(self, mined: Sequence[Term]) -> list[Term]:
         if self.listed or mined:
@@ -113,4 +113,6 @@ class Brief:
     def _written_for(self, terms: Sequence[Term], share: float) -> list[str]:
         seed, count = self.settings.seed, text_count(terms, share * self.tokens)
         self.passed_over.update(term.text for term in by_importance(terms)[count:])
-        return write_for(terms, self.frozen, share * self.tokens, seed, self.team, show=self.show)
+        return write_for(
+            terms, self.frozen, share * self.tokens, seed, self.distributed, show=self.show
+        )

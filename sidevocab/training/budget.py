@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sidevocab.pack.manifest import AnyMeasure, CausalMeasure, OrdinaryText, Settings
+from sidevocab.distributed import Distributed
+from sidevocab.pack.manifest import AnyMeasure, BuildConfig, CausalMeasure, OrdinaryText
 from sidevocab.training.course import Course
 from sidevocab.training.student import Student
-from sidevocab.training.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Verdict:
             return self.ordinary if self.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None
         return self.ordinary
 
-    def excess(self, settings: Settings) -> float:
+    def excess(self, settings: BuildConfig) -> float:
         """How far the worse of the two costs may lie over its limit, in points."""
         if not self.held_out.is_telling:
             return _UNKNOWN_EXCESS
@@ -47,7 +47,7 @@ class Verdict:
         margin = 1 if self.ordinary_text == "given" else _WRITTEN_TEXT_MARGIN
         return max(excess, margin * _at_worst(self.ordinary) - settings.max_ordinary_cost)
 
-    def why_nothing_fits(self, count: int, settings: Settings) -> str:
+    def why_nothing_fits(self, count: int, settings: BuildConfig) -> str:
         if not self.held_out.is_telling:
             return (
                 "Terms occur too seldom in the held-out text for their cost to be measured. Give "
@@ -74,8 +74,8 @@ def _at_worst(measure: AnyMeasure) -> float:
 class Judge:
     student: Student
     course: Course[Any]
-    settings: Settings
-    team: Team
+    settings: BuildConfig
+    distributed: Distributed
 
     def quick(self) -> AnyMeasure:
         """On a part of the held-out text: enough to compare two states of the same terms."""
@@ -92,7 +92,7 @@ class Judge:
         return verdict
 
     def _measure(self, lessons: list[Any]) -> AnyMeasure:
-        return self.student.measure(lessons, self.settings.micro_batch_tokens, self.team)
+        return self.student.measure(lessons, self.settings.micro_batch_tokens, self.distributed)
 
 
 def largest_within(

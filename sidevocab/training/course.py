@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from sidevocab.mining.ranking import Usage
+from sidevocab.mining.usage import Usage
 from sidevocab.pack.manifest import OrdinaryText
 from sidevocab.terms import Term, by_importance
-from sidevocab.tokenization.stream import Ints, Stream
+from sidevocab.tokenization.stream import Ints, TokenStream
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def in_epochs(
 
 
 def choose_windows(
-    stream: Stream, tokens: float, rng: random.Random, favoured: Sequence[Term] = ()
+    stream: TokenStream, tokens: float, rng: random.Random, favoured: Sequence[Term] = ()
 ) -> list[int]:
     """Windows at random. Every second one holds one of the `favoured` terms."""
     count = len(window_lengths(stream))
@@ -64,7 +64,7 @@ def choose_windows(
     return enough(_in_turns(queues), stream, tokens)
 
 
-def windows_holding(terms: Sequence[Term], stream: Stream) -> list[int]:
+def windows_holding(terms: Sequence[Term], stream: TokenStream) -> list[int]:
     """The terms take turns, so that any leading part has examples of the rare ones too."""
     if not terms:
         return []
@@ -75,12 +75,12 @@ def windows_holding(terms: Sequence[Term], stream: Stream) -> list[int]:
     return _in_turns([window_of[starts[form]].tolist() for form in forms])
 
 
-def enough(windows: list[int], stream: Stream, tokens: float) -> list[int]:
+def enough(windows: list[int], stream: TokenStream, tokens: float) -> list[int]:
     """The first of `windows`, up to the one that reaches `tokens`."""
     return windows[: int(window_lengths(stream)[windows].cumsum().searchsorted(tokens)) + 1]
 
 
-def window_lengths(stream: Stream) -> Ints:
+def window_lengths(stream: TokenStream) -> Ints:
     return np.diff(stream.text_starts) - 1
 
 

@@ -12,16 +12,18 @@ from typing import Any
 
 import torch
 
+from sidevocab.distributed import Distributed
 from sidevocab.errors import SideVocabError
-from sidevocab.training.team import Team
 
 
 class StateFile:
     """One process's training state. It is only ever resumed by the very same job."""
 
-    def __init__(self, path: Path | None, job: Iterable[str], team: Team) -> None:
-        self._path = path if path is None or team.is_main else Path(f"{path}.{team.rank}")
-        digest = hashlib.sha256(str(team.size).encode())
+    def __init__(self, path: Path | None, job: Iterable[str], distributed: Distributed) -> None:
+        self._path = (
+            path if path is None or distributed.is_main else Path(f"{path}.{distributed.rank}")
+        )
+        digest = hashlib.sha256(str(distributed.size).encode())
         for part in job:
             digest.update(f"{len(part)}:{part}".encode())
         self._job = digest.hexdigest()

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sidevocab.config import BuildConfig
+from sidevocab.distributed import Distributed
 from sidevocab.layers.weights import SideWeights
-from sidevocab.pack.manifest import Settings
 from sidevocab.training.course import Course, in_epochs
 from sidevocab.training.student import Student
-from sidevocab.training.team import Team
 
 BATCH_TOKENS = 512
 
@@ -32,8 +32,15 @@ class Stage(Generic[S, C]):
     is_judged = True
     """Whether its outcome is kept only if it does better on held-out text."""
 
-    def __init__(self, student: S, course: C, settings: Settings, team: Team) -> None:
-        self.student, self.course, self.settings, self.team = student, course, settings, team
+    def __init__(
+        self, student: S, course: C, settings: BuildConfig, distributed: Distributed
+    ) -> None:
+        self.student, self.course, self.settings, self.distributed = (
+            student,
+            course,
+            settings,
+            distributed,
+        )
         self.optimizers: list[torch.optim.Optimizer] = []
         self.loss = 0.0
         """What `_learn` has been given since it was last reset."""
@@ -52,19 +59,19 @@ class Stage(Generic[S, C]):
         loss.backward()
         self.loss += loss.item()
 
-    def _update(self, optimizers: Sequence[torch.optim.Optimizer], pace: float) -> None:
-        """Step along the gradients of all processes, at `pace` times each group's top rate."""
+    def _update(self, optimizers: Sequence[torch.optim.Optimizer], lr_scale: float) -> None:
+        """Step along the gradients of all processes, at `lr_scale` times each group's top rate."""
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         parameters = [parameter for group in groups for parameter in group["params"]]
-        self.team.average_gradients(parameters)
+        self.distributed.average_gradients(parameters)
         for group in groups:
-            group["lr"] = group.setdefault("top_lr", group["lr"]) * pace
+            group["lr"] = group.setdefault("top_lr", group["lr"]) * lr_scale
         if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             for optimizer in optimizers:
                 optimizer.step()
         self.student.weights.zero_grad()
 
-    def _pace(self, index: int, steps: int | None = None) -> float:
+    def _lr_scale(self, index: int, steps: int | None = None) -> float:
         return min((index + 1) / _WARM_UP_STEPS, 1 - index / (steps or self.steps))
 
     def _plan(
@@ -73,17 +80,19 @@ class Stage(Generic[S, C]):
         length: Callable[[T], int],
         share: float = 1,
     ) -> list[list[T]]:
-        """This process's batches, for a `share` of `Settings.tokens`. It sets the steps too."""
+        """This process's batches, for a `share` of `BuildConfig.tokens`. It sets the steps too."""
         assert self.settings.tokens is not None
         rng = random.Random(f"{self.settings.seed} {self.label}")
         plan = list(
-            in_epochs(epochs(rng), length, share * self.settings.tokens / self.team.size, rng)
+            in_epochs(
+                epochs(rng), length, share * self.settings.tokens / self.distributed.size, rng
+            )
         )
-        self.steps = max(self.team.gather(len(plan)))
+        self.steps = max(self.distributed.gather(len(plan)))
         return plan + [[]] * (self.steps - len(plan))
 
     def _generator(self, index: int) -> torch.Generator:
-        seed = hash((self.settings.seed, self.team.rank, index)) % 2**32
+        seed = hash((self.settings.seed, self.distributed.rank, index)) % 2**32
         return torch.Generator().manual_seed(seed)
 
 

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.layers.network import Table
-from sidevocab.mining.ranking import with_usage
+from sidevocab.config import Table
+from sidevocab.distributed import Distributed
+from sidevocab.mining.usage import with_usage
 from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.pack.part import Part
-from sidevocab.pack.starting import starting_weights
+from sidevocab.pack.untrained import initial_weights
 from sidevocab.terms import Term, count_forms
-from sidevocab.tokenization.stream import Stream
+from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.trie import Trie, merge
 from sidevocab.training.brief import Brief
 from sidevocab.training.inheritance import inherit
-from sidevocab.training.team import Team
 
 _UNSEEN_USES = 0.05
 
@@ -41,18 +41,18 @@ class Student:
     `stream` is the whole training text. The first `inherited` terms keep the rows that they have.
     """
 
-    def __init__(self, brief: Brief, terms: Sequence[Term], stream: Stream) -> None:
+    def __init__(self, brief: Brief, terms: Sequence[Term], stream: TokenStream) -> None:
         self.frozen, self.terms, self.stream = brief.frozen, terms, stream
-        host, settings, self.inherited = brief.frozen.host, brief.settings, len(brief.old)
-        self.side_start = host.side_start
+        view, settings, self.inherited = brief.frozen.view, brief.settings, len(brief.old)
+        self.side_start = view.side_start
         counted = with_usage(terms, stream) if brief.given_corpus else terms
-        self.weights, self.initializer = starting_weights(
+        self.weights, self.initializer = initial_weights(
             counted, brief.mixture, brief.sources, settings.table, settings.seed, self.inherited
         )
-        self.pieces = self.weights.pieces(terms, host.embed, anchored=host.writes_in_order)
+        self.pieces = self.weights.pieces(terms, view.embed, anchored=view.writes_in_order)
         self._old = None
         if brief.extended and brief.old:
-            self._old = inherit(brief.extended, brief.old, self.weights, host)
+            self._old = inherit(brief.extended, brief.old, self.weights, view)
 
     def keep(self, count: int) -> None:
         """Use the first `count` terms, each with a bias that starts from how often it is used."""
@@ -74,7 +74,9 @@ class Student:
         state["bias"] = state["bias"][: len(self._starting_bias)] + self._starting_bias
         return Part.of(kept, table, state).only(range(self.inherited, len(kept)))
 
-    def measure(self, lessons: Sequence[Any], batch_tokens: int, team: Team) -> AnyMeasure:
+    def measure(
+        self, lessons: Sequence[Any], batch_tokens: int, distributed: Distributed
+    ) -> AnyMeasure:
         """How the kept terms do on every process's `lessons`."""
         raise NotImplementedError
 

@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor
 
 from sidevocab.errors import BudgetError
-from sidevocab.pack import tensors
 from sidevocab.pack.manifest import AnyMeasure
+from sidevocab.pack.part import compress, expand
 from sidevocab.progress import announce, track
 from sidevocab.training.budget import Judge, Verdict, largest_within
 from sidevocab.training.resume import StateFile
@@ -47,7 +47,7 @@ class Trainer:
     """`listed` counts the leading terms that must stay."""
 
     def __init__(self, judge: Judge, listed: int, state_file: StateFile, *, show: bool) -> None:
-        self._judge, self._student, self._team = judge, judge.student, judge.team
+        self._judge, self._student, self._distributed = judge, judge.student, judge.distributed
         self._listed, self._state_file, self._show = listed, state_file, show
 
     def train(
@@ -69,7 +69,7 @@ class Trainer:
         while position.stage < len(stages):
             if stages[position.stage].trims_first and position.step == 0:
                 self._trim_early(position)
-            stage = stages[position.stage](student, judge.course, judge.settings, self._team)
+            stage = stages[position.stage](student, judge.course, judge.settings, self._distributed)
             if saved and position.step:
                 stage.load_state_dict(saved["stage"])
             finished = self._run(stage, position, interrupt)
@@ -95,7 +95,7 @@ class Trainer:
         announce("Checking on held-out text", show=self._show)
         student, settings = self._student, self._judge.settings
         # What is measured is what will be saved, rounding included.
-        student.weights.load_state_dict(tensors.expand(tensors.compress(self._weights())))
+        student.weights.load_state_dict(expand(compress(self._weights())))
         verdict_of = cache(self._judge.verdict)
         most = student.kept
         count = largest_within(
@@ -129,7 +129,7 @@ class Trainer:
                 position.step += 1
                 advance(1)
                 is_due = time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                news = self._team.gather((interrupt.is_set(), is_due, stage.loss))
+                news = self._distributed.gather((interrupt.is_set(), is_due, stage.loss))
                 stops, dues, losses = zip(*news, strict=True)
                 if 0 < (loss := fmean(losses)) < math.inf:
                     position.losses.setdefault(stage.label, []).append(loss)

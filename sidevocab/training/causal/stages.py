@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidevocab.pack.manifest import Settings
+from sidevocab.config import BuildConfig
+from sidevocab.distributed import Distributed
 from sidevocab.training.causal.course import CausalCourse
 from sidevocab.training.causal.student import CausalStudent, Exercise
 from sidevocab.training.course import batches
@@ -19,7 +20,6 @@ from sidevocab.training.stage import (
     input_optimizers,
 )
 from sidevocab.training.student import SideHead
-from sidevocab.training.team import Team
 
 _MAX_EPOCHS = 2
 
@@ -37,9 +37,13 @@ class HeadFit(Stage[CausalStudent, CausalCourse]):
     is_judged = False  # A good head can look bad until the model has learned to read the terms.
 
     def __init__(
-        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+        self,
+        student: CausalStudent,
+        course: CausalCourse,
+        settings: BuildConfig,
+        distributed: Distributed,
     ) -> None:
-        super().__init__(student, course, settings, team)
+        super().__init__(student, course, settings, distributed)
         self.optimizers = [head_optimizer(student.weights)]
         self.domain = [student.exercise(lesson) for lesson in course.train]
         self.ordinary = [student.exercise(lesson) for lesson in course.ordinary_train]
@@ -61,17 +65,21 @@ class HeadFit(Stage[CausalStudent, CausalCourse]):
 
         # Forms that never occur are left out of the sums. Their bias keeps them out of the way.
         seen = (self._ids[self._ids >= student.side_start] - student.side_start).unique()
-        everywhere = torch.cat([student.used_forms.cpu(), *team.gather(seen)]).unique()
+        everywhere = torch.cat([student.used_forms.cpu(), *distributed.gather(seen)]).unique()
         self._forms = everywhere.to(student.frozen.device)
         self._views = student.pieces.views(self._forms).to(student.frozen.dtype)
         student.weights.projected[self._forms] = 1
-        steps = _HEAD_EPOCHS * sum(team.gather(len(self._ids))) // (_HEAD_BATCH * team.size)
+        steps = (
+            _HEAD_EPOCHS
+            * sum(distributed.gather(len(self._ids)))
+            // (_HEAD_BATCH * distributed.size)
+        )
         self.steps = max(_MIN_HEAD_STEPS, steps)
 
     def step(self, index: int) -> None:
-        self.fit(index, self._pace(index))
+        self.fit(index, self._lr_scale(index))
 
-    def fit(self, index: int, pace: float) -> None:
+    def fit(self, index: int, lr_scale: float) -> None:
         generator = self._generator(index)
         ordinary = int(_HEAD_BATCH * _ORDINARY_SHARE_OF_HEAD_BATCH) if self.ordinary else 0
         rows = torch.randint(self._domain_rows, (_HEAD_BATCH,), generator=generator)
@@ -82,7 +90,7 @@ class HeadFit(Stage[CausalStudent, CausalCourse]):
         losses = self.student.losses(self.head(), *batch)
         total = self._ordinary_weight * losses[:ordinary].sum() + losses[ordinary:].sum()
         self._learn(total / _HEAD_BATCH)
-        self._update(self.optimizers, pace)
+        self._update(self.optimizers, lr_scale)
 
     def head(self) -> SideHead:
         return self.student.side_head(self._forms, self._views)
@@ -111,16 +119,20 @@ class Distillation(Stage[CausalStudent, CausalCourse]):
     _rate = 1.0
 
     def __init__(
-        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+        self,
+        student: CausalStudent,
+        course: CausalCourse,
+        settings: BuildConfig,
+        distributed: Distributed,
     ) -> None:
-        super().__init__(student, course, settings, team)
+        super().__init__(student, course, settings, distributed)
         self.optimizers = input_optimizers(student.weights, self._rate)
         self._batches = self._plan(self._epochs, len, self._share_of_tokens)
 
     def step(self, index: int) -> None:
         for part in batches(self._batches[index], len, self.settings.micro_batch_tokens):
             self._learn(self._loss(part) / BATCH_TOKENS)
-        self._update(self.optimizers, self._pace(index))
+        self._update(self.optimizers, self._lr_scale(index))
 
     def _exercises(self) -> list[Exercise]:
         lessons = self.course.train + self.course.ordinary_train + self.course.written
@@ -148,17 +160,23 @@ class JointTraining(Distillation):
     _share_of_tokens = 0.45
     _rate = 0.3
     _distillation_weight = 0.5
-    _head_pace = 0.3
+    _head_lr_scale = 0.3
 
     def __init__(
-        self, student: CausalStudent, course: CausalCourse, settings: Settings, team: Team
+        self,
+        student: CausalStudent,
+        course: CausalCourse,
+        settings: BuildConfig,
+        distributed: Distributed,
     ) -> None:
-        self._head_fit = HeadFit(student, course, settings, team)
-        super().__init__(student, course, settings, team)
+        self._head_fit = HeadFit(student, course, settings, distributed)
+        super().__init__(student, course, settings, distributed)
 
     def step(self, index: int) -> None:
         super().step(index)
-        self._head_fit.fit(self._head_fit.steps + index, self._head_pace * self._pace(index))
+        self._head_fit.fit(
+            self._head_fit.steps + index, self._head_lr_scale * self._lr_scale(index)
+        )
 
     def _exercises(self) -> list[Exercise]:
         return self._head_fit.domain + self._head_fit.ordinary

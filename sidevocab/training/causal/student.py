@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sidevocab.mining.prices import Prices
-from sidevocab.mining.ranking import Usage
+from sidevocab.distributed import Distributed
+from sidevocab.mining.cost_model import CostModel
+from sidevocab.mining.usage import Usage
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term
 from sidevocab.tokenization.trie import merge
@@ -18,7 +19,6 @@ from sidevocab.training.causal.teacher import Lesson
 from sidevocab.training.course import batches
 from sidevocab.training.scores import CausalScore, summarise
 from sidevocab.training.student import Student
-from sidevocab.training.team import Team
 
 _HIGHEST_STARTING_BIAS = -0.1
 _HIGHEST_UNTAUGHT_BIAS = -1.0
@@ -42,12 +42,12 @@ class CausalStudent(Student):
         self,
         brief: Brief,
         terms: Sequence[Term],
-        prices: Prices,
+        cost_model: CostModel,
         sample_states: Tensor,
     ) -> None:
-        super().__init__(brief, terms, prices.text.stream)
+        super().__init__(brief, terms, cost_model.text.stream)
         self.weights.set_head_units(sample_states)
-        self._prices = prices
+        self._cost_model = cost_model
         self.keep(len(terms))
 
     def exercise(self, lesson: Lesson) -> Exercise:
@@ -63,7 +63,9 @@ class CausalStudent(Student):
         return self.frozen.states_before([exercise.ids for exercise in batch], rows, final=final)
 
     @torch.no_grad()
-    def measure(self, lessons: Sequence[Lesson], batch_tokens: int, team: Team) -> CausalMeasure:
+    def measure(
+        self, lessons: Sequence[Lesson], batch_tokens: int, distributed: Distributed
+    ) -> CausalMeasure:
         head, base_head, device = self.side_head(), self.frozen.head, self.frozen.device
         exercises = [self.exercise(lesson) for lesson in lessons]
         states = {
@@ -81,26 +83,26 @@ class CausalStudent(Student):
             lesson = each.lesson
             hidden, normalizer = (tensor.to(device) for tensor in states[each])
             first_pieces = lesson.ids[each.starts]
-            reading = base_head.surprise(hidden, first_pieces, normalizer)
+            reading = base_head.nll(hidden, first_pieces, normalizer)
             nats = self.losses(head, hidden, normalizer, each.ids.to(device)).cpu()
             is_term = each.ids >= self.side_start
-            outside_terms = float(lesson.surprise[each.starts[~is_term]].sum())
+            outside_terms = float(lesson.nll[each.starts[~is_term]].sum())
             score = CausalScore(
                 bytes=len(lesson.text.windows[lesson.window].encode()),
-                base_tokens=len(lesson.surprise),
+                base_tokens=len(lesson.nll),
                 pack_tokens=len(each),
                 term_uses=int(is_term.sum()),
-                base_nats=float(lesson.surprise.sum()),
+                base_nats=float(lesson.nll.sum()),
                 pack_nats=float(nats.sum()),
-                reading_nats=float(reading.sum()) - float(lesson.surprise[each.starts].sum()),
-                lead_nats=float(lesson.surprise.sum() - nats[is_term].sum()) - outside_terms,
+                reading_nats=float(reading.sum()) - float(lesson.nll[each.starts].sum()),
+                lead_nats=float(lesson.nll.sum() - nats[is_term].sum()) - outside_terms,
             )
             scores.append(score)
-        return summarise(team.join(scores))
+        return summarise(distributed.join(scores))
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         """How often a form is used, against how often the base expects its anchor."""
-        expected = self._prices.expected[self.pieces.anchors[: len(uses)].cpu().numpy()]
+        expected = self._cost_model.expected[self.pieces.anchors[: len(uses)].cpu().numpy()]
         return np.log(uses / (expected + 1)).clip(max=_HIGHEST_STARTING_BIAS)
 
 
@@ -110,7 +112,7 @@ class UntaughtWriter(CausalStudent):
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         starts, bias = Usage(self.terms, self.stream).starts, []
         for term in self.terms:
-            rests = (self._prices.surprise_after_first(starts[f], len(f)) for f in term.forms)
+            rests = (self._cost_model.nll_after_first(starts[f], len(f)) for f in term.forms)
             seen = np.concatenate(list(rests))
             nats = seen.mean() if len(seen) else _NATS_PER_UNSEEN_PIECE * (len(term.forms[0]) - 1)
             bias += [min(-nats, _HIGHEST_UNTAUGHT_BIAS)] * len(term.forms)

@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sidevocab.mining.prices import Prices
+from sidevocab.distributed import Distributed
+from sidevocab.mining.cost_model import CostModel
 from sidevocab.mining.text import WindowedText
+from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.training.course import batches
-from sidevocab.training.frozen import FrozenModel
-from sidevocab.training.team import Team
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Lesson:
     middle: Tensor
     final: Tensor
     log_normalizer: Tensor
-    surprise: Tensor
+    nll: Tensor
 
     @property
     def span(self) -> slice:
@@ -51,9 +51,9 @@ def read(
         inputs = [ids[window] for window in batch]
         middle, final = frozen.states_before(inputs)
         normalizer = frozen.head.log_normalizer(final)
-        surprise = frozen.head.surprise(final, torch.cat(inputs), normalizer)
+        nll = frozen.head.nll(final, torch.cat(inputs), normalizer)
         lengths = [len(each) for each in inputs]
-        columns = (each.cpu().split(lengths) for each in (middle, final, normalizer, surprise))
+        columns = (each.cpu().split(lengths) for each in (middle, final, normalizer, nll))
         for window, *tensors in zip(batch, *columns, strict=True):
             lessons[window] = Lesson(text, window, *tensors)
         on_read(sum(lengths))
@@ -65,17 +65,17 @@ def measure_prices(
     text: WindowedText,
     lessons: Sequence[Lesson],
     ordinary_lessons: Sequence[Lesson],
-    team: Team,
-) -> Prices:
+    distributed: Distributed,
+) -> CostModel:
     """Prices from every process's `lessons` of `text`. They are the same on all."""
-    surprise = np.full(len(text.stream.symbols), np.nan)
-    for span, values in team.join([(each.span, each.surprise.numpy()) for each in lessons]):
-        surprise[span] = values
+    nll = np.full(len(text.stream.symbols), np.nan)
+    for span, values in distributed.join([(each.span, each.nll.numpy()) for each in lessons]):
+        nll[span] = values
 
     def counts(symbols: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.bincount(symbols[symbols >= 0], minlength=frozen.host.side_start)
+        return np.bincount(symbols[symbols >= 0], minlength=frozen.view.side_start)
 
-    overall, seen = counts(text.stream.symbols), counts(text.stream.symbols[~np.isnan(surprise)])
+    overall, seen = counts(text.stream.symbols), counts(text.stream.symbols[~np.isnan(nll)])
     frequent = np.flatnonzero(seen > 1)
     columns = torch.from_numpy(frequent).to(frozen.device)
     masses = torch.zeros(len(frequent), device=frozen.device)
@@ -86,6 +86,6 @@ def measure_prices(
 
     # Where the base expected a token half as often as it came, so it will in the unread text.
     expected = np.maximum(overall, 1.0)
-    expected[frequent] *= (sum(team.gather(masses.cpu().numpy())) + 1) / (seen[frequent] + 1)
-    ordinary = team.join([lesson.ids.tolist() for lesson in ordinary_lessons])
-    return Prices(text, surprise, expected, list(chain.from_iterable(ordinary)))
+    expected[frequent] *= (sum(distributed.gather(masses.cpu().numpy())) + 1) / (seen[frequent] + 1)
+    ordinary = distributed.join([lesson.ids.tolist() for lesson in ordinary_lessons])
+    return CostModel(text, nll, expected, list(chain.from_iterable(ordinary)))

@@ -1,0 +1,254 @@
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.text import Text
+
+from sidevocab.cli.display import (
+    console,
+    plain_table,
+    print_lines,
+    report,
+    save_and_report,
+    visible,
+)
+from sidevocab.cli.options import (
+    CORPUS,
+    AccountFile,
+    Column,
+    Decomposition,
+    Encoding,
+    InitializerName,
+    ModelName,
+    Out,
+    Overwrite,
+    TableKind,
+    TermsFile,
+    at_home,
+    check_outputs,
+    load_base,
+)
+from sidevocab.config import BuildConfig
+from sidevocab.data.term_lists import read_terms
+from sidevocab.errors import PackError, SideVocabError
+from sidevocab.files import check_destination
+
+if TYPE_CHECKING:
+    from sidevocab.pack import Pack
+
+_INTERRUPTED = 130
+_TUNING = "Training"
+
+
+def build(
+    model: ModelName,
+    out: Out,
+    corpus: Annotated[list[Path] | None, CORPUS] = None,
+    terms: Annotated[
+        Path | None,
+        typer.Option(help="Terms to keep at any cost, in place of mining. They need no corpus."),
+    ] = None,
+    extend: Annotated[
+        str | None,
+        typer.Option(metavar="PACK", help="Add to this pack, whose terms stay as they are."),
+    ] = None,
+    size: Annotated[
+        int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
+    ] = None,
+    max_cost: Annotated[
+        float, typer.Option(metavar="PERCENT", help="The most that the model's loss may rise.")
+    ] = 2.0,
+    max_ordinary_cost: Annotated[
+        float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
+    ] = 2.0,
+    ordinary: Annotated[
+        list[Path] | None,
+        typer.Option(help="Such text. Repeat for more. A causal base can write it."),
+    ] = None,
+    initializer: InitializerName = "auto",
+    decomposition: Decomposition = None,
+    table: TableKind = "full",
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    terms_encoding: Annotated[
+        str | None, typer.Option(help="Beside a corpus, the list is UTF-8 unless this is given.")
+    ] = None,
+    account: AccountFile = None,
+    overwrite: Overwrite = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the state that is kept beside --out.")
+    ] = False,
+    seed: Annotated[int, typer.Option(rich_help_panel=_TUNING)] = 0,
+    tokens: Annotated[
+        int | None,
+        typer.Option(help="How much text to train on; time follows it.", rich_help_panel=_TUNING),
+    ] = None,
+    precision: Annotated[
+        Literal["bfloat16", "float32"] | None,
+        typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TUNING),
+    ] = None,
+    micro_batch_tokens: Annotated[
+        int, typer.Option(help="The most tokens in one pass.", rich_help_panel=_TUNING)
+    ] = 1024,
+    gradient_checkpointing: Annotated[
+        bool,
+        typer.Option(
+            "--gradient-checkpointing", help="Spend time to save memory.", rich_help_panel=_TUNING
+        ),
+    ] = False,
+) -> None:
+    """Mine terms from a corpus, train them, and save the pack that fits the quality budget."""
+    from sidevocab import building
+    from sidevocab.data.corpus import Corpus, sample_documents
+    from sidevocab.data.corpus_files import read_documents
+    from sidevocab.distributed import Distributed
+    from sidevocab.pack import Pack
+
+    options: dict[str, Any] = {
+        "size": size,
+        "max_cost": max_cost,
+        "max_ordinary_cost": max_ordinary_cost,
+        "table": table,
+        "seed": seed,
+        "tokens": tokens,
+        "precision": precision,
+        "micro_batch_tokens": micro_batch_tokens,
+        "gradient_checkpointing": gradient_checkpointing,
+    }
+    BuildConfig(**options)
+    state_file = Path(f"{out.resolve()}.resume")
+    _check_state_file(state_file, resume=resume)
+    check_outputs(out, account, overwrite=overwrite)
+    if not (corpus or terms):
+        raise SideVocabError("Give a corpus to mine, or --terms, or both.")
+    terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
+    listed = read_terms(terms, encoding=terms_encoding) if terms else None
+    old = Pack.from_pretrained(extend) if extend else None
+    documents, ordinary_documents = (
+        sample_documents(read_documents(paths, column=column, encoding=encoding), seed)
+        if paths
+        else None
+        for paths in (corpus, ordinary)
+    )
+    if documents:
+        Corpus.split(documents, seed)  # Too small a corpus is refused before any download.
+
+    distributed = (
+        Distributed()
+    )  # Before the model is loaded, so that each process takes its own GPU.
+    pack = building.build(
+        *load_base(model),
+        documents,
+        terms=listed,
+        extend=old,
+        ordinary=ordinary_documents,
+        initializer=initializer,
+        decomposition=decomposition,
+        state_file=state_file,
+        **options,
+    )
+    if distributed.is_main:
+        _save(pack, out, account, overwrite=overwrite)
+    if pack.interrupted:
+        console().print("To go on, repeat the command with --resume --overwrite.")
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _save(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
+    """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
+    if pack.interrupted:
+        with suppress(PackError):
+            if not pack.from_pretrained(out).interrupted:
+                console().print(f"Interrupted. The pack in {out} is as it was.")
+                return
+    try:
+        pack.save_pretrained(out, overwrite=overwrite)
+    except PackError as error:
+        spare = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
+        pack.save_pretrained(spare)
+        raise PackError(f"{error} The new pack is in {spare} for now.") from error
+    report(pack, out, account, overwrite=overwrite)
+
+
+def _check_state_file(state_file: Path, *, resume: bool) -> None:
+    if resume and not state_file.exists():
+        raise SideVocabError(f"There is no {state_file} to resume from. Leave out --resume.")
+    if state_file.exists() and not resume:
+        raise SideVocabError(
+            f"{state_file} holds an unfinished build. Go on with --resume, or delete that file."
+        )
+
+
+_TERMS_SHOWN = 10
+
+
+def mine(
+    model: ModelName,
+    corpus: Annotated[list[Path], CORPUS],
+    out: Annotated[Path, typer.Option(help="A .csv or .tsv file for the list.", callback=at_home)],
+    size: Annotated[int, typer.Option(min=1, help="The most terms to list.")] = 1000,
+    kind: Annotated[
+        Literal["phrases", "words", "characters", "abbreviations"],
+        typer.Option(help="Phrases include words. Characters are those that the base lacks."),
+    ] = "phrases",
+    rank: Annotated[
+        Literal["savings", "specificity"],
+        typer.Option(help="By tokens saved, or by how specific a term is to the domain."),
+    ] = "savings",
+    ordinary: Annotated[
+        list[Path] | None, typer.Option(help="Text from outside the domain, for specificity.")
+    ] = None,
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    overwrite: Overwrite = False,
+) -> None:
+    """List a corpus's terms, to edit and pass to build --terms. No model is run."""
+    from sidevocab.data.corpus_files import read_documents
+    from sidevocab.host.loading import load_tokenizer
+    from sidevocab.mining import survey
+
+    check_destination(out, survey.TERM_LIST_FILE, overwrite=overwrite)
+    documents = read_documents(corpus, column=column, encoding=encoding)
+    others = read_documents(ordinary, column=column, encoding=encoding) if ordinary else None
+    found = survey.mine(
+        load_tokenizer(model), documents, size=size, kind=kind, rank=rank, ordinary=others
+    )
+    found.save(out, overwrite=overwrite)
+    print_lines(
+        {
+            "Tokens per word": f"{found.tokens / found.words:.2f}, in {found.tokens:,} base tokens",
+            "Unknown tokens": f"{found.unknown_tokens / found.tokens:.2%}",
+            "Terms": f"{len(found.findings):,}, in {out}",
+            "Tokens saved": f"{1 - found.tokens_with_terms / found.tokens:.1%} of this text",
+        }
+    )
+    table = plain_table("Term", "Pieces", "Count", "Tokens saved")
+    for term, pieces, _ in found.findings[:_TERMS_SHOWN]:
+        texts = (Text(visible(each)) for each in (term.text, "|".join(pieces)))
+        table.add_row(*texts, f"{term.uses:,}", f"{term.tokens_saved:,}")
+    console().print("", table)
+
+
+def init(
+    model: ModelName,
+    terms: TermsFile,
+    out: Out,
+    initializer: InitializerName = "auto",
+    decomposition: Decomposition = None,
+    table: TableKind = "full",
+    encoding: Encoding = "utf-8",
+    account: AccountFile = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make an untrained pack from a list of terms."""
+    from sidevocab.pack import Pack
+
+    check_outputs(out, account, overwrite=overwrite)
+    listed = read_terms(terms, encoding=encoding)
+    base = load_base(model, needs_head=False)
+    pack = Pack.from_terms(
+        *base, listed, initializer=initializer, table=table, decomposition=decomposition
+    )
+    save_and_report(pack, out, account, overwrite=overwrite)

@@ -1,0 +1,91 @@
+"""The options of a build, and the base class of everything that is stored as JSON."""
+
+from typing import Literal, TypedDict, Unpack
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from sidevocab.errors import ConfigError
+
+Table = Literal["full", "clusters", "none"]
+"""What a term has for itself: a table row, a small offset from its cluster's row, or nothing."""
+
+Precision = Literal["bfloat16", "float32"]
+
+
+class Record(BaseModel):
+    """An immutable, strictly validated JSON object. Its field names are part of the file format."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class BuildOptions(TypedDict, total=False):
+    """The fields of `BuildConfig`, as keyword arguments."""
+
+    size: int | None
+    max_cost: float
+    max_ordinary_cost: float
+    tokens: int | None
+    table: Table
+    seed: int
+    precision: Precision | None
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+
+
+class BuildConfig(Record):
+    """The options of `sidevocab.build`, which also takes each of them as a keyword.
+
+    A cost is the relative rise in the model's loss, in percent.
+
+    >>> sidevocab.build(model, tokenizer, documents, config=BuildConfig(size=500, max_cost=5))
+
+    Args:
+        size: The most terms to keep. Listed terms count towards it, but are never dropped. By
+            default it is 4,000, or with listed terms, those alone.
+        max_cost: The most that the pack may cost on held-out text from the domain.
+        max_ordinary_cost: The most that it may cost on text from outside the domain.
+        tokens: How much text to train on, in base tokens. By default it suits the model and the
+            device.
+        table: What each term has for itself: a `"full"` row of the side table, an offset from a
+            row that its `"clusters"` share, or `"none"`.
+        seed: The same seed, options and machine give the same pack, byte for byte.
+        precision: What the frozen model computes in. By default it is bfloat16 where that is fast.
+            Side weights always train in float32.
+        micro_batch_tokens: The most tokens in one pass. Gradients are accumulated beyond it.
+        gradient_checkpointing: Recompute each layer's activations, to save memory.
+
+    Raises:
+        ConfigError: If an option is unknown or out of range.
+    """
+
+    size: int | None = Field(default=None, gt=0, le=50_000)
+    max_cost: float = Field(default=2.0, ge=0)
+    max_ordinary_cost: float = Field(default=2.0, ge=0)
+    tokens: int | None = Field(default=None, ge=1_000)
+    table: Table = "full"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    precision: Precision | None = None
+    micro_batch_tokens: int = Field(default=1024, gt=0)
+    gradient_checkpointing: bool = False
+
+    def __init__(self, **options: Unpack[BuildOptions]) -> None:
+        try:
+            BaseModel.__init__(self, **options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            setting = f"{first['loc'][0]}={first['input']!r:.60}"
+            raise ConfigError(f"The setting {setting} is wrong: {first['msg'].lower()}.") from error
+
+    def replace(self, **options: Unpack[BuildOptions]) -> "BuildConfig":
+        """Return a copy with `options` changed.
+
+        Args:
+            **options: New values, by field name.
+
+        Returns:
+            The new config.
+
+        Raises:
+            ConfigError: If an option is unknown or out of range.
+        """
+        return BuildConfig(**{**self.model_dump(), **options})

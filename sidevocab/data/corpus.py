@@ -1,0 +1,158 @@
+"""Text as people have it, turned into distinct documents of a sensible size."""
+
+import hashlib
+import heapq
+import io
+import itertools
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from sidevocab.data.corpus_files import (
+    Document,
+    documents_in,
+    read_documents,
+    text_of,
+    with_a_new_line,
+)
+from sidevocab.errors import CorpusError
+
+MIN_DOCUMENTS = 20
+MAX_SAMPLE_BYTES = 16_000_000
+"""Of a larger corpus, a uniform sample of this size is kept, so that memory stays bounded."""
+
+_DOCUMENT_BYTES = 4_000
+_HELD_OUT_STRETCHES = 8
+_SHINGLE_CHARACTERS = 50
+
+_BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P}")]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents to learn from, and others to check on, both in the order in which they came."""
+
+    train: list[str]
+    held_out: list[str]
+
+    @classmethod
+    def split(cls, documents: Iterable[Any], seed: int = 0) -> "Corpus":
+        """Drop repeats, then hold out a tenth, less any that mostly repeat the training text.
+
+        Neighbours often share a source, such as the chapters of a book, and would flatter each
+        other. So the tenth is taken in a few unbroken stretches.
+        """
+        sample = sample_documents(documents, seed)
+        if len(sample) < MIN_DOCUMENTS:
+            raise CorpusError(
+                f"The corpus has too few distinct documents ({len(sample)}) to hold any out for "
+                f"checking. Give at least {MIN_DOCUMENTS}; a few hundred make a useful pack."
+            )
+        shift = random.Random(seed).randrange(len(sample))
+        train: list[str] = []
+        candidates: list[str] = []
+        for index, document in enumerate(sample):
+            tenth = (index + shift) * 10 * _HELD_OUT_STRETCHES // len(sample)
+            is_held_out = (tenth if len(sample) > 10 * _HELD_OUT_STRETCHES else index) % 10 == 0
+            (candidates if is_held_out else train).append(document)
+        if not (held_out := _unseen(candidates, train)):
+            raise CorpusError(
+                "The documents repeat each other, so none can be held out for checking. "
+                "Give more varied text."
+            )
+        return cls(train, held_out)
+
+
+def sample_documents(documents: Any, seed: int = 0) -> list[str]:
+    """The distinct documents, with long ones cut up, to at most `MAX_SAMPLE_BYTES`."""
+    # Keeping the largest hashes samples and finds repeats in one pass.
+    kept: list[tuple[bytes, int, str]] = []
+    seen: set[bytes] = set()
+    size, floor, positions = 0, b"", itertools.count()
+    for number, record in enumerate(_records(documents)):
+        origin = getattr(record, "origin", (0, number))
+        for document in cut(text_of(record), _DOCUMENT_BYTES):
+            key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
+            if key > floor and key not in seen:
+                seen.add(key)
+                heapq.heappush(kept, (key, next(positions), Document.at(document, origin)))
+                size += len(document.encode())
+            while size > MAX_SAMPLE_BYTES:
+                floor, _, dropped = heapq.heappop(kept)
+                seen.remove(floor)
+                size -= len(dropped.encode())
+    if not kept:
+        raise CorpusError("The corpus is empty. Give text from the domain that the pack is for.")
+    return [document for _, _, document in sorted(kept, key=lambda entry: entry[1])]
+
+
+def source_numbers(documents: Sequence[str]) -> list[int]:
+    """By document: the number of its file, or among few files its record's, or else its own.
+
+    A string that recurs only within one long record or one file is no less private for that.
+    """
+    origins = [getattr(document, "origin", (0, at)) for at, document in enumerate(documents)]
+    for sources in ([origin[:1] for origin in origins], origins):
+        numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
+        if len(numbers) >= MIN_DOCUMENTS // 2:
+            return [numbers[source] for source in sources]
+    return list(range(len(documents)))
+
+
+def cut(text: str, size: int) -> Iterator[str]:
+    """Cut `text` into stripped parts of about `size` bytes at most, at the best breaks near by."""
+    try:
+        byte_count = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise CorpusError(f"A document isn't valid Unicode near {text[error.start]!r}.") from error
+    parts = -(-byte_count // size)
+    start = 0
+    for remaining in range(parts, 0, -1):
+        end = start + (len(text) - start) // remaining
+        if remaining > 1:
+            breaks = (pattern.search(text, end - (end - start) // 8, end) for pattern in _BREAKS)
+            end = next((found.end() for found in breaks if found), end)
+        if part := text[start:end].strip():
+            yield part
+        start = end
+
+
+def _records(documents: Any) -> Iterable[Any]:
+    if isinstance(documents, os.PathLike):
+        return read_documents(documents)
+    if isinstance(documents, io.TextIOBase):
+        return with_a_new_line(documents_in(documents))  # type: ignore[arg-type]
+    if hasattr(documents, "columns") and hasattr(documents, "to_dict"):
+        return list(documents.fillna("").to_dict("records"))
+    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
+        raise CorpusError(
+            "Pass documents as a list of strings, one split of a dataset, or a pathlib.Path, "
+            f"not as a {type(documents).__name__}."
+        )
+    return documents
+
+
+def _squeeze(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _unseen(candidates: list[str], train: list[str]) -> list[str]:
+    """The candidates of which less than half is also in `train`."""
+    width, step = _SHINGLE_CHARACTERS, _SHINGLE_CHARACTERS // 5
+    known = {
+        hash(text[start : start + width])
+        for text in map(_squeeze, train)
+        for start in range(0, len(text) - width + 1, step)
+    }
+
+    def is_new(text: str) -> bool:
+        # Of a passage that is also in the training text, one shingle in `step` is known.
+        starts = range(len(text) - width + 1)
+        repeated = {start // step for start in starts if hash(text[start : start + width]) in known}
+        return 2 * step * len(repeated) <= len(starts)
+
+    return [document for document in candidates if is_new(_squeeze(document))]

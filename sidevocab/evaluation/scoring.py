@@ -1,0 +1,58 @@
+"""The cost of a pack: how much higher its loss is than the base's on the same text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_BOOTSTRAP_DRAWS = 1000
+
+
+def percent(part: float, whole: float) -> float:
+    """Return `part` as a percentage of `whole`, to two places, or 0 if `whole` is 0."""
+    return round(100 * part / whole, 2) if whole else 0.0
+
+
+@dataclass(frozen=True)
+class PairedLoss:
+    """The summed loss of the base and of the pack on each of some passages, in nats.
+
+    Args:
+        base: The base's loss, by passage.
+        pack: The pack's loss on the same passages.
+        groups: By passage, a label that dependent passages share, such as their document.
+            Uncertainty is estimated over groups.
+    """
+
+    base: Sequence[float]
+    pack: Sequence[float]
+    groups: Sequence[int]
+
+    @property
+    def cost(self) -> float:
+        """The relative rise in the loss, in percent."""
+        return percent(sum(self.pack) - sum(self.base), sum(self.base))
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of `cost`, as a ratio estimator."""
+        base, pack = self._by_group()
+        residuals = pack - base * sum(self.pack) / (sum(self.base) or 1)
+        variance = float(residuals @ residuals) * len(base) / max(1, len(base) - 1)
+        return percent(math.sqrt(variance), sum(self.base))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """A 90% bootstrap interval for `cost`, or None with fewer than two groups."""
+        base, pack = self._by_group()
+        base, pack = base[base > 0], pack[base > 0]
+        if len(base) < 2:
+            return None
+        draws = np.random.default_rng(0).integers(len(base), size=(_BOOTSTRAP_DRAWS, len(base)))
+        low, high = 100 * (np.percentile(pack[draws].sum(1) / base[draws].sum(1), [5, 95]) - 1)
+        return round(low, 2), round(high, 2)
+
+    def _by_group(self) -> tuple[np.ndarray, np.ndarray]:
+        _, groups = np.unique(self.groups, return_inverse=True)
+        return np.bincount(groups, self.base), np.bincount(groups, self.pack)

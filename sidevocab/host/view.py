@@ -1,0 +1,249 @@
+"""Where a model reads token ids and where it writes logits."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
+from transformers.utils import logging
+
+from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
+from sidevocab.host.quirks import OutsideBias, SentenceModule
+
+BASE_ROWS = "sidevocab_base_rows"
+"""The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
+
+PROBE_TOKENS = 12  # Funnel pools its input, and fails on fewer.
+
+SAMPLE_TEXT = (
+    "Last spring, 42 of us walked from the old harbour to the hills. Was it worth it? Yes: the "
+    "road is steep (and dusty), but nobody who has seen the view would say otherwise."
+)
+
+
+@dataclass(frozen=True)
+class LogitScale:
+    """What a model does after its head: `cap * tanh(factor * logit / cap)`, or just the factor."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.factor == 1 else logits * self.factor
+        return scaled if self.cap is None else self.cap * torch.tanh(scaled / self.cap)
+
+
+class ModelView:
+    """A model's embedding and head, with the sizes read from the modules themselves."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.sentence_module = SentenceModule.find(model)
+        model = self.sentence_module.model if self.sentence_module else model
+        model = getattr(model, "_orig_mod", model)  # As `torch.compile` wraps it.
+        self.peft_model = model if is_peft_model(model) else None
+        model = model.get_base_model() if self.peft_model else model
+        if not (hasattr(model, "config") and isinstance(tokenizer, PreTrainedTokenizerBase)):
+            raise SideVocabError(
+                "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
+                f"{type(model).__name__} and {type(tokenizer).__name__}."
+            )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UnsupportedModelError(
+                f"{type(tokenizer).__name__} has no `tokenizers` backend, which sidevocab needs "
+                "for offsets. Load the model's tokenizer.json with AutoTokenizer."
+            )
+        self.model = model
+        # A pack's tokenizer stands for its base, whose length leaves out the side ids.
+        self.tokenizer = getattr(tokenizer, "base_tokenizer", tokenizer)
+        try:
+            embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        except (AttributeError, NotImplementedError) as error:
+            raise self.refusal("it has no token embedding that transformers can name") from error
+        check_ends_are_plain(model)
+        if not isinstance(embedding, nn.Embedding):
+            raise self.refusal(f"its token embedding is a {type(embedding).__name__}")
+        if not isinstance(head, nn.Linear | None):
+            raise self.refusal(f"its output head is a {type(head).__name__}")
+        self.embedding: nn.Embedding = embedding
+        self.head: nn.Linear | None = head
+        self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
+        self.head_width: int = head.in_features if head else embedding.embedding_dim
+        self.outside_bias = OutsideBias.find(model, head, self.head_rows) if head else None
+
+    @property
+    def head_rows(self) -> int:
+        return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
+
+    @property
+    def token_count(self) -> int:
+        """How many ids have a token, an input row and, if there is a head, a logit."""
+        count = min(len(self.tokenizer), self.embedding.num_embeddings)
+        return min(count, self.head_rows or count)
+
+    @property
+    def head_bias(self) -> Tensor | None:
+        """What is added to the base logits, by the head or after it."""
+        if self.outside_bias:
+            return self.outside_bias.values.flatten()
+        return self.head.bias if self.head else None
+
+    @property
+    def embeddings(self) -> list[nn.Module]:
+        """Every module that looks ids up in the input table; an encoder-decoder has several."""
+        return [
+            module
+            for module in self.model.modules()
+            if isinstance(module, nn.Embedding) and module.weight is self.embedding.weight
+        ]
+
+    @property
+    def device(self) -> torch.device:
+        """Where inputs go. Offloaded weights report `meta`, and their hooks move what comes in."""
+        device = self.embedding.weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def is_causal(self) -> bool:
+        is_lm = self._is_lm_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        return is_lm and not looks_both_ways(self.model.config)
+
+    @property
+    def is_masked(self) -> bool:
+        return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.writes_in_order
+
+    @property
+    def writes_in_order(self) -> bool:
+        """Whether a logit is for the next token, so that a term competes with its first piece."""
+        return self.is_causal or bool(self.head and self.model.config.is_encoder_decoder)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @torch.no_grad()
+    def embed(self, ids: Tensor) -> Tensor:
+        """Rows as the embedding module gives them, so with any scaling that it does."""
+        rows: Tensor = self.embedding(ids.to(self.device))
+        return rows.float()
+
+    def sample_rows(self) -> Tensor:
+        """Input rows from all over the table, enough to tell its mean and spread."""
+        size = min(len(self.tokenizer), self.embedding.num_embeddings)
+        return self.embed(torch.arange(0, size, 1 + size // 8192))
+
+    def sample_states(self) -> Tensor:
+        """What the head is given for a short text: (tokens, width)."""
+        ids = self.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: self.context_length]
+        return self.head_inputs(torch.tensor([ids]))
+
+    def head_inputs(self, ids: Tensor) -> Tensor:
+        """(batch, length) -> (tokens, width)"""
+        assert self.head is not None
+        states: list[Tensor] = []
+        with same_draws(), self.head.register_forward_pre_hook(lambda _, a: states.append(a[0])):
+            self.run(ids)
+        return states[0].flatten(0, -2)
+
+    def run(self, ids: Tensor, *, with_loss: bool = False) -> Any:
+        """One pass over `ids` (batch, length), without dropout, gradients or a task's own head."""
+        ids, model = ids.to(self.device), self.model if self.head else self.model.base_model
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        if with_loss:
+            inputs["labels"] = ids
+        uncached = {"use_cache": False} if self.writes_in_order else {}
+        with torch.no_grad(), evaluating(model):
+            return model(**inputs, return_dict=True, **uncached)
+
+    def measure_logit_scale(self) -> LogitScale:
+        """Put known values in place of the head's output, and see what the model makes of them."""
+        if self.head is None:
+            return LogitScale()
+        small, huge = 2.0**-6, 2.0**13
+
+        def probe(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+            known = torch.zeros_like(logits)
+            known[..., 1], known[..., 2] = small, huge
+            return known
+
+        with self.trial(), same_draws(), self.head.register_forward_hook(probe):
+            final = self.run(torch.arange(PROBE_TOKENS)[None]).logits[0, -1, :3].tolist()
+        factor = (final[1] - final[0]) / small
+        if not 1e-3 < factor < 1e3 or final[0] != 0:
+            return LogitScale()  # Not a plain scale, so it is for the self-check to judge.
+        capped = final[2] < 0.5 * factor * huge
+        return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Refuse the model if anything in the block fails."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise self.refusal(f"a trial pass failed ({cause})") from error
+
+    def _is_lm_of(self, class_names: Mapping[str, str]) -> bool:
+        names = {base.__name__ for base in type(self.model).__mro__}
+        return self.head is not None and not names.isdisjoint(class_names.values())
+
+    def refusal(self, reason: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"sidevocab can't serve {type(self.model).__name__}: {reason}. "
+            "The model is unchanged. Use a base of another architecture."
+        )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for a block, and give each module its own mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Some models draw random numbers even in evaluation, as Reformer does for its hashing."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def looks_both_ways(config: PreTrainedConfig) -> bool:
+    """BERT's kin do, even in their causal classes, unless their config says otherwise."""
+    is_decoder = getattr(config, "is_decoder", False)
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
+
+
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that a causal model reads before the first one of a text."""
+    for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token_id is not None:
+            return int(token_id)
+    raise UnsupportedModelError(
+        "The tokenizer has no token to start a text with. Set its bos_token or eos_token."
+    )

@@ -1,0 +1,1 @@
+"""Running a wrapped model: generating text and filling masks."""

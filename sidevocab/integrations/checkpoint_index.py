@@ -1,0 +1,136 @@
+"""What a checkpoint says about itself, and where its parts lie."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Unpack
+
+from pydantic import Field, model_validator
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+
+from sidevocab.config import Record
+from sidevocab.errors import PackError, SideVocabError
+from sidevocab.files import OutputKind
+from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.hub import HubOptions, locate
+from sidevocab.pack.limits import MAX_VALUES
+from sidevocab.pack.manifest import FILES, MANIFEST
+from sidevocab.runtime.loaded_pack import LoadedPack, LoadOptions
+
+INDEX, PACKS = "sidevocab.json", "sidevocab_packs"
+
+# `Trainer` resumes only from model.safetensors, from which `from_pretrained` would make a model
+# with random weights. It stops at this config, and quotes it.
+GUARD = json.dumps(
+    {"model_type": "sidevocab", "transformers_weights": "Use sidevocab.from_pretrained(folder)"}
+)
+
+_OTHER_MODEL_FILES = CONFIG_NAME, "model*.safetensors", "pytorch_model*.bin"
+_PLAIN_NAME = r"[a-z][a-z0-9_-]{0,80}"  # Some file systems ignore case.
+
+TokenIds = int | list[int] | None
+
+
+class SavedPack(Record):
+    name: str
+    folder: str = Field(pattern=rf"^(\d+|{_PLAIN_NAME})$")
+    first_id: int
+    options: LoadOptions
+
+    @classmethod
+    def of(cls, number: int, name: str, loaded: LoadedPack) -> "SavedPack":
+        folder = name if re.fullmatch(_PLAIN_NAME, name) else str(number)
+        return cls(name=name, folder=folder, first_id=loaded.ids.start, options=loaded.options)
+
+
+class Task(Record):
+    """What a script may have set in the model's config and its generation config."""
+
+    id2label: dict[int, str] = Field(default={}, max_length=1_000_000)
+    problem_type: str | None = None
+    pad_token_id: int | None = None
+    eos_token_id: TokenIds = None
+
+    @classmethod
+    def of(cls, model: Any) -> "Task":
+        return cls(
+            id2label=model.config.id2label or {},
+            problem_type=getattr(model.config, "problem_type", None),
+            pad_token_id=getattr(model.config, "pad_token_id", None),
+            eos_token_id=getattr(getattr(model, "generation_config", None), "eos_token_id", None),
+        )
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """For `from_pretrained`, since they set the size of the head."""
+        names = {"id2label": self.id2label, "label2id": {v: k for k, v in self.id2label.items()}}
+        return names if self.id2label else {}
+
+    def apply(self, model: Any) -> None:
+        for holder, name in [
+            (model.config, "problem_type"),
+            (model.config, "pad_token_id"),
+            (getattr(model, "generation_config", None), "eos_token_id"),
+        ]:
+            if holder is not None and getattr(self, name) is not None:
+                setattr(holder, name, getattr(self, name))
+
+
+class CheckpointIndex(Record):
+    base: BaseFingerprint
+    architecture: str
+    task: Task
+    capacity: int | None = Field(gt=0)
+    packs: list[SavedPack]
+    active: list[str]
+    trainable: list[str]
+    adapters: list[str]
+    """The active one is first. peft keeps all but "default" in folders of their names."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "CheckpointIndex":
+        try:
+            return cls.model_validate_json((folder / INDEX).read_bytes())
+        except (OSError, ValueError) as error:
+            raise PackError(f"{folder / INDEX} is missing or damaged. Save it again.") from error
+
+    @property
+    def weights_name(self) -> str:
+        return "sidevocab.safetensors" if self.adapters else SAFE_WEIGHTS_NAME
+
+    @model_validator(mode="after")
+    def _check_limits(self) -> "CheckpointIndex":
+        slots = [each.first_id - self.base.vocabulary_size for each in self.packs]
+        if max([self.capacity or 0, *slots]) * self.base.embedding_width > 2 * MAX_VALUES:
+            raise ValueError("its side ids would take too much memory")
+        if any(Path(name).name != name or name == ".." for name in self.adapters):
+            raise ValueError("an adapter lies outside the folder")
+        return self
+
+
+def locate_checkpoint(source: object, **options: Unpack[HubOptions]) -> Path:
+    """A folder with the pack or the checkpoint. A plain model's weights are never fetched."""
+    folder = locate(source, [*FILES, INDEX], **options)
+    if not (folder / INDEX).exists():
+        return folder
+    patterns = [INDEX, CheckpointIndex.read(folder).weights_name, "*adapter_*", "sidevocab_*/*"]
+    return locate(source, patterns, **options)
+
+
+def _find_conflict(folder: Path) -> str | None:
+    if (folder / MANIFEST).exists():
+        return "a pack"
+    config = folder / CONFIG_NAME
+    is_ours = config.exists() and config.read_bytes() == GUARD.encode()
+    has_model = any(any(folder.glob(name)) for name in _OTHER_MODEL_FILES)
+    return "a whole model" if has_model and not is_ours else None
+
+
+CHECKPOINT_FOLDER = OutputKind(
+    "a checkpoint",
+    SideVocabError,
+    find_conflict=_find_conflict,
+    advice="A wrapped model saves only its packs and what was trained. Choose another folder, or "
+    "call vocab.unwrap() to save the base.",
+    replaces_folder=False,
+)

@@ -1,0 +1,144 @@
+"""A pack's contents to files and back. docs/pack-format.md is the specification."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from sidevocab.errors import PackError, TermError
+from sidevocab.files import OutputKind
+from sidevocab.pack import limits
+from sidevocab.pack.manifest import FILES, MANIFEST, TERMS, WEIGHTS, Manifest
+from sidevocab.pack.part import Part, completed
+from sidevocab.terms import Term
+
+FORMAT_VERSION = 1
+
+_TERM = TypeAdapter(Term)
+
+
+def _find_conflict(folder: Path) -> str | None:
+    names = {entry.name for entry in folder.iterdir()}
+    if names <= set(FILES) and {MANIFEST, TERMS} <= names:
+        return None
+    return f"something other than a pack ({min(names - set(FILES) or names)})"
+
+
+PACK_FOLDER = OutputKind("a pack", PackError, find_conflict=_find_conflict)
+
+
+def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
+    terms = (term for part in parts for term in part.terms)
+    records = [_TERM.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
+    weights = safetensors.torch.save(
+        {
+            f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
+            for number, part in enumerate(parts)
+            for name, tensor in part.stored.items()
+            if tensor.any()
+        }
+    )
+    content = manifest.model_dump(mode="json")
+    checksums = _checksums(content, records, weights)
+    document = {"format_version": FORMAT_VERSION, **content, "sha256": checksums}
+    lines = (json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records)
+    files = {
+        MANIFEST: (json.dumps(document, indent=2) + "\n").encode(),
+        TERMS: "".join(f"{line}\n" for line in lines).encode(),
+        WEIGHTS: weights,
+    }
+    for name, data in files.items():
+        if len(data) > limits.MAX_BYTES[name]:
+            raise PackError(f"The pack's {name} would be too large to open again. Split the terms.")
+    return files
+
+
+def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
+    if not (folder / MANIFEST).is_file():
+        raise PackError(f"{folder} isn't a pack: it has no {MANIFEST}. Check the path.")
+    file = MANIFEST
+    try:
+        content = json.loads(limits.read(folder, MANIFEST))
+        _check_version(folder, content.pop("format_version"))
+        recorded = dict(content.pop("sha256"))
+        manifest = Manifest.model_validate(content)
+
+        file = TERMS
+        records = list(map(json.loads, limits.term_lines(limits.read(folder, TERMS))))
+        terms = tuple(map(_TERM.validate_python, records))
+
+        file = WEIGHTS
+        weights = limits.read(folder, WEIGHTS)
+        for name, checksum in _checksums(content, records, weights).items():
+            if recorded.get(name) != checksum:
+                raise _damaged(folder, name, "it was changed or cut short after it was saved")
+
+        file = TERMS
+        limits.check_terms(terms, manifest)
+        file = WEIGHTS
+        return manifest, _parts(manifest, terms, safetensors.torch.load(weights))
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise _damaged(folder, file, f"{field!r:.80}: {first['msg']}") from error
+    except OSError as error:
+        raise _damaged(folder, file, str(error.strerror)) from error
+    except (AttributeError, LookupError, TypeError, RuntimeError, OverflowError) as error:
+        raise _damaged(folder, file, "its entries are missing or of the wrong kind") from error
+    except (ValueError, safetensors.SafetensorError) as error:
+        raise _damaged(folder, file, str(error)) from error
+    except TermError as error:
+        raise _damaged(folder, file, str(error).partition(". ")[0]) from error
+
+
+def _parts(
+    manifest: Manifest, terms: tuple[Term, ...], saved: Mapping[str, Tensor]
+) -> tuple[Part, ...]:
+    beginnings = [(each.terms[0], each.table) for each in manifest.versions if each.table]
+    stops = [start for start, _ in beginnings[1:]] + [len(terms)]
+    by_part: dict[str, dict[str, Tensor]] = {str(number): {} for number in range(len(stops))}
+    for key, tensor in saved.items():
+        number, _, name = key.partition(".")
+        by_part[number][name] = tensor
+
+    parts, values = [], 0
+    for (start, table), stop, stored in zip(beginnings, stops, by_part.values(), strict=True):
+        part = Part(terms[start:stop], table, stored)
+        limits.check_indices(part)
+        blank = part.blank(manifest.base).state_dict()
+        if (values := values + sum(each.numel() for each in blank.values())) > limits.MAX_VALUES:
+            raise ValueError(f"a pack has at most {limits.MAX_VALUES:,} weights")
+        parts.append(replace(part, stored=completed(stored, blank)))
+    return tuple(parts)
+
+
+def _check_version(folder: Path, version: Any) -> None:
+    if version > FORMAT_VERSION:
+        raise PackError(
+            f"{folder} is in pack format {version}, and this sidevocab reads up to format "
+            f"{FORMAT_VERSION}. Upgrade sidevocab."
+        )
+    if version != FORMAT_VERSION:
+        raise ValueError(f"there is no format {version}")
+
+
+def _checksums(content: Any, records: Any, weights: bytes) -> dict[str, str]:
+    """Of what the JSON says, not of its bytes, so that converted line ends do no harm."""
+    parts = {
+        MANIFEST: json.dumps(content, sort_keys=True).encode(),
+        TERMS: json.dumps(records, sort_keys=True).encode(),
+        WEIGHTS: weights,
+    }
+    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+
+
+def _damaged(folder: Path, file: str, cause: str) -> PackError:
+    return PackError(
+        f"{folder / file} is damaged: {cause}. Get a fresh copy of the pack, or build it again."
+    )

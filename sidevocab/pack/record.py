@@ -1,7 +1,0 @@
-"""The base of everything that a pack stores as JSON."""
-
-from pydantic import BaseModel, ConfigDict
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)

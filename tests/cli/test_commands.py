@@ -1,0 +1,250 @@
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
+from transformers import AutoModelForMaskedLM
+
+from sidevocab import Pack, cli
+from sidevocab.cli import demo
+from sidevocab.data.corpus import Corpus
+from sidevocab.training.causal.stages import Distillation
+
+QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    tokenizer = tiny_tokenizer("byte_level")
+    model = tiny_model("llama", tokenizer)
+    model.save_pretrained(folder / "base")
+    tokenizer.save_pretrained(folder / "base")
+    Pack.from_terms(model, tokenizer, ["apixaban", "[red]x[/red]"]).save_pretrained(folder / "pack")
+    tokenizer = masked_tokenizer()
+    model = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, pad_token_id=0)
+    for name, saved in {"encoder": model, "headless": model.bert}.items():
+        saved.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    Pack.from_terms(model, tokenizer, ["apixaban"]).save_pretrained(folder / "cloze")
+    (folder / "corpus.txt").write_text("\n\n".join(d * 2 for d in domain_documents(40)), "utf-8")
+    (folder / "short.txt").write_text("One line.")
+    (folder / "empty.txt").touch()
+    return folder
+
+
+@pytest.fixture
+def run(prepared, tmp_path, monkeypatch, capsys):
+    """Run a command in a copy of the prepared folder. Gives its exit value and its output."""
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+    monkeypatch.setenv("HOME", str(tmp_path / "work"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sidevocab", *arguments])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code, capsys.readouterr().out
+
+    return run
+
+
+def snapshot():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+def test_removed_terms_can_be_erased_later(run):
+    Path("gone.txt").write_text("apixaban")
+    in_place = "pack", "--out", "pack", "--overwrite"
+    assert "--terms" in run("remove", *in_place)[0]
+    assert run("remove", *in_place, "--terms", "gone.txt")[0] == 0
+    assert "apixaban" in Path("pack/terms.jsonl").read_text()
+    assert run("remove", *in_place, "--erase")[0] == 0
+    assert "apixaban" not in Path("pack/terms.jsonl").read_text()
+
+
+def test_from_a_corpus_to_generated_text(run):
+    code, report = run("build", "base", "corpus.txt", "--out", "packs/new", *QUICKLY)
+    held_out = Pack.from_pretrained("packs/new").manifest.training.held_out
+    assert code == 0 and list(Path("packs").iterdir()) == [Path("packs/new")]
+    assert f"{held_out.tokens_saved:.1f}%" in report and re.search(r"Pack size +0\.\d\d MB", report)
+    assert f"{held_out.base_bits_per_byte:.3f} -> {held_out.pack_bits_per_byte:.3f}" in report
+
+    assert "renal artery stenosis" in run("inspect", "packs/new", "--terms", "30")[1]
+    sample = [
+        "generate",
+        "packs/new",
+        "we saw",
+        "--model",
+        "base",
+        "--temperature",
+        "1",
+        "--seed",
+        "1",
+        "--no-restrain",
+    ]
+    code, text = run(*sample)
+    assert code == 0 and text.startswith("we saw") and "⟦" in text
+    assert run(*sample, "--no-mark")[1] == text.replace("⟦", "").replace("⟧", "")
+    assert "⟦" not in run(*sample, "--read-only")[1]
+
+
+def test_from_a_corpus_to_a_filled_mask(run):
+    code, report = run(
+        "build", "encoder", "corpus.txt", "--out", "new", *QUICKLY, "--max-cost", "50"
+    )
+    assert code == 0 and re.search(r"Unknown tokens +\d+ -> 0", report)
+    code, table = run(
+        "fill",
+        "new",
+        "we saw [MASK] for <mask>",
+        "--model",
+        "encoder",
+        "--top",
+        "30",
+        "--terms-only",
+    )
+    assert code == 0 and table.count("⟦apixaban⟧") == 2 and "Mask 2" in table
+
+
+def test_a_checkpoint_without_its_head_gets_an_untrained_pack(run):
+    Path("terms.txt").write_text("rivaroxaban\n")
+    assert run("init", "headless", "--terms", "terms.txt", "--out", "new")[0] == 0
+    assert "⟦rivaroxaban⟧" in run("fill", "new", "[MASK]", "--model", "encoder", "--terms-only")[1]
+
+
+def test_ctrl_c_never_replaces_a_finished_pack_and_resume_does(run, monkeypatch):
+    command, before = ["build", "base", "corpus.txt", "--out", "pack", "--overwrite"], snapshot()
+    with monkeypatch.context() as patch:
+        patch.setattr(Distillation, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert run(*command, *QUICKLY)[0] == 130
+    assert before.items() < snapshot().items() and "--resume" in run(*command, *QUICKLY)[0]
+    assert run(*command, *QUICKLY, "--resume")[0] == 0
+    assert Pack.from_pretrained("pack").trained and snapshot().keys() == before.keys()
+
+
+def test_a_build_whose_folder_is_taken_meanwhile_is_not_lost(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(Distillation, "step", lambda *_: Path("new").write_text("mine"))
+    error, _ = run("build", "base", "corpus.txt", "--out", "new", *QUICKLY)
+    assert Pack.from_pretrained(re.search(r"pack is in (\S+)", error)[1]).trained
+    assert Path("new").read_text() == "mine"
+
+
+def test_init_makes_a_pack_that_says_it_is_untrained(run):
+    Path("terms.txt").write_text("rivaroxaban\n")
+    code, report = run("init", "base", "--terms", "terms.txt", "--out", "pack", "--overwrite")
+    assert code == 0 and "untrained" in report
+    assert re.search(r"untrained.*rivaroxaban", run("inspect", "pack")[1], re.DOTALL)
+
+
+def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
+    code, table = run("tokenize", "pack", "we saw apixaban [red]x[/red]\x1b[2J", "--model", "base")
+    base, pack = map(int, re.findall(r"(\d+) tokens", table))
+    assert code == 0 and pack == 8 and base > 20
+    assert "⟦apixaban⟧" in table and "⟦[red]x[/red]⟧" in table and "\x1b" not in table
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("build base missing.txt --out new", "missing.txt doesn't exist"),
+        ("build base empty.txt --out new", "corpus is empty"),
+        ("build base short.txt --out new", "too few"),
+        ("build ./no/such/model corpus.txt --out new", "Can't load the model"),
+        ("build pack corpus.txt --out new", "Can't load the model"),
+        ("build base corpus.txt --out base --overwrite", "something other than a pack"),
+        ("build base corpus.txt --out pack", "--overwrite"),
+        ("build base corpus.txt --out new --size 0", "size=0"),
+        ("build base corpus.txt --out new --resume", "to resume from"),
+        ("build base corpus.txt --out new --terms empty.txt", "empty.txt is empty"),
+        ("build base corpus.txt --out=~/base", "something other than a pack"),
+        ("generate pack caf\udce9 --model base", "UTF-8"),
+        ("inspect base", "isn't a pack"),
+        ("generate pack hello", "--model"),
+        ("generate cloze hello --model encoder", "Use fill"),
+        ("fill pack [MASK] --model base", "Use generate"),
+        ("fill cloze hello --model encoder", "no mask"),
+        ("build headless corpus.txt --out new", "isn't a whole language model"),
+        ("generate pack hello --model base --chat", "chat template"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(run, command, message):
+    before = snapshot()
+    error, output = run(*command.split())
+    assert error.startswith("Error: ") and message in error and "\n" not in error
+    assert not output and snapshot() == before
+
+
+def test_truncated_weights_of_a_base_get_a_message(run):
+    Path("base/model.safetensors").write_bytes(b"\0" * 20)
+    assert "Can't load the model" in run("generate", "pack", "hello", "--model", "base")[0]
+
+
+def test_help_needs_no_heavy_import():
+    command = [sys.executable, "-X", "importtime", "-m", "sidevocab", "build", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "transformers", "numpy"}
+
+
+def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
+    corpus = Corpus.split(demo.language_reference())
+    train, held_out = (set("\n".join(part).split("\n")) for part in (corpus.train, corpus.held_out))
+    assert len(held_out) > 50 and not train & held_out
+
+
+def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
+    monkeypatch.setattr(demo, "MODEL", "base")
+    monkeypatch.setattr(demo, "OPTIONS", {"tokens": 3000, "size": 30, "max_ordinary_cost": 50})
+    code, output = run("demo", "--out", "reference")
+    assert code == 0 and "Tokens saved" in output and demo.PROMPT in output
+    assert Pack.from_pretrained("reference").trained
+
+
+def test_from_a_mined_list_through_versions_and_back(run):
+    code, report = run("mine", "base", "corpus.txt", "--out", "terms.csv", "--size", "3")
+    assert code == 0 and re.search(r"Tokens per word +\d", report) and "renal" in report
+    with Path("terms.csv").open("a", encoding="utf-8") as terms:
+        terms.write("apixaban\n=cmd|' /C calc'!A0\n")
+    code, report = run(*"add pack --terms terms.csv --model base --out v2 --account a.csv".split())
+    assert code == 0 and "left out: already in the pack ('apixaban'" in report
+    assert "\n'=cmd" in Path("a.csv").read_text(encoding="utf-8")
+
+    Path("gone.txt").write_text("apixaban")
+    assert run(*"remove v2 --terms gone.txt --out v2 --overwrite".split())[0] == 0
+    assert re.search(
+        r"Added: \d\n.*  renal.*Removed: 1\n  apixaban", run("diff", "pack", "v2")[1], re.S
+    )
+    assert re.search(r"3 +removed 1 terms", run("inspect", "v2")[1])
+    assert "apixaban" in run("inspect", "v2", "--all")[1].splitlines()
+    assert run("rollback", "v2", "1", "--out", "v1")[0] == 0
+    assert "the same terms" in run("diff", "pack", "v1")[1]
+    assert run("merge", "v2", "pack", "--out", "both")[0] == 0
+    assert "⟦apixaban⟧" in run("tokenize", "both", "apixaban", "--model", "base")[1]
+
+
+def test_a_list_alone_extends_a_pack(run):
+    Path("terms.txt").write_bytes("Sjögren\n".encode("cp1252"))
+    command = "build base --terms terms.txt --extend pack --out new --tokens 2000".split()
+    assert "--encoding" in run(*command)[0]
+    code, report = run(*command, "--encoding", "cp1252", "--table", "none")
+    assert code == 0 and "2 of its terms are untrained" in report and "1 added" in report
+
+
+def test_eval_gates_a_release_and_mend_and_export_follow(run):
+    Path("ordinary.txt").write_text("we saw apixaban one day " * 8)
+    command = "eval pack corpus.txt --model base --passages 4 --out r.json --out r.html".split()
+    code, table = run(*command)
+    assert code == 0 and re.search(r"Bits per byte, domain +\d.*pass +Ordinary", table, re.S)
+    assert "--overwrite" in run(*command)[0]
+    with_bias(Pack.from_pretrained("pack"), 30).save_pretrained("pack", overwrite=True)
+    code, table = run(*command, "--overwrite", "--ordinary", "ordinary.txt")
+    assert code == 3 and "FAIL" in table
+    assert run(*"mend pack r.json --how prune --model base --out new".split())[0] == 0
+    code, report = run(*"export cloze --model encoder --out plain".split())
+    assert code == 0 and "is equal to the wrapped model" in report

@@ -1,0 +1,88 @@
+"""One model for each quirk, against a resized copy. benchmarks/architectures.py sweeps them all."""
+
+import pytest
+import torch
+from architectures import Outcome, Verdict, judge, page
+from tiny_models import tiny_model, tiny_tokenizer
+
+import sidevocab
+from sidevocab.errors import UnsupportedModelError
+from sidevocab.host import quirks
+from sidevocab.host.view import ModelView
+from sidevocab.runtime.router import Router
+from sidevocab.teacher.frozen import FrozenModel
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "changes"),
+    [
+        ("causal", "llama", {}),  # The loss reshapes by the config's size,
+        ("masked", "distilbert", {}),  # or by the logits' own,
+        ("masked", "xlm", {}),  # or by n_words.
+        ("causal", "gemma", {}),  # The embedding scales,
+        ("causal", "biogpt", {}),
+        ("causal", "inkling_text", {}),  # or normalises.
+        ("causal", "cohere", {}),  # Logits are scaled,
+        ("causal", "dory", {}),
+        ("causal", "granite", {"logits_scaling": 8.0}),
+        ("causal", "gemma2", {"final_logit_softcapping": 3.0}),  # or capped.
+        ("masked", "bart", {"scale_embedding": True}),  # An outside bias, and shared tables.
+        ("masked", "esm", {}),
+        ("causal", "gemma4_text", {}),  # A second table.
+        ("causal", "deepseek_v4", {}),
+        ("causal", "mllama", {}),  # The embedding has more rows than the head,
+        ("causal", "moshi", {}),
+        ("masked", "rembert", {}),  # or another width.
+        ("masked", "reformer", {}),
+        ("masked", "deberta-v2", {"legacy": True}),
+    ],
+)
+def test_a_wrapped_model_equals_a_resized_one(kind, model_type, changes):
+    assert judge(kind, model_type, **changes) == Outcome(Verdict.right)
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type", "changes"),
+    [
+        ("masked", "mobilebert", {}),  # The head is never called.
+        ("masked", "deberta-v2", {"legacy": False}),  # An accessor returns something else.
+        ("masked", "perceiver", {}),
+        ("masked", "ibert", {}),
+        ("causal", "gemma3n_text", {}),  # It drops ids beyond its second table before any hook.
+        ("masked", "bart", {"tie_word_embeddings": False}),  # Three tables that differ.
+        ("causal", "inkling_text", {"unpadded_vocab_size": 100}),  # Logits are cut after the head.
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused(kind, model_type, changes):
+    assert judge(kind, model_type, **changes).verdict is Verdict.refused
+
+
+def test_a_second_table_that_is_not_known_is_refused(monkeypatch):
+    monkeypatch.setattr(quirks, "_ID_TABLES", ())
+    assert judge("causal", "gemma4_text").verdict is Verdict.refused
+
+
+def test_the_sweep_sees_a_fault_that_the_self_check_misses(monkeypatch):
+    after_head = Router.after_head
+    monkeypatch.setattr(
+        Router, "after_head", lambda self, head, args, out: after_head(self, head, (-args[0],), out)
+    )
+    outcome = judge("causal", "llama")
+    assert outcome.verdict is Verdict.wrong
+    assert "| llama (causal) |" in page({("causal", "llama"): outcome}).partition("## Wrong")[2]
+
+
+def test_a_head_that_does_more_than_multiply_is_not_trained_as_if_it_did_not():
+    FrozenModel(ModelView(tiny_model("causal", "ergo"), tiny_tokenizer()), torch.float32)
+    with pytest.raises(UnsupportedModelError, match="plain matrix product"):
+        FrozenModel(ModelView(tiny_model("causal", "dory"), tiny_tokenizer()), torch.float32)
+
+
+def test_an_outside_bias_keeps_its_shape_and_is_given_back():
+    model, tokenizer = tiny_model("masked", "bart"), tiny_tokenizer()
+    bias = model.final_logits_bias
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]))
+    assert model(torch.tensor([[5, 6, 7]])).logits.shape[-1] == len(vocab.tokenizer)
+    assert model.state_dict()["final_logits_bias"].shape == bias.shape
+    assert vocab.unwrap().final_logits_bias is bias

@@ -1,0 +1,275 @@
+import copy
+import itertools
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+
+import sidevocab
+from sidevocab import Pack, SideVocabError, Term
+from sidevocab.data.corpus import Corpus
+from sidevocab.errors import BudgetError, UnsupportedModelError
+from sidevocab.host.view import ModelView
+from sidevocab.pack.account import Outcome
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.training.budget import Judge, Verdict, largest_within
+from sidevocab.training.causal import stages
+
+DOCUMENTS = domain_documents(40)
+
+
+def build(model, tokenizer, **changes):
+    return sidevocab.build(model, tokenizer, DOCUMENTS, progress=False, **QUICK | changes)
+
+
+@pytest.fixture(scope="module")
+def built():
+    tokenizer = tiny_tokenizer("byte_level")
+    return build(tiny_model("llama", tokenizer), tokenizer)
+
+
+@torch.no_grad()
+def bits_per_byte(model, tokenizer, texts):
+    nats = 0
+    for text in texts:
+        ids = torch.tensor(
+            [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]
+        )
+        logits = model(ids[None]).logits[0, :-1]
+        nats += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item()
+    return nats / math.log(2) / len("".join(texts).encode())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "family", "changes"),
+    [
+        ("llama", "byte_level", {"num_key_value_heads": 1}),
+        ("gpt2", "byte_level", {}),
+        ("phi", "byte_fallback", {}),
+        ("gemma2", "byte_fallback", {"final_logit_softcapping": 5.0}),
+        ("cohere", "byte_level", {"logit_scale": 0.25}),
+    ],
+)
+def test_the_reported_figures_are_those_of_the_loaded_pack(model_type, family, changes):
+    tokenizer = tiny_tokenizer(family)
+    model = tiny_model(model_type, tokenizer, max_position_embeddings=512, **changes).train()
+    before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    pack = build(model, tokenizer, tokens=5000)
+    assert all(torch.equal(before[key], value) for key, value in model.state_dict().items())
+    assert all(p.requires_grad and p.grad is None for p in model.parameters()) and model.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+    held_out, figures = Corpus.split(DOCUMENTS).held_out, pack.manifest.training.held_out
+    assert figures.bytes == len("".join(held_out).encode())
+    base = bits_per_byte(model.eval(), tokenizer, held_out)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(pack)
+    assert figures.base_bits_per_byte == pytest.approx(base, abs=2e-3)
+    assert figures.pack_bits_per_byte == pytest.approx(
+        bits_per_byte(model, vocab.tokenizer, held_out), abs=2e-3
+    )
+    assert figures.tokens_saved > 40 and figures.cost < 0
+
+
+def test_training_beats_the_same_terms_untrained(model, tokenizer, built):
+    vocab = sidevocab.wrap(model, tokenizer)
+    scores = []
+    for name, pack in enumerate([built, Pack.from_terms(model, tokenizer, built.terms)]):
+        vocab.load(pack, str(name))
+        scores.append(bits_per_byte(model, vocab.tokenizer, domain_documents(5, seed=1)))
+    assert scores[0] < 0.7 * scores[1]
+    assert "renal artery stenosis" in [term.text for term in built.terms]
+    assert len(built.terms) <= QUICK["size"]
+
+
+def test_the_seed_reproduces_the_pack(model, tokenizer, built):
+    with torch.no_grad():
+        assert build(model, tokenizer).files() == built.files()
+    assert build(model, tokenizer, seed=1).files() != built.files()
+
+
+def test_accumulating_and_checkpointing_change_only_the_rounding(model, tokenizer, built):
+    frugal = build(model, tokenizer, micro_batch_tokens=1, gradient_checkpointing=True)
+    assert frugal.terms == built.terms
+    costs = (pack.manifest.training.held_out.cost for pack in (frugal, built))
+    assert next(costs) == pytest.approx(next(costs), abs=0.2)
+
+
+@pytest.mark.parametrize("stage", [stages.HeadFit, stages.Distillation, stages.JointTraining])
+def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
+    model, tokenizer, built, tmp_path, monkeypatch, stage
+):
+    step, state = stage.step, tmp_path / "state"
+
+    def step_then_ctrl_c(self, index):
+        step(self, index)
+        if index == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(stage, "step", step_then_ctrl_c)
+        partial = build(model, tokenizer, state_file=state)
+    assert (
+        not partial.manifest.training.completed and b"interrupted" in partial.files()["README.md"]
+    )
+    with pytest.raises(SideVocabError, match="another model, corpus or settings"):
+        build(model, tokenizer, state_file=state, seed=1)
+    assert build(model, tokenizer, state_file=state).files() == built.files()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("damage", [50.0, math.nan])
+def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, damage):
+    def ruin(self, index):
+        self.student.weights.bias.data += damage
+
+    for stage in (stages.HeadFit, stages.Distillation, stages.JointTraining):
+        monkeypatch.setattr(stage, "step", ruin)
+    pack = build(model, tokenizer)
+    assert (pack.parts[0].stored["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
+
+
+def test_the_head_is_not_judged_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
+    distil = stages.Distillation.step
+    fitted = []
+
+    def step(self, index):
+        fitted.append(bool(self.student.weights.outputs.table.any()))
+        distil(self, index)
+
+    monkeypatch.setattr(stages.Distillation, "step", step)
+    quick, rising = Judge.quick, itertools.count()
+    monkeypatch.setattr(
+        Judge, "quick", lambda self: quick(self).model_copy(update={"cost": next(rising)})
+    )
+    build(model, tokenizer, max_cost=100)
+    assert fitted[0]
+
+
+def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
+    listed = ["apixaban", "never in the text"]
+    alone = build(model, tokenizer, terms=listed, size=None, max_cost=0, max_ordinary_cost=0)
+    assert [(term.text, term.uses > 0) for term in alone.terms] == [
+        (listed[0], True),
+        (listed[1], False),
+    ]
+    assert alone.manifest.training.listed_terms.tokens_saved > 5
+    assert [entry.outcome for entry in alone.account] == [Outcome.ADDED, Outcome.NEVER_FOUND]
+    assert alone.parts[0].stored["inputs.table"][1].any()  # It was trained on written text.
+    assert (
+        alone.manifest.training.ordinary is None and b"not measured" in alone.files()["README.md"]
+    )
+
+    both = build(model, tokenizer, terms=listed, size=5, ordinary=sentences(COMMON, 30, seed=3))
+    training = both.manifest.training
+    assert [term.text for term in both.terms[:2]] == listed and 2 < len(both.terms) <= 5
+    assert training.listed_terms.tokens_saved < training.held_out.tokens_saved
+    assert training.ordinary_text == "given"
+
+
+def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
+    with pytest.raises(BudgetError, match="more text"):
+        sidevocab.build(model, tokenizer, [f"{n}" * 40 for n in range(100, 140)], **QUICK)
+
+
+@pytest.mark.parametrize(("stop", "advice"), [(False, "--max-cost"), (True, "--resume")])
+def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
+    model, tokenizer, tmp_path, monkeypatch, stop, advice
+):
+    monkeypatch.setattr(Verdict, "excess", lambda self, settings: 1.0)
+    if stop:
+        monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(BudgetError, match=advice):
+        build(model, tokenizer, state_file=tmp_path / "state")
+    assert (tmp_path / "state").exists() == stop
+
+
+def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
+    for other, message in [
+        (tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM), "no mask token"),
+        (tiny_model("bert", tokenizer, auto=AutoModel), "neither"),
+        (tiny_model("roberta", tokenizer), "neither"),
+        (tiny_model("t5", tokenizer, auto=AutoModelForSeq2SeqLM), "is_trainable"),
+    ]:
+        with pytest.raises(UnsupportedModelError, match=message):
+            sidevocab.build(other, tokenizer, DOCUMENTS)
+    for options, message in [
+        ({"size": 0}, "size=0"),
+        ({"max_cost": -1}, "max_cost"),
+        ({"sise": 5}, "sise"),
+        ({"state_file": Path(__file__, "state")}, "Can't write"),
+        ({"terms": [Term("[TRADE]", control=True)]}, "from_terms"),
+    ]:
+        with pytest.raises(SideVocabError, match=message):
+            sidevocab.build(model, tokenizer, DOCUMENTS, **options)
+    assert "Reading" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model_type", ["phi", "gemma2"])
+def test_the_sliced_normalizer_has_the_true_gradient(tokenizer, model_type):
+    model = tiny_model(model_type, tokenizer, vocab_size=5000, final_logit_softcapping=3.0)
+    head = FrozenModel(ModelView(model, tokenizer), torch.float32).head
+    hidden, ids = torch.randn(7, 32).mul(3).requires_grad_(), torch.arange(7)
+    ours = (head.log_normalizer(hidden) - head.logits_of(hidden, ids)).mean()
+    logits = model.lm_head(hidden)
+    logits = 3 * torch.tanh(logits / 3) if model_type == "gemma2" else logits
+    plain = torch.nn.functional.cross_entropy(logits, ids)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, hidden), torch.autograd.grad(plain, hidden)
+    )
+
+
+@given(st.integers(1, 4000), st.floats(0.3, 3), st.floats(0.1, 40))
+def test_the_budget_search_returns_only_a_count_that_it_saw_fit(most, power, cost_of_all):
+    tried = {}
+
+    def excess(count):
+        return tried.setdefault(count, cost_of_all * (count / most) ** power - 2)
+
+    count = largest_within(excess, 0, -2, most, tries=3)
+    assert tried[count] <= 0 if count else excess(1) > 0
+    assert count == most or cost_of_all > 2
+    assert len(tried) < 16
+
+
+def test_two_processes_build_one_pack(tmp_path):
+    script = Path(__file__).with_name("two_process_build.py")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [*launcher, *address, script, tmp_path], check=True, timeout=240, env=environment
+    )
+    for name in ("mined", "masked", "one_window"):
+        first, second = (Pack.from_pretrained(tmp_path / f"{name}{rank}") for rank in (0, 1))
+        assert first.files() == second.files() and first.manifest.training.completed
+        assert first.parts[0].stored["inputs.table"].any()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_terms_alone_train_on_text_that_the_base_writes(model, tokenizer):
+    terms = [Term("apixaban", definition="one day"), "atrial fibrillation"]
+    pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK | {"size": None})
+    assert b"not on real text" in pack.files()["README.md"] and not pack.terms[0].uses
+    vocab, gaps, text = sidevocab.wrap(model, tokenizer), [], "we saw apixaban for the"
+    taught = model(**tokenizer(text, return_tensors="pt")).logits[0, -3:]
+    for name, each in enumerate([pack, Pack.from_terms(model, tokenizer, terms)]):
+        vocab.load(each, str(name))
+        own = model(**vocab.tokenizer(text, return_tensors="pt")).logits[0, -3:]
+        gaps.append((own[:, : len(tokenizer)] - taught).norm())
+    assert gaps[0] < 0.9 * gaps[1]
