@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from sidevocab.tokenization.tokenizer import PackTokenizer
     from sidevocab.wrapper import SideVocab, wrap
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Pack",
     "PackTokenizer",
