@@ -30,7 +30,16 @@ class WrongBaseError(SideVocabError):
 
 
 class UnsupportedModelError(SideVocabError):
-    """The model or its tokenizer can't be served correctly."""
+    """The model or its tokenizer can't be served correctly.
+
+    Attributes:
+        reason: What is wrong, without the model's name and the advice. It is the whole message
+            unless one was given.
+    """
+
+    def __init__(self, message: str, *, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message
 
 
 class ExportError(SideVocabError):
@@ -52,3 +61,8 @@ class UnknownIdError(SideVocabError):
             f"Token id {self.args[0]} belongs neither to the base model nor to a loaded pack. "
             "Load the pack that made it, or encode the text again with vocab.tokenizer."
         )
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of another library's error, to quote in a one-line message."""
+    return str(error).strip().partition("\n")[0]

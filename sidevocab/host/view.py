@@ -199,7 +199,8 @@ class ModelView:
     def refusal(self, reason: str) -> UnsupportedModelError:
         return UnsupportedModelError(
             f"sidevocab can't serve {type(self.model).__name__}: {reason}. "
-            "The model is unchanged. Use a base of another architecture."
+            "The model is unchanged. Use a base of another architecture.",
+            reason=reason,
         )
 
 

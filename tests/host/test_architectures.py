@@ -1,5 +1,7 @@
 """One model for each quirk, against a resized copy. benchmarks/architectures.py sweeps them all."""
 
+import pickle
+
 import pytest
 import torch
 from architectures import Outcome, Verdict, judge, page
@@ -55,6 +57,14 @@ def test_a_wrapped_model_equals_a_resized_one(kind, model_type, changes):
 )
 def test_a_model_that_cannot_be_served_is_refused(kind, model_type, changes):
     assert judge(kind, model_type, **changes).verdict is Verdict.refused
+
+
+def test_a_refusal_carries_its_reason_even_to_another_process():
+    with pytest.raises(UnsupportedModelError) as caught:
+        ModelView(tiny_model("masked", "ibert"), tiny_tokenizer())
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.reason == "its token embedding is a QuantEmbedding"
+    assert str(error) == str(caught.value) and error.reason in str(error)
 
 
 def test_a_second_table_that_is_not_known_is_refused(monkeypatch):
