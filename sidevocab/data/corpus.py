@@ -8,7 +8,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import regex
 
@@ -32,6 +32,27 @@ _SHINGLE_CHARACTERS = 50
 _BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P}")]
 
 
+@runtime_checkable
+class DataFrame(Protocol):
+    """The part of `pandas.DataFrame` that sidevocab uses, so that pandas isn't a dependency."""
+
+    @property
+    def columns(self) -> Iterable[object]: ...
+
+    def fillna(self, value: str, /) -> "DataFrame": ...
+
+    def to_dict(self, orient: Literal["records"], /) -> Sequence[Mapping[Any, object]]: ...
+
+
+Documents: TypeAlias = Iterable[str | Mapping[str, object]] | DataFrame | os.PathLike[str]
+"""A corpus, in any of these shapes.
+
+- Strings, one for each document, such as what `read_documents` returns.
+- Records with a text column: mappings, one split of a `datasets` dataset, or a data frame.
+- An open text file, or the `pathlib.Path` of a file or folder. A bare `str` is refused.
+"""
+
+
 @dataclass(frozen=True)
 class Corpus:
     """Documents to learn from, and others to check on, both in the order in which they came."""
@@ -40,7 +61,7 @@ class Corpus:
     held_out: list[str]
 
     @classmethod
-    def split(cls, documents: Iterable[Any], seed: int = 0) -> "Corpus":
+    def split(cls, documents: Documents, seed: int = 0) -> "Corpus":
         """Drop repeats, then hold out a tenth, less any that mostly repeat the training text.
 
         Neighbours often share a source, such as the chapters of a book, and would flatter each
@@ -67,7 +88,7 @@ class Corpus:
         return cls(train, held_out)
 
 
-def sample_documents(documents: Any, seed: int = 0) -> list[str]:
+def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
     """The distinct documents, with long ones cut up, to at most `MAX_SAMPLE_BYTES`."""
     # Keeping the largest hashes samples and finds repeats in one pass.
     kept: list[tuple[bytes, int, str]] = []
@@ -121,13 +142,13 @@ def cut(text: str, size: int) -> Iterator[str]:
         start = end
 
 
-def _records(documents: Any) -> Iterable[Any]:
+def _records(documents: Documents) -> Iterable[object]:
     if isinstance(documents, os.PathLike):
         return read_documents(documents)
     if isinstance(documents, io.TextIOBase):
         return with_a_new_line(documents_in(documents))  # type: ignore[arg-type]
-    if hasattr(documents, "columns") and hasattr(documents, "to_dict"):
-        return list(documents.fillna("").to_dict("records"))
+    if isinstance(documents, DataFrame):
+        return documents.fillna("").to_dict("records")
     if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
         raise CorpusError(
             "Pass documents as a list of strings, one split of a dataset, or a pathlib.Path, "

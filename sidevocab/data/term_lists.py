@@ -3,11 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from sidevocab.data.corpus import DataFrame
 from sidevocab.data.term_fields import by_field, field_named, term_of
 from sidevocab.data.term_tables import records_in
 from sidevocab.errors import TermError
@@ -17,6 +18,21 @@ from sidevocab.terms import MAX_TERMS, Term, checked
 MAX_FILE_CHARACTERS = 200_000_000
 
 _OTHER_FORMATS = ".xlsx", ".xls", ".ods", ".numbers", ".docx", ".pdf", ".parquet", ".obo", ".xml"
+
+Terms: TypeAlias = (
+    Iterable[str | Term | Mapping[str, object] | Sequence[object]]
+    | Mapping[str, object]
+    | DataFrame
+    | os.PathLike[str]
+)
+"""A list of terms, in any of these shapes.
+
+- Strings, `Term`s, records such as `{"term": "AF", "definition": "..."}`, or pairs of a term and
+  its definition, frequency, similar words or record.
+- A mapping from each term to the second half of such a pair.
+- A table, as a data frame or as a mapping from column names to lists.
+- The `pathlib.Path` of a file that `read_terms` reads. A bare `str` is refused.
+"""
 
 
 def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list[Term]:
@@ -41,7 +57,7 @@ def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
     return terms
 
 
-def clean_terms(terms: Any) -> list[Term]:
+def clean_terms(terms: Terms) -> list[Term]:
     """From strings, `Term`s, records or pairs; a mapping from terms to these; or a file's path."""
     if isinstance(terms, os.PathLike):
         return read_terms(terms)
@@ -61,7 +77,7 @@ def _numbered(entries: Iterable[tuple[str, Any]]) -> list[Term]:
 
 
 def _entries_of(terms: Any) -> Iterator[tuple[str, Any]]:
-    if hasattr(terms, "columns") and hasattr(terms, "to_dict"):  # It would give its column names.
+    if isinstance(terms, DataFrame):  # Iterating over it would give its column names.
         terms = terms.to_dict("records")
     if isinstance(terms, Mapping):
         terms = _listed_in(terms)
