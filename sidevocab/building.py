@@ -32,7 +32,7 @@ from sidevocab.training.brief import Brief
 from sidevocab.training.budget import Judge
 from sidevocab.training.causal import recipe as causal
 from sidevocab.training.encoder import recipe as masked
-from sidevocab.training.plan import complete_settings
+from sidevocab.training.plan import resolve_config
 from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import Student
 from sidevocab.training.trainer import Trainer
@@ -70,7 +70,7 @@ def build(
     """
     view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
-    settings = complete_settings(BuildConfig(**options), view)
+    settings = resolve_config(BuildConfig(**options), view)
     listed, account = _listed(terms, extend, view, base_encoder)
     if documents is None and (not listed or settings.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")

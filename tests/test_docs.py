@@ -29,8 +29,10 @@ def new_user(model, tokenizer, tmp_path, monkeypatch):
         Path(name).write_text("\n".join(d * 2 for d in domain_documents(40, seed)), "utf-8")
     Path("glossary.csv").write_text("term,definition\napixaban,A drug that thins the blood\n")
     # A random base needs no more training than this, and has no ordinary language to lose.
-    small, config = QUICK | {"size": None}, building.BuildConfig
-    monkeypatch.setattr(building, "BuildConfig", lambda **options: config(**options | small))
+    small, resolve = QUICK | {"size": None}, building.resolve_config
+    monkeypatch.setattr(
+        building, "resolve_config", lambda config, view: resolve(config.replace(**small), view)
+    )
 
 
 def test_the_readme_runs_from_top_to_bottom(new_user, capsys):

@@ -10,7 +10,7 @@ _CPU_TOKENS = 20_000, 250_000
 _STORED_STATE_BYTES = 4e9
 
 
-def complete_settings(settings: BuildConfig, view: ModelView) -> BuildConfig:
+def resolve_config(settings: BuildConfig, view: ModelView) -> BuildConfig:
     device = training_device(view)
     precision = settings.precision or ("bfloat16" if has_fast_bfloat16(device) else "float32")
     # Each token has three hidden states in memory: two of the teacher's, and one for the head.
