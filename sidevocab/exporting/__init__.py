@@ -1,1 +1,1 @@
-"""A pack and its base as one ordinary checkpoint, for places where sidevocab is not installed."""
+"""Writing a pack and its base as one ordinary checkpoint, which loads without sidevocab."""

@@ -1,4 +1,4 @@
-"""How far what was exported, loaded again, is from the wrapped model."""
+"""Comparing an export, loaded again from its folder, with the wrapped model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,72 +12,55 @@ from sidevocab.host.view import ModelView
 from sidevocab.runtime.router import MASKED
 from sidevocab.wrapper import SideVocab
 
-_EQUAL_LOGITS = 1e-4
-_MOST_DIVERGENCE = 0.01
-_FEWEST_SAME_IDS = 0.99
+_MAX_EXACT_LOGIT_GAP = 1e-4
+_MAX_DIVERGENCE = 0.01
+_MIN_SHARE_ALIKE = 0.99
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How an export differs from the wrapped model. `str()` gives it in a line.
+
+    Attributes:
+        documents: How many passages both tokenizers were compared on.
+        same_ids: How many of them both encode to the same ids.
+        same_text: How many both decode to the same text, from the pack's ids.
+        largest_logit_gap: The largest absolute difference in a logit that the pack doesn't mask.
+        divergence: The mean KL divergence from the wrapped model, in nats a token, on the kind of
+            text where it is largest.
+        dtype: The export's dtype, such as "float32".
+    """
+
     documents: int
     same_ids: int
     same_text: int
-    """How many of the documents decode alike, from the wrapped model's ids."""
     largest_logit_gap: float
     divergence: float
-    """The mean Kullback-Leibler divergence from the wrapped model, in nats a token, on the
-    kind of text where it is largest."""
     dtype: str
-
-    @classmethod
-    def of(
-        cls,
-        folder: Path,
-        vocab: SideVocab,
-        documents: Sequence[str],
-        samples: Sequence[Sequence[Tensor]],
-    ) -> "Comparison":
-        """`samples` has some ids for each kind of text."""
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        ours, theirs = (
-            each(list(documents), verbose=False).input_ids for each in (vocab.tokenizer, tokenizer)
-        )
-        texts = (each.batch_decode(ours) for each in (vocab.tokenizer, tokenizer))
-        model = type(vocab.model).from_pretrained(folder, dtype=vocab.model.dtype)
-        views = (
-            ModelView(vocab.model, vocab.tokenizer),
-            ModelView(model.to(vocab.model.device), tokenizer),
-        )
-        gaps, divergences = zip(*(_differences(*views, sample) for sample in samples), strict=True)
-        return cls(
-            documents=len(documents),
-            dtype=str(model.dtype).removeprefix("torch."),
-            same_ids=sum(a == b for a, b in zip(ours, theirs, strict=True)),
-            same_text=sum(a == b for a, b in zip(*texts, strict=True)),
-            largest_logit_gap=max(gaps),
-            divergence=max(0.0, *divergences),
-        )
 
     @property
     def is_exact(self) -> bool:
+        """Whether ids and text are the same on every passage, and logits are within 1e-4."""
         is_same = self.same_ids == self.same_text == self.documents
-        return is_same and self.largest_logit_gap <= _EQUAL_LOGITS
+        return is_same and self.largest_logit_gap <= _MAX_EXACT_LOGIT_GAP
 
     @property
     def is_close(self) -> bool:
-        return self._tokenizes_alike and self.divergence <= _MOST_DIVERGENCE
+        """Whether ids and text are the same on 99% of passages, and `divergence` is within 0.01."""
+        return self._tokenizes_alike and self.divergence <= _MAX_DIVERGENCE
 
     @property
     def advice(self) -> str:
-        if self._tokenizes_alike and self.dtype != "float32":
+        """What to do about an export that isn't close."""
+        if not self._tokenizes_alike:
+            return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
+        if self.dtype != "float32":
             return "Rounding may be the cause. Load the base with dtype=torch.float32."
-        if self._tokenizes_alike:
-            return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
-        return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
+        return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
 
     @property
     def _tokenizes_alike(self) -> bool:
-        return min(self.same_ids, self.same_text) >= _FEWEST_SAME_IDS * self.documents
+        return min(self.same_ids, self.same_text) >= _MIN_SHARE_ALIKE * self.documents
 
     def __str__(self) -> str:
         return (
@@ -87,14 +70,56 @@ class Comparison:
         )
 
 
-def _differences(
-    wrapped: ModelView, plain: ModelView, sample: Sequence[Tensor]
+def compare_export(
+    folder: Path, vocab: SideVocab, texts: list[str], window_sets: Sequence[Sequence[Tensor]]
+) -> Comparison:
+    """Load an export as a user would, and compare it with the wrapped model.
+
+    Args:
+        folder: Where the export was saved.
+        vocab: The wrapped model, with the pack active.
+        texts: The passages to compare the tokenizers on.
+        window_sets: For each kind of text, the ids to compare the logits on. Each is (length,).
+    """
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    expected_ids = vocab.tokenizer(texts, verbose=False).input_ids
+    actual_ids = tokenizer(texts, verbose=False).input_ids
+    expected_texts = vocab.tokenizer.batch_decode(expected_ids)
+    actual_texts = tokenizer.batch_decode(expected_ids)
+
+    model = type(vocab.model).from_pretrained(folder, dtype=vocab.model.dtype)
+    wrapped = ModelView(vocab.model, vocab.tokenizer)
+    exported = ModelView(model.to(vocab.model.device), tokenizer)
+    differences = [_compare_logits(wrapped, exported, windows) for windows in window_sets]
+    return Comparison(
+        documents=len(texts),
+        same_ids=_count_equal(expected_ids, actual_ids),
+        same_text=_count_equal(expected_texts, actual_texts),
+        largest_logit_gap=max(gap for gap, _ in differences),
+        divergence=max(0.0, *(divergence for _, divergence in differences)),
+        dtype=str(model.dtype).removeprefix("torch."),
+    )
+
+
+def _count_equal(expected: Sequence[object], actual: Sequence[object]) -> int:
+    return sum(left == right for left, right in zip(expected, actual, strict=True))
+
+
+def _compare_logits(
+    wrapped: ModelView, exported: ModelView, windows: Sequence[Tensor]
 ) -> tuple[float, float]:
-    """The largest gap in a logit, and the mean divergence."""
+    """Return the largest gap in a logit, and the mean KL divergence."""
     gaps, divergences = [], []
-    for ids in sample:
-        expected, actual = (view.run(ids[None])[0][0].double() for view in (wrapped, plain))
-        gaps.append(float((actual - expected)[expected > MASKED / 2].abs().max()))
-        odds, other = expected.log_softmax(-1), actual.log_softmax(-1)
-        divergences.append((odds.exp() * (odds - other)).sum(-1))
+    for ids in windows:
+        expected, actual = _first_output(wrapped, ids), _first_output(exported, ids)
+        is_unmasked = expected > MASKED / 2
+        gaps.append(float((actual - expected)[is_unmasked].abs().max()))
+        log_p, log_q = expected.log_softmax(-1), actual.log_softmax(-1)
+        divergences.append((log_p.exp() * (log_p - log_q)).sum(-1))
     return max(gaps), float(torch.cat(divergences).mean())
+
+
+def _first_output(view: ModelView, ids: Tensor) -> Tensor:
+    """Return the logits, or without a head the hidden states: (length, size)."""
+    output: Tensor = view.run(ids[None])[0]
+    return output[0].double()

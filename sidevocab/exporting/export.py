@@ -1,41 +1,57 @@
-"""Exporting: write, load again, compare, and only then put the folder in place."""
+"""Exporting a pack: write a checkpoint, load it again, compare, and only then put it in place."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.data.corpus import Documents, cut, sample_documents
+from sidevocab.distributed import Distributed
 from sidevocab.errors import ExportError
-from sidevocab.exporting import texts
-from sidevocab.exporting.comparison import Comparison
+from sidevocab.exporting.comparison import Comparison, compare_export
 from sidevocab.exporting.model import plain_model
 from sidevocab.exporting.tokenizer import plain_tokenizer
 from sidevocab.files import OutputKind, check_destination, replacing
 from sidevocab.host.adapters import adapter_keys
-from sidevocab.host.view import ModelView
+from sidevocab.host.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
+from sidevocab.terms import Term
+from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
 
 RECORD = "sidevocab_export.json"
+"""The file that keeps an export's comparison, and lists the files that belong to it."""
 
+_PASSAGE_COUNT = 500
+_PASSAGE_BYTES = 1000
 _WINDOW_TOKENS = 128
 _COMPARED_WINDOWS = 8
+
+_SYNTHETIC_TOKENS_PER_DIMENSION = 3
+_MIN_FITTING_TEXTS = 32
+_CHAT_QUESTION_CHARACTERS = 100
+
+_TERMS_PER_TEMPLATE_PASSAGE = 12
+_SPACED_TEMPLATES = " {} ", " {} ", " {}, ", " {}. ", " ({}) ", "\n{} "
+_UNSPACED_TEMPLATES = "{}", "{}，", "的{}。"
 
 
 def _find_conflict(folder: Path) -> str | None:
     try:
-        own = set(json.loads((folder / RECORD).read_bytes())["files"])
+        own_files = set(json.loads((folder / RECORD).read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
-        own = set()
-    foreign = {path.name for path in folder.iterdir()} - own
-    return f"something other than an export ({min(foreign)})" if foreign else None
+        own_files = set()
+    other_files = {path.name for path in folder.iterdir()} - own_files
+    return f"something other than an export ({min(other_files)})" if other_files else None
 
 
 EXPORT_FOLDER = OutputKind("an export", ExportError, find_conflict=_find_conflict)
@@ -46,50 +62,143 @@ def export(
     tokenizer: PreTrainedTokenizerBase,
     pack: Pack,
     folder: str | os.PathLike[str],
-    documents: Iterable[Any] | None = None,
+    documents: Documents | None = None,
     *,
     overwrite: bool = False,
     allow_other_weights: bool = False,
     progress: bool = True,
 ) -> Comparison:
-    """Write the base and the pack as one ordinary checkpoint, if it then does what they do.
+    """Write a base and a pack as one ordinary checkpoint, which loads without sidevocab.
 
-    `documents` are text of the domain to compare on. Without them, some is made for the terms.
+    The checkpoint is loaded again and compared with the wrapped model. Unless they are close,
+    nothing is written. The model is left as it was.
+
+    >>> sidevocab.export(model, tokenizer, pack, "plain", documents).is_exact
+    True
+
+    Args:
+        model: The pack's base. It must be in memory, not quantised, and have any peft adapter
+            merged. If it is wrapped, the packs that it has loaded play no part.
+        tokenizer: The base's tokenizer.
+        pack: The pack to export.
+        folder: Where to write the model and its tokenizer.
+        documents: Text from the domain to compare on, and to fit on if the head has no bias.
+            Without it, text is made for the terms.
+        overwrite: Whether to replace an earlier export. No other folder is ever replaced.
+        allow_other_weights: Whether to accept a fine-tune of the pack's base.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        How the checkpoint differs from the wrapped model.
+
+    Raises:
+        ExportError: If `pack` isn't a pack, the folder can't be written, the base isn't plain
+            and in memory, or the checkpoint isn't close to the wrapped model.
+        UnsupportedModelError: If the architecture has a weight that can't be grown for the terms.
+        WrongBaseError: If the pack was built for another model.
+        CorpusError: If `documents` is empty or can't be read.
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
     model = unwrapped(model, tokenizer)
-    folder, view = Path(folder).expanduser(), ModelView(model, tokenizer)
+    view = ModelView(model, tokenizer)
+    folder = Path(folder).expanduser()
     check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)
     is_offloaded = any(weight.is_meta for weight in view.model.parameters())
     if getattr(view.model, "is_quantized", False) or is_offloaded or adapter_keys(view.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
-    given = None if documents is None else texts.passages(documents)
-    kinds = texts.kinds_of_text(view, pack.terms, given, show=progress)
-    with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
-        compared = [list(_windows(vocab, view, kind[:_COMPARED_WINDOWS])) for kind in kinds]
-        in_turns = chain.from_iterable(zip_longest(*(kind[_COMPARED_WINDOWS:] for kind in kinds)))
-        fitted = _windows(vocab, view, filter(None, in_turns))
-        with replacing(folder, EXPORT_FOLDER) as staged:
-            plain_model(view, vocab.router, fitted).save_pretrained(staged)
-            plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
-            comparison = Comparison.of(staged, vocab, given or texts.made_up(pack.terms), compared)
-            if not comparison.is_close:
-                raise ExportError(
-                    f"Nothing was written: the export had {comparison}. {comparison.advice}"
-                )
-            files = [RECORD, *(path.name for path in staged.iterdir())]
-            (staged / RECORD).write_text(
-                json.dumps(asdict(comparison) | {"files": files}, indent=2)
+
+    passages = [] if documents is None else _sample_passages(documents)
+    text_sets = _text_sets(view, pack.terms, passages, show=progress)
+    with (
+        temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab,
+        replacing(folder, EXPORT_FOLDER) as staged,
+    ):
+        # The texts that the logits are compared on are held out from the fit.
+        held_out = [list(_encode(vocab, view, texts[:_COMPARED_WINDOWS])) for texts in text_sets]
+        fitting_texts = _interleave(texts[_COMPARED_WINDOWS:] for texts in text_sets)
+        plain_model(view, vocab.router, _encode(vocab, view, fitting_texts)).save_pretrained(staged)
+        plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
+
+        compared_passages = passages or _template_passages(pack.terms)
+        comparison = compare_export(staged, vocab, compared_passages, held_out)
+        if not comparison.is_close:
+            raise ExportError(
+                f"Nothing was written: the export had {comparison}. {comparison.advice}"
             )
-            check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)
+        record = asdict(comparison) | {"files": [RECORD, *(path.name for path in staged.iterdir())]}
+        (staged / RECORD).write_text(json.dumps(record, indent=2))
+        check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)  # It may have changed since.
     return comparison
 
 
-def _windows(vocab: SideVocab, view: ModelView, passages: Iterable[str]) -> Iterator[Tensor]:
-    length = min(_WINDOW_TOKENS, view.context_length or _WINDOW_TOKENS)
-    return (
-        torch.tensor(vocab.tokenizer.encode(t, truncation=True, max_length=length))
-        for t in passages
-    )
+def _sample_passages(documents: Documents) -> list[str]:
+    passages = [
+        passage
+        for document in sample_documents(documents)
+        for passage in cut(document, _PASSAGE_BYTES)
+    ]
+    return random.Random(0).sample(passages, min(_PASSAGE_COUNT, len(passages)))
+
+
+def _template_passages(terms: Sequence[Term]) -> list[str]:
+    """Set random terms in prose: at the start, between spaces, beside punctuation and unspaced."""
+    rng = random.Random(0)
+    filler_words = SAMPLE_TEXT.split()
+
+    def phrase() -> str:
+        term = rng.choice(terms).text
+        start = rng.randrange(len(filler_words))
+        template = " {} "
+        if term[0].isalnum() and term[-1].isalnum():
+            templates = _UNSPACED_TEMPLATES if starts_unspaced(term) else _SPACED_TEMPLATES
+            template = rng.choice(templates)
+        return template.format(term) + " ".join(filler_words[start : start + rng.randint(1, 6)])
+
+    return [
+        "".join(phrase() for _ in range(_TERMS_PER_TEMPLATE_PASSAGE)).strip()
+        for _ in range(_PASSAGE_COUNT)
+    ]
+
+
+def _text_sets(
+    view: ModelView, terms: Sequence[Term], passages: list[str], *, show: bool
+) -> list[list[str]]:
+    """Return a list of texts for each kind of text on which the export's logits must hold.
+
+    Where the side biases have to be fitted into a causal head, that is every kind that the model
+    will meet. Template passages would flatter such a fit, so the base writes what wasn't given.
+    """
+    if not view.is_causal or view.head_bias is not None:
+        return [passages + _template_passages(terms)]
+
+    frozen = FrozenModel(view, view.model.dtype)
+    tokens = _SYNTHETIC_TOKENS_PER_DIMENSION * view.head_width
+    domain = list(passages)
+    if len(domain) < _MIN_FITTING_TEXTS:
+        domain += write_for(terms, frozen, tokens, 0, Distributed(), show=show)
+    count = max(_MIN_FITTING_TEXTS, tokens // TEXT_TOKENS)
+    ordinary = write_ordinary(frozen, domain, count, show=show)
+    if view.tokenizer.chat_template is None:
+        return [domain, ordinary]
+
+    chats = [
+        [
+            {"role": "user", "content": question[:_CHAT_QUESTION_CHARACTERS]},
+            {"role": "assistant", "content": answer},
+        ]
+        for question, answer in zip(domain, reversed(ordinary), strict=False)
+    ]
+    return [domain, ordinary, view.tokenizer.apply_chat_template(chats, tokenize=False)]
+
+
+def _interleave(text_sets: Iterable[Sequence[str]]) -> list[str]:
+    return [text for texts in zip_longest(*text_sets) for text in texts if text]
+
+
+def _encode(vocab: SideVocab, view: ModelView, texts: Iterable[str]) -> Iterator[Tensor]:
+    """Yield the merged ids (length,) of the start of each text."""
+    max_length = min(_WINDOW_TOKENS, view.context_length or _WINDOW_TOKENS)
+    for text in texts:
+        yield torch.tensor(vocab.tokenizer.encode(text, truncation=True, max_length=max_length))

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -12,84 +13,110 @@ from sidevocab.layers.rows import LinearHead, fold_anchors
 from sidevocab.runtime.router import MASKED, Router
 
 _RIDGE = 1e-14
-_TOKENS_PER_DIMENSION = 8
-_FOLDED_SILENCE = -40.0  # Any lower, and it would magnify the errors of the fit.
+_FITTING_TOKENS_PER_DIMENSION = 8
+_SCALE_PROBE_ROWS = 64
+_FOLDED_MASK_BIAS = -40.0  # Any lower, and it would magnify the errors of the fit.
 
 
 @torch.no_grad()
-def plain_model(view: ModelView, router: Router, sample: Iterable[Tensor]) -> PreTrainedModel:
-    """`view` is wrapped. `sample` has ids of texts, for a head that has no bias of its own."""
+def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> PreTrainedModel:
+    """Return a copy of the base on the CPU, with its head untied and a row for every side id.
+
+    Args:
+        view: The wrapped model.
+        router: Its router, which has the pack's rows.
+        windows: Ids of texts, each (length,). If the head has no bias, the side biases are fitted
+            into its rows on as many of these as that needs.
+
+    Raises:
+        UnsupportedModelError: If some other weight depends on the size of the vocabulary.
+    """
     size = view.side_start + len(router.inputs)
-    grown = {"inputs": _grown(view.embedding.weight, _unscaled(router.inputs, view), size)}
-    if view.head:
-        grown |= _grown_head(view, router, sample, size)
+    embedding = _resize(view.embedding.weight, _undo_embedding_scale(router.inputs, view), size)
+    head_weight, head_bias = _resize_head(view, router, windows, size)
 
     config = copy.deepcopy(view.model.config)
-    for each in (config, config.get_text_config()):
-        each.vocab_size, each.tie_word_embeddings = size, False
+    for section in (config, config.get_text_config()):
+        section.vocab_size = size
+        section.tie_word_embeddings = False
     model = type(view.model)._from_config(config, dtype=view.model.dtype).eval()
-    head = next((f"{n}.weight" for n, m in view.model.named_modules() if m is view.head), None)
-    old, state = view.model.state_dict(), {}
+
+    head_keys = {
+        f"{name}.weight" for name, module in view.model.named_modules() if module is view.head
+    }
+    base_state = view.model.state_dict()
+    state = {}
     for key, blank in model.state_dict().items():
-        if old[key].shape == blank.shape:
-            state[key] = old[key].to("cpu", copy=True)
+        if base_state[key].shape == blank.shape:
+            state[key] = base_state[key].to("cpu", copy=True)
             continue
-        new = grown.get("outputs" if key == head else "bias" if blank.numel() == size else "inputs")
-        if new is None or new.numel() != blank.numel():
+        if key in head_keys:
+            resized = head_weight
+        elif blank.numel() == size:
+            resized = head_bias
+        else:
+            resized = embedding
+        if resized is None or resized.numel() != blank.numel():
             raise view.refusal(f"export can't give {key} a row for each term")
-        state[key] = new.view_as(blank).to("cpu", blank.dtype, copy=True)
+        state[key] = resized.view_as(blank).to("cpu", blank.dtype, copy=True)
     model.load_state_dict(state, assign=True)
     if view.model.can_generate():
         model.generation_config = copy.deepcopy(view.model.generation_config)
     return model
 
 
-def _unscaled(rows: Tensor, view: ModelView) -> Tensor:
-    """Some embeddings scale their rows as they give them out."""
-    ids = torch.arange(min(64, view.embedding.num_embeddings))
+def _undo_embedding_scale(rows: Tensor, view: ModelView) -> Tensor:
+    """Divide out the factor by which some embedding modules scale the rows that they look up."""
+    ids = torch.arange(min(_SCALE_PROBE_ROWS, view.embedding.num_embeddings))
     return rows * (view.embedding.weight[ids].float().norm() / view.embed(ids).norm())
 
 
-def _grown_head(
-    view: ModelView, router: Router, sample: Iterable[Tensor], size: int
-) -> dict[str, Tensor]:
-    assert view.head is not None
-    weight, is_written = view.head.weight.float(), router.logit_mask.mask.to(router.bias.device)
-    mean = weight.mean(0)
-    own_bias = view.head_bias
-    base_bias = weight.new_zeros(len(weight)) if own_bias is None else own_bias.float()
-    silence = _FOLDED_SILENCE if own_bias is None else MASKED
-    own = LinearHead(router.outputs, router.bias)
-    side = fold_anchors(LinearHead(weight, base_bias), own, router.anchors)
-    rows, side_bias = (
-        side.weight.where(is_written[:, None], mean),
-        side.bias.where(is_written, silence),
+def _resize_head(
+    view: ModelView, router: Router, windows: Iterable[Tensor], size: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the head's new weight (size, width) and bias (size,), each None if it has none."""
+    if view.head is None:
+        return None, None
+    base_weight, own_bias = view.head.weight.float(), view.head_bias
+    base_bias = base_weight.new_zeros(len(base_weight)) if own_bias is None else own_bias.float()
+    side = fold_anchors(
+        LinearHead(base_weight, base_bias), LinearHead(router.outputs, router.bias), router.anchors
     )
-    outputs, bias = _grown(weight, rows, size, mean), _grown(base_bias, side_bias, size, silence)
+
+    # An id that must never be generated gets the mean row and a very low bias.
+    mean_row = base_weight.mean(0)
+    mask_bias = _FOLDED_MASK_BIAS if own_bias is None else MASKED
+    is_allowed = router.logit_mask.mask.to(router.bias.device)
+    side_weight = side.weight.where(rearrange(is_allowed, "ids -> ids 1"), mean_row)
+    weight = _resize(base_weight, side_weight, size, padding=mean_row)
+    bias = _resize(base_bias, side.bias.where(is_allowed, mask_bias), size, padding=mask_bias)
     if own_bias is not None:
-        return {"outputs": outputs, "bias": bias}
-    outputs[len(weight) :] += bias[len(weight) :, None] * _constant_row(view, sample)
-    return {"outputs": outputs}
+        return weight, bias
+
+    new_ids = slice(len(base_weight), None)
+    weight[new_ids] += rearrange(bias[new_ids], "ids -> ids 1") * _constant_row(view, windows)
+    return weight, None
 
 
-def _constant_row(view: ModelView, sample: Iterable[Tensor]) -> Tensor:
-    """The row whose logit is nearest to 1 everywhere, so that a bias can be folded into rows.
+def _constant_row(view: ModelView, windows: Iterable[Tensor]) -> Tensor:
+    """Return the row (width,) whose logit is nearest to 1 everywhere, by least squares.
 
-    After a LayerNorm there is an exact one. After an RMSNorm it is a fit.
+    Adding a multiple of it to a row stands in for a bias. After a LayerNorm that is exact, and
+    after an RMSNorm it is a fit.
     """
-    parts: list[Tensor] = []
-    for ids in sample:
-        parts.append(view.head_inputs(ids[None]))
-        if sum(map(len, parts)) >= _TOKENS_PER_DIMENSION * view.head_width:
+    batches: list[Tensor] = []
+    for ids in windows:
+        batches.append(view.head_inputs(ids[None]))
+        if sum(map(len, batches)) >= _FITTING_TOKENS_PER_DIMENSION * view.head_width:
             break
-    states = torch.cat(parts).double()
+    states = torch.cat(batches).double()
     gram = states.T @ states
     ridge = _RIDGE * gram.trace() * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     row: Tensor = torch.linalg.solve(gram + ridge, states.sum(0))
     return row
 
 
-def _grown(base: Tensor, side: Tensor, size: int, gap: Tensor | float = 0) -> Tensor:
-    """`gap` fills any ids between the two."""
-    between = side.new_zeros(size - len(side) - len(base), *base.shape[1:]) + gap
-    return torch.cat([base.float(), between.float(), side.float()])
+def _resize(base: Tensor, side: Tensor, size: int, padding: Tensor | float = 0) -> Tensor:
+    """Return `size` rows in fp32: the base's, then `padding` for any unused ids, then `side`."""
+    unused = side.new_zeros(size - len(side) - len(base), *base.shape[1:]) + padding
+    return torch.cat([base.float(), unused.float(), side.float()])

@@ -1,10 +1,13 @@
-"""A regular expression, for Oniguruma, that finds the terms where the pack's tokenizer does."""
+"""Regular expressions, for Oniguruma, that find the terms where the pack's tokenizer does.
+
+The pack's tokenizer merges whole base tokens, but a normaliser sees only characters. So each term
+is guarded against the neighbours that would make a longer word or share a base token with it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, groupby, pairwise
+from itertools import pairwise
 from string import punctuation
-from typing import Any
 
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -12,131 +15,192 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.scripts import starts_word
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which no text should hold.
+ANY_BRACKET = f"[{OPEN}{CLOSE}]"
 
 NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
+"""Matches an `OPEN` inside another's brackets, as where a phrase ends with a shorter term."""
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_WORD = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED}]]"
+_UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}]]"
+_NEVER_MATCHES = "(?!)"
 _BYTE_LEVEL = ByteLevel(add_prefix_space=False, use_regex=False)
-_SPLIT_CHARACTERS = range(0x3000, 0xA000)  # Kana and the common Han characters.
+_KANA_AND_COMMON_HAN = range(0x3000, 0xA000)
+
+_Trie = dict[str, "_Trie"]
 
 
-class Patterns:
-    """`surfaces` are the forms as normalised text. `letters` are those that match inside words."""
+class TermPatterns:
+    """The patterns that match at the start and at the end of each term.
+
+    Args:
+        surfaces: The terms' forms, as normalised text.
+        letters: Those of them, stripped, that match inside words too.
+        base_encoder: The base's tokenizer.
+    """
 
     def __init__(
         self, surfaces: Iterable[str], letters: set[str], base_encoder: BaseEncoder
     ) -> None:
-        self._tree: dict[str, Any] = {}
-        self._surfaces, self._letters, self._base_encoder = set(surfaces), letters, base_encoder
+        self._surfaces = set(surfaces)
+        self._letters = letters
+        self._is_wordpiece = bool(base_encoder.continuation)
+        self._boundaries = _TokenBoundaries(base_encoder, "".join(self._surfaces))
+        self._trie: _Trie = {}
         for surface in sorted(self._surfaces):
-            node = self._tree
+            node = self._trie
             for character in surface:
                 node = node.setdefault(character, {})
-        self._joins: dict[tuple[str, str], list[str]] = {}
-        ids = range(base_encoder.bare.get_vocab_size())
-        tokens = base_encoder.bare.decode_batch([[token_id] for token_id in ids])
-        in_tokens = {c for text in tokens if len(text) > 1 for c in text if not starts_word(c)}
-        self._alphabet = {*punctuation, " ", *"".join(self._surfaces), *in_tokens}
-        self._splits = _Splits(
-            base_encoder.bare.id_to_token(i) for i in ids if "\ufffd" in tokens[i]
-        )
+        self._lookbehinds = {first: self._lookbehind(first) for first in self._trie}
 
     @property
     def ends(self) -> str:
-        """Matches the empty string after each term."""
-        return rf"{self._any_term(self._after)}\K"
+        """A pattern for the empty string after each term."""
+        return rf"{self._any_term(self._lookahead)}\K"
 
     @property
     def starts(self) -> str:
-        """Matches the empty string before any term that has `CLOSE` after it, nested or not."""
+        """A pattern for the empty string before any term that `CLOSE` follows, nested or not."""
         return f"(?={self._any_term(lambda surface: CLOSE)})"
 
-    def _any_term(self, ending: Callable[[str], str]) -> str:
-        """As a tree, so that matching is quick and tries the longest term first."""
+    def _any_term(self, ending_for: Callable[[str], str]) -> str:
+        """Return a pattern for any surface, followed by the pattern that `ending_for` gives it.
 
-        def rest(node: dict[str, Any], text: str) -> str:
-            ways = [_escaped(c) + rest(child, text + c) for c, child in node.items()]
-            ways += [ending(text)] if text in self._surfaces else []
-            return ways[0] if len(ways) == 1 else f"(?:{'|'.join(ways)})"
+        It has the shape of the trie, so that matching is quick and tries the longest term first.
+        """
 
-        by_blockers = defaultdict(list)
-        for first, node in self._tree.items():
-            by_blockers[self._before(first)].append(_escaped(first) + rest(node, first))
-        branches = (f"{before}(?:{'|'.join(ways)})" for before, ways in by_blockers.items())
-        return f"(?:{'|'.join(branches) or '(?!)'})"
-
-    def _before(self, first: str) -> str:
-        is_word = starts_word(first) and first not in self._letters
-        blockers = [_WORD] if is_word else []
-        if is_word and not self._base_encoder.continuation:
-            blockers.append(" ")
-        elif first != " " and not self._base_encoder.continuation:
-            # Whether two marks share a token depends on a space before them.
-            for lead, pattern in ((" ", " "), ("a", "[^ ]")):
-                blockers += [pattern + each for each in self._joining(lead, first, len(lead) + 1)]
-        return "".join(f"(?<!{each})(?<!{each}{CLOSE})" for each in blockers)
-
-    def _after(self, surface: str) -> str:
-        if starts_word(surface[-1]) and surface.strip() not in self._letters:
-            return f"(?!{_WORD})"
-        blockers = [] if self._base_encoder.continuation else self._joining(surface[-1], "", 1)
-        return "".join(f"(?!{each})" for each in blockers)
-
-    def _joining(self, head: str, tail: str, edge: int) -> list[str]:
-        """As a class: the characters between `head` and `tail` that put a token across `edge`."""
-        if (head, tail) not in self._joins:
-            tried = sorted({*self._alphabet, *self._splits.beside(head, tail)})
-            texts = [head + character + tail for character in tried]
-            encodings = self._base_encoder.bare.encode_batch(texts, add_special_tokens=False)
-            joining = [
-                character
-                for character, encoding in zip(tried, encodings, strict=True)
-                if any(start < edge < end for start, end in encoding.offsets)
+        def pattern_below(node: _Trie, prefix: str) -> str:
+            alternatives = [
+                _escape(character) + pattern_below(child, prefix + character)
+                for character, child in node.items()
             ]
-            self._joins[head, tail] = [_class_of(joining)] if joining else []
-        return self._joins[head, tail]
+            if prefix in self._surfaces:
+                alternatives.append(ending_for(prefix))
+            return alternatives[0] if len(alternatives) == 1 else _any_of(alternatives)
+
+        by_lookbehind = defaultdict(list)
+        for first, node in self._trie.items():
+            pattern = _escape(first) + pattern_below(node, first)
+            by_lookbehind[self._lookbehinds[first]].append(pattern)
+        branches = [
+            lookbehind + _any_of(alternatives) for lookbehind, alternatives in by_lookbehind.items()
+        ]
+        return _any_of(branches or [_NEVER_MATCHES])
+
+    def _lookbehind(self, first: str) -> str:
+        """Return the guard before any term that starts with the character `first`."""
+        blockers = []
+        if starts_word(first) and first not in self._letters:
+            blockers.append(_WORD_CHARACTER)
+            if not self._is_wordpiece:  # After a space, the form that includes it matches.
+                blockers.append(" ")
+        elif first != " " and not self._is_wordpiece:
+            # Whether two marks share a token depends on a space before them.
+            for context, context_pattern in ((" ", " "), ("a", "[^ ]")):
+                joining = self._boundaries.joining_before(first, context)
+                if joining:
+                    blockers.append(context_pattern + _character_class(joining))
+        return "".join(f"(?<!{blocker})(?<!{blocker}{CLOSE})" for blocker in blockers)
+
+    def _lookahead(self, surface: str) -> str:
+        """Return the guard after `surface`."""
+        last = surface[-1]
+        if starts_word(last) and surface.strip() not in self._letters:
+            return f"(?!{_WORD_CHARACTER})"
+        joining = [] if self._is_wordpiece else self._boundaries.joining_after(last)
+        return f"(?!{_character_class(joining)})" if joining else ""
 
 
-class _Splits:
-    """Byte-level tokens that hold the end of one character and the start of the next.
+class _TokenBoundaries:
+    """Finds the characters that would share a base token with a given neighbour, by trying them.
 
-    GPT-2 has them for Chinese, so characters that are in no term or token can block a match.
+    Args:
+        base_encoder: The base's tokenizer.
+        term_characters: The characters of the terms, which are tried too.
     """
 
-    def __init__(self, tokens: Iterable[str]) -> None:
-        self._pairs = {pair for token in tokens for pair in pairwise(token)}
-        self._by_first_byte, self._by_last_byte = defaultdict(list), defaultdict(list)
-        for character in map(chr, _SPLIT_CHARACTERS if self._pairs else ()):
-            spelled = _bytes_of(character)
-            self._by_first_byte[spelled[0]].append(character)
-            self._by_last_byte[spelled[-1]].append(character)
+    def __init__(self, base_encoder: BaseEncoder, term_characters: str) -> None:
+        self._base = base_encoder.bare
+        ids = range(self._base.get_vocab_size())
+        token_texts = self._base.decode_batch([[token_id] for token_id in ids])
+        self._candidates = {*punctuation, " ", *term_characters}
+        for text in token_texts:
+            if len(text) > 1:
+                self._candidates.update(
+                    character for character in text if not starts_word(character)
+                )
 
-    def beside(self, head: str, tail: str) -> list[str]:
-        """The characters that may share such a token with `tail`, or without one with `head`."""
-        if tail:
-            first = _bytes_of(tail)[0]
-            groups = (
-                each for last, each in self._by_last_byte.items() if (last, first) in self._pairs
-            )
+        # A byte-level token can hold the end of one character and the start of the next. GPT-2
+        # has such tokens for Chinese, so a character that is in no term or token can block a match.
+        self._byte_pairs: set[tuple[str, str]] = set()
+        for token_id, text in enumerate(token_texts):
+            if "\ufffd" in text:
+                self._byte_pairs.update(pairwise(self._base.id_to_token(token_id)))
+        self._by_first_byte: dict[str, list[str]] = defaultdict(list)
+        self._by_last_byte: dict[str, list[str]] = defaultdict(list)
+        if self._byte_pairs:
+            for character in map(chr, _KANA_AND_COMMON_HAN):
+                symbols = _byte_symbols(character)
+                self._by_first_byte[symbols[0]].append(character)
+                self._by_last_byte[symbols[-1]].append(character)
+
+        self._joining_after: dict[str, list[str]] = {}  # Many terms end alike.
+
+    def joining_before(self, character: str, context: str) -> list[str]:
+        """Return the characters that, between `context` and `character`, share its token."""
+        first_byte = _byte_symbols(character)[0]
+        candidates = set(self._candidates)
+        for last_byte, characters in self._by_last_byte.items():
+            if (last_byte, first_byte) in self._byte_pairs:
+                candidates.update(characters)
+        return self._spanning(context, candidates, character, boundary=len(context) + 1)
+
+    def joining_after(self, character: str) -> list[str]:
+        """Return the characters that share a token with `character` when they follow it."""
+        if character not in self._joining_after:
+            last_byte = _byte_symbols(character)[-1]
+            candidates = set(self._candidates)
+            for first_byte, characters in self._by_first_byte.items():
+                if (last_byte, first_byte) in self._byte_pairs:
+                    candidates.update(characters)
+            self._joining_after[character] = self._spanning(character, candidates, "", boundary=1)
+        return self._joining_after[character]
+
+    def _spanning(self, left: str, candidates: set[str], right: str, *, boundary: int) -> list[str]:
+        """Return the candidates that, between `left` and `right`, put a token across `boundary`."""
+        ordered = sorted(candidates)
+        texts = [left + candidate + right for candidate in ordered]
+        encodings = self._base.encode_batch(texts, add_special_tokens=False)
+        return [
+            candidate
+            for candidate, encoding in zip(ordered, encodings, strict=True)
+            if any(start < boundary < end for start, end in encoding.offsets)
+        ]
+
+
+def _byte_symbols(character: str) -> str:
+    """Return the symbols by which byte-level BPE writes the UTF-8 bytes of `character`."""
+    symbols, _ = _BYTE_LEVEL.pre_tokenize_str(character)[0]
+    return str(symbols)
+
+
+def _any_of(alternatives: Sequence[str]) -> str:
+    return f"(?:{'|'.join(alternatives)})"
+
+
+def _character_class(characters: Sequence[str]) -> str:
+    """Return a class for sorted `characters`, with consecutive ones as ranges."""
+    runs: list[list[str]] = []
+    for character in characters:
+        if runs and ord(character) == ord(runs[-1][-1]) + 1:
+            runs[-1].append(character)
         else:
-            last = _bytes_of(head)[-1]
-            groups = (
-                each for first, each in self._by_first_byte.items() if (last, first) in self._pairs
-            )
-        return list(chain.from_iterable(groups))
-
-
-def _bytes_of(character: str) -> str:
-    return str(_BYTE_LEVEL.pre_tokenize_str(character)[0][0])
-
-
-def _class_of(characters: Sequence[str]) -> str:
-    """They are in order, and runs of them become ranges."""
-    runs = (list(run) for _, run in groupby(enumerate(characters), lambda at: ord(at[1]) - at[0]))
-    ranges = ("-".join(map(_escaped, dict.fromkeys([run[0][1], run[-1][1]]))) for run in runs)
+            runs.append([character])
+    ranges = [
+        _escape(run[0]) if len(run) == 1 else f"{_escape(run[0])}-{_escape(run[-1])}"
+        for run in runs
+    ]
     return f"[{''.join(ranges)}]"
 
 
-def _escaped(character: str) -> str:
+def _escape(character: str) -> str:
     return character if character.isalnum() else rf"\x{{{ord(character):x}}}"

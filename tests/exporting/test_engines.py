@@ -37,6 +37,7 @@ def causal(tmp_path_factory):
     return folder
 
 
+@pytest.mark.downloads
 def test_a_term_goes_into_gguf_as_its_plain_bytes(causal):
     tokens = gguf.GGUFReader(causal / "export.gguf").fields["tokenizer.ggml.tokens"].contents()
     assert tokens[len(real_tokenizer(SMOL)) :][:3] == [
@@ -48,6 +49,7 @@ def test_a_term_goes_into_gguf_as_its_plain_bytes(causal):
         write_gguf(str(causal / "base"), causal / "export.gguf")
 
 
+@pytest.mark.downloads
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
 def test_llama_cpp_writes_what_transformers_does(causal, capsys):
     sides = [(str(causal / name), causal / f"{name}.gguf") for name in ("base", "export")]

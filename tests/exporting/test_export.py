@@ -71,6 +71,7 @@ def test_without_a_bias_it_is_close_or_leaves_nothing(model, tokenizer, tmp_path
     assert not comparison.is_exact and 0 < comparison.divergence < 0.01
 
 
+@pytest.mark.downloads
 def test_a_tokenizer_that_differs_only_beside_punctuation_is_refused_with_no_text(tmp_path):
     tokenizer = real_tokenizer("google-t5/t5-small")
     model = tiny_model("phi", tokenizer)
@@ -109,6 +110,7 @@ def test_only_an_export_is_ever_replaced(tokenizer, tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(ExportError, match="other than an export"):
         sidevocab.export(*arguments, overwrite=True)
+    assert (tmp_path / "notes.txt").exists() and (tmp_path / "config.json").exists()
 
 
 @pytest.fixture(
@@ -121,6 +123,7 @@ def tokenizers(request):
     return merging, plain_tokenizer(merging)
 
 
+@pytest.mark.downloads
 @given(
     st.lists(
         st.sampled_from([*TERMS, "pre", "follow-up", "(x),", "and the", "的心肌。", "-", "\n"]),
@@ -133,12 +136,14 @@ def test_the_plain_tokenizer_gives_the_packs_ids(tokenizers, words):
     assert plain.encode(text) == ids and plain.decode(ids) == merging.decode(ids)
 
 
+@pytest.mark.downloads
 def test_a_long_text_without_terms_is_no_trouble(tokenizers):
     merging, plain = tokenizers
     text = "我们 saw one day. " * 20_000 + "atrial fibrillation"
     assert plain.encode(text, verbose=False) == merging.encode(text, verbose=False)
 
 
+@pytest.mark.downloads
 def test_a_token_that_spans_two_characters_blocks_a_match_in_both():
     base = real_tokenizer("distilbert/distilgpt2")
     terms = ["决定", "及其", "至"]
