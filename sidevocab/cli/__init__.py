@@ -1,36 +1,61 @@
-"""The command line. It parses and prints; torch is imported only once a command runs."""
+"""The command line, which only parses and prints.
+
+A command imports what needs torch, transformers or numpy inside its function, so that `--help`
+answers at once.
+"""
 
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from sidevocab.cli import demo
-from sidevocab.cli.change import add, mend, merge, remove, rollback
-from sidevocab.cli.check import diff, eval, inspect
+from sidevocab import __version__
+from sidevocab.cli import demo, make, release, run, versions
 from sidevocab.cli.display import printable
-from sidevocab.cli.make import build, init, mine
-from sidevocab.cli.run import fill, generate, tokenize
-from sidevocab.cli.ship import export, push
 from sidevocab.errors import SideVocabError
 
-app = typer.Typer(
-    help="Teach a frozen Hugging Face model a domain's vocabulary, as a small pack.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Make a pack": [demo.demo, build, mine, init],
-    "Try it": [tokenize, generate, fill, inspect, eval],
-    "Change and ship it": [add, remove, mend, rollback, merge, diff, push, export],
+_HELP_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Make a pack": [demo.demo, make.build, make.mine, make.init],
+    "Try it": [run.tokenize, run.generate, run.fill, versions.inspect, release.eval],
+    "Change and ship it": [
+        versions.add,
+        versions.remove,
+        release.mend,
+        versions.rollback,
+        versions.merge,
+        versions.diff,
+        release.push,
+        release.export,
+    ],
 }
-for panel, commands in _PANELS.items():
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for panel, commands in _HELP_PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 
 
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        print(f"sidevocab {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Teach a frozen Hugging Face model a domain's vocabulary, as a small pack."""
+
+
 def main() -> None:
+    """Run the command in `sys.argv`. A `SideVocabError` ends it with a message and status 1."""
     try:
         app(prog_name="sidevocab")
     except SideVocabError as error:

@@ -1,20 +1,22 @@
+"""The commands that make a pack or its term list: `build`, `mine` and `init`."""
+
 import tempfile
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.text import Text
 
 from sidevocab.cli.display import (
     console,
+    one_line,
     plain_table,
-    print_lines,
-    report,
+    print_fields,
+    report_saved,
     save_and_report,
-    visible,
 )
 from sidevocab.cli.options import (
+    BUILD_DEFAULTS,
     CORPUS,
     AccountFile,
     Column,
@@ -26,11 +28,14 @@ from sidevocab.cli.options import (
     Overwrite,
     TableKind,
     TermsFile,
-    at_home,
     check_outputs,
+    expand_user,
     load_base,
+    read_optional_documents,
 )
-from sidevocab.config import BuildConfig
+from sidevocab.config import BuildConfig, Precision
+from sidevocab.data.corpus import Corpus, sample_documents
+from sidevocab.data.corpus_files import read_documents
 from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination
@@ -38,8 +43,9 @@ from sidevocab.files import check_destination
 if TYPE_CHECKING:
     from sidevocab.pack import Pack
 
-_INTERRUPTED = 130
-_TUNING = "Training"
+_EXIT_INTERRUPTED = 130
+_TRAINING_PANEL = "Training"
+_TERMS_SHOWN = 10
 
 
 def build(
@@ -56,20 +62,20 @@ def build(
     ] = None,
     size: Annotated[
         int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
-    ] = None,
+    ] = BUILD_DEFAULTS.size,
     max_cost: Annotated[
         float, typer.Option(metavar="PERCENT", help="The most that the model's loss may rise.")
-    ] = 2.0,
+    ] = BUILD_DEFAULTS.max_cost,
     max_ordinary_cost: Annotated[
         float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
-    ] = 2.0,
+    ] = BUILD_DEFAULTS.max_ordinary_cost,
     ordinary: Annotated[
         list[Path] | None,
         typer.Option(help="Such text. Repeat for more. A causal base can write it."),
     ] = None,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
-    table: TableKind = "full",
+    table: TableKind = BUILD_DEFAULTS.table,
     column: Column = None,
     encoding: Encoding = "utf-8",
     terms_encoding: Annotated[
@@ -80,96 +86,108 @@ def build(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the state that is kept beside --out.")
     ] = False,
-    seed: Annotated[int, typer.Option(rich_help_panel=_TUNING)] = 0,
+    seed: Annotated[int, typer.Option(rich_help_panel=_TRAINING_PANEL)] = BUILD_DEFAULTS.seed,
     tokens: Annotated[
         int | None,
-        typer.Option(help="How much text to train on; time follows it.", rich_help_panel=_TUNING),
-    ] = None,
+        typer.Option(
+            help="How much text to train on; time follows it.", rich_help_panel=_TRAINING_PANEL
+        ),
+    ] = BUILD_DEFAULTS.tokens,
     precision: Annotated[
-        Literal["bfloat16", "float32"] | None,
-        typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TUNING),
-    ] = None,
+        Precision | None,
+        typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TRAINING_PANEL),
+    ] = BUILD_DEFAULTS.precision,
     micro_batch_tokens: Annotated[
-        int, typer.Option(help="The most tokens in one pass.", rich_help_panel=_TUNING)
-    ] = 1024,
+        int, typer.Option(help="The most tokens in one pass.", rich_help_panel=_TRAINING_PANEL)
+    ] = BUILD_DEFAULTS.micro_batch_tokens,
     gradient_checkpointing: Annotated[
         bool,
         typer.Option(
-            "--gradient-checkpointing", help="Spend time to save memory.", rich_help_panel=_TUNING
+            "--gradient-checkpointing",
+            help="Spend time to save memory.",
+            rich_help_panel=_TRAINING_PANEL,
         ),
-    ] = False,
+    ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
     """Mine terms from a corpus, train them, and save the pack that fits the quality budget."""
     from sidevocab import building
-    from sidevocab.data.corpus import Corpus, sample_documents
-    from sidevocab.data.corpus_files import read_documents
     from sidevocab.distributed import Distributed
     from sidevocab.pack import Pack
 
-    options: dict[str, Any] = {
-        "size": size,
-        "max_cost": max_cost,
-        "max_ordinary_cost": max_ordinary_cost,
-        "table": table,
-        "seed": seed,
-        "tokens": tokens,
-        "precision": precision,
-        "micro_batch_tokens": micro_batch_tokens,
-        "gradient_checkpointing": gradient_checkpointing,
-    }
-    BuildConfig(**options)
+    config = BuildConfig(
+        size=size,
+        max_cost=max_cost,
+        max_ordinary_cost=max_ordinary_cost,
+        table=table,
+        seed=seed,
+        tokens=tokens,
+        precision=precision,
+        micro_batch_tokens=micro_batch_tokens,
+        gradient_checkpointing=gradient_checkpointing,
+    )
     state_file = Path(f"{out.resolve()}.resume")
     _check_state_file(state_file, resume=resume)
     check_outputs(out, account, overwrite=overwrite)
     if not (corpus or terms):
         raise SideVocabError("Give a corpus to mine, or --terms, or both.")
-    terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
-    listed = read_terms(terms, encoding=terms_encoding) if terms else None
-    old = Pack.from_pretrained(extend) if extend else None
-    documents, ordinary_documents = (
-        sample_documents(read_documents(paths, column=column, encoding=encoding), seed)
-        if paths
-        else None
-        for paths in (corpus, ordinary)
-    )
-    if documents:
-        Corpus.split(documents, seed)  # Too small a corpus is refused before any download.
 
-    distributed = (
-        Distributed()
-    )  # Before the model is loaded, so that each process takes its own GPU.
+    # Every input is read first, so that a bad one is refused before any model is downloaded.
+    terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
+    listed_terms = read_terms(terms, encoding=terms_encoding) if terms else None
+    extended_pack = Pack.from_pretrained(extend) if extend else None
+    documents = _read_sample(corpus, column, encoding, seed)
+    ordinary_documents = _read_sample(ordinary, column, encoding, seed)
+    if documents:
+        Corpus.split(documents, seed)  # Raises if there are too few.
+
+    # This comes before the model is loaded, so that each process takes its own GPU.
+    distributed = Distributed()
     pack = building.build(
         *load_base(model),
         documents,
-        terms=listed,
-        extend=old,
+        terms=listed_terms,
+        extend=extended_pack,
         ordinary=ordinary_documents,
         initializer=initializer,
         decomposition=decomposition,
         state_file=state_file,
-        **options,
+        **config.model_dump(),
     )
     if distributed.is_main:
-        _save(pack, out, account, overwrite=overwrite)
+        _save_build(pack, out, account, overwrite=overwrite)
     if pack.interrupted:
         console().print("To go on, repeat the command with --resume --overwrite.")
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(_EXIT_INTERRUPTED)
 
 
-def _save(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
+def _read_sample(
+    paths: list[Path] | None, column: str | None, encoding: str, seed: int
+) -> list[str] | None:
+    documents = read_optional_documents(paths, column, encoding)
+    return None if documents is None else sample_documents(documents, seed)
+
+
+def _save_build(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
     """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
-    if pack.interrupted:
-        with suppress(PackError):
-            if not pack.from_pretrained(out).interrupted:
-                console().print(f"Interrupted. The pack in {out} is as it was.")
-                return
+    if pack.interrupted and _holds_finished_pack(out):
+        console().print(f"Interrupted. The pack in {out} is as it was.")
+        return
     try:
         pack.save_pretrained(out, overwrite=overwrite)
     except PackError as error:
-        spare = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
-        pack.save_pretrained(spare)
-        raise PackError(f"{error} The new pack is in {spare} for now.") from error
-    report(pack, out, account, overwrite=overwrite)
+        spare_folder = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
+        pack.save_pretrained(spare_folder)
+        raise PackError(f"{error} The new pack is in {spare_folder} for now.") from error
+    report_saved(pack, out, account, overwrite=overwrite)
+
+
+def _holds_finished_pack(folder: Path) -> bool:
+    from sidevocab.pack import Pack
+
+    try:
+        return not Pack.from_pretrained(folder).interrupted
+    except PackError:
+        return False
 
 
 def _check_state_file(state_file: Path, *, resume: bool) -> None:
@@ -181,13 +199,12 @@ def _check_state_file(state_file: Path, *, resume: bool) -> None:
         )
 
 
-_TERMS_SHOWN = 10
-
-
 def mine(
     model: ModelName,
     corpus: Annotated[list[Path], CORPUS],
-    out: Annotated[Path, typer.Option(help="A .csv or .tsv file for the list.", callback=at_home)],
+    out: Annotated[
+        Path, typer.Option(help="A .csv or .tsv file for the list.", callback=expand_user)
+    ],
     size: Annotated[int, typer.Option(min=1, help="The most terms to list.")] = 1000,
     kind: Annotated[
         Literal["phrases", "words", "characters", "abbreviations"],
@@ -205,18 +222,22 @@ def mine(
     overwrite: Overwrite = False,
 ) -> None:
     """List a corpus's terms, to edit and pass to build --terms. No model is run."""
-    from sidevocab.data.corpus_files import read_documents
     from sidevocab.host.loading import load_tokenizer
     from sidevocab.mining import survey
 
     check_destination(out, survey.TERM_LIST_FILE, overwrite=overwrite)
     documents = read_documents(corpus, column=column, encoding=encoding)
-    others = read_documents(ordinary, column=column, encoding=encoding) if ordinary else None
+    ordinary_documents = read_optional_documents(ordinary, column, encoding)
     found = survey.mine(
-        load_tokenizer(model), documents, size=size, kind=kind, rank=rank, ordinary=others
+        load_tokenizer(model),
+        documents,
+        size=size,
+        kind=kind,
+        rank=rank,
+        ordinary=ordinary_documents,
     )
     found.save(out, overwrite=overwrite)
-    print_lines(
+    print_fields(
         {
             "Tokens per word": f"{found.tokens / found.words:.2f}, in {found.tokens:,} base tokens",
             "Unknown tokens": f"{found.unknown_tokens / found.tokens:.2%}",
@@ -226,8 +247,12 @@ def mine(
     )
     table = plain_table("Term", "Pieces", "Count", "Tokens saved")
     for term, pieces, _ in found.findings[:_TERMS_SHOWN]:
-        texts = (Text(visible(each)) for each in (term.text, "|".join(pieces)))
-        table.add_row(*texts, f"{term.uses:,}", f"{term.tokens_saved:,}")
+        table.add_row(
+            Text(one_line(term.text)),
+            Text(one_line("|".join(pieces))),
+            f"{term.uses:,}",
+            f"{term.tokens_saved:,}",
+        )
     console().print("", table)
 
 
@@ -237,7 +262,7 @@ def init(
     out: Out,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
-    table: TableKind = "full",
+    table: TableKind = BUILD_DEFAULTS.table,
     encoding: Encoding = "utf-8",
     account: AccountFile = None,
     overwrite: Overwrite = False,
@@ -246,9 +271,12 @@ def init(
     from sidevocab.pack import Pack
 
     check_outputs(out, account, overwrite=overwrite)
-    listed = read_terms(terms, encoding=encoding)
-    base = load_base(model, needs_head=False)
+    listed_terms = read_terms(terms, encoding=encoding)
     pack = Pack.from_terms(
-        *base, listed, initializer=initializer, table=table, decomposition=decomposition
+        *load_base(model, needs_head=False),
+        listed_terms,
+        initializer=initializer,
+        table=table,
+        decomposition=decomposition,
     )
     save_and_report(pack, out, account, overwrite=overwrite)

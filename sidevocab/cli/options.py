@@ -1,10 +1,13 @@
-"""Arguments that several commands share, and the loading that they stand for."""
+"""Arguments and options that several commands share, and the loading that they stand for."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sidevocab.config import BuildConfig, Table
+from sidevocab.data.corpus_files import read_documents
 from sidevocab.errors import SideVocabError
 from sidevocab.files import ANY_FILE, check_destination
 from sidevocab.progress import announce
@@ -15,38 +18,44 @@ if TYPE_CHECKING:
     from sidevocab.pack import Pack
     from sidevocab.wrapper import SideVocab
 
-
-def at_home(path: Path | None) -> Path | None:
-    """A shell leaves the `~` of `--out=~/pack` as it is."""
-    return path and path.expanduser()
+BUILD_DEFAULTS = BuildConfig()
 
 
-def _valid_text(text: str) -> str:
+def expand_user(path: Path | None) -> Path | None:
+    """Expand a `~`, which a shell leaves as it is in `--out=~/pack`."""
+    return None if path is None else path.expanduser()
+
+
+def _check_decoded(text: str) -> str:
+    # Python turns the bytes of an argument that it can't decode into lone surrogates.
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise SideVocabError("The text isn't valid in your terminal's encoding. Pass it as UTF-8.")
     return text
 
 
-PlainText = Annotated[str, typer.Argument(callback=_valid_text)]
+# Some commands require these two, and for others they are optional.
+OUT = typer.Option(help="The folder to save the pack as.", callback=expand_user)
+CORPUS = typer.Argument(help="Text, JSON Lines, CSV or Parquet files, folders, or - for stdin.")
+
+PlainText = Annotated[str, typer.Argument(callback=_check_decoded)]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
 PackName = Annotated[str, typer.Argument(metavar="PACK", help="A pack's folder or Hub id.")]
 LocalModel = Annotated[
     str | None, typer.Option("--model", help="The base, if it isn't the one that the pack names.")
 ]
-OUT = typer.Option(help="The folder to save the pack as.", callback=at_home)
 Out = Annotated[Path, OUT]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")]
 AllowOtherWeights = Annotated[
     bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
 ]
-
-CORPUS = typer.Argument(help="Text, JSON Lines, CSV or Parquet files, folders, or - for stdin.")
 Column = Annotated[str | None, typer.Option(help="The corpus's column or field with the text.")]
 Encoding = Annotated[str, typer.Option(help="Of the files that are read.")]
 TermsFile = Annotated[Path, typer.Option(help="One term a line, CSV, TSV, JSON or JSON Lines.")]
 AccountFile = Annotated[
     Path | None,
-    typer.Option("--account", help="A CSV file for what became of each term.", callback=at_home),
+    typer.Option(
+        "--account", help="A CSV file for what became of each term.", callback=expand_user
+    ),
 ]
 InitializerName = Annotated[
     str, typer.Option(help="Where rows start: a name, or a mix like definition=0.7,context=0.3.")
@@ -55,12 +64,13 @@ Decomposition = Annotated[
     Path | None, typer.Option(help="A file of Han characters and their components.")
 ]
 TableKind = Annotated[
-    Literal["full", "clusters", "none"],
+    Table,
     typer.Option(help="A row for each term, an offset from a shared row, or the adapter alone."),
 ]
 
 
 def check_outputs(out: Path, account: Path | None = None, *, overwrite: bool) -> None:
+    """Raise before any long work if the pack or its `--account` file couldn't be written."""
     from sidevocab.pack.io import PACK_FOLDER
 
     check_destination(out, PACK_FOLDER, overwrite=overwrite)
@@ -70,7 +80,15 @@ def check_outputs(out: Path, account: Path | None = None, *, overwrite: bool) ->
             raise SideVocabError("--account needs a .csv file outside the pack's folder.")
 
 
+def read_optional_documents(
+    paths: list[Path] | None, column: str | None, encoding: str
+) -> Iterable[str] | None:
+    """Return the documents in `paths`, or None if no path was given."""
+    return read_documents(paths, column=column, encoding=encoding) if paths else None
+
+
 def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
+    """Return the name and revision of the base to load: `model` if given, or else the pack's."""
     from sidevocab.loading import base_name
 
     return base_name(pack.manifest.base, model)
@@ -79,6 +97,13 @@ def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
 def load_base(
     name: str, revision: str | None = None, *, needs_head: bool = True
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    """Load a model and its tokenizer.
+
+    Args:
+        name: A Hub id or a folder.
+        revision: The revision on the Hub.
+        needs_head: Whether to refuse a checkpoint that lacks its language modelling head.
+    """
     from sidevocab.host.loading import load_model, load_tokenizer
 
     _hide_loading_bars()
@@ -86,15 +111,19 @@ def load_base(
     return load_model(name, revision, needs_head=needs_head), tokenizer
 
 
-def load_wrapped(pack: str, model: str | None, **options: bool) -> "SideVocab":
-    """The base of a pack or of a checkpoint, with the pack active."""
+def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
+    """Load a pack or a checkpoint onto its base, and warn if any term is untrained.
+
+    Args:
+        source: The folder or Hub id of the pack or checkpoint.
+        model: The base, if it isn't the one that `source` names.
+        **options: Passed on to `from_pretrained`.
+    """
     from sidevocab.loading import from_pretrained
 
     _hide_loading_bars()
-    defaults = {"read_only": False, "restrain": True, "allow_other_weights": False}
-    chosen: dict[str, Any] = dict(options.items() - defaults.items())
-    vocab = from_pretrained(pack, model, **chosen)
-    is_trained = all(each.trained for each in vocab.packs.values())
+    vocab = from_pretrained(source, model, **options)
+    is_trained = all(pack.trained for pack in vocab.packs.values())
     announce("This pack has untrained terms: reading them costs accuracy.", show=not is_trained)
     return vocab
 

@@ -1,10 +1,20 @@
+"""The commands that run a pack on a text: `tokenize`, `generate` and `fill`."""
+
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.text import Text
 
-from sidevocab.cli.display import TERM_STYLE, console, plain_table, print_piece, printable, visible
+from sidevocab.cli.display import (
+    console,
+    marked_term,
+    one_line,
+    plain_table,
+    print_piece,
+    print_tokens,
+    printable,
+)
 from sidevocab.cli.options import (
     AllowOtherWeights,
     LocalModel,
@@ -14,9 +24,6 @@ from sidevocab.cli.options import (
     load_wrapped,
 )
 
-if TYPE_CHECKING:
-    from sidevocab.tokenization.tokenizer import PackTokenizer
-
 
 def tokenize(pack: PackName, text: PlainText, model: LocalModel = None) -> None:
     """Show a text in the base's tokens and in the pack's, side by side."""
@@ -24,25 +31,8 @@ def tokenize(pack: PackName, text: PlainText, model: LocalModel = None) -> None:
     from sidevocab.pack import Pack
 
     loaded = Pack.from_pretrained(pack)
-    print_tokens(loaded.tokenizer(load_tokenizer(*base_of(loaded, model))), text)
-
-
-def print_tokens(tokenizer: "PackTokenizer", text: str) -> None:
-    """One row for each term, and one for each stretch between terms."""
-    from sidevocab.tokenization.decoding import compare_tokens
-
-    stretches = compare_tokens(tokenizer, text)
-    base_count = sum(len(stretch.base_tokens) for stretch in stretches)
-    pack_count = sum(1 if each.term else len(each.base_tokens) for each in stretches)
-    table = plain_table(f"Base: {base_count} tokens", f"Pack: {pack_count} tokens")
-    for stretch in stretches:
-        base = Text("|", "dim").join(
-            Text(visible(token), "not dim") for token in stretch.base_tokens
-        )
-        table.add_row(
-            base, Text(f"⟦{visible(stretch.term)}⟧", TERM_STYLE) if stretch.term else base
-        )
-    console().print(table)
+    base_tokenizer = load_tokenizer(*base_of(loaded, model))
+    print_tokens(loaded.tokenizer(base_tokenizer), text)
 
 
 def generate(
@@ -67,12 +57,17 @@ def generate(
 
     from sidevocab.inference.generate import Continuation
 
-    vocab = load_wrapped(
-        pack, model, read_only=read_only, restrain=restrain, allow_other_weights=allow_other_weights
-    )
+    # A checkpoint has options of its own, so only what the user changed is passed on.
+    changed = {}
+    if read_only:
+        changed["read_only"] = True
+    if not restrain:
+        changed["restrain"] = False
+    vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights, **changed)
     continuation = Continuation(vocab, prompt, chat=chat, max_new_tokens=max_new_tokens)
     torch.manual_seed(torch.seed() if seed is None else seed)
-    print("" if chat or continuation.is_a_new_text else printable(prompt), end="", flush=True)
+    if not (chat or continuation.is_encoder_decoder):
+        print(printable(prompt), end="", flush=True)
     continuation.stream(partial(print_piece, mark_terms=mark), temperature)
     print()
 
@@ -94,7 +89,7 @@ def fill(
     for number, guesses in enumerate(fill_masks(vocab, text, top, terms_only=terms_only), 1):
         table = plain_table(f"Mask {number}", "Probability")
         for guess in guesses:
-            shown = visible(guess.text)
-            label = Text(f"⟦{shown}⟧", TERM_STYLE) if guess.is_term else Text(shown)
+            shown = one_line(guess.text)
+            label = marked_term(shown) if guess.is_term else Text(shown)
             table.add_row(label, f"{guess.probability:.1%}")
         console().print(table)

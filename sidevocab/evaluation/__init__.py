@@ -1,1 +1,1 @@
-"""What a pack saves and costs on new text, and whether it should ship."""
+"""Measuring what a pack saves and costs on new text, and checking whether it should ship."""

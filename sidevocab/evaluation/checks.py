@@ -1,8 +1,10 @@
-"""What a pack must pass before it ships."""
+"""The checks that a pack must pass before it ships."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import einops
 import torch
 from torch import Tensor
 
@@ -11,90 +13,109 @@ from sidevocab.host.view import SAMPLE_TEXT, ModelView, same_draws
 from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
-from sidevocab.wrapper import SideVocab
 
-_DOCUMENTS_AT_ONCE = 500
-_MOST_ORDINARY_COST = 2.0
-_FEWEST_NEAR = 0.9
+_BATCH_SIZE = 500
+_MAX_ORDINARY_COST = 2.0
+_MIN_SHARE_NEAR_RELATED = 0.9
 
 
-def count_tokens(
-    vocab: SideVocab, texts: Sequence[str]
-) -> tuple[Counter[int], dict[str, Figure], Check]:
-    """The uses of each id, the figures that follow from them, and the round trip."""
-    tokenizer, backend = vocab.tokenizer, vocab.tokenizer.backend_tokenizer
-    # These decode to the term, and may take a space or a whole unknown word's place.
-    unlike_base = {
-        i for i, (t, form) in backend.active[0].in_use.items() if t.control or has_unknown(form)
+class RoundTrip(NamedTuple):
+    """What came of encoding and decoding the documents, with the base's tokenizer and the pack's.
+
+    Attributes:
+        check: Whether each document decoded alike.
+        base_counts: How often each id occurs in the base's encodings.
+        pack_counts: How often each id occurs in the pack's.
+    """
+
+    check: Check
+    base_counts: Counter[int]
+    pack_counts: Counter[int]
+
+
+def round_trip(tokenizer: PackTokenizer, texts: Sequence[str]) -> RoundTrip:
+    """Check that each text decodes as its base tokens do, and count the ids in the same pass."""
+    base_tokenizer = tokenizer.base_tokenizer
+    # These decode to the term as listed, and may take a space's or a whole unknown word's place.
+    literal_ids = {
+        token_id
+        for token_id, (term, form) in tokenizer.backend_tokenizer.active[0].in_use.items()
+        if term.control or has_unknown(form)
     }
-    before, after, compared, broken = Counter[int](), Counter[int](), 0, 0
-    for first in range(0, len(texts), _DOCUMENTS_AT_ONCE):
-        part = list(texts[first : first + _DOCUMENTS_AT_ONCE])
-        sides = (
-            each(part, add_special_tokens=False, verbose=False).input_ids
-            for each in (tokenizer.base_tokenizer, tokenizer)
-        )
-        for base_ids, ids in zip(*sides, strict=True):
-            before.update(base_ids)
-            after.update(ids)
-            if unlike_base.isdisjoint(ids):
-                is_same = tokenizer.decode(ids) == tokenizer.base_tokenizer.decode(base_ids)
+    base_counts: Counter[int] = Counter()
+    pack_counts: Counter[int] = Counter()
+    intact = 0
+    for start in range(0, len(texts), _BATCH_SIZE):
+        batch = list(texts[start : start + _BATCH_SIZE])
+        base_rows = base_tokenizer(batch, add_special_tokens=False, verbose=False).input_ids
+        pack_rows = tokenizer(batch, add_special_tokens=False, verbose=False).input_ids
+        for base_ids, pack_ids in zip(base_rows, pack_rows, strict=True):
+            base_counts.update(base_ids)
+            pack_counts.update(pack_ids)
+            if literal_ids.isdisjoint(pack_ids):
+                intact += tokenizer.decode(pack_ids) == base_tokenizer.decode(base_ids)
             else:
-                is_same = _loses_only_unknowns(tokenizer, base_ids, ids)
-            compared, broken = compared + 1, broken + (not is_same)
+                intact += _keeps_known_text(tokenizer, base_ids, pack_ids)
 
-    uses = {i: count for i, count in after.items() if i >= backend.side_start}
-    figures = {"tokens": Figure.relative("Tokens", before.total(), after.total())}
-    if uses:
-        pieces = sum(len(backend.base_ids([i])) * count for i, count in uses.items())
-        figures["per_term"] = Figure.plain("Tokens per term", pieces / sum(uses.values()), 1)
-    unknown = tokenizer.unk_token_id
-    figures["unknown"] = Figure.relative("Unknown tokens", before[unknown], after[unknown])
-    detail = f"{compared - broken:,} of {compared:,} documents decode as the base's tokens do"
-    return after, figures, Check(label="Round trip", passed=not broken, detail=detail)
+    detail = f"{intact:,} of {len(texts):,} documents decode as the base's tokens do"
+    check = Check(label="Round trip", passed=intact == len(texts), detail=detail)
+    return RoundTrip(check, base_counts, pack_counts)
+
+
+def _keeps_known_text(tokenizer: PackTokenizer, base_ids: list[int], pack_ids: list[int]) -> bool:
+    """Return whether the characters that the base knows are a subsequence of the pack's text."""
+    normalize = tokenizer.backend_tokenizer.base_encoder.normalized
+    known_ids = [token_id for token_id in base_ids if token_id != tokenizer.unk_token_id]
+    known_text = normalize(tokenizer.decode(known_ids)).replace(" ", "")
+    remaining = iter(normalize(tokenizer.decode(pack_ids)))
+    return all(character in remaining for character in known_text)  # `in` consumes the iterator.
 
 
 def finite_rows(pack: Pack, view: ModelView) -> Check:
-    """From the pack itself, since loading would refuse it."""
+    """Check for NaN and infinity in the pack itself, since loading would refuse it."""
     rows = pack.rows(view)
-    is_finite = torch.column_stack([rows.inputs, rows.outputs, rows.bias]).isfinite().all(1)
+    values, _ = einops.pack([rows.inputs, rows.outputs, rows.bias], "ids *")
+    is_finite = values.isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
     return Check(label="Finite rows", passed=bool(is_finite.all()), detail=detail)
 
 
 @same_draws()
-def probe(view: ModelView) -> Tensor:
-    """The base logits for a text in base tokens."""
+def sample_logits(view: ModelView) -> Tensor:
+    """Return the base's logit columns for a fixed text in base tokens: (1, length, vocabulary)."""
     ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
     logits: Tensor = view.run(torch.tensor([ids])).logits
     return logits[..., : view.head_rows]
 
 
 def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:
-    detail = f"with the pack, base logits differ by {float((plain - wrapped).abs().max()):g}"
+    """Check that `sample_logits` gave the same bits without the pack and with it."""
+    largest_gap = float((plain - wrapped).abs().max())
+    detail = f"with the pack, base logits differ by {largest_gap:g}"
     return Check(label="Base unchanged", passed=torch.equal(plain, wrapped), detail=detail)
 
 
-def ordinary_cost(figure: Figure | None, *, is_written: bool) -> Check:
-    label = f"Ordinary text within {_MOST_ORDINARY_COST:g}%"
-    if figure is None or figure.change is None:
+def ordinary_cost(loss: Figure | None, *, is_synthetic: bool) -> Check:
+    """Check the cost on ordinary text.
+
+    Args:
+        loss: The loss on that text. Without it, the check is skipped.
+        is_synthetic: Whether the base wrote the text.
+    """
+    label = f"Ordinary text within {_MAX_ORDINARY_COST:g}%"
+    if loss is None or loss.change is None:
         return Check(label=label, passed=None, detail="give such text with --ordinary")
-    detail = figure.remark + ", on text that the base wrote" * is_written
-    return Check(label=label, passed=figure.change <= _MOST_ORDINARY_COST, detail=detail)
+    detail = loss.change_text
+    if is_synthetic:
+        detail += ", on text that the base wrote"
+    return Check(label=label, passed=loss.change <= _MAX_ORDINARY_COST, detail=detail)
 
 
 def near_related_words(terms: Sequence[TermReport]) -> Check:
-    verdicts = [term.is_near_related for term in terms if term.is_near_related is not None]
+    """Check that most terms lie near their related words. It is skipped if none has any."""
+    is_near = [term.is_near_related for term in terms if term.is_near_related is not None]
     return Check(
         label="Terms near related words",
-        passed=sum(verdicts) >= _FEWEST_NEAR * len(verdicts) if verdicts else None,
-        detail=f"{sum(verdicts):,} of {len(verdicts):,}",
+        passed=sum(is_near) >= _MIN_SHARE_NEAR_RELATED * len(is_near) if is_near else None,
+        detail=f"{sum(is_near):,} of {len(is_near):,}",
     )
-
-
-def _loses_only_unknowns(tokenizer: PackTokenizer, base_ids: list[int], ids: list[int]) -> bool:
-    """Whether all that the base knows of a text is still there, in order."""
-    known = [token_id for token_id in base_ids if token_id != tokenizer.unk_token_id]
-    plain = tokenizer.backend_tokenizer.base_encoder.normalized
-    characters = iter(plain(tokenizer.decode(ids)))
-    return all(c in characters for c in plain(tokenizer.decode(known)) if c != " ")

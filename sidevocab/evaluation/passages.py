@@ -1,183 +1,286 @@
-"""How well, and how fast, the base and the pack each read the same passages."""
+"""Choosing passages of text, and scoring each with the base and with the pack."""
 
+import math
 import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig
 
+from sidevocab.data.corpus import cut, source_numbers
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
-_AFTERMATH = 4  # A term answers for the loss on this many tokens after it.
-_MASKED_SHARE = 0.15
-_MASKED_TERM_SHARE = 0.3
-_DRAWS = 1000
+_MAX_PASSAGE_TOKENS = 256
+
+# The tokens whose loss is attributed to a term, as offsets from it, in order of precedence.
+_CAUSAL_OFFSETS = (0, 1, 2, 3, 4)
+_MASKED_OFFSETS = (1, -1)
+_NO_TERM = -1
+
+_ORDINARY_MASK_RATE = 0.15
+_NEIGHBOUR_MASK_RATE = 0.6
+_TERM_MASK_RATE = 0.3
+
+T = TypeVar("T")
 
 
 class Passage(NamedTuple):
+    """A text that fits the model's context, and the number of the document that it is from."""
+
     text: str
     document: int
 
 
-class Use(NamedTuple):
+class TermUse(NamedTuple):
+    """One use of a term, and how many nats more the pack lost than the base at and near it."""
+
     token_id: int
-    nats: float
-    """How much more the pack lost than the base, at this term and beside it."""
+    cost: float
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One passage. Each pair is the base's figure and then the pack's."""
+class ModelScore:
+    """How the base, or the pack, did on one passage.
+
+    Attributes:
+        nll: The summed negative log-likelihood, in nats.
+        seconds: The time of the forward pass.
+        terms_guessed: How many terms its top predictions spelled in full.
+    """
+
+    nll: float
+    seconds: float
+    terms_guessed: int
+
+
+@dataclass(frozen=True)
+class PassageScore:
+    """How the base and the pack both did on one passage.
+
+    Attributes:
+        size: What the loss is averaged over: bytes for a causal model, or else masked tokens.
+        terms_asked: How many terms there were to guess.
+    """
 
     passage: Passage
-    nats: tuple[float, float]
-    scored: int
-    """What the loss is spread over: bytes for a causal model, or masked tokens."""
-    seconds: tuple[float, float]
-    uses: list[Use]
-    guesses: list[tuple[bool, bool]]
-    """By term that was asked for: whether each side's best guess spelled it."""
+    base: ModelScore
+    pack: ModelScore
+    size: int
+    terms_asked: int
+    uses: list[TermUse]
 
     @property
-    def nats_elsewhere(self) -> float:
-        return self.nats[1] - self.nats[0] - sum(use.nats for use in self.uses)
+    def unattributed_cost(self) -> float:
+        """The part of the rise in the loss that no term accounts for, in nats."""
+        return self.pack.nll - self.base.nll - sum(use.cost for use in self.uses)
 
 
-class Reader:
-    """The vocab has one pack, and is left with it active."""
+class _TokenScores(NamedTuple):
+    """The result of one forward pass, with a value for each merged token: (length,)."""
+
+    nll: Tensor
+    is_correct: Tensor
+    seconds: float
+
+
+def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """Return up to `count` of `items`, at even steps from the first."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
+def select_passages(vocab: SideVocab, texts: Sequence[str], count: int) -> list[Passage]:
+    """Return up to `count` passages from all over `texts`, each short enough for the model."""
+    context_length = ModelView(vocab.model, vocab.tokenizer).context_length
+    max_tokens = _MAX_PASSAGE_TOKENS
+    if context_length:
+        max_tokens = min(max_tokens, context_length // 2)
+    numbered = list(zip(texts, source_numbers(texts), strict=True))
+    passages = [
+        Passage(part, document)
+        for text, document in evenly_spaced(numbered, count)
+        for part in _split_to_fit(text, vocab.tokenizer, max_tokens)
+    ]
+    return evenly_spaced(passages, count)
+
+
+def _split_to_fit(text: str, tokenizer: PackTokenizer, max_tokens: int) -> list[str]:
+    base_length = len(tokenizer.base_tokenizer.encode(text, verbose=False))
+    length = max(base_length, len(tokenizer.encode(text, verbose=False)))
+    if length <= max_tokens or len(text) == 1:
+        return [text]
+    part_bytes = math.ceil(len(text.encode()) / math.ceil(length / max_tokens))
+    return [
+        piece
+        for part in cut(text, part_bytes)
+        for piece in _split_to_fit(part, tokenizer, max_tokens)
+    ]
+
+
+class PassageScorer:
+    """Scores passages twice: in base tokens with the pack inactive, and in merged tokens.
+
+    Args:
+        vocab: A wrapped causal or masked model with one pack, which is active.
+    """
 
     def __init__(self, vocab: SideVocab) -> None:
-        self._vocab, self._view = vocab, ModelView(vocab.model, vocab.tokenizer)
-        self._backend, self._stacks = vocab.tokenizer.backend_tokenizer, ((), vocab.active)
-        (pack,), in_use = vocab.packs.values(), self._backend.active[0].in_use
-        untrained = [i for i, (term, _) in in_use.items() if term not in pack.trained_terms]
-        self._untrained = torch.tensor(untrained, dtype=torch.long)
+        self._vocab = vocab
+        self._view = ModelView(vocab.model, vocab.tokenizer)
+        self._backend = vocab.tokenizer.backend_tokenizer
+        (pack,) = vocab.packs.values()
+        untrained_ids = [
+            token_id
+            for token_id, (term, _) in self._backend.active[0].in_use.items()
+            if term not in pack.trained_terms
+        ]
+        self._untrained_ids = torch.tensor(untrained_ids, dtype=torch.long)
 
-    def read(self, passage: Passage, *, is_ordinary: bool) -> Reading:
-        tokenizer = self._vocab.tokenizer
+    def score(self, passage: Passage, *, is_ordinary: bool) -> PassageScore:
+        """Score one passage. `is_ordinary` says that it is from outside the domain."""
         if self._view.is_causal:
-            text = tokenizer.encode(passage.text, add_special_tokens=False)
-            return self._predict(passage, torch.tensor([start_token_id(tokenizer), *text]))
-        return self._fill(passage, torch.tensor(tokenizer.encode(passage.text)), is_ordinary)
+            return self._score_causal(passage)
+        return self._score_masked(passage, is_ordinary=is_ordinary)
 
-    def _predict(self, passage: Passage, ids: Tensor) -> Reading:
+    def _score_causal(self, passage: Passage) -> PassageScore:
+        tokenizer = self._vocab.tokenizer
+        text_ids = tokenizer.encode(passage.text, add_special_tokens=False)
+        ids = torch.tensor([start_token_id(tokenizer), *text_ids])
         is_term = ids >= self._view.side_start
-        losses, is_right, seconds = self._both(ids, None)
-        owners = self._terms_near(is_term, range(_AFTERMATH + 1))
+        base, pack = self._run_both(ids, is_masked=None)
+
+        owners = _attribute_to_terms(is_term, _CAUSAL_OFFSETS)
         # An untrained term is quiet by design, which is no fault of its own or of the one before.
-        owners[torch.isin(ids, self._untrained)] = -1
-        return self._reading(passage, ids, losses, seconds, owners, is_right[:, is_term])
+        owners[torch.isin(ids, self._untrained_ids)] = _NO_TERM
+        return PassageScore(
+            passage,
+            base=_total(base, base.is_correct[is_term]),
+            pack=_total(pack, pack.is_correct[is_term]),
+            size=len(passage.text.encode()),
+            terms_asked=int(is_term.sum()),
+            uses=_term_uses(ids, pack.nll - base.nll, owners),
+        )
 
-    def _fill(self, passage: Passage, ids: Tensor, is_ordinary: bool) -> Reading:
-        """Ordinary text is masked all over, and the domain's beside its terms."""
+    def _score_masked(self, passage: Passage, *, is_ordinary: bool) -> PassageScore:
+        """Mask ordinary text all over, and the domain's text next to its terms."""
+        ids = torch.tensor(self._vocab.tokenizer.encode(passage.text))
         is_term = ids >= self._view.side_start
+        is_special = torch.isin(ids, torch.tensor(self._view.tokenizer.all_special_ids))
+        owners = _attribute_to_terms(is_term, _MASKED_OFFSETS)
+
         generator = torch.Generator().manual_seed(zlib.crc32(passage.text.encode()))
         draws = torch.rand(len(ids), generator=generator)
-        is_plain = ~is_term & ~torch.isin(ids, torch.tensor(self._view.tokenizer.all_special_ids))
-        owners = self._terms_near(is_term, (1, -1))
-        is_masked = is_plain & (
-            draws < _MASKED_SHARE if is_ordinary else (owners >= 0) & (draws < 0.6)
-        )
-        losses, _, seconds = self._both(ids, is_masked)
-        is_asked = is_term & (draws < _MASKED_TERM_SHARE) & (not is_ordinary)
-        guesses = self._both(ids, is_asked)[1][:, is_asked] if is_asked.any() else torch.zeros(2, 0)
-        owners = owners.where(is_masked, -1)
-        return self._reading(passage, ids, losses, seconds, owners, guesses, int(is_masked.sum()))
+        if is_ordinary:
+            is_drawn = draws < _ORDINARY_MASK_RATE
+            is_asked = torch.zeros_like(is_term)
+        else:
+            is_drawn = (owners != _NO_TERM) & (draws < _NEIGHBOUR_MASK_RATE)
+            is_asked = is_term & (draws < _TERM_MASK_RATE)
+        is_masked = is_drawn & ~is_term & ~is_special
 
-    def _both(self, ids: Tensor, is_masked: Tensor | None) -> tuple[Tensor, Tensor, list[float]]:
-        """Twice (2, tokens of the pack): each side's loss, and whether it was right throughout."""
-        runs = [self._backend.base_ids([token_id]) for token_id in ids.tolist()]
-        spelled = torch.tensor([piece for run in runs for piece in run])
-        places = torch.arange(len(ids))
-        owners = places.repeat_interleave(torch.tensor(list(map(len, runs))))
-        losses, misses, seconds = torch.zeros(2, len(ids)), torch.zeros(2, len(ids)), []
-        for side, (answers, of) in enumerate([(spelled, owners), (ids, places)]):
-            at = (
-                torch.arange(1, len(answers))
-                if is_masked is None
-                else is_masked[of].nonzero()[:, 0]
-            )
-            inputs = answers if is_masked is None else answers.index_fill(0, at, self._mask_id)
-            with self._vocab.using(*self._stacks[side]):
-                began = time.perf_counter()
-                logits = self._view.run(inputs[None]).logits[0, at - int(is_masked is None)].cpu()
-                seconds.append(time.perf_counter() - began)
-            nats = functional.cross_entropy(logits.float(), answers[at], reduction="none")
-            if side and is_masked is None:
-                self._steer(ids, logits)
-            is_miss = (logits.argmax(-1) != answers[at]) | (answers[at] == self._unknown_id)
-            losses[side].index_add_(0, of[at], nats)
-            misses[side].index_add_(0, of[at], is_miss.float())
-        return losses, misses == 0, seconds
-
-    def _steer(self, ids: Tensor, logits: Tensor) -> None:
-        """Where a term comes, guess as greedy search does."""
-        process = self._vocab.logits_processors(GenerationConfig(do_sample=False))
-        for at in (ids >= self._view.side_start).nonzero()[:, 0].tolist():
-            logits[at - 1] = process(ids[None, :at], logits[None, at - 1].float())[0]
-
-    @property
-    def _mask_id(self) -> int:
-        return int(self._view.tokenizer.mask_token_id)
-
-    @property
-    def _unknown_id(self) -> int:
-        unknown = self._view.tokenizer.unk_token_id
-        return -1 if unknown is None else int(unknown)
-
-    @staticmethod
-    def _terms_near(is_term: Tensor, distances: Sequence[int]) -> Tensor:
-        """By token: the place of a term that lies one of `distances` before it, or -1."""
-        owners, places = torch.full((len(is_term),), -1), is_term.nonzero()[:, 0]
-        for distance in reversed(distances):
-            inside = places[(places + distance >= 0) & (places + distance < len(owners))]
-            owners[inside + distance] = inside
-        return owners
-
-    @staticmethod
-    def _reading(
-        passage: Passage,
-        ids: Tensor,
-        losses: Tensor,
-        seconds: list[float],
-        owners: Tensor,
-        guesses: Tensor,
-        masks: int | None = None,
-    ) -> Reading:
-        gaps, is_owned = losses[1] - losses[0], owners >= 0
-        costs = torch.zeros(len(ids)).index_add_(0, owners[is_owned], gaps[is_owned])
-        if not losses.isfinite().all():
-            raise SideVocabError(
-                "The model's loss isn't finite, as happens in float16. Load it in another dtype."
-            )
-        base, pack = losses.sum(1).tolist()
-        return Reading(
+        base, pack = self._run_both(ids, is_masked)
+        # Terms are masked in passes of their own, so that the loss is measured with them in view.
+        base_cloze, pack_cloze = self._run_both(ids, is_asked) if is_asked.any() else (base, pack)
+        return PassageScore(
             passage,
-            (base, pack),
-            len(passage.text.encode()) if masks is None else masks,
-            (seconds[0], seconds[1]),
-            [Use(int(ids[at]), float(costs[at])) for at in owners[is_owned].unique()],
-            [(bool(base_right), bool(pack_right)) for base_right, pack_right in guesses.T],
+            base=_total(base, base_cloze.is_correct[is_asked]),
+            pack=_total(pack, pack_cloze.is_correct[is_asked]),
+            size=int(is_masked.sum()),
+            terms_asked=int(is_asked.sum()),
+            uses=_term_uses(ids, pack.nll - base.nll, owners.where(is_masked, _NO_TERM)),
         )
 
+    def _run_both(self, ids: Tensor, is_masked: Tensor | None) -> tuple[_TokenScores, _TokenScores]:
+        return (
+            self._run(ids, is_masked, with_pack=False),
+            self._run(ids, is_masked, with_pack=True),
+        )
 
-def cost_interval(readings: Sequence[Reading]) -> tuple[float, float] | None:
-    """In percent, from a bootstrap over documents. One document gives none."""
-    _, documents = np.unique([each.passage.document for each in readings], return_inverse=True)
-    base, pack = (
-        np.bincount(documents, side) for side in zip(*(r.nats for r in readings), strict=True)
-    )
-    base, pack = base[base > 0], pack[base > 0]
-    if len(base) < 2:
-        return None
-    draws = np.random.default_rng(0).integers(len(base), size=(_DRAWS, len(base)))
-    low, high = 100 * (np.percentile(pack[draws].sum(1) / base[draws].sum(1), [5, 95]) - 1)
-    return round(low, 2), round(high, 2)
+    def _run(self, ids: Tensor, is_masked: Tensor | None, *, with_pack: bool) -> _TokenScores:
+        """Score merged tokens. The base's loss on a term is the sum of those on its pieces.
+
+        Args:
+            ids: The merged ids: (length,).
+            is_masked: Which of them to mask and predict: (length,). With None, each token is
+                predicted from those before it.
+            with_pack: Whether the pack reads `ids`, or the base reads their pieces.
+        """
+        tokens, merged_index = (ids, torch.arange(len(ids))) if with_pack else self._expand(ids)
+        if is_masked is None:
+            scored = torch.arange(1, len(tokens))
+            inputs, logit_positions = tokens, scored - 1
+        else:
+            scored = is_masked[merged_index].nonzero().flatten()
+            inputs = tokens.index_fill(0, scored, self._view.tokenizer.mask_token_id)
+            logit_positions = scored
+
+        packs = self._vocab.active if with_pack else ()
+        with self._vocab.using(*packs):
+            started = time.perf_counter()
+            logits = self._view.run(inputs[None]).logits[0, logit_positions].cpu()
+            seconds = time.perf_counter() - started
+
+        targets = tokens[scored]
+        nll = functional.cross_entropy(logits.float(), targets, reduction="none")
+        if with_pack and is_masked is None:
+            logits = self._with_logits_processors(ids, logits)
+        is_wrong = logits.argmax(-1) != targets
+        if self._view.tokenizer.unk_token_id is not None:
+            is_wrong |= targets == self._view.tokenizer.unk_token_id  # That spells no term.
+
+        def sum_by_merged_token(values: Tensor) -> Tensor:
+            return torch.zeros(len(ids)).index_add_(0, merged_index[scored], values.float())
+
+        return _TokenScores(sum_by_merged_token(nll), sum_by_merged_token(is_wrong) == 0, seconds)
+
+    def _expand(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the base ids for `ids`, and for each the index of the id that it came from."""
+        pieces = [self._backend.base_ids([token_id]) for token_id in ids.tolist()]
+        base_ids = torch.tensor([base_id for run in pieces for base_id in run])
+        return base_ids, torch.repeat_interleave(torch.tensor([len(run) for run in pieces]))
+
+    def _with_logits_processors(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """Return `logits` (length - 1, vocabulary) as greedy search sees them before each term."""
+        process = self._vocab.logits_processors(GenerationConfig(do_sample=False))
+        processed = logits.clone()
+        for position in (ids >= self._view.side_start).nonzero().flatten().tolist():
+            row = processed[None, position - 1].float()
+            processed[position - 1] = process(ids[None, :position], row)[0]
+        return processed
+
+
+def _attribute_to_terms(is_term: Tensor, offsets: Sequence[int]) -> Tensor:
+    """Return, for each token, the position of the term that owns its loss, or `_NO_TERM`."""
+    owners = torch.full((len(is_term),), _NO_TERM)
+    term_positions = is_term.nonzero().flatten()
+    for offset in reversed(offsets):
+        owned = term_positions + offset
+        is_inside = (owned >= 0) & (owned < len(owners))
+        owners[owned[is_inside]] = term_positions[is_inside]
+    return owners
+
+
+def _term_uses(ids: Tensor, extra_nll: Tensor, owners: Tensor) -> list[TermUse]:
+    """Sum the pack's extra loss over the tokens that each term owns. All are (length,)."""
+    is_owned = owners != _NO_TERM
+    costs = torch.zeros(len(ids)).index_add_(0, owners[is_owned], extra_nll[is_owned])
+    return [
+        TermUse(int(ids[position]), float(costs[position]))
+        for position in owners[is_owned].unique()
+    ]
+
+
+def _total(scores: _TokenScores, is_guessed: Tensor) -> ModelScore:
+    if not scores.nll.isfinite().all():
+        raise SideVocabError(
+            "The model's loss isn't finite, as happens in float16. Load it in another dtype."
+        )
+    return ModelScore(float(scores.nll.sum()), scores.seconds, int(is_guessed.sum()))

@@ -1,8 +1,9 @@
-"""What `evaluate` found. Shares and costs are percentages."""
+"""The result of `evaluate`, which can be saved as JSON or as a web page."""
 
 import os
 from importlib.resources import files
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
@@ -12,49 +13,77 @@ from sidevocab.files import OutputKind, write_file
 
 REPORT_FILE = OutputKind("a report", suffixes=(".json", ".html"))
 
-_POOR_NATS = 2.0
-_FEWEST_SCORED_USES = 2
+MendMethod = Literal["prune", "pull", "retrain"]
+"""What `mend` can do about a report's poor terms."""
+
+_MAX_TERM_COST = 2.0  # In nats a use.
+_MIN_SCORED_USES = 2
 
 
 class Figure(Record):
+    """One quantity, measured for the base and for the pack.
+
+    Attributes:
+        label: What was measured, for display.
+        base: The base's value.
+        pack: The value with the pack active.
+        change: How far `pack` is above `base`, in percent. For a loss, this is the pack's cost.
+            It is None if `base` is 0, or if the values are themselves shares or averages.
+        interval: For a loss, a 90% interval for `change`, from a bootstrap over documents. It is
+            None with fewer than two documents.
+    """
+
     label: str
     base: float
     pack: float
     change: float | None = None
     interval: tuple[float, float] | None = None
-    """Of `change`: 90%, from drawing the documents anew."""
-
-    @classmethod
-    def plain(cls, label: str, base: float, pack: float) -> "Figure":
-        return cls(label=label, base=round(base, 1), pack=round(pack, 1))
-
-    @classmethod
-    def relative(
-        cls, label: str, base: float, pack: float, *, interval: tuple[float, float] | None = None
-    ) -> "Figure":
-        digits, change = 0 if base > 100 else 4, round(100 * (pack / base - 1), 2) if base else None
-        return cls(
-            label=label,
-            base=round(base, digits),
-            pack=round(pack, digits),
-            change=change,
-            interval=interval,
-        )
 
     @property
-    def remark(self) -> str:
-        spread = f" ({self.interval[0]:+.1f} to {self.interval[1]:+.1f})" if self.interval else ""
-        return "" if self.change is None else f"{self.change:+.1f}%{spread}"
+    def change_text(self) -> str:
+        """The change and its interval, as in "+1.2% (+0.8 to +1.5)", or "" if there is none."""
+        if self.change is None:
+            return ""
+        if self.interval is None:
+            return f"{self.change:+.1f}%"
+        low, high = self.interval
+        return f"{self.change:+.1f}% ({low:+.1f} to {high:+.1f})"
 
 
 class Check(Record):
+    """The outcome of one release check.
+
+    Attributes:
+        label: What was checked, for display.
+        passed: Whether the pack passed, or None if the check was skipped.
+        detail: What was found, or what the check needs in order to run.
+    """
+
     label: str
     passed: bool | None
-    """None if it couldn't be made."""
     detail: str
 
 
 class TermReport(Record):
+    """What one term saves and costs, and where its input row lies.
+
+    Attributes:
+        text: The term.
+        pieces: How many base tokens it replaces, in its first form.
+        uses: How often it occurs in the documents.
+        tokens_saved: How many tokens those uses save.
+        scored_uses: How many of its uses were scored, in the passages that the model read.
+        scored_tokens_saved: How many tokens the scored uses save.
+        cost: How much it raises the loss, in nats a use, or None if no use was scored. For a
+            causal model this counts the term and the four tokens after it, and for a masked
+            model its two neighbours.
+        nearest: The base tokens whose input rows are nearest to its own, by cosine similarity.
+        is_near_related: Whether at most a tenth of the base's tokens are nearer to it than its
+            related words are. Without such words, its own pieces stand in. It is None for a
+            control term, and if the base knows none of these.
+        place: Its input row, projected onto the two principal components of the report's map.
+    """
+
     text: str
     pieces: int
     uses: int
@@ -62,42 +91,72 @@ class TermReport(Record):
     scored_uses: int
     scored_tokens_saved: int
     cost: float | None
-    """In nats a use, on the passages that were scored: for the term and the tokens next to it."""
     nearest: list[str]
     is_near_related: bool | None
     place: tuple[float, float]
 
     @property
     def is_poor(self) -> bool:
-        is_dear = self.scored_uses >= _FEWEST_SCORED_USES and (self.cost or 0) > _POOR_NATS
-        return is_dear or self.is_near_related is False
+        """Whether it costs over 2 nats a use on two or more uses, or is far from related words."""
+        is_costly = self.scored_uses >= _MIN_SCORED_USES and (self.cost or 0) > _MAX_TERM_COST
+        return is_costly or self.is_near_related is False
 
 
 class Report(Record):
+    """What `evaluate` measured and checked.
+
+    A pack with a row that isn't finite can't be run, so its report has only that failed check.
+
+    Attributes:
+        title: A one-line description of the pack.
+        pack_digest: The pack's digest, by which `mend` knows that the report is of that pack.
+        checks: The release checks.
+        figures: The measurements, by name. They are `tokens`, `per_term` and `unknown` for token
+            counts, `domain` and `ordinary` for the loss, `cloze` for terms guessed, and
+            `reading_speed`. A causal model adds `writing_speed`, `terms_written`,
+            `terms_written_outside` and `repetition`. One that couldn't be measured is left out.
+        terms: A report on each term in use.
+        nats_elsewhere: How much the pack raises the loss on the domain's passages, beyond what
+            is attributed to its terms.
+        landmarks: Some base tokens near the terms, with their places on the terms' map.
+        samples: Up to three passages of the documents, each as spans. A span has the texts of
+            some base tokens, and the term that replaces them or None.
+        curves: The loss curve of each stage of the pack's training.
+    """
+
     title: str
     pack_digest: str
     checks: list[Check]
     figures: dict[str, Figure] = Field(default_factory=dict)
     terms: list[TermReport] = Field(default_factory=list)
     nats_elsewhere: float = 0.0
-    """What the pack costs on the scored passages beyond the sum of its terms' costs."""
     landmarks: dict[str, tuple[float, float]] = Field(default_factory=dict)
-    """Some base tokens near the terms, and their places on the same map."""
     samples: list[list[tuple[list[str], str | None]]] = Field(default_factory=list)
-    """Passages, as stretches of base tokens, each with the term that replaces it, if one does."""
     curves: dict[str, list[float]] = Field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
+        """Whether no check failed. A skipped check is no failure."""
         return all(check.passed is not False for check in self.checks)
 
     @property
     def poor_terms(self) -> list[str]:
-        """Those that cost over 2 nats a use, or that lie far from their related words."""
+        """The terms that `mend` would deal with. See `TermReport.is_poor`."""
         return [term.text for term in self.terms if term.is_poor]
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
+        """Read a saved report.
+
+        Args:
+            path: A `.json` file that `save` or `sidevocab eval` wrote.
+
+        Returns:
+            The report.
+
+        Raises:
+            FileError: If the file can't be read, or isn't a report.
+        """
         try:
             return cls.model_validate_json(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
@@ -106,10 +165,21 @@ class Report(Record):
             ) from error
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """As JSON, or as one page that needs no other file, by the suffix of `path`."""
-        text = self.model_dump_json(indent=1)
-        if Path(path).suffix.lower() == ".html":
-            page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-            # With no "<" in it, nothing in the data can end the element that holds it.
-            text = page.replace("REPORT_DATA", self.model_dump_json().replace("<", "\\u003c"))
+        """Write the report to a file. Both formats quote the passages in `samples`.
+
+        Args:
+            path: A `.json` file, or a `.html` file for a page that needs no other file.
+            overwrite: Whether to replace a file that exists.
+
+        Raises:
+            FileError: If `path` has another suffix, exists without `overwrite`, or can't be
+                written.
+        """
+        is_page = Path(path).suffix.lower() == ".html"
+        text = self._as_page() if is_page else self.model_dump_json(indent=1)
         write_file(Path(path), text, REPORT_FILE, overwrite=overwrite)
+
+    def _as_page(self) -> str:
+        template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        # With no "<" in it, nothing in the data can end the element that holds it.
+        return template.replace("REPORT_DATA", self.model_dump_json().replace("<", "\\u003c"))

@@ -1,10 +1,11 @@
-"""Streaming text from a wrapped model, also from a prompt that ends inside a term."""
+"""Streaming text from a wrapped model, with token healing for a prompt that ends inside a term."""
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 from transformers.generation import BaseStreamer
 
@@ -13,95 +14,129 @@ from sidevocab.host.view import ModelView, start_token_id
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 from sidevocab.wrapper import SideVocab
 
-_LONGEST_OPEN_END = 32  # In tokens: how far back an unfinished term is looked for.
+_MAX_HEALED_TOKENS = 32  # How far back in the prompt an unfinished term is looked for.
+_TOP_K = 50  # As `generate` samples by default.
 
 
-@dataclass(frozen=True)
-class _Completion:
-    """A term that starts at token `position` of the prompt and runs on past its end."""
+class _UnfinishedTerm(NamedTuple):
+    """A term that would start at token `position` of the prompt and run on past its end."""
 
     position: int
     token_id: int
 
 
 class Continuation:
-    """A prompt that has been checked, ready for the model to go on from."""
+    """A prompt that has been encoded and checked, ready for the model to continue.
+
+    Args:
+        vocab: A wrapped causal or encoder-decoder model. Its active packs are used.
+        prompt: The text to continue.
+        chat: Whether to apply the chat template, with `prompt` as the user's message.
+        max_new_tokens: The most tokens to generate.
+
+    Attributes:
+        is_encoder_decoder: Whether the output is a text of its own, and not the prompt's sequel.
+
+    Raises:
+        SideVocabError: If the model is masked, has no chat template for `chat`, or has too short
+            a context.
+    """
 
     def __init__(
         self, vocab: SideVocab, prompt: str, *, chat: bool = False, max_new_tokens: int = 100
     ) -> None:
-        self._vocab, self._view = vocab, ModelView(vocab.model, vocab.tokenizer)
+        self._vocab = vocab
+        self._view = ModelView(vocab.model, vocab.tokenizer)
         if not self._view.writes_in_order:
             raise SideVocabError("This pack's base is a masked language model. Use fill.")
-        self.is_a_new_text: bool = vocab.model.config.is_encoder_decoder
-        self._ids, self._max_new_tokens = _prompt_ids(vocab, prompt, chat=chat), max_new_tokens
-        needed = (max if self.is_a_new_text else sum)((len(self._ids), max_new_tokens))
-        if (limit := self._view.context_length) and needed > limit:
+        self.is_encoder_decoder: bool = vocab.model.config.is_encoder_decoder
+        self._prompt_ids = _encode_prompt(vocab, prompt, chat=chat)
+        self._max_new_tokens = max_new_tokens
+
+        lengths = len(self._prompt_ids), max_new_tokens
+        needed = max(lengths) if self.is_encoder_decoder else sum(lengths)
+        limit = self._view.context_length
+        if limit and needed > limit:
             raise SideVocabError(
-                f"The prompt's {len(self._ids):,} tokens and {max_new_tokens:,} new ones exceed "
-                f"the model's context of {limit:,}. Shorten the prompt, or lower --max-new-tokens."
+                f"The prompt's {len(self._prompt_ids):,} tokens and {max_new_tokens:,} new ones "
+                f"exceed the model's context of {limit:,}. Shorten the prompt, or lower "
+                "--max-new-tokens."
             )
 
     def stream(self, on_piece: Callable[[TextPiece], None], temperature: float = 0.0) -> None:
-        """Pass on each piece of new text as it is written. A temperature of 0 is greedy."""
-        view, ids, remaining = self._view, self._ids, self._max_new_tokens
-        before = [] if self.is_a_new_text else ids
-        pieces = TextPieces(self._vocab.tokenizer, after=before, skip_special_tokens=True)
+        """Generate, and pass on the new text as it comes.
+
+        Args:
+            on_piece: Called with each piece of text, which ends on a whole character.
+            temperature: The sampling temperature, or 0 for greedy search.
+        """
+        ids, remaining = self._prompt_ids, self._max_new_tokens
+        preceding_ids = [] if self.is_encoder_decoder else ids
+        pieces = TextPieces(self._vocab.tokenizer, after=preceding_ids, skip_special_tokens=True)
         streamer = _Streamer(pieces, on_piece)
-        if completions := _completions(self._vocab, before):
-            ids = self._first_step(completions, temperature)
-            streamer.show(pieces.rewrite(ids))
-            stops = view.model.generation_config.eos_token_id
-            remaining = (
-                0 if ids[-1] in (stops if isinstance(stops, list) else [stops]) else remaining - 1
-            )
+
+        unfinished = _find_unfinished_terms(self._vocab, preceding_ids)
+        if unfinished:
+            ids = self._heal_prompt(unfinished, temperature)
+            streamer.emit(pieces.rewrite(ids))
+            remaining = 0 if self._is_end_of_text(ids[-1]) else remaining - 1
         if remaining:
-            inputs = torch.tensor([ids], device=view.device)
-            view.model.generate(
+            inputs = torch.tensor([ids], device=self._view.device)
+            sampling = {"temperature": temperature} if temperature else {}
+            self._view.model.generate(
                 input_ids=inputs,
                 attention_mask=torch.ones_like(inputs),
                 max_new_tokens=remaining,
-                pad_token_id=start_token_id(view.tokenizer),
+                pad_token_id=start_token_id(self._view.tokenizer),
                 streamer=streamer,
                 num_beams=1,
                 do_sample=temperature > 0,
-                **({"temperature": temperature} if temperature else {}),
+                **sampling,
             )
-        streamer.show(pieces.finish())
+        streamer.emit(pieces.finish())
 
-    def _first_step(self, completions: Sequence[_Completion], temperature: float) -> list[int]:
-        """Choose between going on from the prompt and rewriting its end as a longer term.
+    def _is_end_of_text(self, token_id: int) -> bool:
+        end_ids = self._view.model.generation_config.eos_token_id
+        return token_id in (end_ids if isinstance(end_ids, list) else [end_ids])
+
+    def _heal_prompt(self, unfinished: Sequence[_UnfinishedTerm], temperature: float) -> list[int]:
+        """Return the ids after one step, which adds a token or rewrites the end as a longer term.
 
         A model that knows "aim of this study" as one token has never seen "aim of" lead to "this".
         Each choice is weighed by the probability of all its tokens, so they compete fairly.
         """
-        ids, first = self._ids, min(completion.position for completion in completions)
-        odds = self._log_odds_from(first, sampling=temperature > 0)
-        steps = odds[:-1].gather(1, torch.tensor(ids[first:])[:, None])[:, 0]
-        reached = torch.cat([torch.zeros(1), steps.cumsum(0)])
-        rows = torch.tensor([completion.position - first for completion in completions])
-        columns = torch.tensor([completion.token_id for completion in completions])
-        scores = torch.cat([reached[rows] + odds[rows, columns], reached[-1] + odds[-1]])
+        ids = self._prompt_ids
+        first = min(term.position for term in unfinished)
+        log_probs = self._log_probs_from(first, do_sample=temperature > 0)
+        prompt_log_probs = log_probs[torch.arange(len(ids) - first), ids[first:]]
+        prefix_log_probs = torch.cat([torch.zeros(1), prompt_log_probs.cumsum(0)])
 
-        best = scores.topk(min(50, len(scores)))  # As `generate` does by default when it samples.
-        drawn = int((best.values / temperature).softmax(0).multinomial(1)) if temperature else 0
-        choice = int(best.indices[drawn])
-        if choice >= len(completions):
-            return [*ids, choice - len(completions)]
-        return [*ids[: completions[choice].position], completions[choice].token_id]
+        steps = [term.position - first for term in unfinished]
+        term_ids = [term.token_id for term in unfinished]
+        term_scores = prefix_log_probs[steps] + log_probs[steps, term_ids]
+        next_token_scores = prefix_log_probs[-1] + log_probs[-1]
 
-    def _log_odds_from(self, first: int, *, sampling: bool) -> Tensor:
-        """As `generate` sees them, for the token at each position from `first` to the next one."""
-        ids = torch.tensor([self._ids], device=self._view.device)
+        choice = _choose(torch.cat([term_scores, next_token_scores]), temperature)
+        if choice >= len(unfinished):
+            return [*ids, choice - len(unfinished)]
+        return [*ids[: unfinished[choice].position], unfinished[choice].token_id]
+
+    def _log_probs_from(self, first: int, *, do_sample: bool) -> Tensor:
+        """Return the log-probabilities, after the packs' logits processors: (steps, vocabulary).
+
+        There is a step for each token of the prompt from position `first`, and one for the next.
+        """
+        ids = torch.tensor([self._prompt_ids], device=self._view.device)
         logits = self._view.run(ids).logits[:, first - 1 :].float()
         config = copy.copy(self._view.model.generation_config)
-        config.do_sample = sampling
+        config.do_sample = do_sample
         process = self._vocab.logits_processors(config)
-        rows = [process(ids[:, :at], row) for at, row in enumerate(logits.unbind(1), first)]
+        steps = rearrange(logits, "batch step vocabulary -> step batch vocabulary")
+        rows = [process(ids[:, :position], row) for position, row in enumerate(steps, first)]
         return torch.cat(rows).log_softmax(-1).cpu()
 
 
-def _prompt_ids(vocab: SideVocab, prompt: str, *, chat: bool) -> list[int]:
+def _encode_prompt(vocab: SideVocab, prompt: str, *, chat: bool) -> list[int]:
     tokenizer = vocab.tokenizer
     if not chat:
         return tokenizer.encode(prompt) or [start_token_id(tokenizer)]
@@ -111,30 +146,41 @@ def _prompt_ids(vocab: SideVocab, prompt: str, *, chat: bool) -> list[int]:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
-def _completions(vocab: SideVocab, ids: Sequence[int]) -> list[_Completion]:
+def _find_unfinished_terms(vocab: SideVocab, ids: Sequence[int]) -> list[_UnfinishedTerm]:
+    """Return the active terms whose first base tokens are the last ones of `ids`."""
     backend = vocab.tokenizer.backend_tokenizer
-    positions = range(max(1, len(ids) - _LONGEST_OPEN_END), len(ids))
-    open_ends = {tuple(backend.expand(ids[position:])): position for position in positions}
+    positions = range(max(1, len(ids) - _MAX_HEALED_TOKENS), len(ids))
+    position_by_suffix = {tuple(backend.expand(ids[position:])): position for position in positions}
     return [
-        _Completion(open_ends[form[:length]], token_id)
+        _UnfinishedTerm(position_by_suffix[form[:length]], token_id)
         for term_index in backend.active
         for token_id, (_, form) in term_index.in_use.items()
         for length in range(1, len(form))
-        if form[:length] in open_ends
+        if form[:length] in position_by_suffix
     ]
 
 
+def _choose(scores: Tensor, temperature: float) -> int:
+    """Return an index into `scores`, by top-k sampling, or the best at a temperature of 0."""
+    best = scores.topk(min(_TOP_K, len(scores)))
+    rank = int((best.values / temperature).softmax(0).multinomial(1)) if temperature else 0
+    return int(best.indices[rank])
+
+
 class _Streamer(BaseStreamer):
+    """Turns the ids that `generate` streams into pieces of text."""
+
     def __init__(self, pieces: TextPieces, on_piece: Callable[[TextPiece], None]) -> None:
-        self._pieces, self._on_piece = pieces, on_piece
+        self._pieces = pieces
+        self._on_piece = on_piece
 
     def put(self, value: Tensor) -> None:
         if value.ndim == 1:  # The prompt comes first, as a whole batch.
-            self.show(self._pieces.append(int(value)))
+            self.emit(self._pieces.append(int(value)))
 
     def end(self) -> None:
         pass
 
-    def show(self, piece: TextPiece | None) -> None:
+    def emit(self, piece: TextPiece | None) -> None:
         if piece:
             self._on_piece(piece)

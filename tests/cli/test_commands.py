@@ -10,8 +10,10 @@ import pytest
 from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
 from transformers import AutoModelForMaskedLM
 
+import sidevocab
 from sidevocab import Pack, cli
 from sidevocab.cli import demo
+from sidevocab.config import BuildConfig
 from sidevocab.data.corpus import Corpus
 from sidevocab.training.causal.stages import Distillation
 
@@ -75,22 +77,13 @@ def test_from_a_corpus_to_generated_text(run):
     assert f"{held_out.base_bits_per_byte:.3f} -> {held_out.pack_bits_per_byte:.3f}" in report
 
     assert "renal artery stenosis" in run("inspect", "packs/new", "--terms", "30")[1]
-    sample = [
-        "generate",
-        "packs/new",
-        "we saw",
-        "--model",
-        "base",
-        "--temperature",
-        "1",
-        "--seed",
-        "1",
-        "--no-restrain",
-    ]
+    options = "--model base --temperature 1 --seed 1 --no-restrain".split()
+    sample = ["generate", "packs/new", "we saw", *options]
     code, text = run(*sample)
     assert code == 0 and text.startswith("we saw") and "⟦" in text
     assert run(*sample, "--no-mark")[1] == text.replace("⟦", "").replace("⟧", "")
-    assert "⟦" not in run(*sample, "--read-only")[1]
+    code, text = run(*sample, "--read-only")
+    assert code == 0 and len(text) > len("we saw\n") and "⟦" not in text
 
 
 def test_from_a_corpus_to_a_filled_mask(run):
@@ -98,16 +91,8 @@ def test_from_a_corpus_to_a_filled_mask(run):
         "build", "encoder", "corpus.txt", "--out", "new", *QUICKLY, "--max-cost", "50"
     )
     assert code == 0 and re.search(r"Unknown tokens +\d+ -> 0", report)
-    code, table = run(
-        "fill",
-        "new",
-        "we saw [MASK] for <mask>",
-        "--model",
-        "encoder",
-        "--top",
-        "30",
-        "--terms-only",
-    )
+    options = "--model encoder --top 30 --terms-only".split()
+    code, table = run("fill", "new", "we saw [MASK] for <mask>", *options)
     assert code == 0 and table.count("⟦apixaban⟧") == 2 and "Mask 2" in table
 
 
@@ -192,6 +177,17 @@ def test_help_needs_no_heavy_import():
     assert "typer" in imported and not imported & {"torch", "transformers", "numpy"}
 
 
+def test_the_version_is_printed(run):
+    assert run("--version") == (0, f"sidevocab {sidevocab.__version__}\n")
+
+
+def test_generate_takes_a_checkpoint_but_none_of_the_options_that_it_brings(run):
+    sidevocab.from_pretrained("pack", "base").model.save_pretrained("checkpoint")
+    command = "generate checkpoint hello --model base --max-new-tokens 3".split()
+    assert run(*command)[0] == 0
+    assert "its own options" in run(*command, "--read-only")[0]
+
+
 def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
     corpus = Corpus.split(demo.language_reference())
     train, held_out = (set("\n".join(part).split("\n")) for part in (corpus.train, corpus.held_out))
@@ -200,7 +196,7 @@ def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
 
 def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
     monkeypatch.setattr(demo, "MODEL", "base")
-    monkeypatch.setattr(demo, "OPTIONS", {"tokens": 3000, "size": 30, "max_ordinary_cost": 50})
+    monkeypatch.setattr(demo, "CONFIG", BuildConfig(tokens=3000, size=30, max_ordinary_cost=50))
     code, output = run("demo", "--out", "reference")
     assert code == 0 and "Tokens saved" in output and demo.PROMPT in output
     assert Pack.from_pretrained("reference").trained
@@ -245,6 +241,8 @@ def test_eval_gates_a_release_and_mend_and_export_follow(run):
     with_bias(Pack.from_pretrained("pack"), 30).save_pretrained("pack", overwrite=True)
     code, table = run(*command, "--overwrite", "--ordinary", "ordinary.txt")
     assert code == 3 and "FAIL" in table
-    assert run(*"mend pack r.json --how prune --model base --out new".split())[0] == 0
+    assert sidevocab.Report.load("r.json").poor_terms == ["apixaban"]
+    assert run(*"mend pack r.json --how prune --out new".split())[0] == 0
+    assert [term.text for term in Pack.from_pretrained("new").terms] == ["[red]x[/red]"]
     code, report = run(*"export cloze --model encoder --out plain".split())
     assert code == 0 and "is equal to the wrapped model" in report

@@ -134,6 +134,7 @@ def test_chat_needs_a_template_and_uses_it():
         pieces(vocab, "we saw", chat=True)
     vocab.tokenizer.chat_template = "<s>{{ messages[0].content }} and"
     assert pieces(vocab, "we saw", chat=True) == pieces(vocab, "<s>we saw and")
+    assert pieces(vocab, "we saw", chat=True) != pieces(vocab, "we saw")
 
 
 def test_a_prompt_beyond_the_context_is_refused():

@@ -1,0 +1,175 @@
+"""The commands that take a pack to release: `eval`, `mend`, `push` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from sidevocab.cli.display import console, one_line, plain_table, save_and_report
+from sidevocab.cli.options import (
+    BUILD_DEFAULTS,
+    CORPUS,
+    AllowOtherWeights,
+    Column,
+    Encoding,
+    LocalModel,
+    Out,
+    Overwrite,
+    PackName,
+    base_of,
+    check_outputs,
+    expand_user,
+    load_base,
+    read_optional_documents,
+)
+from sidevocab.data.corpus_files import read_documents
+from sidevocab.evaluation.report import REPORT_FILE, MendMethod, Report
+from sidevocab.files import check_destination
+
+_EXIT_CHECK_FAILED = 3
+_TERMS_SHOWN = 8
+_CHECK_STATUS = {
+    True: Text("pass", "green"),
+    False: Text("FAIL", "bold red"),
+    None: Text("skip", "dim"),
+}
+
+
+def eval(
+    pack: PackName,
+    text: Annotated[list[Path], CORPUS],
+    ordinary: Annotated[
+        list[Path] | None, typer.Option(help="Text from outside the domain. Repeat for more.")
+    ] = None,
+    out: Annotated[
+        list[Path] | None, typer.Option(help="A .json or .html file, or one of each.")
+    ] = None,
+    passages: Annotated[int, typer.Option(min=1, help="How many the model reads.")] = 48,
+    model: LocalModel = None,
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    allow_other_weights: AllowOtherWeights = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Measure a pack beside its base on new text. Exits with 3 if a check fails."""
+    from sidevocab.evaluation.evaluate import evaluate
+    from sidevocab.pack import Pack
+
+    paths = [path.expanduser() for path in out or []]
+    for path in paths:
+        check_destination(path, REPORT_FILE, overwrite=overwrite)
+    loaded = Pack.from_pretrained(pack)
+    documents = read_documents(text, column=column, encoding=encoding)
+    ordinary_documents = read_optional_documents(ordinary, column, encoding)
+    report = evaluate(
+        *load_base(*base_of(loaded, model)),
+        loaded,
+        documents,
+        ordinary=ordinary_documents,
+        passages=passages,
+        allow_other_weights=allow_other_weights,
+    )
+    _print_report(report)
+    for path in paths:
+        report.save(path, overwrite=overwrite)
+    if not report.passed:
+        raise typer.Exit(_EXIT_CHECK_FAILED)
+
+
+def _print_report(report: Report) -> None:
+    figures = plain_table("", "Base", "Pack", "Change")
+    for figure in report.figures.values():
+        figures.add_row(
+            figure.label, f"{figure.base:,.10g}", f"{figure.pack:,.10g}", figure.change_text
+        )
+    checks = plain_table("", "Check", "")
+    for check in report.checks:
+        checks.add_row(_CHECK_STATUS[check.passed], check.label, check.detail)
+    console().print(f"{report.title}\n", figures, "", checks)
+
+    poor_terms = report.poor_terms
+    if poor_terms:
+        examples = ", ".join(f"⟦{one_line(term)}⟧" for term in poor_terms[:_TERMS_SHOWN])
+        console().print(
+            f"\nTerms that score badly: {len(poor_terms):,}, such as {examples}. "
+            "See sidevocab mend."
+        )
+
+
+def mend(
+    pack: PackName,
+    report: Annotated[Path, typer.Argument(help="The JSON that eval wrote for this pack.")],
+    how: Annotated[
+        MendMethod,
+        typer.Option(help="Remove them, pull them towards related words, or train them anew."),
+    ],
+    out: Out,
+    text: Annotated[list[Path] | None, typer.Option(help="The corpus to retrain on.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(help="How much text to retrain on.")
+    ] = BUILD_DEFAULTS.tokens,
+    model: LocalModel = None,
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    overwrite: Overwrite = False,
+) -> None:
+    """Deal with the terms that scored badly in eval."""
+    from sidevocab import mending
+    from sidevocab.pack import Pack
+
+    check_outputs(out, overwrite=overwrite)
+    loaded = Pack.from_pretrained(pack)
+    evaluation = Report.load(report)
+    documents = read_optional_documents(text, column, encoding)
+    base, tokenizer = (None, None) if how == "prune" else load_base(*base_of(loaded, model))
+    mended = mending.mend(base, tokenizer, loaded, evaluation, how, documents, tokens=tokens)
+    print(f"Terms that scored badly: {len(evaluation.poor_terms):,}\n")
+    save_and_report(mended, out, overwrite=overwrite)
+
+
+def push(
+    pack: PackName,
+    repo_id: Annotated[str, typer.Argument(help="As owner/name.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone read it.")] = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Upload a pack to the Hugging Face Hub, privately. Read its terms first: inspect --all."""
+    from sidevocab.pack import Pack
+
+    loaded = Pack.from_pretrained(pack)
+    revision = loaded.push_to_hub(repo_id, private=not public, overwrite=overwrite)
+    print(f"Pushed {len(loaded.terms):,} terms to {repo_id}, as revision {revision}.")
+
+
+def export(
+    pack: PackName,
+    out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", callback=expand_user)],
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(help="Text of the domain, to fit and compare it on. Repeat for more."),
+    ] = None,
+    model: LocalModel = None,
+    column: Column = None,
+    encoding: Encoding = "utf-8",
+    allow_other_weights: AllowOtherWeights = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a pack and its base as one ordinary checkpoint, which needs no sidevocab."""
+    from sidevocab.exporting import export as exporting
+    from sidevocab.pack import Pack
+
+    check_destination(out, exporting.EXPORT_FOLDER, overwrite=overwrite)
+    loaded = Pack.from_pretrained(pack)
+    documents = read_optional_documents(text, column, encoding)
+    comparison = exporting.export(
+        *load_base(*base_of(loaded, model)),
+        loaded,
+        out,
+        documents,
+        overwrite=overwrite,
+        allow_other_weights=allow_other_weights,
+    )
+    verdict = "equal to" if comparison.is_exact else "close to"
+    print(f"Wrote {out}. {loaded}.")
+    print(f"Loaded again, it is {verdict} the wrapped model: {comparison}.")
