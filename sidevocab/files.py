@@ -17,17 +17,23 @@ from sidevocab.errors import FileError, SideVocabError
 
 STANDARD_INPUT = Path("-")
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Arguments of Linux's renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def kind_of(path: Path) -> str:
-    """The suffix that tells a file's format: `.csv` for `Notes.CSV.gz`."""
+    """Return the suffix that tells a file's format: `.csv` for `Notes.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
-    """A file, gzipped or not, or standard input for `-`. Errors name the file and the fix."""
+    """Open a file as text. It may be gzipped, or `-` for standard input.
+
+    Raises:
+        FileError: If it can't be opened, or can't be read or decoded during the block.
+    """
     is_utf_8 = encoding.lower() in ("utf-8", "utf8")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
@@ -35,7 +41,8 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     except LookupError as error:
         raise FileError(f"There is no encoding {encoding!r}. Check --encoding.") from error
     try:
-        with opener(os.dup(sys.stdin.fileno()) if path == STANDARD_INPUT else path, "rb") as data:
+        source = os.dup(sys.stdin.fileno()) if path == STANDARD_INPUT else path
+        with opener(source, "rb") as data:
             if is_utf_8 and b"\0" in data.peek(1):  # UTF-16 of plain English is valid UTF-8.
                 raise not_text(path, encoding)
             yield io.TextIOWrapper(data, "utf-8-sig" if is_utf_8 else encoding)
@@ -47,6 +54,7 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
 
 
 def not_text(name: object, encoding: str) -> FileError:
+    """Return the error to raise if the file `name` can't be decoded as `encoding`."""
     return FileError(
         f"{name} isn't {encoding.upper()} text. Save it as UTF-8, or name its encoding with "
         "--encoding (--terms-encoding for a list beside a corpus), such as utf-16 or cp1252."
@@ -74,13 +82,18 @@ class OutputKind:
     advice: str = "Choose a new or empty folder."
     replaces_folder: bool = True
 
+    @property
+    def is_folder(self) -> bool:
+        return self.find_conflict is not None
+
 
 ANY_FILE = OutputKind("a file")
 
 
 def check_destination(path: Path, kind: OutputKind, *, overwrite: bool) -> None:
     """Raise `kind.error` unless a `kind` may be written at `path`. Call it before long work too."""
-    if problem := _find_problem(path, kind, overwrite):
+    problem = _find_problem(path, kind, overwrite)
+    if problem:
         raise kind.error(problem)
 
 
@@ -90,12 +103,12 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
 
     If the block fails, `path` stays as it was. For a folder, the place is an empty one.
     """
-    path = path.resolve() if kind.find_conflict else path
+    path = path.resolve() if kind.is_folder else path
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
             staged = Path(scratch, "new")
-            if kind.find_conflict:
+            if kind.is_folder:
                 staged.mkdir()
             yield staged
             _move_into_place(staged, path)
@@ -131,17 +144,21 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
         return f"Can't write {path}: {nearest} isn't a writable folder. Choose another."
     if not os.path.lexists(path):
         return None
+
     if kind.find_conflict is None:
         if path.is_dir():
             return f"{path} is a folder. Name a file."
-    elif not path.is_dir():
-        return f"{path} is a file. Choose a new folder for {kind.name}."
-    elif kind.replaces_folder and path.resolve() == Path.cwd():
-        return f"{kind.name.capitalize()} can't replace the working folder. Name a new one in it."
-    elif not any(path.iterdir()):
-        return None
-    elif conflict := kind.find_conflict(path):
-        return f"{path} holds {conflict}, and is never written over. {kind.advice}"
+    else:
+        if not path.is_dir():
+            return f"{path} is a file. Choose a new folder for {kind.name}."
+        if kind.replaces_folder and path.resolve() == Path.cwd():
+            name = kind.name.capitalize()
+            return f"{name} can't replace the working folder. Name a new one in it."
+        if not any(path.iterdir()):
+            return None
+        conflict = kind.find_conflict(path)
+        if conflict:
+            return f"{path} holds {conflict}, and is never written over. {kind.advice}"
     if overwrite:
         return None
     return f"{path} exists. Choose another place, or replace it with --overwrite (overwrite=True)."
@@ -158,6 +175,7 @@ def _move_into_place(staged: Path, path: Path) -> None:
     if not (staged.is_dir() and path.exists()):
         staged.replace(path)
     elif not _exchange(staged, path):
+        # A rename can't replace a folder that has files, so the old one is moved aside first.
         old = path.rename(staged.with_name("old"))
         try:
             staged.rename(path)
@@ -167,7 +185,10 @@ def _move_into_place(staged: Path, path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    arguments = _AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0
+    """Swap two folders atomically. Return False where the system can't."""
+    if sys.platform != "linux":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

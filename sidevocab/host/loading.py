@@ -18,19 +18,22 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.errors import SideVocabError, UnsupportedModelError, first_line
 from sidevocab.host.view import looks_both_ways, quietly
 
 HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
+"""The options that say how to reach the Hub, and so apply to a pack and its base alike."""
 
 
 def load_tokenizer(
     name: str, revision: str | None = None, **options: Any
 ) -> PreTrainedTokenizerBase:
+    """Load the tokenizer of a Hub id or a folder. Of `options`, only `ACCESS_OPTIONS` are used."""
+    hub_options = _hub_options(revision, options)
     try:
-        AutoConfig.from_pretrained(name, **_where(revision, options))
-        return AutoTokenizer.from_pretrained(name, **_where(revision, options))
+        AutoConfig.from_pretrained(name, **hub_options)  # Fails unless `name` is a model's.
+        return AutoTokenizer.from_pretrained(name, **hub_options)
     except (OSError, ValueError) as error:
         raise _not_loaded(name, error) from error
 
@@ -43,22 +46,32 @@ def load_model(
     model_class: Any = None,
     **options: Any,
 ) -> PreTrainedModel:
-    """Load onto the best device: in the checkpoint's precision on a GPU, in fp32 on a CPU.
+    """Load a model onto the best device: in its checkpoint's precision on a GPU, in fp32 on a CPU.
 
-    A `model_class` may add a new head. `options` go to its `from_pretrained`.
+    Args:
+        name: A Hub id or a folder.
+        revision: A Hub revision.
+        needs_head: If False, a checkpoint without a language-modelling head gives the bare model.
+        model_class: A model class or an auto class, which may add a new head. By default it is
+            the language model that suits the config.
+        **options: Passed to `from_pretrained`.
+
+    Raises:
+        SideVocabError: If there is no such model.
+        UnsupportedModelError: If the checkpoint lacks weights that are needed.
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
+    hub_options = _hub_options(revision, options)
     try:
-        where = _where(revision, options)
-        config = AutoConfig.from_pretrained(name, **where)
-        defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
+        config = AutoConfig.from_pretrained(name, **hub_options)
         with quietly():
-            model, report = (model_class or _auto_class(config)).from_pretrained(
-                name, output_loading_info=True, **defaults | options | where
+            model, loading_info = (model_class or _auto_class(config)).from_pretrained(
+                name, output_loading_info=True, **(defaults | options | hub_options)
             )
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
-    missing = sorted(report["missing_keys"])  # transformers has filled them in at random.
+    missing = sorted(loading_info["missing_keys"])  # transformers has filled them in at random.
     if missing and model_class is None:
         if needs_head or any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
             raise UnsupportedModelError(
@@ -70,26 +83,26 @@ def load_model(
 
 
 def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
-    """The model's Hub name and revision. A local path is nobody else's business."""
+    """Return the model's Hub id and revision. A local model has neither: its path stays private."""
     name = model.config.name_or_path
     if not re.match(HUB_ID, name) or Path(name).exists():
         return None, None
     # transformers forgets which commit it loaded. The cache tells, unless it holds several.
     cached = try_to_load_from_cache(name, "config.json")
     snapshots = list(Path(cached).parents[1].iterdir()) if isinstance(cached, str) else []
-    return name, snapshots[0].name if len(snapshots) == 1 else None
+    revision = snapshots[0].name if len(snapshots) == 1 else None
+    return name, revision
 
 
-def _where(revision: str | None, options: dict[str, Any]) -> dict[str, Any]:
+def _hub_options(revision: str | None, options: dict[str, Any]) -> dict[str, Any]:
     access = {key: options[key] for key in ACCESS_OPTIONS if key in options}
     return access | {"revision": revision, "trust_remote_code": False}
 
 
 def _not_loaded(name: str, error: Exception) -> SideVocabError:
-    cause = str(error).strip().partition("\n")[0]
     return SideVocabError(
         f"Can't load the model {name!r}. Give a Hub id such as HuggingFaceTB/SmolLM2-135M, or a "
-        f"folder with a model's config.json. ({cause})"
+        f"folder with a model's config.json. ({first_line(error)})"
     )
 
 

@@ -15,7 +15,10 @@ _BIASES = ("final_logits_bias", "bias")
 
 
 def id_readers(model: nn.Module) -> list[nn.Module]:
-    """Modules that look token ids up in a table of their own. A base id stands in for each term."""
+    """Return the modules, other than the embedding, that look token ids up in a table.
+
+    They are given a stand-in base id in place of each side id.
+    """
     return [
         module
         for name, module in model.named_modules()
@@ -31,25 +34,31 @@ class OutsideBias:
 
     @classmethod
     def find(cls, model: nn.Module, head: nn.Linear, rows: int) -> "OutsideBias | None":
-        for owner in model.modules():
-            for name in _BIASES if head in owner.children() else ():
-                bias = (owner._parameters | owner._buffers).get(name)
-                # BERT keeps its head's own bias in such a place too, and never adds it again.
-                if bias is not None and head.bias is None and bias.numel() == rows:
+        """Find a bias of `rows` values in a module that holds `head`, if there is one."""
+        if head.bias is not None:
+            return None  # BERT keeps its head's own bias in such a place too, but adds it once.
+        owners = (module for module in model.modules() if head in module.children())
+        for owner in owners:
+            for name in _BIASES:
+                bias = _registered(owner, name)
+                if bias is not None and bias.numel() == rows:
                     return cls(owner, name)
         return None
 
     @property
     def values(self) -> Tensor:
-        bias = (self._owner._parameters | self._owner._buffers)[self._name]
+        """The base's own bias, without what `extend` added: (ids,) or (1, ids)."""
+        bias = _registered(self._owner, self._name)
         assert bias is not None
         return bias
 
     def extend(self, side: Tensor) -> None:
         """Have the model add `side` to the side logits. Its state dict keeps the bias as it is."""
+        # A plain attribute is found before the registered tensor of the same name.
         vars(self._owner)[self._name] = torch.cat([self.values, side], dim=-1)
 
     def restore(self) -> None:
+        """Undo `extend`."""
         vars(self._owner).pop(self._name, None)
 
 
@@ -63,11 +72,17 @@ class SentenceModule:
 
     @classmethod
     def find(cls, model: object) -> "SentenceModule | None":
-        modules = model if isinstance(model, nn.Sequential) else ()
-        return next((cls(module) for module in modules if hasattr(module, "auto_model")), None)
+        """Return that part of `model`, or None if it isn't a sentence-transformers model."""
+        if not isinstance(model, nn.Sequential):
+            return None
+        return next((cls(module) for module in model if hasattr(module, "auto_model")), None)
 
     def swap_tokenizer(self, tokenizer: object) -> object:
-        """Have it use `tokenizer`, and return the one that it had."""
+        """Have the module use `tokenizer`, and return the one that it had."""
         previous = getattr(self._module, self._name)
         setattr(self._module, self._name, tokenizer)
         return previous
+
+
+def _registered(module: nn.Module, name: str) -> Tensor | None:
+    return (module._parameters | module._buffers).get(name)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
-from transformers.utils import logging
+from transformers.utils import ModelOutput, logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
@@ -28,6 +28,8 @@ SAMPLE_TEXT = (
     "road is steep (and dusty), but nobody who has seen the view would say otherwise."
 )
 
+_SAMPLE_ROWS = 8192
+
 
 @dataclass(frozen=True)
 class LogitScale:
@@ -42,7 +44,28 @@ class LogitScale:
 
 
 class ModelView:
-    """A model's embedding and head, with the sizes read from the modules themselves."""
+    """A model's embedding and head, with the sizes read from the modules themselves.
+
+    Args:
+        model: A transformers model. It may be inside a `PeftModel`, a `torch.compile` wrapper or
+            a `SentenceTransformer`.
+        tokenizer: Its tokenizer, or a pack's tokenizer over that.
+
+    Attributes:
+        model: The transformers model, without those wrappers.
+        tokenizer: The base tokenizer.
+        peft_model: The `PeftModel` that was passed, if any.
+        sentence_module: What holds the model in a `SentenceTransformer`, if one was passed.
+        embedding: The input embedding.
+        head: The language-modelling head, or None for a bare model or one with a task's head.
+        head_width: The head's input width, or the embedding's width if there is no head.
+        side_start: The first side id, which is past the tokenizer, the embedding and the head.
+        outside_bias: The bias that the model adds after its head, if any.
+
+    Raises:
+        SideVocabError: If the arguments aren't a model and a tokenizer.
+        UnsupportedModelError: If the embedding, the head or the tokenizer can't be served.
+    """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.sentence_module = SentenceModule.find(model)
@@ -80,6 +103,7 @@ class ModelView:
 
     @property
     def head_rows(self) -> int:
+        """How many logits the base's head gives, without any pack's. It is 0 with no head."""
         return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
 
     @property
@@ -112,11 +136,13 @@ class ModelView:
 
     @property
     def is_causal(self) -> bool:
+        """Whether this is a decoder-only language model with its head."""
         is_lm = self._is_lm_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         return is_lm and not looks_both_ways(self.model.config)
 
     @property
     def is_masked(self) -> bool:
+        """Whether this is an encoder with its masked-language-modelling head."""
         return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.writes_in_order
 
     @property
@@ -126,35 +152,46 @@ class ModelView:
 
     @property
     def context_length(self) -> int | None:
+        """The most positions that the model takes, if its config says."""
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
     @torch.no_grad()
     def embed(self, ids: Tensor) -> Tensor:
-        """Rows as the embedding module gives them, so with any scaling that it does."""
+        """Return fp32 input rows, with any scaling that the module does: (...) -> (..., width)."""
         rows: Tensor = self.embedding(ids.to(self.device))
         return rows.float()
 
     def sample_rows(self) -> Tensor:
-        """Input rows from all over the table, enough to tell its mean and spread."""
+        """Return evenly spaced input rows, enough to tell their mean and spread: (rows, width)."""
         size = min(len(self.tokenizer), self.embedding.num_embeddings)
-        return self.embed(torch.arange(0, size, 1 + size // 8192))
+        return self.embed(torch.arange(0, size, 1 + size // _SAMPLE_ROWS))
 
     def sample_states(self) -> Tensor:
-        """What the head is given for a short text: (tokens, width)."""
+        """Return the head's input for a short, fixed text: (tokens, head width)."""
         ids = self.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: self.context_length]
         return self.head_inputs(torch.tensor([ids]))
 
     def head_inputs(self, ids: Tensor) -> Tensor:
-        """(batch, length) -> (tokens, width)"""
+        """Run the model and return its head's input: (batch, length) -> (tokens, head width)."""
         assert self.head is not None
         states: list[Tensor] = []
-        with same_draws(), self.head.register_forward_pre_hook(lambda _, a: states.append(a[0])):
-            self.run(ids)
-        return states[0].flatten(0, -2)
 
-    def run(self, ids: Tensor, *, with_loss: bool = False) -> Any:
-        """One pass over `ids` (batch, length), without dropout, gradients or a task's own head."""
-        ids, model = ids.to(self.device), self.model if self.head else self.model.base_model
+        def record(head: nn.Module, args: tuple[Tensor, ...]) -> None:
+            states.append(args[0])
+
+        with same_draws(), self.head.register_forward_pre_hook(record):
+            self.run(ids)
+        return rearrange(states[0], "... width -> (...) width")
+
+    def run(self, ids: Tensor, *, with_loss: bool = False) -> ModelOutput:
+        """Run one forward pass, without dropout, gradients, a cache or a task's own head.
+
+        Args:
+            ids: (batch, length). An encoder-decoder gets them on both sides.
+            with_loss: Whether to pass `ids` as the labels too.
+        """
+        ids = ids.to(self.device)
+        model = self.model if self.head else self.model.base_model
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = ids
@@ -165,23 +202,26 @@ class ModelView:
             return model(**inputs, return_dict=True, **uncached)
 
     def measure_logit_scale(self) -> LogitScale:
-        """Put known values in place of the head's output, and see what the model makes of them."""
+        """Find how the model scales or caps logits, by replacing its head's with known values."""
         if self.head is None:
             return LogitScale()
         small, huge = 2.0**-6, 2.0**13
 
-        def probe(module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+        def probe(head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
             known = torch.zeros_like(logits)
             known[..., 1], known[..., 2] = small, huge
             return known
 
         with self.trial(), same_draws(), self.head.register_forward_hook(probe):
-            final = self.run(torch.arange(PROBE_TOKENS)[None]).logits[0, -1, :3].tolist()
-        factor = (final[1] - final[0]) / small
-        if not 1e-3 < factor < 1e3 or final[0] != 0:
+            logits = self.run(torch.arange(PROBE_TOKENS)[None]).logits
+            from_zero, from_small, from_huge = logits[0, -1, :3].tolist()
+        factor = from_small / small
+        if from_zero != 0 or not 1e-3 < factor < 1e3:
             return LogitScale()  # Not a plain scale, so it is for the self-check to judge.
-        capped = final[2] < 0.5 * factor * huge
-        return LogitScale(1.0 if abs(factor - 1) < 0.01 else factor, final[2] if capped else None)
+        is_capped = from_huge < 0.5 * factor * huge
+        return LogitScale(
+            factor=1.0 if abs(factor - 1) < 0.01 else factor, cap=from_huge if is_capped else None
+        )
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -189,19 +229,20 @@ class ModelView:
         try:
             yield
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise self.refusal(f"a trial pass failed ({cause})") from error
 
-    def _is_lm_of(self, class_names: Mapping[str, str]) -> bool:
-        names = {base.__name__ for base in type(self.model).__mro__}
-        return self.head is not None and not names.isdisjoint(class_names.values())
-
     def refusal(self, reason: str) -> UnsupportedModelError:
+        """Return the error to raise if this model can't be served. `reason` is a clause."""
         return UnsupportedModelError(
             f"sidevocab can't serve {type(self.model).__name__}: {reason}. "
             "The model is unchanged. Use a base of another architecture.",
             reason=reason,
         )
+
+    def _is_lm_of(self, class_names: Mapping[str, str]) -> bool:
+        names = {base.__name__ for base in type(self.model).__mro__}
+        return self.head is not None and not names.isdisjoint(class_names.values())
 
 
 @contextmanager
@@ -218,7 +259,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def same_draws() -> Iterator[None]:
-    """Some models draw random numbers even in evaluation, as Reformer does for its hashing."""
+    """Seed the CPU's generator for a block, and restore it afterwards.
+
+    Some models draw random numbers even in evaluation, as Reformer does for its hashing.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
@@ -226,6 +270,7 @@ def same_draws() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
+    """Silence transformers' warnings for a block."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -235,13 +280,16 @@ def quietly() -> Iterator[None]:
 
 
 def looks_both_ways(config: PreTrainedConfig) -> bool:
-    """BERT's kin do, even in their causal classes, unless their config says otherwise."""
+    """Return whether attention is bidirectional.
+
+    In BERT's family it is, even in the causal classes, unless the config sets `is_decoder`.
+    """
     is_decoder = getattr(config, "is_decoder", False)
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
 
 
 def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
-    """The token that a causal model reads before the first one of a text."""
+    """Return the id that a causal model reads before a text: BOS, or failing that EOS."""
     for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         if token_id is not None:
             return int(token_id)

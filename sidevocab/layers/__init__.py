@@ -1,1 +1,1 @@
-"""The side table, its adapter and the side head: as they are trained, and as they are run."""
+"""The side table, its adapter and the side head, for training and for inference."""

@@ -1,6 +1,7 @@
 """The small table and the shared adapter that together make a row for each form."""
 
 import torch
+from einops import rearrange, reduce
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -8,11 +9,18 @@ from sidevocab.config import Table
 from sidevocab.layers.pieces import VIEWS
 
 _ADAPTER_WIDTH = 128
-_OFFSET_WIDTH = 8
+_OFFSET_WIDTH = 8  # Of a term's own row, where its cluster has the full one.
+
+_TERMS_PER_CLUSTER = 16
+_MAX_CLUSTERS = 256  # Bounded, so that the time grows linearly with the terms.
+_K_MEANS_ROUNDS = 6
 
 
 class Projection(nn.Module):
-    """Not an `nn.Linear`, which peft's "all-linear" and quantisers would take for the model's."""
+    """A linear layer that starts at zero.
+
+    It isn't an `nn.Linear`, which peft's "all-linear" and quantisers would take for the model's.
+    """
 
     def __init__(self, in_width: int, out_width: int, *, bias: bool = True) -> None:
         super().__init__()
@@ -24,9 +32,18 @@ class Projection(nn.Module):
 
 
 class RowNetwork(nn.Module):
-    """A row for each form: a mix of its pieces, plus an MLP over them, plus its term's table row.
+    """Computes a form's row: a mix of its views, plus an MLP over them, plus its term's table row.
 
-    The MLP is shared, so rare terms learn from frequent ones and the table can be narrow.
+    The MLP (the adapter) is shared, so rare terms learn from frequent ones and the table can be
+    narrow. `sidevocab.layers.pieces` explains forms and views.
+
+    Args:
+        terms: The number of terms.
+        clusters: The number of clusters, which is 0 unless `table` is "clusters".
+        table: What each term has for itself.
+        width: The width of a view, which is that of the base's embedding.
+        table_width: The width of a table row, before it is projected to `row_width`.
+        row_width: The width of the result.
     """
 
     def __init__(
@@ -44,15 +61,17 @@ class RowNetwork(nn.Module):
 
     @property
     def tables(self) -> list[nn.Parameter]:
+        """The term table and the cluster table, as far as this network has them."""
         return [table for table in (self.table, self.cluster_table) if table is not None]
 
     @property
     def table_projection(self) -> list[nn.Parameter]:
+        """The weight that widens a table row, or nothing if there is no table."""
         return [self.table_out.weight] if self.table_out else []
 
     @torch.no_grad()
     def draw(self, generator: torch.Generator) -> None:
-        """Break the symmetry. The other half of each path is zero, so the rows don't change."""
+        """Initialise one factor of each path at random. The other is zero, so no row changes."""
         bound = self.adapter_in.weight.shape[1] ** -0.5
         for parameter in self.adapter_in.parameters():
             parameter.uniform_(-bound, bound, generator=generator)
@@ -60,38 +79,62 @@ class RowNetwork(nn.Module):
             weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
 
     def forward(self, views: Tensor, terms: Tensor, clusters: Tensor) -> Tensor:
-        """(forms, views, width), (forms,), (forms,) -> (forms, row width)"""
-        rows = self.adapter_out(functional.gelu(self.adapter_in(views.flatten(1))))
+        """Return a row for each form.
+
+        Args:
+            views: (forms, views, width), from `Pieces.views`.
+            terms: (forms,), the index of each form's term.
+            clusters: (forms,), the cluster of each form's term.
+
+        Returns:
+            (forms, row width)
+        """
+        features = rearrange(views, "forms views width -> forms (views width)")
+        rows = self.adapter_out(functional.gelu(self.adapter_in(features)))
         if self.mix.numel():
-            rows = rows + (views * self.mix.to(views)).sum(1)
+            weighted = views * self.mix.to(views)
+            rows = rows + reduce(weighted, "forms views width -> forms width", "sum")
         if self.table is None or self.table_out is None:
             return rows
-        own = functional.embedding(terms, self.table)
+        table_rows = functional.embedding(terms, self.table)
         if self.cluster_table is not None:
-            shared = functional.embedding(clusters, self.cluster_table)
-            own = shared + functional.pad(own, (0, shared.shape[1] - own.shape[1]))
-        return rows + self.table_out(own)
-
-
-_TERMS_IN_A_CLUSTER = 16
-_MOST_CLUSTERS = 256  # Bounded, so that the time grows linearly with the terms.
-_ROUNDS = 6
+            cluster_rows = functional.embedding(clusters, self.cluster_table)
+            padding = cluster_rows.shape[1] - table_rows.shape[1]
+            table_rows = cluster_rows + functional.pad(table_rows, (0, padding))
+        return rows + self.table_out(table_rows)
 
 
 def cluster(rows: Tensor, generator: torch.Generator) -> Tensor:
-    """(terms, width) -> (terms,), by k-means on directions. They count up as they first appear."""
+    """Group terms by spherical k-means.
+
+    Args:
+        rows: (terms, width), an embedding of each term.
+        generator: Picks the first centroids.
+
+    Returns:
+        (terms,) in int32. Clusters are numbered in the order in which they first appear.
+    """
     rows = (rows - rows.mean(0)).cpu()
-    count = min(_MOST_CLUSTERS, 1 + len(rows) // _TERMS_IN_A_CLUSTER)
-    firsts = rows[torch.randperm(len(rows), generator=generator)[:count]]
-    clusters = nearest_cluster(rows, firsts, torch.arange(len(firsts)))
-    for _ in range(_ROUNDS):
+    count = min(_MAX_CLUSTERS, 1 + len(rows) // _TERMS_PER_CLUSTER)
+    centroids = rows[torch.randperm(len(rows), generator=generator)[:count]]
+    clusters = nearest_cluster(rows, centroids, torch.arange(len(centroids)))
+    for _ in range(_K_MEANS_ROUNDS):
         clusters = nearest_cluster(rows, rows, clusters)
-    numbers = {old: new for new, old in enumerate(dict.fromkeys(clusters.tolist()))}
-    return torch.tensor([numbers[old] for old in clusters.tolist()], dtype=torch.int32)
+    renumbered = {old: new for new, old in enumerate(dict.fromkeys(clusters.tolist()))}
+    return torch.tensor([renumbered[old] for old in clusters.tolist()], dtype=torch.int32)
 
 
 def nearest_cluster(rows: Tensor, members: Tensor, clusters: Tensor) -> Tensor:
-    """For each of `rows`, the one of `clusters` whose `members` point most like it."""
+    """Return, for each of `rows`, the cluster whose centroid has the highest cosine with it.
+
+    Args:
+        rows: (rows, width), the points to assign.
+        members: (members, width), the points that make up the clusters.
+        clusters: (members,), the cluster of each member.
+
+    Returns:
+        (rows,) in int32.
+    """
     sums = members.new_zeros(int(clusters.max()) + 1, members.shape[1])
-    centres = functional.normalize(sums.index_add_(0, clusters, members))
-    return (rows @ centres.T).argmax(1).int()
+    centroids = functional.normalize(sums.index_add_(0, clusters, members))
+    return (rows @ centroids.T).argmax(1).int()

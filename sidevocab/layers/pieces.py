@@ -1,101 +1,136 @@
-"""What the adapter sees of a form: the base embeddings of its pieces."""
+"""What the adapter sees of a form: the base embeddings of its pieces.
+
+A form is one way in which the base spells a term, and its pieces are the base tokens of that
+spelling. Forms differ in length, so each is summarised by the same five vectors, its `VIEWS`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.layers.rows import NO_ANCHOR
-from sidevocab.terms import Term
+from sidevocab.terms import Form, Term, has_unknown
 
 VIEWS = ("first", "second", "next to last", "last", "mean")
+
+# Weights on the views, for the initialisers "weighted_pieces" and "pieces".
 WEIGHTED_MIX = (0.25, 0, 0, 0.5, 0.25)
 PLAIN_MIX = (0, 0, 0, 0, 1)
 
+Embed = Callable[[Tensor], Tensor]
+"""Looks base ids up in the input embedding: (ids,) -> (ids, width)."""
 
 T = TypeVar("T")
 
 
-def end_views(run: Sequence[T]) -> tuple[T, ...]:
-    """All `VIEWS` but the mean."""
-    return run[0], run[:2][-1], run[-2:][0], run[-1]
+def end_views(pieces: Sequence[T]) -> tuple[T, ...]:
+    """Return the first, second, next to last and last piece. A lone piece is all four."""
+    return pieces[0], pieces[:2][-1], pieces[-2:][0], pieces[-1]
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where input rows start: at a `mix` of each form's views, drawn towards its term's seed."""
+    """The initial input rows: a mix of each form's views, interpolated towards its term's seed.
+
+    Attributes:
+        seeds: (seeded terms, width), an initialiser's row for each term whose share isn't 0.
+        shares: (terms,), from 0 for a term's pieces alone, to 1 for its seed alone.
+        mix: The weight of each of the `VIEWS`.
+    """
 
     seeds: Tensor
-    """A row for each term that has a share, in order."""
     shares: Tensor
-    """By term: from 0, for its pieces alone, to 1, for its seed alone."""
     mix: Sequence[float] = WEIGHTED_MIX
 
 
 class Pieces(nn.Module):
-    """The forms of `terms`, in side id order. `embed` maps base ids to their input rows."""
+    """The views of every form of some terms, in side id order. Nothing in it is trained or saved.
+
+    Args:
+        terms: The terms, with their forms.
+        embed: Gives the base's input rows, less their mean.
+        start: The seeds that the views are interpolated towards.
+        anchored: Whether a form's logit starts from that of its first piece.
+
+    Attributes:
+        terms: (forms,), the index of each form's term.
+        anchors: (forms,), the base id whose logit each form's starts from, or `NO_ANCHOR`.
+        stand_ins: (forms,), the base id that stands for each form in the model's other tables.
+    """
 
     def __init__(
-        self,
-        terms: Sequence[Term],
-        embed: Callable[[Tensor], Tensor],
-        start: Start,
-        *,
-        anchored: bool,
+        self, terms: Sequence[Term], embed: Embed, start: Start, *, anchored: bool
     ) -> None:
         super().__init__()
-        forms = [(index, term, form) for index, term in enumerate(terms) for form in term.forms]
-        known = [[piece for piece in form if isinstance(piece, int)] for _, _, form in forms]
+        known_ids = [_known_ids(form) for term in terms for form in term.forms]
+        used_ids = sorted({token_id for ids in known_ids for token_id in ids})
         # Row 0 is the table's mean. It stands for a form of which the base knows no piece.
-        vocabulary = sorted({piece for pieces in known for piece in pieces})
-        row_of = {piece: row for row, piece in enumerate(vocabulary, start=1)}
-        runs = [[row_of[piece] for piece in pieces] or [0] for pieces in known]
-        rows = functional.pad(embed(torch.tensor(vocabulary, dtype=torch.long)), (0, 0, 1, 0))
-        self._rows = nn.Buffer(rows, persistent=False)
+        rows = _with_zero_row(embed(torch.tensor(used_ids, dtype=torch.long)))
+        row_of = {token_id: row for row, token_id in enumerate(used_ids, start=1)}
+        form_rows = [[row_of[token_id] for token_id in ids] or [0] for ids in known_ids]
 
         def indices(values: Sequence[object]) -> Tensor:
-            tensor = torch.tensor(values, dtype=torch.long, device=rows.device)
-            return nn.Buffer(tensor, persistent=False)
+            return torch.tensor(values, dtype=torch.long, device=rows.device)
 
-        self._ends = indices(list(map(end_views, runs)))
-        lengths = indices([len(run) for run in runs])
-        means = functional.embedding_bag(
-            indices([row for run in runs for row in run]), rows, lengths.cumsum(0) - lengths
-        )
-        self._means = nn.Buffer(means, persistent=False)
-        self.stand_ins = indices([pieces[-1] if pieces else 0 for pieces in known])
-        self.terms = indices([index for index, _, _ in forms])
-        self.anchors = indices(
-            [
-                form[0]
-                if anchored and not term.control and 0 < len(pieces) == len(form)
-                else NO_ANCHOR
-                for (_, term, form), pieces in zip(forms, known, strict=True)
-            ]
-        )
+        lengths = indices([len(run) for run in form_rows])
+        flat_rows = indices([row for run in form_rows for row in run])
+        means = functional.embedding_bag(flat_rows, rows, offsets=lengths.cumsum(0) - lengths)
+        self._rows = _buffer(rows)
+        self._ends = _buffer(indices([end_views(run) for run in form_rows]))
+        self._means = _buffer(means)
+
+        owners = [index for index, term in enumerate(terms) for _ in term.forms]
+        anchors = [_anchor(term, form, anchored) for term in terms for form in term.forms]
+        self.stand_ins = _buffer(indices([ids[-1] if ids else 0 for ids in known_ids]))
+        self.terms = _buffer(indices(owners))
+        self.anchors = _buffer(indices(anchors))
+
+        # A term without a seed points at the seed before it, or at row 0, with a share of 0.
         shares = start.shares.to(rows)
-        self._seeds = nn.Buffer(
-            functional.pad(start.seeds.to(rows), (0, 0, 1, 0)), persistent=False
-        )
-        self._seed_rows = nn.Buffer((shares > 0).cumsum(0)[self.terms], persistent=False)
-        self._shares = nn.Buffer(shares[self.terms], persistent=False)
+        self._seeds = _buffer(_with_zero_row(start.seeds.to(rows)))
+        self._seed_rows = _buffer((shares > 0).cumsum(0)[self.terms])
+        self._shares = _buffer(shares[self.terms])
 
     def __len__(self) -> int:
         return len(self.terms)
 
     def views(self, forms: Tensor) -> Tensor:
-        """(forms,) -> (forms, views, width)"""
-        views = torch.cat([self._rows[self._ends[forms]], self._means[forms, None]], dim=1)
-        if len(self._seeds) == 1:
+        """Return the views of the forms at these indices: (forms,) -> (forms, views, width)."""
+        ends = self._rows[self._ends[forms]]
+        means = rearrange(self._means[forms], "forms width -> forms 1 width")
+        views = torch.cat([ends, means], dim=1)
+        if len(self._seeds) == 1:  # No term has a seed.
             return views
-        seeds = self._seeds[self._seed_rows[forms], None]
-        return views.lerp(seeds, self._shares[forms, None, None])
+        seeds = rearrange(self._seeds[self._seed_rows[forms]], "forms width -> forms 1 width")
+        return views.lerp(seeds, rearrange(self._shares[forms], "forms -> forms 1 1"))
 
     def by_term(self) -> Tensor:
-        """(terms, width): the mean view of each term's first form."""
-        firsts = self.terms.diff(prepend=self.terms[:1] - 1).nonzero()[:, 0]
-        seeds = self._seeds[self._seed_rows[firsts]]
-        return self._means[firsts].lerp(seeds, self._shares[firsts, None])
+        """Return the mean view of each term's first form: (terms, width)."""
+        begins_term = self.terms.diff(prepend=self.terms[:1] - 1) != 0
+        seeds = self._seeds[self._seed_rows[begins_term]]
+        shares = rearrange(self._shares[begins_term], "terms -> terms 1")
+        return self._means[begins_term].lerp(seeds, shares)
+
+
+def _known_ids(form: Form) -> list[int]:
+    return [piece for piece in form if isinstance(piece, int)]
+
+
+def _anchor(term: Term, form: Form, anchored: bool) -> int:
+    # An erased term has empty forms, and a control token doesn't compete with its spelling.
+    if not anchored or not form or term.control or has_unknown(form):
+        return NO_ANCHOR
+    return int(form[0])
+
+
+def _with_zero_row(rows: Tensor) -> Tensor:
+    return functional.pad(rows, (0, 0, 1, 0))
+
+
+def _buffer(tensor: Tensor) -> Tensor:
+    return nn.Buffer(tensor, persistent=False)

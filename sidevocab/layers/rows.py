@@ -1,4 +1,4 @@
-"""A pack as it is run: plain rows, one for each side id."""
+"""The plain rows that a pack is folded into for inference, and the formula for side logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,26 +14,46 @@ NO_ANCHOR = -1
 
 @dataclass(frozen=True)
 class Rows:
+    """Everything that inference needs for some side ids.
+
+    Attributes:
+        inputs: (side ids, width), the input embeddings.
+        outputs: (side ids, head width), the rows of the side head.
+        bias: (side ids,), the bias of the side head.
+        anchors: (side ids,), the base id whose logit each side logit starts from, or `NO_ANCHOR`.
+        stand_ins: (side ids,), the base id to look up in tables other than the embedding.
+    """
+
     inputs: Tensor
     outputs: Tensor
     bias: Tensor
     anchors: Tensor
-    """The base id whose logit each side logit starts from, or `NO_ANCHOR`."""
     stand_ins: Tensor
-    """The base id for each, in tables other than the embedding."""
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
-        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
-
-    def fit_in(self, dtype: torch.dtype) -> bool:
-        values = (each for each in (self.inputs, self.outputs, self.bias) if each.numel())
-        return all(
-            torch.stack(each.aminmax()).abs().max() < torch.finfo(dtype).max for each in values
+        """Concatenate `parts` along the side ids."""
+        return cls(
+            inputs=torch.cat([part.inputs for part in parts]),
+            outputs=torch.cat([part.outputs for part in parts]),
+            bias=torch.cat([part.bias for part in parts]),
+            anchors=torch.cat([part.anchors for part in parts]),
+            stand_ins=torch.cat([part.stand_ins for part in parts]),
         )
 
+    def fit_in(self, dtype: torch.dtype) -> bool:
+        """Return whether every value is a number that stays finite when it is cast to `dtype`."""
+        limit = torch.finfo(dtype).max
+        tensors = [tensor for tensor in (self.inputs, self.outputs, self.bias) if tensor.numel()]
+        return all(tensor.min() > -limit and tensor.max() < limit for tensor in tensors)
+
     def for_head(self, width: int, factor: float) -> "Rows":
-        """For a head whose logits the model multiplies by `factor`. A missing head has width 0."""
+        """Return these rows, adapted to one output head.
+
+        Args:
+            width: The head's input width, or 0 if the model has no head.
+            factor: What the model multiplies the head's logits by.
+        """
         return replace(self, outputs=self.outputs[:, :width] / factor, bias=self.bias / factor)
 
 
@@ -46,7 +66,8 @@ class LinearHead:
 
     def at(self, ids: Tensor) -> "LinearHead":
         """Return the rows and biases of `ids`, in fp32. `NO_ANCHOR` gives their mean."""
-        is_mean, (mean_row, mean_bias) = ids == NO_ANCHOR, self._means
+        is_mean = ids == NO_ANCHOR
+        mean_row, mean_bias = self._means
         return LinearHead(
             torch.where(is_mean[:, None], mean_row, self.weight[ids].float()),
             torch.where(is_mean, mean_bias, self.bias[ids].float()),
@@ -81,7 +102,11 @@ def fold_anchors(
 ) -> LinearHead:
     """Return one plain head that gives what `side_logits` does, which is linear in the state.
 
-    With a `center`, both `own` and the result are for states from which it has been subtracted.
+    Args:
+        base: The base's head.
+        own: The side ids' own rows and biases.
+        anchors: (side ids,), the base id that each starts from.
+        center: (width,). If given, both `own` and the result take the hidden state less this.
     """
     anchor = base.at(anchors)
     bias = anchor.bias if center is None else anchor.bias + anchor.weight @ center

@@ -1,26 +1,35 @@
 """The only weights that are trained: two small tables, two adapters and a bias."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 
 from sidevocab.config import Table
 from sidevocab.layers.network import RowNetwork, cluster
-from sidevocab.layers.pieces import Pieces, Start
+from sidevocab.layers.pieces import Embed, Pieces, Start
 from sidevocab.layers.rows import Rows
 from sidevocab.terms import Term, count_forms
 
 _INPUT_TABLE_WIDTH = 64
 _OUTPUT_TABLE_WIDTH = 96
-_FORMS_AT_ONCE = 256  # Few enough that their views stay in the processor's cache.
-
-Embed = Callable[[Tensor], Tensor]
+_FORMS_PER_CHUNK = 256  # Few enough that their views stay in the processor's cache.
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """What sets the shapes of `SideWeights`, beside its terms.
+
+    Attributes:
+        width: The width of the base's input embedding.
+        head_width: The input width of the base's head.
+        table: What each term has for itself.
+        seeds: How many terms have a seed row.
+        clusters: The number of clusters, which is 0 unless `table` is "clusters".
+    """
+
     width: int
     head_width: int
     table: Table
@@ -29,14 +38,30 @@ class Sizes:
 
 
 class SideWeights(nn.Module):
-    """A pack's weights. Both networks work in standard units, so one recipe fits every base."""
+    """The weights of one part of a pack. Their names are those in weights.safetensors.
+
+    Both networks work on standardised values, so the same learning rates suit every base.
+
+    Attributes:
+        inputs: The network that gives input embeddings.
+        outputs: The network that gives the rows of the side head.
+        bias: (forms,), the bias of the side head.
+        embedding_mean: (width,), the mean of the base's input rows.
+        embedding_spread: (), their standard deviation about that mean.
+        hidden_mean: (head width,), the mean of the head's input.
+        hidden_spread: (head width,), what the centred input of the head is divided by.
+        projected: (forms,), 1 where the head row was trained. Where it is 0, the logit is the
+            anchor's plus the bias.
+        seeds: (seeded terms, width), as in `Start`.
+        seed_shares: (terms,), as in `Start`.
+        clusters: (terms,), each term's row in the cluster tables.
+    """
 
     embedding_mean: Tensor
     embedding_spread: Tensor
     hidden_mean: Tensor
     hidden_spread: Tensor
     projected: Tensor
-    """By form: whether its head row was trained. If not, its logit is its anchor and bias alone."""
     seeds: Tensor
     seed_shares: Tensor
     clusters: Tensor
@@ -68,61 +93,90 @@ class SideWeights(nn.Module):
         table: Table = "full",
         seed: int = 0,
     ) -> "SideWeights":
-        """Weights that give the input rows of `start`, for a base table like `base_rows`."""
+        """Create the weights from which training starts.
+
+        Args:
+            terms: The terms, with their forms.
+            start: The input rows that the weights must give.
+            base_rows: (rows, width), a sample of the base's input embedding.
+            embed: Gives the base's input rows.
+            head_width: The input width of the base's head.
+            table: What each term has for itself.
+            seed: Seeds the clustering and the random initialisation.
+        """
         generator = torch.Generator().manual_seed(seed)
-        clusters = torch.zeros(len(terms), dtype=torch.int32)
         if table == "clusters":
             clusters = cluster(Pieces(terms, embed, start, anchored=False).by_term(), generator)
-        count = int(clusters.max()) + 1 if table == "clusters" else 0
-        weights = cls(terms, Sizes(base_rows.shape[1], head_width, table, len(start.seeds), count))
+            cluster_count = int(clusters.max()) + 1
+        else:
+            clusters = torch.zeros(len(terms), dtype=torch.int32)
+            cluster_count = 0
+        sizes = Sizes(base_rows.shape[1], head_width, table, len(start.seeds), cluster_count)
+        weights = cls(terms, sizes)
         weights.inputs.draw(generator)
         weights.outputs.draw(generator)
-        weights.inputs.mix.copy_(torch.tensor(start.mix)[:, None])
-        weights.seeds, weights.seed_shares, weights.clusters = start.seeds, start.shares, clusters
+        weights.inputs.mix.copy_(rearrange(torch.tensor(start.mix), "views -> views 1"))
+        weights.seeds = start.seeds
+        weights.seed_shares = start.shares
+        weights.clusters = clusters
         weights.embedding_mean = base_rows.mean(0)
         weights.embedding_spread = (base_rows - weights.embedding_mean).std()
         return weights.to(base_rows.device)
 
     def set_head_units(self, sample_states: Tensor) -> None:
-        """Suit the head to states like these. A row of ones then moves a logit by about 4."""
+        """Standardise the head's input by a sample of it: (tokens, head width).
+
+        A row of ones then moves a logit by about 4.
+        """
         states = sample_states.to(self.hidden_mean)
         self.hidden_mean = states.mean(0)
         self.hidden_spread = (states.std(0) + 1e-6) * states.shape[1] ** 0.5 / 4
 
     def pieces(self, terms: Sequence[Term], embed: Embed, *, anchored: bool) -> Pieces:
-        def standard(rows: Tensor) -> Tensor:
+        """Return the standardised views of `terms`, which are the input of both networks."""
+
+        def standardise(rows: Tensor) -> Tensor:
             return (rows.to(self.embedding_mean) - self.embedding_mean) / self.embedding_spread
 
-        start = Start(standard(self.seeds), self.seed_shares)
-        return Pieces(terms, lambda ids: standard(embed(ids)), start, anchored=anchored)
+        start = Start(standardise(self.seeds), self.seed_shares)
+        return Pieces(terms, lambda ids: standardise(embed(ids)), start, anchored=anchored)
 
     def input_rows(self, pieces: Pieces, forms: Tensor) -> Tensor:
+        """Return the embeddings of the forms at these indices: (forms,) -> (forms, width)."""
         terms = pieces.terms[forms]
         rows = self.inputs(pieces.views(forms), terms, self.clusters[terms])
         return self.embedding_mean + self.embedding_spread * rows
 
     def output_rows(self, views: Tensor, terms: Tensor) -> Tensor:
-        """What each form adds to its anchor's logit, as a row for the centred hidden state."""
+        """Return the head rows of some forms, for the hidden state less `hidden_mean`.
+
+        Args:
+            views: (forms, views, width)
+            terms: (forms,), the index of each form's term.
+
+        Returns:
+            (forms, head width)
+        """
         return self.outputs(views, terms, self.clusters[terms]) / self.hidden_spread
 
     def head(self, pieces: Pieces) -> tuple[Tensor, Tensor]:
-        """Every form's row and bias, for the hidden state as it comes."""
-        rows = torch.cat(
-            [
-                self.output_rows(pieces.views(forms), pieces.terms[forms])
-                * self.projected[forms, None]
-                for forms in self._in_parts(pieces)
-            ]
-        )
+        """Return the side head for the raw hidden state: (forms, head width) and (forms,)."""
+        chunks = []
+        for forms in self._chunks(pieces):
+            rows = self.output_rows(pieces.views(forms), pieces.terms[forms])
+            chunks.append(rows * self.projected[forms, None])
+        rows = torch.cat(chunks)
         return rows, self.bias - rows @ self.hidden_mean
 
     @torch.no_grad()
     def fold(self, pieces: Pieces) -> Rows:
         """Run the networks once, so that inference is one look-up and one matrix product."""
-        inputs = torch.cat([self.input_rows(pieces, forms) for forms in self._in_parts(pieces)])
-        blank = inputs.new_zeros(len(inputs), len(self.hidden_mean)), self.bias.clone()
-        head = self.head(pieces) if self.projected.any() else blank
-        return Rows(inputs, *head, pieces.anchors, pieces.stand_ins)
+        inputs = torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
+        if self.projected.any():
+            outputs, bias = self.head(pieces)
+        else:
+            outputs, bias = inputs.new_zeros(len(inputs), len(self.hidden_mean)), self.bias.clone()
+        return Rows(inputs, outputs, bias, pieces.anchors, pieces.stand_ins)
 
-    def _in_parts(self, pieces: Pieces) -> Sequence[Tensor]:
-        return torch.arange(len(pieces), device=self.bias.device).split(_FORMS_AT_ONCE)
+    def _chunks(self, pieces: Pieces) -> Sequence[Tensor]:
+        return torch.arange(len(pieces), device=self.bias.device).split(_FORMS_PER_CHUNK)

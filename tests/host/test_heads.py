@@ -48,10 +48,10 @@ def test_a_pack_loads_under_any_head_of_its_base(model_type, head, tmp_path):
     pack = Pack.from_terms(base, tokenizer, TERMS)
     model = getattr(transformers, f"AutoModel{head}").from_pretrained(tmp_path)
     rows = []
-    for each in (base, model):
-        vocab = sidevocab.wrap(each, tokenizer)
+    for reader in (base, model):
+        vocab = sidevocab.wrap(reader, tokenizer)
         vocab.load(pack)
-        rows.append(rows_read(each, vocab.tokenizer))
+        rows.append(rows_read(reader, vocab.tokenizer))
     assert torch.equal(*rows) and len(rows[0]) == 7
 
     ids = vocab.tokenizer(TEXT, return_tensors="pt").input_ids
@@ -124,8 +124,8 @@ def test_an_encoder_decoder_trains_through_its_own_loss_and_writes_terms(model_t
     reloaded.load(tmp_path / "pack")
     assert reloaded.packs["pack"].trained
     assert b"untrained" not in reloaded.packs["pack"].files()["README.md"]
-    for each in (model, fresh):
-        written = each.generate(
+    for writer in (model, fresh):
+        written = writer.generate(
             batch.input_ids, attention_mask=batch.attention_mask, max_new_tokens=1, do_sample=False
         )
         assert vocab.tokenizer.batch_decode(written[:, 1:]) == targets

@@ -1,0 +1,165 @@
+import gzip
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sidevocab import files
+from sidevocab.errors import FileError, PackError
+from sidevocab.files import (
+    OutputKind,
+    check_destination,
+    kind_of,
+    open_text,
+    replacing,
+    write_file,
+    write_folder,
+)
+
+
+def find_notes(folder):
+    return "your notes" if (folder / "notes").exists() else None
+
+
+FOLDER = OutputKind("a bundle", PackError, find_conflict=find_notes)
+
+
+def read(path, encoding="utf-8"):
+    with open_text(path, encoding) as stream:
+        return stream.read()
+
+
+def tree(folder):
+    paths = folder.rglob("*")
+    return {
+        path.relative_to(folder).as_posix(): path.is_dir() or path.read_bytes() for path in paths
+    }
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    write_folder(tmp_path / "bundle", {"old": b"1"}, FOLDER, overwrite=False)
+    return tmp_path / "bundle"
+
+
+def test_the_kind_of_a_file_ignores_case_and_gzip():
+    names = ["Notes.CSV.gz", "a.b.jsonl", "plain.gz", "plain"]
+    assert [kind_of(Path(name)) for name in names] == [".csv", ".jsonl", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding"),
+    [
+        ("a.txt", "Sjögren\r\n".encode("utf-8-sig"), "utf-8"),
+        ("a.txt.GZ", gzip.compress("Sjögren\n".encode(), mtime=0), "UTF8"),
+        ("a.txt", "Sjögren\n".encode("utf-16"), "utf-16"),
+    ],
+    ids=["bom", "gzip", "utf-16"],
+)
+def test_text_is_decoded(tmp_path, name, content, encoding):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name, encoding) == "Sjögren\n"
+
+
+def test_standard_input_is_read_and_left_open(tmp_path, monkeypatch):
+    (tmp_path / "piped").write_text("one day")
+    with (tmp_path / "piped").open() as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert read(files.STANDARD_INPUT) == "one day"
+        assert os.fstat(piped.fileno()).st_size == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "message"),
+    [
+        ("a.txt", None, "utf-8", "Can't read .*a.txt"),
+        ("a.gz", b"not gzip", "utf-8", "Can't read .*a.gz"),
+        ("a.txt", "Sjögren".encode("cp1252"), "utf-8", "isn't UTF-8 text"),
+        ("a.txt", "plain".encode("utf-16-le"), "utf-8", "isn't UTF-8 text"),
+        ("a.txt", b"plain", "utf-9", "no encoding 'utf-9'"),
+    ],
+)
+def test_a_file_that_cant_be_read_says_why(tmp_path, name, content, encoding, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(FileError, match=message):
+        read(tmp_path / name, encoding)
+
+
+def test_a_file_is_replaced_only_with_overwrite(tmp_path):
+    path = tmp_path / "new" / "a.txt"
+    write_file(path, "心", overwrite=False)
+    with pytest.raises(FileError, match="--overwrite"):
+        write_file(path, "other", overwrite=False)
+    assert path.read_bytes() == "心".encode()
+    write_file(path, "other", overwrite=True)
+    assert tree(tmp_path) == {"new": True, "new/a.txt": b"other"}
+
+
+def test_some_destinations_are_refused_even_with_overwrite(bundle, tmp_path, monkeypatch):
+    (bundle / "notes").write_text("mine")
+    monkeypatch.chdir(tmp_path)
+    for path, kind, message in [
+        (tmp_path / "a.txt", OutputKind("a table", suffixes=(".csv", ".tsv")), r"\.csv or \.tsv"),
+        (bundle, files.ANY_FILE, "is a folder"),
+        (bundle / "old" / "a.txt", files.ANY_FILE, "isn't a writable folder"),
+        (bundle / "old", FOLDER, "is a file"),
+        (bundle, FOLDER, "holds your notes"),
+        (Path(), FOLDER, "working folder"),
+    ]:
+        with pytest.raises(kind.error, match=message):
+            check_destination(path, kind, overwrite=True)
+
+
+def test_a_kind_that_only_adds_files_may_go_in_the_working_folder(bundle, monkeypatch):
+    monkeypatch.chdir(bundle)
+    with pytest.raises(PackError, match="--overwrite"):
+        check_destination(Path(), replace(FOLDER, replaces_folder=False), overwrite=False)
+
+
+def test_an_empty_folder_needs_no_overwrite(tmp_path):
+    write_folder(tmp_path, {"new": b"2"}, FOLDER, overwrite=False)
+    assert tree(tmp_path) == {"new": b"2"}
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_folder_is_replaced_whole(bundle, tmp_path, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+    write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
+    assert tree(tmp_path) == {"bundle": True, "bundle/new": b"2"}
+
+
+def test_a_link_to_a_folder_stays_a_link(bundle, tmp_path):
+    (tmp_path / "link").symlink_to(bundle)
+    write_folder(tmp_path / "link", {"new": b"2"}, FOLDER, overwrite=True)
+    assert (tmp_path / "link").is_symlink() and tree(bundle) == {"new": b"2"}
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [(OSError(28, "No space left"), PackError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_failure_while_writing_changes_nothing(bundle, tmp_path, failure, raised):
+    before = tree(tmp_path)
+    with pytest.raises(raised), replacing(bundle, FOLDER) as staged:
+        (staged / "new").write_bytes(b"2")
+        raise failure
+    assert tree(tmp_path) == before
+
+
+def test_a_failure_between_two_renames_puts_the_old_folder_back(bundle, tmp_path, monkeypatch):
+    rename, before = Path.rename, tree(tmp_path)
+
+    def rename_all_but_the_new_folder(path, target):
+        if (path / "new").exists():
+            raise OSError(5, "Input/output error")
+        return rename(path, target)
+
+    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(Path, "rename", rename_all_but_the_new_folder)
+    with pytest.raises(PackError, match="It is as it was"):
+        write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
+    assert tree(tmp_path) == before
