@@ -1,1 +1,1 @@
-"""Where the rows of new terms start."""
+"""Initialisers: ways to choose the input embedding from which a new term starts."""

@@ -15,6 +15,20 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 
 @dataclass(frozen=True)
 class Sources:
+    """What an initialiser can draw on. Your own function gets it as its second argument.
+
+    >>> def like_aspirin(term, sources):
+    ...     return sources.row("aspirin") if term.text.endswith("xaban") else None
+
+    Rows are in fp32 and on the model's device, with any scaling that its embedding module does.
+
+    Attributes:
+        view: The base. It has `model` and `tokenizer`, and `embed(ids)` gives input rows.
+        base_encoder: Encodes text with the base tokenizer alone.
+        documents: A sample of the corpus. It is empty if there is none.
+        decomposition: The file of Han characters' components, if one was given.
+    """
+
     view: ModelView
     base_encoder: BaseEncoder
     documents: Sequence[str] = ()
@@ -22,20 +36,31 @@ class Sources:
 
     @cached_property
     def table(self) -> Tensor:
-        """A sample of the base's input rows: (rows, width)."""
+        """An evenly spaced sample of the base's input rows: (rows, width)."""
         return self.view.sample_rows()
 
     @cached_property
     def table_mean(self) -> Tensor:
+        """The mean of `table`: (width,)."""
         return self.table.mean(0)
 
     @cached_property
     def table_spread(self) -> Tensor:
+        """The standard deviation of `table` in each dimension: (width,)."""
         return self.table.std(0)
 
     def row(self, text: str) -> Tensor | None:
-        """The base's rows for `text`, mixed by position. None if it knows no piece of it."""
-        if not (ids := self.base_encoder.known_ids(text)):
+        """Embed a word or a phrase as one row, as the initialiser "weighted_pieces" does.
+
+        Args:
+            text: Any text. Pieces of it that the base doesn't know are left out.
+
+        Returns:
+            (width,): half the row of its last base token, a quarter that of its first, and a
+            quarter the mean of all. None if the base knows no piece of it.
+        """
+        ids = self.base_encoder.known_ids(text)
+        if not ids:
             return None
         rows = self.view.embed(torch.tensor(ids))
         views = torch.stack([*end_views(rows.unbind()), rows.mean(0)])
@@ -43,7 +68,9 @@ class Sources:
 
 
 def blend(rows: Iterable[tuple[Tensor | None, float]]) -> Tensor | None:
-    """The weighted mean of the rows that there are."""
+    """Return the weighted mean of the rows that aren't None, or None if there are none."""
     present = [(row, weight) for row, weight in rows if row is not None]
     total = sum(weight for _, weight in present)
-    return torch.stack([row * weight / total for row, weight in present]).sum(0) if total else None
+    if not total:
+        return None
+    return torch.stack([row * weight / total for row, weight in present]).sum(0)

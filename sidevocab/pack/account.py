@@ -1,101 +1,157 @@
-"""What became of each term that a user listed. None vanishes without a word."""
+"""A pack's account: what became of each term that a user listed, so that none is lost silently."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sidevocab.data.term_lists import clean_terms
+from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 logger = logging.getLogger(__name__)
 
-_EXAMPLES = 5
+_EXAMPLES_SHOWN = 5
+
+_NEVER_FOUND = "never found in the corpus"
+_NO_TEXT = "--tokens left no room for text of its own"
+_BLOCKED = "usually blocked by a base token"
 
 
 class Outcome(StrEnum):
+    """What became of a listed term. Each value is the phrase that is shown to the user.
+
+    Attributes:
+        ADDED: It got side ids.
+        NEVER_FOUND: It got side ids, but doesn't occur in the corpus.
+        NO_TEXT: It got side ids, but the training budget left no room for text written for it.
+        BLOCKED: It got side ids, but in the corpus a base token usually spans one of its edges,
+            so it seldom matches.
+        ONE_TOKEN: It was left out, because the base already has one token for it.
+        DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
+        IN_THE_PACK: It was left out, because the pack that is being extended has it.
+        UNSPELLABLE: It was left out, because it holds a special token, or only characters that
+            the base drops.
+    """
+
     ADDED = "added"
-    NEVER_FOUND = "added, but never found in the corpus"
-    NO_TEXT = "added, but --tokens left no room for text of its own"
-    BLOCKED = "added, but usually blocked by a base token"
+    NEVER_FOUND = f"added, but {_NEVER_FOUND}"
+    NO_TEXT = f"added, but {_NO_TEXT}"
+    BLOCKED = f"added, but {_BLOCKED}"
     ONE_TOKEN = "left out: already one token"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
     UNSPELLABLE = "left out: the base can't spell it"
 
 
+# The outcomes in which a term is added, and the caveat of each.
+_CAVEATS = {
+    Outcome.ADDED: "",
+    Outcome.NEVER_FOUND: _NEVER_FOUND,
+    Outcome.NO_TEXT: _NO_TEXT,
+    Outcome.BLOCKED: _BLOCKED,
+}
+
+
 class AccountEntry(NamedTuple):
+    """One line of `Pack.account`.
+
+    Attributes:
+        term: The text of the listed term.
+        outcome: What became of it.
+        detail: More on that for people to read, such as the term that it duplicates. It is often
+            empty.
+    """
+
     term: str
     outcome: Outcome
     detail: str = ""
 
 
 def spell_listed(
-    terms: Any, base_encoder: BaseEncoder, present: Sequence[Term] = ()
+    terms: Terms, base_encoder: BaseEncoder, present: Sequence[Term] = ()
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
-    """The listed terms that need side ids beside those `present`, and an entry for every one."""
-    owners = {
-        (term.control, form): AccountEntry(term.text, Outcome.IN_THE_PACK)
+    """Find the forms of listed terms, and leave out those that need no new side id.
+
+    Args:
+        terms: The list, as the user gave it.
+        base_encoder: Spells a term in base tokens.
+        present: The terms that the pack has already.
+
+    Returns:
+        The terms to add, each with its new forms alone, and an entry for every listed term.
+
+    Raises:
+        TermError: If the list is malformed, or leaves nothing to add.
+    """
+    # For each form that is taken: whose it is, and the outcome for a term that repeats it.
+    taken = {
+        (term.control, form): (term.text, Outcome.IN_THE_PACK)
         for term in present
         for form in term.forms
     }
     spelled, account = [], []
     for term in map(base_encoder.spelled, clean_terms(terms)):
-        keys = [(term.control, form) for form in term.forms]
-        if new := [key for key in keys if key not in owners]:
-            owners |= dict.fromkeys(new, AccountEntry(term.text, Outcome.DUPLICATE))
-            spelled.append(replace(term, forms=tuple(form for _, form in new)))
+        new_forms = tuple(form for form in term.forms if (term.control, form) not in taken)
+        if new_forms:
+            for form in new_forms:
+                taken[term.control, form] = term.text, Outcome.DUPLICATE
+            spelled.append(replace(term, forms=new_forms))
             account.append(AccountEntry(term.text, Outcome.ADDED))
-        elif keys:
-            account.append(
-                AccountEntry(term.text, owners[keys[0]].outcome, f"as {owners[keys[0]].term}")
-            )
+        elif term.forms:
+            owner, outcome = taken[term.control, term.forms[0]]
+            account.append(AccountEntry(term.text, outcome, f"as {owner}"))
         elif len(base_encoder.known_ids(term.text)) == 1 or term.text in base_encoder.added_tokens:
             account.append(AccountEntry(term.text, Outcome.ONE_TOKEN))
         else:
-            why = "it holds a special token, or only characters that the base drops"
-            account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, why))
+            detail = "it holds a special token, or only characters that the base drops"
+            account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
+    if not account:
+        raise TermError("The list of terms is empty. Give at least one.")
     if not spelled:
-        raise TermError(
-            f"None of the terms needs a new token ({'; '.join(tally(account))}). List others."
-            if account
-            else "The list of terms is empty. Give at least one."
-        )
+        reasons = "; ".join(tally(account))
+        raise TermError(f"None of the terms needs a new token ({reasons}). List others.")
     return spelled, tuple(account)
 
 
 def with_outcome(
     account: Iterable[AccountEntry], texts: Container[str], outcome: Outcome
 ) -> tuple[AccountEntry, ...]:
-    """For those of `texts` that were added. Any earlier remark becomes the detail."""
+    """Give `outcome` to the added terms among `texts`. Any earlier caveat becomes the detail."""
     return tuple(
-        AccountEntry(entry.term, outcome, entry.outcome.partition(", but ")[2])
-        if entry.term in texts and entry.outcome.startswith(Outcome.ADDED)
+        AccountEntry(entry.term, outcome, _CAVEATS[entry.outcome])
+        if entry.term in texts and entry.outcome in _CAVEATS
         else entry
         for entry in account
     )
 
 
 def tally(account: Iterable[AccountEntry]) -> list[str]:
-    """A line for each outcome, with examples of all but the plain one."""
-    terms = defaultdict(list)
+    """Return a line that counts each outcome, with examples for all but the plain `ADDED`."""
+    texts_by_outcome = defaultdict(list)
     for entry in account:
-        terms[entry.outcome].append(entry.term)
+        texts_by_outcome[entry.outcome].append(entry.term)
     lines = []
-    for outcome in filter(terms.__contains__, Outcome):
-        shown = list(map(repr, terms[outcome][:_EXAMPLES]))
-        shown += ["..."] if len(terms[outcome]) > _EXAMPLES else []
-        examples = "" if outcome is Outcome.ADDED else f" ({', '.join(shown)})"
-        lines.append(f"{len(terms[outcome]):,} {outcome}{examples}")
+    for outcome in Outcome:
+        texts = texts_by_outcome[outcome]
+        if texts:
+            examples = "" if outcome is Outcome.ADDED else f" ({_examples(texts)})"
+            lines.append(f"{len(texts):,} {outcome}{examples}")
     return lines
 
 
 def warn_of_surprises(account: Iterable[AccountEntry]) -> None:
-    if lines := tally(entry for entry in account if entry.outcome is not Outcome.ADDED):
+    """Log one warning about the terms that were left out, or added with a caveat."""
+    lines = tally(entry for entry in account if entry.outcome is not Outcome.ADDED)
+    if lines:
         logger.warning(
             "Of the listed terms: %s. --account FILE (pack.account) lists them.", "; ".join(lines)
         )
+
+
+def _examples(texts: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, texts[:_EXAMPLES_SHOWN]))
+    return f"{shown}, ..." if len(texts) > _EXAMPLES_SHOWN else shown

@@ -1,68 +1,72 @@
 """Describing a pack to people: its summary, and its model card."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure
+from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure, Training
 from sidevocab.terms import Term, count_forms
 
 CARD_SOURCE = "this pack's folder or Hub id"
+"""Stands in the card's example until a push replaces it with the repository's id."""
 
 _TERMS_SHOWN = 20
 
 
 def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
+    """Count the terms that are neither trained nor removed."""
     trained = manifest.trained_terms
     return sum(not (term.removed or index in trained) for index, term in enumerate(all_terms))
 
 
+def headline(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> str:
+    """Describe a pack in one line. The arguments are as for `summary`."""
+    untrained = untrained_count(manifest, all_terms)
+    if not untrained:
+        state = "trained"
+    elif untrained >= len(terms):
+        state = "untrained"
+    else:
+        state = f"{untrained:,} of them untrained"
+    return f"Pack of {len(terms):,} terms for {manifest.base.label}, {state}"
+
+
 def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> dict[str, str]:
-    """The few lines that say what a pack is, what it saves and what it costs."""
+    """Say what a pack is, what it saves and what it costs.
+
+    Args:
+        manifest: The pack's manifest.
+        all_terms: Its terms, with those that were removed.
+        terms: Its terms in use.
+
+    Returns:
+        A few lines of text, by their labels.
+    """
     lines = {
         "Base model": manifest.base.label,
         "Terms": f"{len(terms):,} ({count_forms(all_terms):,} ids)",
     }
+    caveats = _caveats(manifest, all_terms, len(terms))
+    if caveats:
+        lines["State"] = "; ".join(caveats)
+    not_erased = sum(term.removed and bool(term.text) for term in all_terms)
+    if not_erased:
+        lines["Removed terms"] = f"{not_erased:,} still in its files, for rolling back"
+
     training = manifest.training
-    if states := list(_states(manifest, all_terms, len(terms))):
-        lines["State"] = "; ".join(states)
-    if kept := sum(term.removed and bool(term.text) for term in all_terms):
-        lines["Removed terms"] = f"{kept:,} still in its files, for rolling back"
     if training is None:
         return lines
     if len(manifest.versions) > 1 or not training.had_corpus:
         number = [version.training for version in manifest.versions].index(training) + 1
         text = "its corpus" if training.had_corpus else "text written for them, not on real text"
         lines["Measured"] = f"when version {number}'s terms were trained, on {text}"
-    held_out, budget = training.held_out, training.settings.max_cost
-    within = "within" if held_out.cost <= budget else "OVER"
-    within = within if held_out.is_telling else "on too few tokens to judge by"
-    lines["Tokens saved"] = f"{held_out.tokens_saved:.1f}% of held-out text"
-    loss = "Neighbours' loss" if isinstance(held_out, MaskedMeasure) else "Bits per byte"
-    lines[loss] = f"{_change(held_out)}, {within} the budget of {budget:g}%"
-    if isinstance(held_out, MaskedMeasure):
-        lines["Terms guessed"] = (
-            f"{held_out.term_accuracy:.1f}% of {held_out.masked_terms:,} masked"
-        )
-        if held_out.base_unknowns:
-            lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
-    lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
-    why_not = "too few terms occur in it" if training.ordinary_text else "none was given"
-    lines["Ordinary text"] = (
-        f"{_change(training.ordinary)}, on text {training.ordinary_text}"
-        if training.ordinary
-        else f"not measured: {why_not}"
-    )
-    if listed := training.listed_terms:
-        lines["Listed terms"] = (
-            f"alone they save {listed.tokens_saved:.1f}% and cost {listed.cost:+.1f}% "
-            f"(uses in held-out text: {listed.term_uses:,})"
-        )
-    return lines
+    return lines | _figures(training)
 
 
 def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> str:
-    base, lines = manifest.base, summary(manifest, all_terms, terms)
-    local = "" if base.name else ', model="the base\'s folder"'
+    """Return the pack's README.md. The arguments are as for `summary`."""
+    base = manifest.base
+    lines = summary(manifest, all_terms, terms)
+    model_argument = "" if base.name else ', model="the base\'s folder"'
     metadata = ["library_name: sidevocab", "tags: [sidevocab]"]
     if base.name:
         metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
@@ -83,7 +87,7 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
             "```python",
             "import sidevocab",
             "",
-            f'vocab = sidevocab.from_pretrained("{CARD_SOURCE}"{local})',
+            f'vocab = sidevocab.from_pretrained("{CARD_SOURCE}"{model_argument})',
             'inputs = vocab.tokenizer(text, return_tensors="pt").to(vocab.model.device)',
             "vocab.model(**inputs)",
             "```",
@@ -99,29 +103,71 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
 
 
 def most_saving(terms: Sequence[Term], count: int) -> list[Term]:
+    """Return the `count` terms that saved the most tokens in the training text."""
     return sorted(terms, key=lambda term: -term.tokens_saved)[:count]
 
 
-def _states(manifest: Manifest, all_terms: Sequence[Term], count: int) -> Iterator[str]:
-    if untrained := untrained_count(manifest, all_terms):
-        which = "untrained" if untrained >= count else f"{untrained:,} of its terms are untrained"
-        yield f"{which}: reading such terms costs the model accuracy"
+def _caveats(manifest: Manifest, all_terms: Sequence[Term], term_count: int) -> list[str]:
+    caveats = []
+    untrained = untrained_count(manifest, all_terms)
+    if untrained:
+        is_all = untrained >= term_count
+        which = "untrained" if is_all else f"{untrained:,} of its terms are untrained"
+        caveats.append(f"{which}: reading such terms costs the model accuracy")
     if any(version.change == "tuned" for version in manifest.versions):
-        yield "trained by its user's own code, and not measured after that"
+        caveats.append("trained by its user's own code, and not measured after that")
     elif manifest.training and not manifest.training.completed:
-        yield "interrupted before training ended"
+        caveats.append("interrupted before training ended")
+    return caveats
 
 
-def _change(measure: AnyMeasure) -> str:
-    before, after = (
-        (measure.base_loss, measure.pack_loss)
-        if isinstance(measure, MaskedMeasure)
-        else (measure.base_bits_per_byte, measure.pack_bits_per_byte)
-    )
+def _figures(training: Training) -> dict[str, str]:
+    held_out, budget = training.held_out, training.settings.max_cost
+    if not held_out.is_telling:
+        verdict = "on too few tokens to judge by"
+    else:
+        verdict = "within" if held_out.cost <= budget else "OVER"
+    loss = f"{_loss_change(held_out)}, {verdict} the budget of {budget:g}%"
+
+    lines = {"Tokens saved": f"{held_out.tokens_saved:.1f}% of held-out text"}
+    if isinstance(held_out, MaskedMeasure):
+        lines["Neighbours' loss"] = loss
+        lines["Terms guessed"] = (
+            f"{held_out.term_accuracy:.1f}% of {held_out.masked_terms:,} masked"
+        )
+        if held_out.base_unknowns:
+            lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
+    else:
+        lines["Bits per byte"] = loss
+    lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
+
+    if training.ordinary:
+        ordinary = f"{_loss_change(training.ordinary)}, on text {training.ordinary_text}"
+    elif training.ordinary_text:
+        ordinary = "not measured: too few terms occur in it"
+    else:
+        ordinary = "not measured: none was given"
+    lines["Ordinary text"] = ordinary
+
+    listed = training.listed_terms
+    if listed:
+        lines["Listed terms"] = (
+            f"alone they save {listed.tokens_saved:.1f}% and cost {listed.cost:+.1f}% "
+            f"(uses in held-out text: {listed.term_uses:,})"
+        )
+    return lines
+
+
+def _loss_change(measure: AnyMeasure) -> str:
+    if isinstance(measure, MaskedMeasure):
+        before, after = measure.base_loss, measure.pack_loss
+    else:
+        before, after = measure.base_bits_per_byte, measure.pack_bits_per_byte
     return f"{before:.3f} -> {after:.3f} ({measure.cost:+.1f}% ± {measure.cost_error:.1f})"
 
 
 def _code_span(text: str) -> str:
-    """Markdown that shows `text` as it is, whatever markup it holds."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    """Return Markdown that shows `text` as it is, whatever markup it holds."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
     return f"{fence} {text} {fence}"

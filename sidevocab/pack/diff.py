@@ -1,6 +1,5 @@
 """How two packs differ."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,20 +10,31 @@ from sidevocab.pack.part import Part
 
 @dataclass(frozen=True)
 class PackDiff:
-    """Terms, by their text."""
+    """The terms in which two packs differ, by their text.
+
+    Attributes:
+        added: Those in the new pack alone.
+        removed: Those in the old pack alone.
+        renumbered: Those in both but with other ids, so that text encoded with one pack misleads
+            the other.
+        retrained: Those in both but with other weights.
+    """
 
     added: list[str]
     removed: list[str]
     renumbered: list[str]
-    """In both packs, but with other ids, so that text encoded with one misleads the other."""
     retrained: list[str]
-    """In both packs, but with other weights."""
 
     @classmethod
     def between(cls, old: Pack, new: Pack) -> "PackDiff":
-        before, after = dict(_places(old)), dict(_places(new))
+        """Compare the terms that `old` and `new` have in use."""
+        before, after = _stored_terms(old), _stored_terms(new)
         shared = [text for text in after if text in before]
-        same_networks = {(a, b): a.shares_networks_with(b) for a in old.parts for b in new.parts}
+        same_networks = {
+            (old_part, new_part): old_part.shares_networks_with(new_part)
+            for old_part in old.parts
+            for new_part in new.parts
+        }
         return cls(
             added=[text for text in after if text not in before],
             removed=[text for text in before if text not in after],
@@ -39,15 +49,17 @@ class PackDiff:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _StoredTerm:
     part: Part
     ids: range
     own_weights: torch.Tensor
 
 
-def _places(pack: Pack) -> Iterator[tuple[str, _Place]]:
-    in_use = set(map(id, pack.terms))
-    for part in pack.parts:
-        for term, weights in zip(part.terms, part.own_weights(), strict=True):
-            if id(term) in in_use:
-                yield term.text, _Place(part, pack.slots(term), weights)
+def _stored_terms(pack: Pack) -> dict[str, _StoredTerm]:
+    in_use = {id(term) for term in pack.terms}  # A merged pack may hold an equal, unused copy.
+    return {
+        term.text: _StoredTerm(part, pack.slots(term), weights)
+        for part in pack.parts
+        for term, weights in zip(part.terms, part.own_weights(), strict=True)
+        if id(term) in in_use
+    }

@@ -17,13 +17,18 @@ from sidevocab.host.adapters import adapter_keys, plain_key
 from sidevocab.host.loading import HUB_ID, hub_origin
 from sidevocab.host.view import ModelView
 
-_TENSORS_OF_EACH_KIND = 6
+_SAMPLED_TENSORS = 6  # Of the norms, and again of the matrices.
 _SAMPLE_SIZE = 128
 _CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
 _ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
-_OVERRIDE = (
+_PROBE_TEXT = "The Café's 2048 naïve RESULTS: 北京 (ok)."
+_OVERRIDE_ADVICE = (
     " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
 )
+
+
+def _encode_sample(sample: np.ndarray) -> str:
+    return base64.b64encode(sample.tobytes()).decode()
 
 
 def _decode_sample(encoded: str) -> np.ndarray:
@@ -36,7 +41,20 @@ def _check_sample(encoded: str) -> str:
 
 
 class BaseFingerprint(Record):
-    """What a pack knows of its base model."""
+    """What a pack knows of its base model, by which it recognises that base and refuses others.
+
+    Attributes:
+        name: The base's Hub id, or None for a local model.
+        revision: Its commit on the Hub, if that is known.
+        model_type: The `model_type` of its text config.
+        vocabulary_size: How many ids it takes up, which is the pack's first id when loaded alone.
+        embedding_width: The width of its input embedding.
+        head_width: The input width of its head, or None if that is `embedding_width`.
+        layers: Its number of layers, if its config says.
+        tokenizer_sha256: A hash of its vocabulary, and of how it tokenizes a probe text.
+        weight_samples: For a few parameters, by name: the start of the middle row, as
+            little-endian fp32 in base 64.
+    """
 
     name: str | None = Field(pattern=HUB_ID)
     revision: str | None = Field(pattern=r"^[0-9a-f]{40}$")
@@ -44,14 +62,13 @@ class BaseFingerprint(Record):
     vocabulary_size: int = Field(gt=0, le=2**24)
     embedding_width: int = Field(gt=0, le=65_536)
     head_width: int | None = Field(default=None, gt=0, le=65_536)
-    """Where it isn't the embedding's."""
     layers: int | None
     tokenizer_sha256: str
     weight_samples: dict[str, Annotated[str, AfterValidator(_check_sample)]]
-    """By parameter name: the start of its middle row, as little-endian fp32 in base 64."""
 
     @classmethod
     def of(cls, view: ModelView) -> Self:
+        """Take the fingerprint of a model."""
         name, revision = hub_origin(view.model)
         config = view.model.config.get_text_config()
         weights = _plain_weights(view)
@@ -67,16 +84,18 @@ class BaseFingerprint(Record):
             layers=getattr(config, "num_hidden_layers", None),
             tokenizer_sha256=_tokenizer_digest(view.tokenizer),
             weight_samples={
-                key: base64.b64encode(_sample(weights[key]).tobytes()).decode()
-                for key in _spread(norms) + _spread(matrices)
+                key: _encode_sample(_sample(weights[key]))
+                for key in _evenly_spaced(norms) + _evenly_spaced(matrices)
             },
         )
 
     @property
     def label(self) -> str:
+        """What messages and cards call the base."""
         return self.name or f"a local {self.model_type} model"
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Raise `WrongBaseError` unless `tokenizer` is this base's."""
         digest = _tokenizer_digest(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
         self._check_same("tokenizer", self.tokenizer_sha256, digest)
 
@@ -87,22 +106,29 @@ class BaseFingerprint(Record):
         *,
         allow_other_weights: bool | None = None,
     ) -> None:
-        """Raise unless `view` is this base. `shape` is its own fingerprint, if that is at hand.
+        """Check that a model is this base.
 
-        `allow_other_weights` is None where the user has no such choice.
+        Args:
+            view: The model.
+            shape: The model's own fingerprint, if one is at hand. Its weight samples aren't used.
+            allow_other_weights: If True, only the tokenizer and the architecture must match. Pass
+                None where the user has no such option, so that the error doesn't suggest it.
+
+        Raises:
+            WrongBaseError: If the model is another.
         """
         self._check_shape(shape or BaseFingerprint.of(view))
         if not allow_other_weights:
-            samples = {key: _sample(each) for key, each in self._sampled(view).items()}
+            weights = _plain_weights(view)
+            samples = {key: _sample(weights[key]) for key in self.weight_samples if key in weights}
             self._check_weights(samples, can_override=allow_other_weights is not None)
 
     def check_same_base(self, other: "BaseFingerprint") -> None:
+        """Raise `WrongBaseError` unless `other` is a fingerprint of the same base."""
         self._check_shape(other)
         self._check_same("head width", self.head_width, other.head_width)
-        self._check_weights({key: _decode_sample(s) for key, s in other.weight_samples.items()})
-
-    def _sampled(self, view: ModelView) -> dict[str, Tensor]:
-        return {key: w for key, w in _plain_weights(view).items() if key in self.weight_samples}
+        samples = {key: _decode_sample(encoded) for key, encoded in other.weight_samples.items()}
+        self._check_weights(samples)
 
     def _check_shape(self, other: "BaseFingerprint") -> None:
         self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
@@ -110,9 +136,10 @@ class BaseFingerprint(Record):
             self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
 
     def _check_weights(self, samples: dict[str, np.ndarray], *, can_override: bool = True) -> None:
+        """Compare the samples that both sides have. Quantised or offloaded weights have none."""
         for key, encoded in self.weight_samples.items():
             if key in samples and not _same_weights(_decode_sample(encoded), samples[key]):
-                override = _OVERRIDE if can_override else ""
+                override = _OVERRIDE_ADVICE if can_override else ""
                 raise WrongBaseError(
                     f"This pack was built for {self.label}, and this model has other weights "
                     f"(in {key}). Load that base, or build a pack for this one.{override}"
@@ -127,22 +154,18 @@ class BaseFingerprint(Record):
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Covers every token's id, and how a text with case, accents and digits is cut."""
-    base_encoder = tokenizer.backend_tokenizer
-    probe = "The Café's 2048 naïve RESULTS: 北京 (ok)."
-    normalized = base_encoder.normalizer.normalize_str(probe) if base_encoder.normalizer else probe
-    words = (
-        base_encoder.pre_tokenizer.pre_tokenize_str(normalized)
-        if base_encoder.pre_tokenizer
-        else []
-    )
-    pieces = [token.id for word, _ in words for token in base_encoder.model.tokenize(word)]
+    """Hash every token's id, and how a text with case, accents and digits is cut."""
+    backend = tokenizer.backend_tokenizer
+    normalizer, pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    normalized = normalizer.normalize_str(_PROBE_TEXT) if normalizer else _PROBE_TEXT
+    words = pre_tokenizer.pre_tokenize_str(normalized) if pre_tokenizer else []
+    pieces = [token.id for word, _ in words for token in backend.model.tokenize(word)]
     content = sorted(tokenizer.get_vocab().items()), normalized, pieces
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
 def _plain_weights(view: ModelView) -> dict[str, Tensor]:
-    """The body's parameters that are neither quantised nor offloaded, named as without peft."""
+    """Return the body's parameters that aren't quantised or offloaded, named as without peft."""
     adapters = adapter_keys(view.model.base_model)
     return {
         plain_key(key): weight
@@ -158,8 +181,8 @@ def _plain_weights(view: ModelView) -> dict[str, Tensor]:
     }
 
 
-def _spread(keys: list[str]) -> list[str]:
-    positions = np.linspace(0, len(keys) - 1, min(len(keys), _TENSORS_OF_EACH_KIND))
+def _evenly_spaced(keys: list[str]) -> list[str]:
+    positions = np.linspace(0, len(keys) - 1, min(len(keys), _SAMPLED_TENSORS))
     return [keys[round(position)] for position in positions]
 
 
@@ -172,6 +195,10 @@ def _same_weights(expected: np.ndarray, actual: np.ndarray) -> bool:
     if expected.shape != actual.shape:
         return False
     # Weights that were quantised and expanded again, as from GGUF, take few distinct values.
-    fewer, more = sorted(len(torch.tensor(row).bfloat16().unique()) for row in (expected, actual))
+    fewer, more = sorted([_count_distinct(expected), _count_distinct(actual)])
     tolerance = _ROUNDED_TOLERANCE if fewer < 0.75 * more else _CAST_TOLERANCE
     return bool(np.linalg.norm(expected - actual) <= tolerance * np.linalg.norm(expected))
+
+
+def _count_distinct(sample: np.ndarray) -> int:
+    return len(torch.tensor(sample).bfloat16().unique())

@@ -1,11 +1,11 @@
 """Changes to a pack's terms. Each is a version, and none gives an old id another meaning."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sidevocab.errors import PackError
+from sidevocab.errors import PackError, TermError
+from sidevocab.layers.weights import SideWeights
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
@@ -13,44 +13,49 @@ from sidevocab.terms import MAX_TERMS, Term, count_forms
 
 
 class Contents(NamedTuple):
+    """Everything that a pack saves. `Pack(*contents)` makes a pack of it."""
+
     manifest: Manifest
     parts: tuple[Part, ...]
 
     @property
     def terms(self) -> list[Term]:
+        """All terms in the order of their ids, with those that were removed."""
         return [term for part in self.parts for term in part.terms]
 
 
-def addition(before: Sequence[Term], added: Sequence[Term], **notes: Any) -> Version:
-    if len(before) + len(added) > MAX_TERMS:
-        raise PackError(f"A pack holds at most {MAX_TERMS:,} terms. Stack several packs instead.")
+def addition(before: Sequence[Term], added: Sequence[Term], **fields: Any) -> Version:
+    """Return the version that records `added` after `before`, with any other `fields` of its."""
+    _check_room(len(before) + len(added))
     first_id = count_forms(before)
     return Version(
         change="added",
         terms=(len(before), len(before) + len(added)),
         ids=(first_id, first_id + count_forms(added)),
-        **notes,
+        **fields,
     )
 
 
 def additions(contents: Contents) -> Iterator[tuple[Version, Part]]:
-    """Each version that added terms, and a part with those alone."""
-    parts, first = iter(contents.parts), 0
+    """Yield each version that added terms, with a part that holds those terms alone."""
+    parts = iter(contents.parts)
     for version in contents.manifest.versions:
-        if version.table:
-            part, first = next(parts), version.terms[0]
+        start, stop = version.terms
+        if version.table:  # It begins a part, as the first version always does.
+            part, part_start = next(parts), start
         if version.change == "added":
-            yield version, part.only(range(*(end - first for end in version.terms)))
+            yield version, part.only(range(start - part_start, stop - part_start))
 
 
 def extended(old: Contents, new: Part, initializer: str) -> Contents:
-    """The terms of `new` join the last part, whose networks then serve them too."""
-    used = re.sub(r"(weighted_)?pieces", "adapter", initializer)  # It has its own mix of them.
-    version = addition(old.terms, new.terms, initializer=used)
-    return Contents(old.manifest.after(version), (*old.parts[:-1], old.parts[-1].followed_by(new)))
+    """Append the terms of `new` to the last part, whose networks then serve them too."""
+    version = addition(old.terms, new.terms, initializer=initializer)
+    *earlier, last = old.parts
+    return Contents(old.manifest.after(version), (*earlier, last.followed_by(new)))
 
 
 def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
+    """Raise `PackError` unless so many more `parts`, `anchored` or not, can follow `first`."""
     if first.manifest.anchored != anchored:
         raise PackError("A pack made under another head of the base can't be joined. Stack them.")
     if len(first.parts) + parts > MAX_PARTS:
@@ -58,59 +63,99 @@ def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
 
 
 def merged(first: Contents, second: Contents) -> Contents:
-    """The parts and versions of `second` follow those of `first`."""
+    """Append the parts and versions of `second` to those of `first`."""
     first.manifest.base.check_same_base(second.manifest.base)
     check_can_follow(first, second.manifest.anchored, len(second.parts))
-    shift = addition(first.terms, second.terms)
-    terms, ids = shift.terms[0], shift.ids[0]
-    versions = (
-        version.model_copy(
-            update={
-                "terms": tuple(terms + end for end in version.terms),
-                "ids": tuple(ids + end for end in version.ids),
-                "removed": tuple(terms + index for index in version.removed),
-            }
-        )
-        for version in second.manifest.versions
-    )
+    term_offset, id_offset = len(first.terms), count_forms(first.terms)
+    _check_room(term_offset + len(second.terms))
+    versions = (_shifted(version, term_offset, id_offset) for version in second.manifest.versions)
     return Contents(first.manifest.after(*versions), first.parts + second.parts)
 
 
 def without(old: Contents, terms: Iterable[Term]) -> Contents:
-    """A term that two merged packs shared goes from both."""
+    """Mark `terms` as removed. A term that two merged packs shared goes from both."""
     gone = {term.forms for term in terms}
-    indices = (i for i, term in enumerate(old.terms) if term.forms in gone and not term.removed)
-    manifest = old.manifest.after(Version(change="removed", removed=tuple(indices)))
-    return Contents(manifest, tuple(_as_recorded(old.parts, manifest.versions)))
+    indices = tuple(
+        index for index, term in enumerate(old.terms) if term.forms in gone and not term.removed
+    )
+    manifest = old.manifest.after(Version(change="removed", removed=indices))
+    return _as_recorded(manifest, old.parts)
+
+
+def without_texts(old: Contents, texts: set[str]) -> Contents:
+    """Mark the terms that a user named as removed. Raise `TermError` unless that can be done."""
+    in_use = [term for term in old.terms if not term.removed]
+    missing = texts - {term.text for term in in_use}
+    if missing:
+        raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
+    rest = without(old, [term for term in in_use if term.text in texts])
+    if not texts or all(term.removed for term in rest.terms):
+        raise TermError("Name at least one term to remove, and leave at least one.")
+    return rest
 
 
 def tuned(old: Contents, parts: Sequence[Part]) -> Contents:
-    version = addition([], old.terms).model_copy(update={"change": "tuned"})
+    """Put `parts` in place of the old ones, as tuned. Tunings in a row share one version."""
+    version = Version(change="tuned", terms=(0, len(old.terms)), ids=(0, count_forms(old.terms)))
     manifest = old.manifest if old.manifest.versions[-1] == version else old.manifest.after(version)
     return Contents(manifest, tuple(parts))
 
 
+def with_weights(old: Contents, weights: Sequence[SideWeights]) -> Contents | None:
+    """Store `weights`, one for each part, as tuned. Return None if none of them has changed."""
+    parts = tuple(
+        Part.of(part.terms, part.table, new.state_dict()) if part.differs_from(new) else part
+        for part, new in zip(old.parts, weights, strict=True)
+    )
+    if parts == old.parts:
+        return None
+    if not all(parameter.isfinite().all() for new in weights for parameter in new.parameters()):
+        raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
+    return tuned(old, parts)
+
+
 def rolled_back(old: Contents, number: int) -> Contents:
+    """Return the contents at version `number`. Raise `PackError` if they can't be recovered."""
     versions = old.manifest.versions
     if not (isinstance(number, int) and 1 <= number <= len(versions)):
         raise PackError(f"There is no version {number!r}. This pack has 1 to {len(versions)}.")
-    manifest = old.manifest.model_copy(update={"versions": versions[:number]})
-    earlier = Contents(manifest, tuple(_as_recorded(old.parts, manifest.versions)))
-    count = len(earlier.terms)
-    if any(each.change == "tuned" and each.terms[0] < count for each in versions[number:]):
+    kept, undone = versions[:number], versions[number:]
+    earlier = _as_recorded(old.manifest.model_copy(update={"versions": kept}), old.parts)
+    term_count = len(earlier.terms)
+    if any(version.change == "tuned" and version.terms[0] < term_count for version in undone):
         raise PackError(f"Training has since changed version {number}'s weights. Use a saved copy.")
     if not all(term.text or term.removed for term in earlier.terms):
         raise PackError(f"Some terms of version {number} were erased since. Use a saved copy.")
     return earlier
 
 
-def _as_recorded(parts: Sequence[Part], versions: Sequence[Version]) -> Iterator[Part]:
-    """The parts with only the terms that `versions` add, and the removals that they record."""
-    removed = {index for version in versions for index in version.removed}
-    first, stop = 0, max(version.terms[1] for version in versions)
+def _check_room(term_count: int) -> None:
+    if term_count > MAX_TERMS:
+        raise PackError(f"A pack holds at most {MAX_TERMS:,} terms. Stack several packs instead.")
+
+
+def _shifted(version: Version, term_offset: int, id_offset: int) -> Version:
+    return version.model_copy(
+        update={
+            "terms": tuple(term_offset + end for end in version.terms),
+            "ids": tuple(id_offset + end for end in version.ids),
+            "removed": tuple(term_offset + index for index in version.removed),
+        }
+    )
+
+
+def _as_recorded(manifest: Manifest, parts: Sequence[Part]) -> Contents:
+    """Cut `parts` to the terms that the manifest's versions add, and mark those they remove."""
+    removed = {index for version in manifest.versions for index in version.removed}
+    term_count = max(version.terms[1] for version in manifest.versions)
+    recorded, start = [], 0
     for part in parts:
-        if first < stop:
-            part = part.only(range(min(len(part.terms), stop - first)))
-            numbered = enumerate(part.terms, first)
-            yield replace(part, terms=tuple(replace(t, removed=i in removed) for i, t in numbered))
-        first += len(part.terms)
+        if start >= term_count:
+            break
+        kept = part.only(range(min(len(part.terms), term_count - start)))
+        terms = tuple(
+            replace(term, removed=index in removed) for index, term in enumerate(kept.terms, start)
+        )
+        recorded.append(replace(kept, terms=terms))
+        start += len(terms)
+    return Contents(manifest, tuple(recorded))

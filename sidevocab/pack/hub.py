@@ -10,14 +10,22 @@ from typing import TypedDict, Unpack
 from huggingface_hub import CommitOperationAdd, HfApi, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 
-from sidevocab.errors import PackError
+from sidevocab.errors import PackError, first_line
 from sidevocab.host.loading import HUB_ID
 from sidevocab.pack.card import CARD_SOURCE
 from sidevocab.pack.manifest import CARD, FILES, MANIFEST
 
 
 class HubOptions(TypedDict, total=False):
-    """As `huggingface_hub.snapshot_download` takes them."""
+    """How to fetch from the Hub. They are passed to `huggingface_hub.snapshot_download`.
+
+    Attributes:
+        revision: A branch, a tag or a commit.
+        token: An access token. By default it is the saved one, and False sends none.
+        cache_dir: Where downloads are kept.
+        local_files_only: Use the cache alone, and not the network.
+        force_download: Download even what is cached.
+    """
 
     revision: str | None
     token: str | bool | None
@@ -27,10 +35,20 @@ class HubOptions(TypedDict, total=False):
 
 
 def locate(source: object, patterns: Sequence[str] = FILES, **options: Unpack[HubOptions]) -> Path:
-    """The folder that `source` is, or the one into which these files of its Hub id were fetched."""
+    """Return the local folder of `source`, after downloading it if it is a Hub id.
+
+    Args:
+        source: A folder, or a Hub id as owner/name. A folder of that name comes first.
+        patterns: The files to download.
+        **options: How to fetch them.
+
+    Raises:
+        PackError: If there is no such folder or repository, or an option is unknown.
+    """
     if not isinstance(source, str | os.PathLike):
         raise PackError(f"Give a pack's folder or its Hub id, not {source!r:.60}.")
-    if unknown := options.keys() - HubOptions.__annotations__.keys():
+    unknown = options.keys() - HubOptions.__annotations__.keys()
+    if unknown:
         raise PackError(f"There is no option {min(unknown)!r}. Check its spelling.")
     folder = Path(source).expanduser()
     if os.path.lexists(folder):
@@ -56,24 +74,25 @@ def push(
     token: str | bool | None,
     commit_message: str,
 ) -> str:
-    """Upload `files` in one commit, and return its hash."""
+    """Upload `files` in one commit, and return its hash. `Pack.push_to_hub` explains the rest."""
     api = HfApi(token=token)
     try:
-        repo_id = _prepared(api, repo_id, private=private, overwrite=overwrite)
+        repo_id = _prepare_repository(api, repo_id, private=private, overwrite=overwrite)
         card = files[CARD].replace(CARD_SOURCE.encode(), repo_id.encode())
-        uploads = [CommitOperationAdd(*entry) for entry in {**files, CARD: card}.items()]
+        contents = {**files, CARD: card}
+        uploads = [CommitOperationAdd(name, content) for name, content in contents.items()]
         return api.create_commit(repo_id, uploads, commit_message=commit_message).oid
     except PackError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise PackError(
             f"Can't push to {repo_id} ({cause}). Check the id, and that your token may write there."
         ) from error
 
 
-def _prepared(api: HfApi, repo_id: str, *, private: bool, overwrite: bool) -> str:
-    """The full id of a repository that is new, or safe to write to."""
+def _prepare_repository(api: HfApi, repo_id: str, *, private: bool, overwrite: bool) -> str:
+    """Create the repository, or check that it is safe to write to, and return its full id."""
     try:
         return api.create_repo(repo_id, private=private).repo_id
     except HfHubHTTPError as error:

@@ -15,33 +15,35 @@ from sidevocab.errors import PackError, TermError
 from sidevocab.files import OutputKind
 from sidevocab.pack import limits
 from sidevocab.pack.manifest import FILES, MANIFEST, TERMS, WEIGHTS, Manifest
-from sidevocab.pack.part import Part, completed
+from sidevocab.pack.part import Part, fill_in_zeros
 from sidevocab.terms import Term
 
 FORMAT_VERSION = 1
 
-_TERM = TypeAdapter(Term)
+_TERM_SCHEMA = TypeAdapter(Term)
 
 
 def _find_conflict(folder: Path) -> str | None:
     names = {entry.name for entry in folder.iterdir()}
     if names <= set(FILES) and {MANIFEST, TERMS} <= names:
         return None
-    return f"something other than a pack ({min(names - set(FILES) or names)})"
+    foreign = names - set(FILES)
+    return f"something other than a pack ({min(foreign or names)})"
 
 
 PACK_FOLDER = OutputKind("a pack", PackError, find_conflict=_find_conflict)
 
 
 def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
+    """Serialise a pack to the bytes of each of its files, apart from the card."""
     terms = (term for part in parts for term in part.terms)
-    records = [_TERM.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
+    records = [_TERM_SCHEMA.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
     weights = safetensors.torch.save(
         {
             f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
             for number, part in enumerate(parts)
             for name, tensor in part.stored.items()
-            if tensor.any()
+            if tensor.any()  # A tensor of zeros is left out.
         }
     )
     content = manifest.model_dump(mode="json")
@@ -60,9 +62,10 @@ def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
 
 
 def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
+    """Read a pack, and raise `PackError` unless it is whole, consistent and within the limits."""
     if not (folder / MANIFEST).is_file():
         raise PackError(f"{folder} isn't a pack: it has no {MANIFEST}. Check the path.")
-    file = MANIFEST
+    file = MANIFEST  # The one to blame if the next step fails.
     try:
         content = json.loads(limits.read(folder, MANIFEST))
         _check_version(folder, content.pop("format_version"))
@@ -71,7 +74,7 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
 
         file = TERMS
         records = list(map(json.loads, limits.term_lines(limits.read(folder, TERMS))))
-        terms = tuple(map(_TERM.validate_python, records))
+        terms = tuple(map(_TERM_SCHEMA.validate_python, records))
 
         file = WEIGHTS
         weights = limits.read(folder, WEIGHTS)
@@ -82,7 +85,7 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
         file = TERMS
         limits.check_terms(terms, manifest)
         file = WEIGHTS
-        return manifest, _parts(manifest, terms, safetensors.torch.load(weights))
+        return manifest, _split_into_parts(manifest, terms, safetensors.torch.load(weights))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
@@ -91,30 +94,32 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
         raise _damaged(folder, file, str(error.strerror)) from error
     except (AttributeError, LookupError, TypeError, RuntimeError, OverflowError) as error:
         raise _damaged(folder, file, "its entries are missing or of the wrong kind") from error
-    except (ValueError, safetensors.SafetensorError) as error:
+    except (ValueError, TermError, safetensors.SafetensorError) as error:
         raise _damaged(folder, file, str(error)) from error
-    except TermError as error:
-        raise _damaged(folder, file, str(error).partition(". ")[0]) from error
 
 
-def _parts(
-    manifest: Manifest, terms: tuple[Term, ...], saved: Mapping[str, Tensor]
+def _split_into_parts(
+    manifest: Manifest, terms: tuple[Term, ...], tensors: Mapping[str, Tensor]
 ) -> tuple[Part, ...]:
-    beginnings = [(each.terms[0], each.table) for each in manifest.versions if each.table]
+    """Give each part its terms and its tensors, whose keys are such as "0.bias"."""
+    beginnings = [
+        (version.terms[0], version.table) for version in manifest.versions if version.table
+    ]
     stops = [start for start, _ in beginnings[1:]] + [len(terms)]
     by_part: dict[str, dict[str, Tensor]] = {str(number): {} for number in range(len(stops))}
-    for key, tensor in saved.items():
+    for key, tensor in tensors.items():
         number, _, name = key.partition(".")
         by_part[number][name] = tensor
 
-    parts, values = [], 0
-    for (start, table), stop, stored in zip(beginnings, stops, by_part.values(), strict=True):
-        part = Part(terms[start:stop], table, stored)
+    parts, weight_count = [], 0
+    for (start, table), stop, saved in zip(beginnings, stops, by_part.values(), strict=True):
+        part = Part(terms[start:stop], table, saved)
         limits.check_indices(part)
         blank = part.blank(manifest.base).state_dict()
-        if (values := values + sum(each.numel() for each in blank.values())) > limits.MAX_VALUES:
+        weight_count += sum(tensor.numel() for tensor in blank.values())
+        if weight_count > limits.MAX_VALUES:
             raise ValueError(f"a pack has at most {limits.MAX_VALUES:,} weights")
-        parts.append(replace(part, stored=completed(stored, blank)))
+        parts.append(replace(part, stored=fill_in_zeros(saved, blank)))
     return tuple(parts)
 
 
@@ -129,13 +134,13 @@ def _check_version(folder: Path, version: Any) -> None:
 
 
 def _checksums(content: Any, records: Any, weights: bytes) -> dict[str, str]:
-    """Of what the JSON says, not of its bytes, so that converted line ends do no harm."""
-    parts = {
+    """Hash each file: JSON by its values, so that converted line ends do no harm."""
+    canonical = {
         MANIFEST: json.dumps(content, sort_keys=True).encode(),
         TERMS: json.dumps(records, sort_keys=True).encode(),
         WEIGHTS: weights,
     }
-    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()}
+    return {name: hashlib.sha256(data).hexdigest() for name, data in canonical.items()}
 
 
 def _damaged(folder: Path, file: str, cause: str) -> PackError:

@@ -1,10 +1,14 @@
-"""What a stranger's pack must keep to. Each check raises ValueError or TermError."""
+"""The limits that make an untrusted pack safe to open.
+
+Each check raises `ValueError` with a clause, which `io.from_folder` puts into its message.
+"""
 
 import io
 from collections.abc import Sequence
 from itertools import accumulate, islice
 from pathlib import Path
 
+from sidevocab.errors import TermError
 from sidevocab.pack.manifest import MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part
 from sidevocab.terms import INNER, MAX_TERM_CHARACTERS, MAX_TERMS, Form, Term, check_text
@@ -19,11 +23,9 @@ _MAX_PIECES = 4 * MAX_TERM_CHARACTERS + 1  # A token for each byte, and a space.
 
 
 def read(folder: Path, name: str) -> bytes:
+    """Read one of a pack's files, unless it is too large or links to a file elsewhere."""
     path, folder = (folder / name).resolve(), folder.resolve()
-    # The Hub's cache is the one place where a pack's files are links.
-    repositories = [each for each in folder.parents if each.name.startswith("models--")]
-    is_cached = any(path.is_relative_to(each.parent) for each in repositories[:1])
-    if path.parent != folder and not is_cached:
+    if path.parent != folder and not _in_same_hub_cache(path, folder):
         raise ValueError("it is a link to a file outside the pack")
     if path.stat().st_size > MAX_BYTES[name] or not path.is_file():
         raise ValueError(f"it must be a file of at most {MAX_BYTES[name]:,} bytes")
@@ -31,7 +33,9 @@ def read(folder: Path, name: str) -> bytes:
 
 
 def term_lines(data: bytes) -> list[bytes]:
-    lines = list(islice(filter(bytes.strip, io.BytesIO(data)), MAX_TERMS + 1))
+    """Split terms.jsonl into its lines that aren't blank, and check their number and length."""
+    not_blank = (line for line in io.BytesIO(data) if line.strip())
+    lines = list(islice(not_blank, MAX_TERMS + 1))
     if not 0 < len(lines) <= MAX_TERMS or max(map(len, lines)) > _MAX_LINE_BYTES:
         raise ValueError(
             f"it must have 1 to {MAX_TERMS:,} lines, of {_MAX_LINE_BYTES:,} bytes each"
@@ -40,27 +44,54 @@ def term_lines(data: bytes) -> list[bytes]:
 
 
 def check_terms(terms: Sequence[Term], manifest: Manifest) -> None:
+    """Check each term's text and forms, and that the versions account for all of the terms."""
     for term in terms:
         if not 0 < len(term.forms) <= _MAX_FORMS:
             raise ValueError(f"a term must have 1 to {_MAX_FORMS} forms")
-        if term.text or term != term.erased():
-            check_text(term.text)
-            if not all(_fits(form, manifest.base.vocabulary_size) for form in term.forms):
+        is_erased = not term.text and term == term.erased()
+        if not is_erased:
+            _check_text(term.text)
+            if not all(_is_valid(form, manifest.base.vocabulary_size) for form in term.forms):
                 raise ValueError(f"the base can't spell {term.text!r} as it is listed")
-    if not _has_history(terms, manifest):
+    if not _matches_versions(terms, manifest):
         raise ValueError("its terms aren't those that the pack's versions record")
 
 
 def check_indices(part: Part) -> None:
-    """These two tensors set the sizes of others."""
-    for name, most in (("seed_shares", 1), ("clusters", len(part.terms))):
+    """Check the range of the two tensors whose values set the sizes of others."""
+    for name, highest in (("seed_shares", 1), ("clusters", len(part.terms))):
         tensor = part.stored.get(name)
-        if tensor is not None and not ((tensor >= 0) & (tensor <= most)).all():
+        if tensor is not None and not ((tensor >= 0) & (tensor <= highest)).all():
             raise ValueError(f"the tensor {name!r} is out of range")
 
 
-def _fits(form: Form, vocabulary_size: int) -> bool:
-    return 0 < len(form) <= _MAX_PIECES and all(
+def _in_same_hub_cache(path: Path, folder: Path) -> bool:
+    """The Hub's cache is the one place where a pack's files are links."""
+    for parent in folder.parents:
+        if parent.name.startswith("models--"):
+            return path.is_relative_to(parent.parent)
+    return False
+
+
+def _check_text(text: str) -> None:
+    """Apply the rule for listed terms, without its advice, which is for the author of a list."""
+    if not 0 < len(text) <= MAX_TERM_CHARACTERS:
+        raise ValueError(
+            f"A term must have 1 to {MAX_TERM_CHARACTERS} characters, but {text[:40]!r} "
+            f"has {len(text)}"
+        )
+    try:
+        check_text(text)
+    except TermError as error:
+        raise ValueError(
+            f"The term {text!r} holds a tab, line break or other unprintable character"
+        ) from error
+
+
+def _is_valid(form: Form, vocabulary_size: int) -> bool:
+    if not 0 < len(form) <= _MAX_PIECES:
+        return False
+    return all(
         len(piece.removeprefix(INNER)) == 1
         if isinstance(piece, str)
         else 0 <= piece < vocabulary_size
@@ -68,23 +99,26 @@ def _fits(form: Form, vocabulary_size: int) -> bool:
     )
 
 
-def _has_history(terms: Sequence[Term], manifest: Manifest) -> bool:
+def _matches_versions(terms: Sequence[Term], manifest: Manifest) -> bool:
+    """Replay the versions, and return whether they give exactly these terms, ids and removals."""
     first_ids = list(accumulate((len(term.forms) for term in terms), initial=0))
-    count, removed = 0, set[int]()
+    term_count = 0
+    removed: set[int] = set()
     for version in manifest.versions:
         start, stop = version.terms
         if version.change == "added":
-            if not count == start < stop <= len(terms):
+            if start != term_count or not start < stop <= len(terms):
                 return False
-            count = stop
-        elif version.table or version.training or not 0 <= start <= stop <= count:
+            term_count = stop
+        elif version.table or version.training or not 0 <= start <= stop <= term_count:
             return False
         if version.ids != (first_ids[start], first_ids[stop]):
             return False
         removed.update(version.removed)
+    part_count = sum(version.table is not None for version in manifest.versions)
     return (
-        count == len(terms)
+        term_count == len(terms)
         and manifest.versions[0].table is not None
-        and sum(each.table is not None for each in manifest.versions) <= MAX_PARTS
+        and part_count <= MAX_PARTS
         and removed == {index for index, term in enumerate(terms) if term.removed}
     )

@@ -1,4 +1,7 @@
-"""What a pack says about itself: its base, its versions and what was measured."""
+"""What a pack says about itself: its base, its versions and what was measured.
+
+These classes are pack.json, so their field names are the file format.
+"""
 
 from typing import Literal
 
@@ -8,26 +11,35 @@ from sidevocab.config import BuildConfig, Record, Table
 from sidevocab.errors import PackError
 from sidevocab.pack.fingerprint import BaseFingerprint
 
-MANIFEST, TERMS, WEIGHTS, CARD = "pack.json", "terms.jsonl", "weights.safetensors", "README.md"
+MANIFEST = "pack.json"
+TERMS = "terms.jsonl"
+WEIGHTS = "weights.safetensors"
+CARD = "README.md"
 FILES = (MANIFEST, TERMS, WEIGHTS, CARD)
 
 MAX_VERSIONS = 1000
 
-_FEWEST_MASKS = 50
+_MIN_MASKED_TOKENS = 50
 
 
 class Measure(Record):
-    """A pack against its base on one sample of text. Savings and costs are percentages."""
+    """How a pack compares with its base on one sample of text.
+
+    Attributes:
+        bytes: The size of the sample, in UTF-8.
+        term_uses: How many times the pack's terms occur in it.
+        tokens_saved: How many fewer tokens the pack needs for it, in percent.
+        cost: The relative rise in the loss, in percent.
+        cost_error: The standard error of `cost`.
+        read_only_cost: The same rise when terms are read but only base tokens are predicted.
+    """
 
     bytes: int
     term_uses: int
     tokens_saved: float
     cost: float
-    """The relative rise in the loss."""
     cost_error: float
-    """The standard error of `cost`."""
     read_only_cost: float
-    """What reading terms alone costs: the same rise, among base tokens."""
 
     @property
     def is_telling(self) -> bool:
@@ -36,82 +48,147 @@ class Measure(Record):
 
 
 class CausalMeasure(Measure):
+    """A `Measure` on a causal model, whose loss is in bits per byte.
+
+    Attributes:
+        base_bits_per_byte: The loss without the pack.
+        pack_bits_per_byte: The loss with it.
+        lead: How much likelier the pack finds terms than the base finds their pieces, in nats for
+            each token saved.
+    """
+
     base_bits_per_byte: float
     pack_bits_per_byte: float
     lead: float = 0.0
-    """How much likelier the pack finds terms than the base does, in nats for each token saved."""
 
 
 class MaskedMeasure(Measure):
-    """The losses are in nats, on `masked_tokens` that are the same base tokens on both sides."""
+    """A `Measure` on a masked model, whose loss is on base tokens that are masked near terms.
+
+    Attributes:
+        masked_tokens: How many base tokens were masked. They are the same on both sides.
+        base_loss: The mean loss on them without the pack, in nats.
+        pack_loss: The same with the pack.
+        masked_terms: How many terms were masked.
+        term_accuracy: How often the likeliest token for a masked term is that term, in percent.
+        base_unknowns: How many unknown tokens the sample has without the pack.
+        pack_unknowns: How many it has with the pack.
+    """
 
     masked_tokens: int
     base_loss: float
     pack_loss: float
     masked_terms: int
     term_accuracy: float
-    """How often the likeliest token for a masked term is that term."""
     base_unknowns: int
     pack_unknowns: int
 
     @property
     def is_telling(self) -> bool:
-        return self.masked_tokens >= _FEWEST_MASKS
+        """Whether enough tokens were masked for the cost and its error to decide anything."""
+        return self.masked_tokens >= _MIN_MASKED_TOKENS
 
 
 AnyMeasure = CausalMeasure | MaskedMeasure
+
 OrdinaryText = Literal["given", "written by the base"] | None
+"""Where the ordinary text, which is text from outside the domain, came from. None if nowhere."""
 
 
 class Training(Record):
+    """The record of one run of `sidevocab.build`.
+
+    Attributes:
+        settings: The options of the build.
+        completed: False if training was interrupted.
+        had_corpus: False if all of the text, held-out text included, was written for the terms.
+        held_out: The figures on held-out text from the domain.
+        ordinary: The figures on text from outside the domain. None if there was none, or if too
+            few terms occurred in it for a fair figure.
+        ordinary_text: Where that text came from: "given", "written by the base", or None.
+        listed_terms: The figures on held-out text for the terms that the user listed, without any
+            mined ones. None if none were listed, or there was no corpus.
+        curves: The training loss of each stage from start to end, by the stage's label.
+    """
+
     settings: BuildConfig
     completed: bool
-    """False if training was interrupted."""
     had_corpus: bool = True
-    """False if all of the text, held-out text included, was written for the terms."""
     held_out: AnyMeasure
     ordinary: AnyMeasure | None
-    """None where too few terms occurred in the ordinary text for a fair figure."""
     ordinary_text: OrdinaryText
     listed_terms: AnyMeasure | None
-    """The terms that the user listed, on held-out text, without any mined ones."""
     curves: dict[str, list[float]] = Field(default_factory=dict)
-    """By stage: its training loss, from start to end."""
 
 
 class Version(Record):
-    """One change to a pack. Its ranges count from the pack's first term and first id."""
+    """One change to a pack. Its ranges count from the pack's first term and first id.
+
+    Attributes:
+        change: Whether terms were "added", "removed", or "tuned" by the user's own training.
+        terms: The start and the stop, in `Pack.all_terms`, of the terms that were added or tuned.
+        ids: The start and the stop of their ids.
+        removed: The indices, in `Pack.all_terms`, of the terms that were removed.
+        initializer: The initialisers of the added terms, each with how many terms it served. It
+            is for people to read.
+        table: The kind of side table, if the added terms have networks of their own and so begin
+            a part. None if they joined the last part, or none were added.
+        training: The record of the build, or None unless `sidevocab.build` made the terms.
+    """
 
     change: Literal["added", "removed", "tuned"]
     terms: tuple[int, int] = (0, 0)
-    """The start and the stop of the terms that were added or tuned."""
     ids: tuple[int, int] = (0, 0)
     removed: tuple[int, ...] = ()
     initializer: str | None = Field(default=None, max_length=600, pattern=r"^[a-z0-9_ ,.=()]+$")
     table: Table | None = None
-    """Set where the added terms have networks of their own, and so begin a part."""
     training: Training | None = None
-    """None unless `build` made the terms."""
 
 
 class Manifest(Record):
+    """Everything that a pack records, apart from its terms and its weights.
+
+    Attributes:
+        base: The fingerprint of the model that the pack is for.
+        anchored: Whether a term's logit starts from its first piece's, as it does in a causal
+            model. If not, it starts from the mean base logit.
+        versions: Every change, from version 1 on.
+    """
+
     base: BaseFingerprint
     anchored: bool
-    """Whether a term's logit starts from its first piece's, as it does in a causal model."""
     versions: tuple[Version, ...] = Field(min_length=1, max_length=MAX_VERSIONS)
 
     @property
     def training(self) -> Training | None:
-        """The latest figures. Later versions may have changed the pack since."""
-        return next((each.training for each in reversed(self.versions) if each.training), None)
+        """The record of the latest build, if any. Later versions may have changed the pack."""
+        for version in reversed(self.versions):
+            if version.training:
+                return version.training
+        return None
 
     @property
     def trained_terms(self) -> set[int]:
-        """By their places among all terms."""
-        trainings = (each for each in self.versions if each.training or each.change == "tuned")
-        return {index for each in trainings for index in range(*each.terms)}
+        """The indices, in `Pack.all_terms`, of the terms that were built or tuned."""
+        return {
+            index
+            for version in self.versions
+            if version.training or version.change == "tuned"
+            for index in range(*version.terms)
+        }
 
     def after(self, *versions: Version) -> "Manifest":
+        """Return a copy with more versions.
+
+        Args:
+            *versions: The versions to append.
+
+        Returns:
+            The new manifest.
+
+        Raises:
+            PackError: If that makes more versions than a pack may have.
+        """
         if len(self.versions) + len(versions) > MAX_VERSIONS:
             raise PackError(f"A pack has at most {MAX_VERSIONS:,} versions. Build it anew.")
         return self.model_copy(update={"versions": (*self.versions, *versions)})

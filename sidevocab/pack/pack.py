@@ -3,33 +3,28 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import BuildConfig, Table
-from sidevocab.data.corpus import sample_documents
-from sidevocab.data.term_lists import clean_terms
-from sidevocab.errors import PackError, TermError, WrongBaseError
+from sidevocab.data.corpus import Documents
+from sidevocab.data.term_lists import Terms, clean_terms
+from sidevocab.errors import PackError, WrongBaseError
 from sidevocab.files import write_folder
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, parse
-from sidevocab.initializers.sources import Sources
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, history, hub, io, untrained
 from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
-from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import CARD, MANIFEST, Manifest, Version
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
-from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 Source = str | os.PathLike[str]
@@ -45,47 +40,90 @@ class Pack:
     >>> pack.save_pretrained("packs/drugs")
     >>> [term.text for term in Pack.from_pretrained("packs/drugs").terms]
     ['apixaban']
+
+    Attributes:
+        manifest: Its base's fingerprint, its versions and what was measured.
+        parts: Its terms and stored weights, in runs that share their networks.
+        account: What became of each term that was listed in the call that made this pack. It
+            isn't saved.
     """
 
     manifest: Manifest
     parts: tuple[Part, ...]
     account: tuple[AccountEntry, ...] = ()
-    """What became of each term that was listed in the call that made this pack. It isn't saved."""
 
     @classmethod
     def from_terms(
         cls,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        terms: Any,
+        terms: Terms,
         *,
         initializer: Initializer = "auto",
         table: Table = "full",
-        documents: Iterable[Any] | None = None,
+        documents: Documents | None = None,
         decomposition: Source | None = None,
     ) -> "Pack":
-        """An untrained pack, which stays quiet. `documents` serve the "context" initialiser."""
-        BuildConfig(table=table)
+        """Make an untrained pack. The model reads its terms, but hardly ever predicts them.
+
+        Args:
+            model: The base model, which isn't changed.
+            tokenizer: Its tokenizer, which isn't changed.
+            terms: The terms, as strings, `Term`s or records, or the `Path` of a term list.
+            initializer: Where their embeddings start: "auto", a name such as "pieces", a mixture
+                such as "definition=0.7,context=0.3", a function of a `Term` and `Sources` that
+                returns a row or None, or a mapping from names and functions to weights.
+            table: What each term has for itself, as in `BuildConfig`.
+            documents: Text in which the terms occur, for the "context" initialiser.
+            decomposition: A file of Han characters' parts, for the "components" initialiser.
+
+        Returns:
+            The pack. Its `account` says which terms were left out, and why.
+
+        Raises:
+            TermError: If the list is malformed, or no term in it needs a new token.
+            UnsupportedModelError: If the model or the tokenizer can't be served.
+            SideVocabError: If an option is wrong, or the initialiser gives no term a row.
+        """
+        BuildConfig(table=table)  # Raises if there is no such table.
         mixture = parse(initializer, decomposition)
-        sources = _sources(model, tokenizer, documents, decomposition)
+        sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         spelled, account = spell_listed(terms, sources.base_encoder)
         warn_of_surprises(account)
-        weights, used = untrained.initial_weights(spelled, mixture, sources, table)
-        manifest = Manifest(
-            base=BaseFingerprint.of(sources.view),
-            anchored=sources.view.writes_in_order,
-            versions=(history.addition([], spelled, initializer=used, table=table),),
-        )
-        return cls(manifest, (untrained.untrained_part(spelled, weights, table, sources),), account)
+        return cls(*untrained.new_contents(spelled, mixture, sources, table), account)
 
     @classmethod
     def from_pretrained(cls, source: Source, **options: Unpack[hub.HubOptions]) -> "Pack":
-        """Read and check a pack from a folder or a Hub id. No code from it is run."""
+        """Read and check a saved pack. No code from it is run, and no model is loaded.
+
+        Args:
+            source: Its folder, or its Hub id as owner/name.
+            **options: For a Hub id: `revision`, `token`, `cache_dir`, `local_files_only` and
+                `force_download`, as in huggingface_hub.
+
+        Returns:
+            The pack.
+
+        Raises:
+            PackError: If it is missing, damaged, over a limit or in a newer format.
+        """
         return cls(*io.from_folder(hub.locate(source, **options)))
 
     @classmethod
     def merge(cls, packs: Iterable["Pack"]) -> "Pack":
-        """One pack that does what `packs` do when they are stacked in this order."""
+        """Join packs into one, which does what they do when they are stacked.
+
+        Args:
+            packs: Packs for one base, in the order of the stack. The first keeps its ids.
+
+        Returns:
+            A pack with the terms and the versions of them all.
+
+        Raises:
+            WrongBaseError: If they were built for different bases.
+            PackError: If there are none, they were made under different kinds of head, or the
+                result would be over a limit.
+        """
         packs = list(packs)
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
             raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
@@ -93,7 +131,7 @@ class Pack:
 
     @cached_property
     def all_terms(self) -> tuple[Term, ...]:
-        """In the order of their ids, with those that were removed."""
+        """Every term in the order of its ids, with those that were removed."""
         return tuple(self.contents.terms)
 
     @cached_property
@@ -107,75 +145,117 @@ class Pack:
 
     @property
     def versions(self) -> tuple[Version, ...]:
-        """Every change, from version 1 on."""
+        """Every change, in order. Version 1 is `versions[0]`."""
         return self.manifest.versions
 
     @property
     def trained(self) -> bool:
-        """Whether all of its terms are."""
+        """Whether every term in use was trained, by `sidevocab.build` or by your own code."""
         return not card.untrained_count(self.manifest, self.all_terms)
 
     @cached_property
     def trained_terms(self) -> frozenset[Term]:
+        """Those of `all_terms` that were trained."""
         return frozenset(self.all_terms[index] for index in self.manifest.trained_terms)
 
     @cached_property
     def digest(self) -> str:
-        """Tells this pack from any other, and from its own other versions."""
+        """A SHA-256 in hex, which tells this pack from any other and from its other versions."""
         return hashlib.sha256(self.files()[MANIFEST]).hexdigest()
 
     @property
     def interrupted(self) -> bool:
+        """Whether its latest build was stopped before training ended."""
         return self.manifest.training is not None and not self.manifest.training.completed
 
     def add_terms(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
-        terms: Any,
+        terms: Terms,
         *,
         initializer: Initializer = "auto",
-        documents: Iterable[Any] | None = None,
+        documents: Documents | None = None,
         decomposition: Source | None = None,
         allow_other_weights: bool = False,
     ) -> "Pack":
-        """With more terms, which the pack's adapter serves untrained. Old rows and ids stay.
+        """Add untrained terms, which the pack's adapter serves. Old rows and ids stay the same.
 
         To train new terms on text, use `sidevocab.build(..., extend=pack)`.
+
+        Args:
+            model: The pack's base model.
+            tokenizer: Its tokenizer.
+            terms: The terms to add, as for `from_terms`.
+            initializer: Where their embeddings start, as for `from_terms`.
+            documents: Text in which the terms occur, for the "context" initialiser.
+            decomposition: A file of Han characters' parts, for the "components" initialiser.
+            allow_other_weights: Accept a fine-tune of the base as `model`.
+
+        Returns:
+            A pack with one more version. Its `account` says which terms were left out, and why.
+
+        Raises:
+            WrongBaseError: If the pack was built for another model.
+            TermError: If the list is malformed, or no term in it needs a new token.
+            PackError: If the pack would have too many terms or versions.
+            SideVocabError: If the initialiser is unknown, or gives no term a row.
         """
         mixture = parse(initializer, decomposition)
-        sources = _sources(model, tokenizer, documents, decomposition)
+        sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
         spelled, account = spell_listed(terms, sources.base_encoder, self.terms)
         warn_of_surprises(account)
-        last = self.parts[-1]
-        weights, used = untrained.initial_weights(spelled, mixture, sources, last.table)
-        if last.table == "clusters":
-            untrained.join_clusters(spelled, weights, last, self.manifest.base, sources)
-        new = untrained.untrained_part(spelled, weights, last.table, sources, self.all_terms)
-        return Pack(*history.extended(self.contents, new, used), account)
+        return Pack(*untrained.extended_contents(self.contents, spelled, mixture, sources), account)
 
-    def remove_terms(self, terms: Any) -> "Pack":
-        """Without these terms. Their ids are still read, but never again encoded or generated."""
+    def remove_terms(self, terms: Terms) -> "Pack":
+        """Remove terms. Their ids are still read, but never again encoded or generated.
+
+        Args:
+            terms: The terms to remove, with their text as in `pack.terms`.
+
+        Returns:
+            A pack with one more version. It holds their text and rows until `erase_removed`.
+
+        Raises:
+            TermError: If a term isn't in the pack, or if none or all of its terms are named.
+            PackError: If the pack would have too many versions.
+        """
         texts = {term.text for term in clean_terms(terms)}
-        live = [term for term in self.all_terms if not term.removed]
-        if missing := texts - {term.text for term in live}:
-            raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
-        rest = Pack(*history.without(self.contents, [t for t in live if t.text in texts]))
-        if not (texts and rest.terms):
-            raise TermError("Name at least one term to remove, and leave at least one.")
-        return rest
+        return Pack(*history.without_texts(self.contents, texts))
 
     def erase_removed(self) -> "Pack":
-        """Without the text and rows that removed terms leave behind for `rollback`."""
+        """Erase the text and the rows that removed terms leave behind for `rollback`.
+
+        Returns:
+            A pack in which their ids stay reserved, but can no longer be decoded.
+        """
         return Pack(self.manifest, tuple(part.with_removed_erased() for part in self.parts))
 
     def rollback(self, version: int) -> "Pack":
-        """The pack exactly as it was at `version`, counting from 1."""
+        """Go back to an earlier version.
+
+        Args:
+            version: Its number, counting from 1.
+
+        Returns:
+            The pack exactly as it was then.
+
+        Raises:
+            PackError: If there is no such version, or its terms were tuned or erased since.
+        """
         return Pack(*history.rolled_back(self.contents, version))
 
     def save_pretrained(self, folder: Source, *, overwrite: bool = False) -> None:
-        """Write the pack as `folder`, all at once. Only another pack is ever overwritten."""
+        """Save the pack atomically, so that a failure leaves `folder` as it was.
+
+        Args:
+            folder: A new or empty folder.
+            overwrite: Replace a pack that is there. Anything else is never replaced.
+
+        Raises:
+            PackError: If the folder is taken or can't be written, or a file would be too large.
+        """
         write_folder(Path(folder).expanduser(), self.files(), io.PACK_FOLDER, overwrite=overwrite)
 
     def push_to_hub(
@@ -187,7 +267,22 @@ class Pack:
         token: str | bool | None = None,
         commit_message: str = "Upload a sidevocab pack",
     ) -> str:
-        """Upload the pack's four files, with removed terms erased, and return the revision."""
+        """Upload the pack to the Hugging Face Hub in one commit, with removed terms erased.
+
+        Args:
+            repo_id: The repository, as owner/name. It is created if it doesn't exist.
+            private: Only False creates a public repository, or writes to one.
+            overwrite: Replace a pack or a lone README that is there. Nothing else is replaced.
+            token: An access token that may write there. By default it is the saved one.
+            commit_message: The message of the commit.
+
+        Returns:
+            The hash of the commit, which `from_pretrained` takes as its `revision`.
+
+        Raises:
+            PackError: If the repository is public or taken against these options, or the upload
+                fails.
+        """
         return hub.push(
             self.erase_removed().files(),
             repo_id,
@@ -198,12 +293,30 @@ class Pack:
         )
 
     def files(self) -> dict[str, bytes]:
-        """What `save_pretrained` writes, by file name."""
+        """Serialise the pack in memory.
+
+        Returns:
+            The bytes that `save_pretrained` writes, by file name.
+
+        Raises:
+            PackError: If a file would be too large to open again.
+        """
         files = io.to_files(self.manifest, self.parts)
         return files | {CARD: card.model_card(self.manifest, self.all_terms, self.terms).encode()}
 
     def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
-        """The tokenizer that the pack gives when it is loaded alone, with no model needed."""
+        """Make the pack's tokenizer, without a model.
+
+        Args:
+            base_tokenizer: The tokenizer of the pack's base, which isn't changed.
+
+        Returns:
+            A tokenizer that gives the ids that the pack gets when it is loaded alone.
+
+        Raises:
+            WrongBaseError: If the pack was built for another tokenizer.
+            PackError: If a term is spelled with an id that isn't one of its tokens.
+        """
         base_tokenizer = getattr(base_tokenizer, "base_tokenizer", base_tokenizer)
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)
@@ -211,63 +324,60 @@ class Pack:
         tokenizer.backend_tokenizer.use_only(self.all_terms)
         return tokenizer
 
+    # What follows is for sidevocab's own modules.
+
+    @property
+    def contents(self) -> history.Contents:
+        """The manifest and the parts, as the functions of `history` take them."""
+        return history.Contents(self.manifest, self.parts)
+
     def slots(self, term: Term) -> range:
-        """The ids of one of `terms`, counted from the pack's first."""
-        stop = self._stops[term]
-        return range(stop - len(term.forms), stop)
+        """Return the ids of one of `terms`, one for each form, counted from the pack's first."""
+        start = self._first_slots[term]
+        return range(start, start + len(term.forms))
 
     def unpack(self, view: ModelView) -> list[tuple[SideWeights, Pieces]]:
-        """For each part, a copy of its weights, and its pieces as `view` embeds them."""
+        """Return, for each part, a copy of its weights and its pieces as `view` embeds them.
+
+        Raises:
+            WrongBaseError: If the model's head has another width than the pack's.
+        """
         base, anchored = self.manifest.base, self.manifest.anchored
         if view.head and view.head_width != (base.head_width or base.embedding_width):
             raise WrongBaseError(
                 "This pack was made on the base without its output head, and doesn't fit that "
                 "head. Make it again on this model."
             )
-        copies = ((part.weights(base), part.terms) for part in self.parts)
-        return [(each, each.pieces(terms, view.embed, anchored=anchored)) for each, terms in copies]
+        unpacked = []
+        for part in self.parts:
+            weights = part.weights(base)
+            unpacked.append((weights, weights.pieces(part.terms, view.embed, anchored=anchored)))
+        return unpacked
 
     def rows(self, view: ModelView) -> Rows:
-        """As it is run: a row for each of its ids."""
+        """Return the input row, output row and bias of every side id, ready for inference."""
         return Rows.join([weights.fold(pieces) for weights, pieces in self.unpack(view)])
 
     def with_weights(self, weights: Sequence[SideWeights]) -> "Pack":
-        """This pack after the user's own training, or itself if that changed nothing."""
-        parts = [
-            Part.of(part.terms, part.table, each.state_dict()) if part.differs_from(each) else part
-            for part, each in zip(self.parts, weights, strict=True)
-        ]
-        if parts == list(self.parts):
-            return self
-        if not all(torch.isfinite(p).all() for each in weights for p in each.parameters()):
-            raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
-        return replace(self, **history.tuned(self.contents, parts)._asdict())
+        """Return the pack with tuned weights for each part, or itself if they haven't changed.
 
-    @property
-    def contents(self) -> history.Contents:
-        return history.Contents(self.manifest, self.parts)
+        Raises:
+            PackError: If a weight isn't finite.
+        """
+        tuned = history.with_weights(self.contents, weights)
+        return self if tuned is None else Pack(*tuned, self.account)
 
     @cached_property
-    def _stops(self) -> dict[Term, int]:
-        stops = accumulate(len(term.forms) for term in self.all_terms)
-        return dict(reversed(list(zip(self.all_terms, stops, strict=True))))
+    def _first_slots(self) -> dict[Term, int]:
+        first_slots: dict[Term, int] = {}
+        slot = 0
+        for term in self.all_terms:
+            first_slots.setdefault(term, slot)  # Of two equal terms, the first is in use.
+            slot += len(term.forms)
+        return first_slots
 
     def __str__(self) -> str:
-        count = card.untrained_count(self.manifest, self.all_terms)
-        state = "untrained" if count >= len(self.terms) else f"{count:,} of them untrained"
-        label = self.manifest.base.label
-        return f"Pack of {len(self.terms):,} terms for {label}, {state if count else 'trained'}"
+        return card.headline(self.manifest, self.all_terms, self.terms)
 
     def __repr__(self) -> str:
         return f"<{self}>"
-
-
-def _sources(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    documents: Iterable[Any] | None,
-    decomposition: Source | None,
-) -> Sources:
-    view = ModelView(model, tokenizer)
-    sample = [] if documents is None else sample_documents(documents)
-    return Sources(view, BaseEncoder(view.tokenizer), sample, decomposition)

@@ -1,9 +1,10 @@
 """A run of a pack's terms that share their networks, with the weights as they are stored."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from einops import reduce
 from torch import Tensor
 
 from sidevocab.config import Table
@@ -11,14 +12,28 @@ from sidevocab.layers.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.terms import Term
 
+# Matrices are stored in int8, each beside a tensor of the same name and this suffix.
+_SCALE = ".row_scale"
+_MATRIX_SUFFIXES = (".weight", "table", "seeds")
+
+# The tensors of `SideWeights`, by what they have a row for.
 _BY_TERM = ("inputs.table", "outputs.table", "seed_shares", "clusters")
 _BY_FORM = ("bias", "projected")
 _BY_CLUSTER = ("inputs.cluster_table", "outputs.cluster_table")
+_NOT_SHARED = (*_BY_TERM, *_BY_FORM, "seeds")
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Its edits copy stored rows as they are, so the terms that stay are exactly what they were."""
+    """Terms that share one input network and one output network. Each build makes one.
+
+    Edits copy stored rows without requantising, so the terms that stay are exactly what they were.
+
+    Attributes:
+        terms: Its terms in the order of their ids, with those that were removed.
+        table: What each term has for itself.
+        stored: The state dict of its `SideWeights`, on the CPU and as `compress` gives it.
+    """
 
     terms: tuple[Term, ...]
     table: Table
@@ -26,127 +41,148 @@ class Part:
 
     @classmethod
     def of(cls, terms: Sequence[Term], table: Table, state: Mapping[str, Tensor]) -> "Part":
-        """From the state of `SideWeights`. Definitions have done their work, and aren't kept."""
+        """Store the state dict of `SideWeights`. Definitions and frequencies aren't kept."""
         kept = tuple(replace(term, definition="", frequency=None) for term in terms)
-        return cls(
-            kept, table, compress({name: t.to("cpu", copy=True) for name, t in state.items()})
-        )
+        on_cpu = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        return cls(kept, table, compress(on_cpu))
 
     def blank(self, base: BaseFingerprint) -> SideWeights:
-        """Weights of the right shapes that hold no memory."""
-        shares, clusters = (self.stored.get(name, torch.zeros(1)) for name in _BY_TERM[2:])
+        """Return weights of the right shapes on the meta device, where they take no memory."""
+        # While a pack is being read, its tensors of zeros are still missing.
+        seed_shares = self.stored.get("seed_shares", torch.zeros(1))
+        clusters = self.stored.get("clusters", torch.zeros(1))
         sizes = Sizes(
             base.embedding_width,
             base.head_width or base.embedding_width,
             self.table,
-            seeds=int(shares.count_nonzero()),
+            seeds=int(seed_shares.count_nonzero()),
             clusters=int(clusters.max()) + 1 if self.table == "clusters" else 0,
         )
         with torch.device("meta"):
             return SideWeights(self.terms, sizes)
 
     def weights(self, base: BaseFingerprint) -> SideWeights:
+        """Return a new copy of the weights, in fp32 on the CPU."""
         weights = self.blank(base)
-        state = {name: each.clone() for name, each in expand(self.stored).items()}
+        state = {name: tensor.clone() for name, tensor in expand(self.stored).items()}
         weights.load_state_dict(state, assign=True)
         return weights
 
     def differs_from(self, weights: SideWeights) -> bool:
-        before = expand(self.stored)
-        return not all(torch.equal(now.cpu(), before[n]) for n, now in weights.named_parameters())
+        """Return whether any parameter of `weights` isn't what is stored."""
+        state = expand(self.stored)
+        return not all(
+            torch.equal(parameter.cpu(), state[name])
+            for name, parameter in weights.named_parameters()
+        )
 
     def shares_networks_with(self, other: "Part") -> bool:
-        own = (*_BY_TERM, *_BY_FORM, "seeds")
-        shared = (name for name in self.stored if name.removesuffix(SCALE) not in own)
+        """Return whether both parts have the same weights, apart from each term's own."""
+        shared = (name for name in self.stored if name.removesuffix(_SCALE) not in _NOT_SHARED)
         return self.table == other.table and all(
             torch.equal(self.stored[name], other.stored[name]) for name in shared
         )
 
     def own_weights(self) -> Iterator[Tensor]:
-        """For each term, all the values that are its alone."""
+        """Yield, for each term, all the values that are its alone, as one vector."""
         state = expand(self.stored)
         seeds = iter(state["seeds"])
         by_term = torch.column_stack([state[name] for name in _BY_TERM if name in state])
         by_form = torch.column_stack([state[name] for name in _BY_FORM])
-        forms = by_form.split([len(term.forms) for term in self.terms])
-        for row, own, share in zip(by_term, forms, state["seed_shares"].tolist(), strict=True):
-            yield torch.cat([row, own.flatten(), *([next(seeds)] if share else [])])
+        forms_by_term = by_form.split([len(term.forms) for term in self.terms])
+        shares = state["seed_shares"].tolist()
+        for term_values, form_values, share in zip(by_term, forms_by_term, shares, strict=True):
+            seed = [next(seeds)] if share else []
+            yield torch.cat([term_values, form_values.flatten(), *seed])
 
     def only(self, indices: Sequence[int]) -> "Part":
-        """The part with only these of its terms, which are in order."""
+        """Return the part with only the terms at `indices`, which must be in ascending order."""
         kept = torch.tensor(indices)
-        owners = torch.tensor([index for index, term in enumerate(self.terms) for _ in term.forms])
-        seeded = self.stored["seed_shares"].nonzero()[:, 0]
-        rows = dict.fromkeys(_BY_TERM, kept) | {"seeds": torch.isin(seeded, kept).nonzero()[:, 0]}
-        rows |= dict.fromkeys(_BY_FORM, torch.isin(owners, kept).nonzero()[:, 0])
-        rows |= dict.fromkeys(
-            _BY_CLUSTER, torch.arange(int(self.stored["clusters"][kept].max()) + 1)
-        )
-        edits = {kind: lambda _, t, at=at: t[at] for kind, at in rows.items()}
-        return self._edited(tuple(self.terms[index] for index in indices), edits)
-
-    def followed_by(self, other: "Part") -> "Part":
-        """With the terms of `other` too, and their own rows, but not its networks."""
-
-        def join(name: str, tensor: Tensor) -> Tensor:
-            return torch.cat([tensor, other.stored[name]])
-
-        edits = dict.fromkeys([*_BY_TERM, *_BY_FORM, "seeds"], join)
-        return self._edited(self.terms + other.terms, edits)
-
-    def with_removed_erased(self) -> "Part":
-        gone = torch.tensor([term.removed for term in self.terms])
-        by_form = torch.tensor([term.removed for term in self.terms for _ in term.forms])
-        rows = dict.fromkeys(_BY_TERM[:2], gone) | dict.fromkeys(_BY_FORM, by_form)
-        rows["seeds"] = gone[self.stored["seed_shares"] > 0]
-        edits = {
-            kind: lambda _, t, at=at: t.index_fill(0, at.nonzero()[:, 0], 0)
-            for kind, at in rows.items()
-        }
-        return self._edited(tuple(t.erased() if t.removed else t for t in self.terms), edits)
-
-    def _edited(
-        self, terms: tuple[Term, ...], edits: Mapping[str, Callable[..., Tensor]]
-    ) -> "Part":
+        rows = self._rows_of(kept)
+        cluster_count = int(self.stored["clusters"][kept].max()) + 1
+        rows |= dict.fromkeys(_BY_CLUSTER, torch.arange(cluster_count))
         stored = dict(self.stored)
         for name, tensor in self.stored.items():
-            if edit := edits.get(name.removesuffix(SCALE)):
-                stored[name] = edit(name, tensor)
+            kept_rows = rows.get(name.removesuffix(_SCALE))
+            if kept_rows is not None:
+                stored[name] = tensor[kept_rows]
+        return Part(tuple(self.terms[index] for index in indices), self.table, stored)
+
+    def followed_by(self, other: "Part") -> "Part":
+        """Return the part with the terms of `other` too, and their rows, but not its networks."""
+        stored = dict(self.stored)
+        for name, tensor in self.stored.items():
+            if name.removesuffix(_SCALE) in _NOT_SHARED:
+                stored[name] = torch.cat([tensor, other.stored[name]])
+        return Part(self.terms + other.terms, self.table, stored)
+
+    def with_removed_erased(self) -> "Part":
+        """Return the part with the text of removed terms blanked, and their rows set to zero."""
+        removed = [index for index, term in enumerate(self.terms) if term.removed]
+        rows = self._rows_of(torch.tensor(removed, dtype=torch.long))
+        del rows["seed_shares"], rows["clusters"]  # They set the shapes of other tensors.
+        stored = dict(self.stored)
+        for name, tensor in self.stored.items():
+            erased_rows = rows.get(name.removesuffix(_SCALE))
+            if erased_rows is not None:
+                stored[name] = tensor.index_fill(0, erased_rows, 0)
+        terms = tuple(term.erased() if term.removed else term for term in self.terms)
         return Part(terms, self.table, stored)
 
-
-SCALE = ".row_scale"
-
-_MATRICES = (".weight", "table", "seeds")
+    def _rows_of(self, indices: Tensor) -> dict[str, Tensor]:
+        """Return, by tensor name, the rows that belong to the terms at `indices`."""
+        form_owners = [index for index, term in enumerate(self.terms) for _ in term.forms]
+        seed_owners = self.stored["seed_shares"].nonzero().flatten()
+        form_rows = torch.isin(torch.tensor(form_owners), indices).nonzero().flatten()
+        return {
+            **dict.fromkeys(_BY_TERM, indices),
+            **dict.fromkeys(_BY_FORM, form_rows),
+            "seeds": torch.isin(seed_owners, indices).nonzero().flatten(),
+        }
 
 
 def compress(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Quantise each matrix of a state dict to int8, with an absmax scale for each row."""
     stored = dict(state)
     for name, tensor in state.items():
-        if name.endswith(_MATRICES):
-            stored[name + SCALE] = scale = tensor.abs().amax(1, keepdim=True) / 127
+        if name.endswith(_MATRIX_SUFFIXES):
+            scale = reduce(tensor.abs(), "rows width -> rows 1", "max") / 127
+            stored[name + _SCALE] = scale
             stored[name] = (tensor / scale.clamp(min=1e-30)).round().to(torch.int8)
     return stored
 
 
 def expand(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Dequantise what `compress` gave, back to a state dict in fp32."""
     return {
-        name: tensor * stored[name + SCALE] if name + SCALE in stored else tensor
+        name: tensor * stored[name + _SCALE] if name + _SCALE in stored else tensor
         for name, tensor in stored.items()
-        if not name.endswith(SCALE)
+        if not name.endswith(_SCALE)
     }
 
 
-def completed(saved: Mapping[str, Tensor], blank: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`saved`, with the zeros that a file leaves out. Raises ValueError unless it fits `blank`."""
+def fill_in_zeros(saved: Mapping[str, Tensor], blank: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Check a part's tensors from a file, and add those of zeros, which a file leaves out.
+
+    Args:
+        saved: The tensors from the file, compressed.
+        blank: The state dict of `Part.blank`, which has the shapes and dtypes to expect.
+
+    Raises:
+        ValueError: If a tensor is unexpected, has another shape or dtype, or isn't finite.
+    """
     expected = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in blank.items()}
-    for name in filter(lambda name: name.endswith(_MATRICES), blank):
-        shape, dtype = expected[name]
-        expected |= {name: (shape, torch.int8), name + SCALE: ((shape[0], 1), dtype)}
+    for name, tensor in blank.items():
+        if name.endswith(_MATRIX_SUFFIXES):
+            expected[name] = tuple(tensor.shape), torch.int8
+            expected[name + _SCALE] = (len(tensor), 1), tensor.dtype
     for name, tensor in saved.items():
         if expected.get(name) != (tuple(tensor.shape), tensor.dtype):
             raise ValueError(f"the tensor {name!r:.60} doesn't fit the terms")
         if not tensor.isfinite().all():
             raise ValueError(f"the tensor {name!r} isn't finite")
-    zeros = {name: torch.zeros((), dtype=d).expand(shape) for name, (shape, d) in expected.items()}
+    zeros = {
+        name: torch.zeros((), dtype=dtype).expand(shape)  # Expanded, they take no memory.
+        for name, (shape, dtype) in expected.items()
+    }
     return zeros | dict(saved)

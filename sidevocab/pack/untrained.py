@@ -1,21 +1,69 @@
-"""Weights for terms that haven't been trained."""
+"""Giving side ids and initial weights to listed terms, without training them."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import Table
+from sidevocab.data.corpus import Documents, sample_documents
+from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Mixture, start_for
 from sidevocab.initializers.sources import Sources
 from sidevocab.layers.network import nearest_cluster
 from sidevocab.layers.weights import SideWeights
+from sidevocab.pack import history
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.manifest import Manifest
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term, count_forms
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
-_UNTRAINED_SHARE = 1e-5
+_UNTRAINED_PROBABILITY = 1e-5  # The most that all untrained side ids take together.
+
+
+def gather_sources(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    documents: Documents | None,
+    decomposition: str | os.PathLike[str] | None,
+) -> Sources:
+    """Collect what initialisers draw on, from the arguments of `Pack.from_terms`."""
+    view = ModelView(model, tokenizer)
+    sample = [] if documents is None else sample_documents(documents)
+    return Sources(view, BaseEncoder(view.tokenizer), sample, decomposition)
+
+
+def new_contents(
+    terms: Sequence[Term], mixture: Mixture | None, sources: Sources, table: Table
+) -> history.Contents:
+    """Make the contents of an untrained pack. The arguments are as for `initial_weights`."""
+    weights, description = initial_weights(terms, mixture, sources, table)
+    manifest = Manifest(
+        base=BaseFingerprint.of(sources.view),
+        anchored=sources.view.writes_in_order,
+        versions=(history.addition([], terms, initializer=description, table=table),),
+    )
+    _set_quiet_bias(weights, count_forms(terms), sources.view)
+    return history.Contents(manifest, (Part.of(terms, table, weights.state_dict()),))
+
+
+def extended_contents(
+    old: history.Contents, terms: Sequence[Term], mixture: Mixture | None, sources: Sources
+) -> history.Contents:
+    """Add untrained `terms` to the last part of `old`. The rest are as for `initial_weights`."""
+    last = old.parts[-1]
+    # The part's networks have their own mix of a term's pieces, whichever one was asked for.
+    weights, description = initial_weights(
+        terms, mixture, sources, last.table, pieces_label="adapter"
+    )
+    if last.table == "clusters":
+        _join_clusters(terms, weights, last, old.manifest.base, sources.view)
+    _set_quiet_bias(weights, count_forms([*old.terms, *terms]), sources.view)
+    return history.extended(old, Part.of(terms, last.table, weights.state_dict()), description)
 
 
 def initial_weights(
@@ -25,39 +73,47 @@ def initial_weights(
     table: Table,
     seed: int = 0,
     skipped: int = 0,
+    *,
+    pieces_label: str | None = None,
 ) -> tuple[SideWeights, str]:
-    """With an account of the initialisers that were used, on all but the first `skipped` terms."""
-    start, used = start_for(terms[skipped:], mixture, sources)
+    """Run the initialisers, and create weights that give their rows.
+
+    Args:
+        terms: The terms, with their forms.
+        mixture: The user's mixture of initialisers, or None for the default.
+        sources: What the initialisers draw on.
+        table: What each term has for itself.
+        seed: Seeds the clustering and the random initialisation.
+        skipped: How many of the first terms need no initialiser, because they have rows already.
+        pieces_label: What the description calls any mix of pieces, in place of its own name.
+
+    Returns:
+        The weights, and a description of the initialisers for `Version.initializer`.
+    """
+    start, description = start_for(terms[skipped:], mixture, sources, pieces_label=pieces_label)
     start = replace(start, shares=torch.nn.functional.pad(start.shares, (skipped, 0)))
     view = sources.view
     weights = SideWeights.starting(
         terms, start, sources.table, view.embed, view.head_width, table, seed
     )
-    return weights, used
+    return weights, description
 
 
-def untrained_part(
-    terms: Sequence[Term],
-    weights: SideWeights,
-    table: Table,
-    sources: Sources,
-    beside: Sequence[Term] = (),
-) -> Part:
+def _set_quiet_bias(weights: SideWeights, id_count: int, view: ModelView) -> None:
+    """Set the bias so low that `id_count` untrained ids together are hardly ever predicted."""
     # No side logit exceeds a base one by more than the bias, so their sum is bounded.
-    quiet = math.log(_UNTRAINED_SHARE / count_forms([*beside, *terms]))
-    # A cap squeezes the logits together, which a lower bias makes up for.
-    torch.nn.init.constant_(
-        weights.bias, quiet * (3 if sources.view.measure_logit_scale().cap else 1)
-    )
-    return Part.of(terms, table, weights.state_dict())
+    bias = math.log(_UNTRAINED_PROBABILITY / id_count)
+    if view.measure_logit_scale().cap:
+        bias *= 3  # A cap squeezes the logits together, which a lower bias makes up for.
+    torch.nn.init.constant_(weights.bias, bias)
 
 
-def join_clusters(
-    terms: Sequence[Term], weights: SideWeights, part: Part, base: BaseFingerprint, sources: Sources
+def _join_clusters(
+    terms: Sequence[Term], weights: SideWeights, part: Part, base: BaseFingerprint, view: ModelView
 ) -> None:
     """Put each of `terms` in the nearest cluster of `part`, in place of a cluster of their own."""
-    old, embed = part.weights(base), sources.view.embed
-    members = old.pieces(part.terms, embed, anchored=False).by_term()
-    rows = weights.pieces(terms, embed, anchored=False).by_term().cpu()
-    centre = members.mean(0)
-    weights.clusters = nearest_cluster(rows - centre, members - centre, old.clusters)
+    old = part.weights(base)
+    members = old.pieces(part.terms, view.embed, anchored=False).by_term()
+    rows = weights.pieces(terms, view.embed, anchored=False).by_term().cpu()
+    center = members.mean(0)
+    weights.clusters = nearest_cluster(rows - center, members - center, old.clusters)

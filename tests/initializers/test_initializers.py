@@ -63,6 +63,17 @@ def test_a_term_that_lacks_an_ingredient_starts_from_its_pieces(model, tokenizer
     assert version.initializer == "full_form (1), weighted_pieces (1)"
 
 
+def test_added_terms_credit_the_adapter_in_place_of_a_mix_of_pieces(model, tokenizer):
+    pack = Pack.from_terms(model, tokenizer, ["apixaban"])
+    terms = [Term("heparin", full_form="saw"), "warfarin"]
+    for initializer, expected in [
+        ("auto", "adapter (2), full_form (1)"),
+        ("pieces=0.3,full_form=0.7", "adapter=0.300 (2), full_form=0.700 (1)"),
+    ]:
+        grown = pack.add_terms(model, tokenizer, terms, initializer=initializer)
+        assert grown.versions[1].initializer == expected
+
+
 def test_what_the_model_expects_in_a_gap_gives_the_row(model, tokenizer):
     def expected(text):
         ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(text)]])
@@ -100,6 +111,7 @@ def chinese():
     return tiny_model("bert", tokenizer, auto=AutoModel), tokenizer
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize(
     "line", [None, "U+4DAE\t䶮\t⿱龙天[GT]\t⿱龍天", "䶮:d(龙,37001)\n37001:r(天)", "䶮 龙 天"]
 )
@@ -112,6 +124,7 @@ def test_a_han_character_starts_from_its_components(chinese, tmp_path, line):
     assert_near(rows[1], (base_rows(*chinese, "刘")[0] + rows[0]) / 2)
 
 
+@pytest.mark.downloads
 def test_a_han_character_starts_from_its_sound(chinese):
     row = first_rows(*chinese, ["㵘"], initializer="pronunciation")[0]
     alike = [c for c in chinese[1].get_vocab() if len(c) == 1 and pinyin(c) == [["màn"]]]

@@ -51,6 +51,7 @@ def test_the_card_says_untrained_and_shows_terms_as_code(saved):
     assert "untrained" in card.text and "- `` `<script>` ``" in card.text
 
 
+@pytest.mark.downloads
 def test_a_pack_of_format_1_still_opens_and_means_the_same():
     pack = Pack.from_pretrained(FORMAT_1 / "smollm_pack")
     assert [(term.text, term.control) for term in pack.terms] == [
@@ -185,6 +186,7 @@ def round_to_bits(model, bits):
     return model
 
 
+@pytest.mark.downloads
 def test_the_base_is_known_in_any_precision_and_its_instruct_twin_is_not():
     def load(name, dtype=torch.float32):
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)

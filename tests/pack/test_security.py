@@ -85,6 +85,8 @@ def test_seeded_forgeries_are_refused_or_work(pack, model, tokenizer, tmp_path):
         (lambda c, r, t: c["base"].update(trust_remote_code=True), "trust_remote_code"),
         (lambda c, r, t: c["base"].update(embedding_width=10**9), "embedding_width"),
         (lambda c, r, t: r[0].update(forms=[[5] * 900]), "can't spell"),
+        (lambda c, r, t: r[0].update(text="x" * 201), r"has 201\. Get a fresh copy"),
+        (lambda c, r, t: r[0].update(text="a\tb"), r"unprintable character\. Get a fresh copy"),
         (lambda c, r, t: r[2].pop("removed"), "versions record"),
         (lambda c, r, t: t.update({"0.clusters": torch.full((5,), 2**30).int()}), "out of range"),
         (

@@ -1,0 +1,24 @@
+from sidevocab.pack.account import AccountEntry, Outcome, tally, with_outcome
+
+
+def test_a_later_outcome_reaches_added_terms_alone_and_keeps_their_caveat():
+    account = [AccountEntry(outcome.name, outcome) for outcome in Outcome]
+    changed = with_outcome(account, {outcome.name for outcome in Outcome}, Outcome.NO_TEXT)
+    assert [entry.detail for entry in changed if entry.outcome is Outcome.NO_TEXT] == [
+        "",
+        "never found in the corpus",
+        "--tokens left no room for text of its own",
+        "usually blocked by a base token",
+    ]
+    assert changed[4:] == tuple(account[4:])
+    assert with_outcome(account, {"another"}, Outcome.NO_TEXT) == tuple(account)
+
+
+def test_the_tally_gives_a_few_examples_of_each_surprise():
+    account = [AccountEntry(letter, Outcome.ONE_TOKEN) for letter in "abcdef"]
+    account += [AccountEntry("x", Outcome.NEVER_FOUND), AccountEntry("y", Outcome.ADDED)]
+    assert tally(account) == [
+        "1 added",
+        "1 added, but never found in the corpus ('x')",
+        "6 left out: already one token ('a', 'b', 'c', 'd', 'e', ...)",
+    ]
