@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sidevocab.errors import TermError
 
@@ -32,13 +32,25 @@ class Term:
 
     >>> Term("AF", full_form="atrial fibrillation", similar={"arrhythmia": 2, "flutter": 1})
 
-    A `control` term, such as `[TRADE]`, matches wherever its text occurs and is dropped by
-    `skip_special_tokens`. A `definition`, `similar` words and a `full_form` give a term's row its
-    start, and a higher `frequency` puts it first in training.
+    Give the first six fields. A pack fills in the rest, and ignores any values that are given.
 
-    The pack fills in the rest: the `forms`, each of which gets one side id, and the term's `uses`
-    and `tokens_saved` in the training text. A letter that the base lacks `is_letter`, and matches
-    inside words too. A `removed` term holds its ids, but is never used.
+    Attributes:
+        text: The word or phrase, of 1 to 200 characters.
+        control: Whether it is a control token, such as `[TRADE]`, which matches wherever its text
+            occurs and is dropped by `skip_special_tokens`.
+        definition: What it means. This and the next two fields initialise its embedding.
+        similar: Words of a similar meaning: one word, a list of words or of `(word, weight)`
+            pairs, or a mapping from words to weights. They are stored as pairs.
+        full_form: What an abbreviation stands for.
+        frequency: How common or important it is. Higher ones come first in training.
+        forms: The ways in which the base spells it. Each gets one side id.
+        uses: How often it was used in the training text.
+        tokens_saved: How many tokens it saved there.
+        is_letter: Whether it is a letter that the base lacks, which matches inside words too.
+        removed: Whether it was removed from its pack. It keeps its ids, but is never used.
+
+    Raises:
+        TermError: If `similar` has another shape, or a weight that is negative or not finite.
     """
 
     text: str
@@ -53,43 +65,68 @@ class Term:
     is_letter: bool = False
     removed: bool = False
 
+    if TYPE_CHECKING:  # `similar` accepts more shapes than the one that is stored.
+
+        def __init__(
+            self,
+            text: str,
+            control: bool = False,
+            definition: str = "",
+            similar: str | Iterable[str | tuple[str, float]] | Mapping[str, float] | None = (),
+            full_form: str = "",
+            frequency: float | None = None,
+            forms: tuple[Form, ...] = (),
+            uses: int = 0,
+            tokens_saved: int = 0,
+            is_letter: bool = False,
+            removed: bool = False,
+        ) -> None: ...
+
     def __post_init__(self) -> None:
         if not isinstance(self.similar, tuple) or self.similar:
-            object.__setattr__(
-                self, "similar", _weighted(() if self.similar is None else self.similar)
-            )
+            object.__setattr__(self, "similar", _weighted_words(self.similar))
 
     @property
     def related(self) -> tuple[tuple[str, float], ...]:
-        """The words that the term should be near, with their weights."""
-        return (*self.similar, *([(self.full_form, 1.0)] if self.full_form else []))
+        """The similar words and the full form, as `(words, weight)` pairs."""
+        if self.full_form:
+            return (*self.similar, (self.full_form, 1.0))
+        return self.similar
 
     def erased(self) -> "Term":
-        """Nothing of the term but its count of ids."""
+        """Return a removed term that takes up as many ids as this one, and says nothing of it."""
         return Term("", forms=((),) * len(self.forms), removed=True)
 
 
 def has_unknown(form: Form) -> bool:
+    """Return whether a form holds a character that the base reads as its unknown token."""
     return any(isinstance(piece, str) for piece in form)
 
 
 def by_importance(terms: Iterable[Term]) -> list[Term]:
+    """Return the terms from the highest frequency down. Equal ones keep their order."""
     return sorted(terms, key=lambda term: -(term.frequency or 0))
 
 
 def count_forms(terms: Iterable[Term]) -> int:
+    """Return the number of side ids that the terms take up."""
     return sum(len(term.forms) for term in terms)
 
 
 def checked(term: Term) -> Term:
-    """A term as a user gave it, stripped, and without what a pack fills in."""
+    """Return a user's term with tidy white space, and without the fields that a pack fills in.
+
+    Raises:
+        TermError: If a field has the wrong type, or is out of range.
+    """
     texts = [term.text, term.definition, term.full_form]
     if not all(isinstance(text, str) for text in texts):
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
     text = re.sub("[ \u00a0\u202f\u3000]+", " ", term.text.replace("\ufeff", "").strip())
     term = replace(term, definition=_tidy(term.definition), full_form=_tidy(term.full_form))
-    for each in (text, *(word for word, _ in term.related)):
-        check_text(each)
+    check_text(text)
+    for words, _ in term.related:
+        check_text(words)
     if term.frequency is not None and not _is_amount(term.frequency):
         raise TermError(f"The frequency of {text!r} must be a number, and not negative.")
     if len(term.similar) > MAX_SIMILAR:
@@ -99,24 +136,28 @@ def checked(term: Term) -> Term:
 
 
 def check_text(text: str) -> None:
+    """Raise `TermError` if a term's text is empty, too long, or holds a control character."""
     if not 0 < len(text) <= MAX_TERM_CHARACTERS:
         raise TermError(
             f"A term must have 1 to {MAX_TERM_CHARACTERS} characters, but {text[:40]!r} "
             f"has {len(text)}. Change or remove it."
         )
-    if not text.isprintable() and any(unicodedata.category(c) in ("Cc", "Cs") for c in text):
+    if not text.isprintable() and any(map(_is_control_or_surrogate, text)):
         raise TermError(
             f"The term {text!r} holds a tab, line break or other unprintable character. "
             "List each term alone, as plain text."
         )
 
 
-def _weighted(words: Any) -> tuple[tuple[str, float], ...]:
-    """From a word, a list of words or of pairs, or a mapping from words to weights."""
-    entries = words.items() if isinstance(words, Mapping) else words
+def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:
+    """Return any accepted shape of `Term.similar` as pairs, less those of weight 0."""
+    if words is None:
+        return ()
+    entries = [words] if isinstance(words, str) else words
+    if isinstance(entries, Mapping):
+        entries = entries.items()
     try:
-        listed = [entries] if isinstance(entries, str) else entries
-        pairs = [(each, 1.0) if isinstance(each, str) else tuple(each) for each in listed]
+        pairs = [(entry, 1.0) if isinstance(entry, str) else tuple(entry) for entry in entries]
         if all(isinstance(word, str) and _is_amount(weight) for word, weight in pairs):
             return tuple((_tidy(word), float(weight)) for word, weight in pairs if weight)
     except (TypeError, ValueError):
@@ -124,6 +165,10 @@ def _weighted(words: Any) -> tuple[tuple[str, float], ...]:
     raise TermError(
         f"Give similar words as a list, or as a mapping to positive weights, not as {words!r:.60}."
     )
+
+
+def _is_control_or_surrogate(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Cs")
 
 
 def _tidy(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tokenizers import Encoding, Tokenizer
 
@@ -10,8 +10,14 @@ from sidevocab.errors import SideVocabError, UnknownIdError
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.batch import MergedBatch
-from sidevocab.tokenization.encoding import Finisher, LazyEncoding, make_encoding, pad_batch
+from sidevocab.tokenization.encoding import LazyEncoding, PostProcessor, make_encoding, pad_batch
 from sidevocab.tokenization.term_index import TermIndex, literal_token
+
+InputSequence: TypeAlias = str | Sequence[str]
+"""A text, or its words if it is pretokenized."""
+
+EncodeInput: TypeAlias = InputSequence | Sequence[InputSequence]
+"""One item of a batch: a sequence, or a pair of them."""
 
 # These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
 _FORWARDED = frozenset(
@@ -22,151 +28,183 @@ _FORWARDED = frozenset(
 
 
 class MergingBackend:
-    """Offers the `tokenizers.Tokenizer` methods that transformers calls, over base and side ids."""
+    """Offers the `tokenizers.Tokenizer` methods that transformers calls, over base and side ids.
+
+    Attributes:
+        base: The base's Rust tokenizer, which holds the padding and truncation settings.
+        base_encoder: Encodes texts as `base` does, without those settings.
+        side_start: The first id that can belong to a pack.
+        loaded: The packs whose ids can be decoded.
+        active: The packs whose terms are merged. Of two equal matches, the earlier pack's wins.
+    """
 
     def __init__(self, base: Tokenizer, base_encoder: BaseEncoder, side_start: int) -> None:
-        self.base, self.base_encoder, self.side_start = base, base_encoder, side_start
+        self.base = base
+        self.base_encoder = base_encoder
+        self.side_start = side_start
         self.loaded: tuple[TermIndex, ...] = ()
         self.active: tuple[TermIndex, ...] = ()
 
+    # Packs
+
     def add(self, terms: Sequence[Term], start: int) -> TermIndex:
+        """Load a pack's terms at consecutive ids from `start`, without activating them."""
         term_index = TermIndex(
-            terms, start, self.base_encoder, lambda n: self.token_to_id(n) is not None
+            terms, start, self.base_encoder, lambda token: self.token_to_id(token) is not None
         )
         self.loaded += (term_index,)
         return term_index
 
     def remove(self, term_index: TermIndex) -> None:
+        """Deactivate and unload a pack's terms."""
         self.active = tuple(other for other in self.active if other is not term_index)
         self.loaded = tuple(other for other in self.loaded if other is not term_index)
 
     def use_only(self, terms: Sequence[Term]) -> None:
-        """Have `terms` alone, active, at the ids that they get in a pack that is loaded alone."""
+        """Replace all packs with `terms`, active, at the ids of a pack that is loaded alone."""
         self.loaded = ()
         self.active = (self.add(terms, self.side_start),)
 
     def with_active(self, active: Sequence[TermIndex]) -> "MergingBackend":
-        """A view that later loads and switches don't affect."""
+        """Return a view with these packs active, which later loads and switches don't affect."""
         view = MergingBackend(self.base, self.base_encoder, self.side_start)
-        view.loaded, view.active = self.loaded, tuple(active)
+        view.loaded = self.loaded
+        view.active = tuple(active)
         return view
 
-    def base_ids(self, ids: Iterable[int]) -> list[int]:
-        """`ids` as the base tokenizer would have them."""
-        runs = (
-            [i] if i < self.side_start else self.base_encoder.base_ids(*self.entry(i)) for i in ids
-        )
-        return [piece for run in runs for piece in run]
+    # Side ids
 
     def entry(self, token_id: int) -> tuple[Term, Form]:
-        """The term and form behind a side id, whether or not its pack is active."""
+        """Return the term and form behind a side id, whether or not its pack is active."""
         return self._owner(token_id).entries[token_id]
 
-    def encode(
-        self,
-        sequence: Any,
-        pair: Any = None,
-        is_pretokenized: bool = False,
-        add_special_tokens: bool = True,
-    ) -> Encoding:
-        item = sequence if pair is None else (sequence, pair)
-        return self.encode_batch([item], is_pretokenized, add_special_tokens)[0]
-
-    def encode_batch(
-        self, input: Sequence[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
-    ) -> list[Encoding]:
-        active = self.active
-        if not active:
-            return self.base.encode_batch(input, is_pretokenized, add_special_tokens)
-
-        texts: list[str] = []
-        items: list[list[range]] = []
-        for item in input:
-            items.append([])
-            for sequence in _sequences(item, is_pretokenized):
-                # Words that the caller split are merged one by one, so labels still line up.
-                words = sequence if is_pretokenized else [sequence]
-                items[-1].append(range(len(texts), len(texts) + len(words)))
-                texts += words
-
-        self.base_encoder.bare.encode_special_tokens = self.base.encode_special_tokens
-        batch = MergedBatch(texts, self.base_encoder, active)
-        finisher = Finisher(self.base, add_special_tokens)
-        encode = partial(_encode_sequence, batch, is_pretokenized)
-        encodings: list[LazyEncoding | Encoding] = []
-        for first, *second in items:
-            if second or is_pretokenized:
-                pair = encode(second[0], type_id=1) if second else None
-                encodings.append(finisher.finish(encode(first), pair))
+    def base_ids(self, ids: Iterable[int]) -> list[int]:
+        """Return `ids` as the base tokenizer would have them, with its unknown tokens."""
+        base_ids = []
+        for token_id in ids:
+            if token_id < self.side_start:
+                base_ids.append(token_id)
             else:
-                encodings.append(
-                    finisher.finish_lazily(batch.ids(first[0]), partial(encode, first))
-                )
-        if padding := self.base.padding:
-            pad_batch(encodings, padding)
-        return encodings
-
-    encode_batch_fast = encode_batch
-
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        pieces = self.expand(ids, skip_special_tokens)
-        if all(isinstance(piece, int) for piece in pieces):
-            return self.base.decode(pieces, skip_special_tokens)
-        skipped = self.base_encoder.special_ids if skip_special_tokens else ()
-        tokens = [
-            piece if isinstance(piece, str) else self.base.id_to_token(piece)
-            for piece in pieces
-            if piece not in skipped
-        ]
-        tokens = list(filter(None, tokens))
-        return self.base.decoder.decode(tokens) if self.base.decoder else " ".join(tokens)
-
-    def decode_batch(
-        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = True
-    ) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+                base_ids += self.base_encoder.base_ids(*self.entry(token_id))
+        return base_ids
 
     def expand(self, ids: Iterable[int], skip_controls: bool = False) -> list[int | str]:
-        """Base ids for `ids`. A term that the base can't spell gives a token string instead."""
+        """Return base ids for decoding `ids`. A term that the base can't spell gives a string."""
         pieces: list[int | str] = []
         for token_id in ids:
             if 0 <= token_id < self.side_start:
                 pieces.append(int(token_id))
                 continue
             term, form = self.entry(int(token_id))
-            if not (term.control and skip_controls):
-                pieces += (
-                    [literal_token(term, form, self.base_encoder)] if has_unknown(form) else form
-                )
+            if term.control and skip_controls:
+                continue
+            if has_unknown(form):
+                pieces.append(literal_token(term, form, self.base_encoder))
+            else:
+                pieces += form
         return pieces
-
-    def token_to_id(self, token: str) -> int | None:
-        for term_index in self.loaded:
-            if token in term_index.ids_by_name:
-                return term_index.ids_by_name[token]
-        return self.base.token_to_id(token)
-
-    def id_to_token(self, id: int) -> str | None:
-        if 0 <= id < self.side_start:
-            return self.base.id_to_token(id)
-        return self._owner(id).names[id]
-
-    def get_vocab(self, with_added_tokens: bool = True) -> dict[str, int]:
-        vocabulary: dict[str, int] = self.base.get_vocab(with_added_tokens)
-        for term_index in self.loaded if with_added_tokens else ():
-            vocabulary |= term_index.ids_by_name
-        return vocabulary
-
-    def get_vocab_size(self, with_added_tokens: bool = True) -> int:
-        if with_added_tokens and self.loaded:
-            return max(term_index.ids.stop for term_index in self.loaded)
-        return self.base.get_vocab_size(with_added_tokens)
 
     def _owner(self, token_id: int) -> TermIndex:
         for term_index in self.loaded:
             if token_id in term_index.entries:
                 return term_index
         raise UnknownIdError(token_id)
+
+    # The interface of `tokenizers.Tokenizer`, with its argument names
+
+    def encode(
+        self,
+        sequence: InputSequence,
+        pair: InputSequence | None = None,
+        is_pretokenized: bool = False,
+        add_special_tokens: bool = True,
+    ) -> Encoding:
+        """Encode one sequence or pair, with the active packs' terms merged."""
+        item = sequence if pair is None else (sequence, pair)
+        return self.encode_batch([item], is_pretokenized, add_special_tokens)[0]
+
+    def encode_batch(
+        self,
+        input: Sequence[EncodeInput],
+        is_pretokenized: bool = False,
+        add_special_tokens: bool = True,
+    ) -> list[Encoding]:
+        """Encode a batch. Terms are merged before truncation, special tokens and padding."""
+        active = self.active  # Another thread may switch packs meanwhile.
+        if not active:
+            return self.base.encode_batch(input, is_pretokenized, add_special_tokens)
+
+        texts, items = _flatten(input, is_pretokenized)
+        self.base_encoder.bare.encode_special_tokens = self.base.encode_special_tokens
+        batch = MergedBatch(texts, self.base_encoder, active)
+        post_processor = PostProcessor(self.base, add_special_tokens)
+        encode = partial(_encode_sequence, batch, is_pretokenized)
+
+        encodings: list[LazyEncoding | Encoding] = []
+        for sequences in items:
+            first = sequences[0]
+            if len(sequences) == 2:
+                encoding = post_processor.process(encode(first), encode(sequences[1], type_id=1))
+            elif is_pretokenized:
+                encoding = post_processor.process(encode(first))
+            else:
+                ids = batch.ids(first.start)
+                encoding = post_processor.process_lazily(ids, partial(encode, first))
+            encodings.append(encoding)
+        padding = self.base.padding
+        if padding:
+            pad_batch(encodings, padding)
+        return encodings
+
+    encode_batch_fast = encode_batch
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Decode by way of base ids, since joining token strings would lose spaces."""
+        pieces = self.expand(ids, skip_special_tokens)
+        if all(isinstance(piece, int) for piece in pieces):
+            return self.base.decode(pieces, skip_special_tokens)
+
+        # Some term has no base ids, so do here what `Tokenizer.decode` does.
+        skipped = self.base_encoder.special_ids if skip_special_tokens else ()
+        tokens = []
+        for piece in pieces:
+            token = piece if isinstance(piece, str) else self.base.id_to_token(piece)
+            if token and piece not in skipped:
+                tokens.append(token)
+        return self.base.decoder.decode(tokens) if self.base.decoder else " ".join(tokens)
+
+    def decode_batch(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = True
+    ) -> list[str]:
+        """Decode several sequences of ids."""
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def token_to_id(self, token: str) -> int | None:
+        """Return the id of a token string of the base or of a loaded pack, or else None."""
+        for term_index in self.loaded:
+            if token in term_index.ids_by_name:
+                return term_index.ids_by_name[token]
+        return self.base.token_to_id(token)
+
+    def id_to_token(self, id: int) -> str | None:
+        """Return an id's token string. A side id of no loaded pack raises `UnknownIdError`."""
+        if 0 <= id < self.side_start:
+            return self.base.id_to_token(id)
+        return self._owner(id).names[id]
+
+    def get_vocab(self, with_added_tokens: bool = True) -> dict[str, int]:
+        """Return ids by token string. The loaded packs' terms count as added tokens."""
+        vocabulary: dict[str, int] = self.base.get_vocab(with_added_tokens)
+        if with_added_tokens:
+            for term_index in self.loaded:
+                vocabulary |= term_index.ids_by_name
+        return vocabulary
+
+    def get_vocab_size(self, with_added_tokens: bool = True) -> int:
+        """Return one more than the highest id, which counts any gaps between packs."""
+        if with_added_tokens and self.loaded:
+            return max(term_index.ids.stop for term_index in self.loaded)
+        return self.base.get_vocab_size(with_added_tokens)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED:
@@ -176,7 +214,7 @@ class MergingBackend:
             "Call it on the base tokenizer if that is what you mean."
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ("model", "normalizer", "pre_tokenizer"):
             raise SideVocabError(f"Set the base tokenizer's {name} before sidevocab.wrap().")
         if name in _FORWARDED:
@@ -185,8 +223,28 @@ class MergingBackend:
             super().__setattr__(name, value)
 
 
-def _sequences(item: Any, is_pretokenized: bool) -> Sequence[Any]:
-    """The one or two sequences in an item of a batch."""
+def _flatten(
+    batch: Sequence[EncodeInput], is_pretokenized: bool
+) -> tuple[list[str], list[list[range]]]:
+    """Return a batch's texts in one list, and for each item the indices of each sequence's texts.
+
+    Each word of a pretokenized sequence is a text of its own, so that no term joins two words and
+    labels still line up.
+    """
+    texts: list[str] = []
+    items = []
+    for item in batch:
+        sequences = []
+        for sequence in _sequences_of(item, is_pretokenized):
+            start = len(texts)
+            texts += sequence if is_pretokenized else [sequence]
+            sequences.append(range(start, len(texts)))
+        items.append(sequences)
+    return texts, items
+
+
+def _sequences_of(item: EncodeInput, is_pretokenized: bool) -> Sequence[Any]:
+    """Return the one or two sequences in an item of a batch."""
     if isinstance(item, str) or (is_pretokenized and all(isinstance(word, str) for word in item)):
         return [item]
     if not isinstance(item, list | tuple) or len(item) != 2:
@@ -195,11 +253,12 @@ def _sequences(item: Any, is_pretokenized: bool) -> Sequence[Any]:
 
 
 def _encode_sequence(
-    batch: MergedBatch, is_pretokenized: bool, texts: range, type_id: int = 0
+    batch: MergedBatch, is_pretokenized: bool, text_indices: range, type_id: int = 0
 ) -> Encoding:
+    """Return the encoding of one sequence, before truncation and special tokens."""
     tokens = [
         token._replace(word=word) if is_pretokenized else token
-        for word, text_index in enumerate(texts)
+        for word, text_index in enumerate(text_indices)
         for token in batch.tokens(text_index)
     ]
     return make_encoding(tokens, type_id)

@@ -1,11 +1,9 @@
 """How the base tokenizer spells texts and terms."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -14,11 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
 from sidevocab.terms import INNER, Form, Term, has_unknown
+from sidevocab.tokenization.respelling import ControlInserter, Token, split_unknown, tokens_of
 from sidevocab.tokenization.scripts import starts_word
-from sidevocab.tokenization.stream import Ints, TokenStream, to_form, to_symbol
-
-SETTINGS_LOCK = threading.RLock()
-"""A Rust tokenizer keeps a call's padding and truncation as its state, so calls take turns."""
+from sidevocab.tokenization.stream import Ints, TokenStream, to_form
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
 _AFTER_SPACE = ("a", " ")
@@ -27,46 +23,73 @@ _MID_WORD = ("0", "")
 _LETTER = regex.compile(r"(?V1)[[\p{L}\p{M}]--\p{Han}]")  # Han matches anywhere as it is.
 
 
-class Token(NamedTuple):
-    symbol: int
-    text: str
-    start: int
-    end: int
-    word: int
-    resumes_unknown: bool = False
-    """Whether this character and the one before it come from the same unknown token."""
+class SettingsLock:
+    """A reentrant lock that pickles and copies as a new one, so it adds nothing to a hash."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def __reduce__(self) -> tuple[type["SettingsLock"], tuple[()]]:
+        return SettingsLock, ()
 
 
 @dataclass(frozen=True)
 class EncodedTexts:
-    """Texts in base tokens. Those that hold control or unknown tokens were `respelled`."""
+    """A batch of texts in base tokens.
+
+    Attributes:
+        stream: The tokens of all the texts.
+        encode: Returns the base's encoding of the text at an index.
+        respelled: By index, the tokens of the texts that hold control terms or unknown characters.
+    """
 
     stream: TokenStream
     encode: Callable[[int], Encoding]
-    """The base's encoding of the text at an index."""
     respelled: dict[int, list[Token]]
 
     def tokens(self, text_index: int) -> list[Token]:
-        return self.respelled.get(text_index) or _tokens_of(self.encode(text_index))
+        """Return one text's tokens, as they stand in the stream."""
+        return self.respelled.get(text_index) or tokens_of(self.encode(text_index))
 
 
 class BaseEncoder:
-    """The base tokenizer without its special tokens, truncation and padding."""
+    """Encodes texts and terms as the base does, without special tokens, truncation or padding.
+
+    Attributes:
+        bare: A Rust tokenizer with the base's pipeline and added tokens, but no post-processor.
+        special_ids: The ids of the base's special tokens.
+        added_tokens: The strings of its added tokens, special or not.
+        unknown_id: The id of its unknown token, if it has one.
+        continuation: WordPiece's prefix for a piece inside a word ("##"), or else "".
+        settings_lock: A Rust tokenizer keeps a call's options as its state, so calls take turns.
+            This guards `bare`, and the Rust tokenizer of the pack tokenizer that owns this encoder.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         base = tokenizer.backend_tokenizer
         added = dict(sorted(base.get_added_tokens_decoder().items()))
         self.bare = Tokenizer(base.model)
-        self.bare.normalizer, self.bare.pre_tokenizer = base.normalizer, base.pre_tokenizer
+        self.bare.normalizer = base.normalizer
+        self.bare.pre_tokenizer = base.pre_tokenizer
         self.bare.decoder = base.decoder
         self.bare.add_tokens(list(added.values()))
+
         self.special_ids = [token_id for token_id, token in added.items() if token.special]
         self.added_tokens = {token.content for token in added.values()}
         self.unknown_id: int | None = tokenizer.unk_token_id
         self.continuation: str = getattr(base.model, "continuing_subword_prefix", None) or ""
+        self.settings_lock = SettingsLock()
         self._lacks: dict[str, bool] = {}
-        is_plain_bytes = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
-        self._byte_counts = _byte_counts(base) if is_plain_bytes else None
+        is_byte_level = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
+        self._byte_counts = _byte_counts(base) if is_byte_level else None
+
+    # Encoding texts
 
     def spell(
         self,
@@ -75,114 +98,110 @@ class BaseEncoder:
         unknown_characters: bool = False,
         controls: Mapping[str, tuple[int, Form]] | None = None,
     ) -> EncodedTexts:
-        """Encode `texts`, putting in the ids of `controls` and opening unknown tokens if asked."""
-        if self._byte_counts is not None and not (unknown_characters or controls):
-            # Offsets would take longer than all the rest, and here they follow from the ids.
-            ids = [
-                each.ids for each in self.bare.encode_batch_fast(texts, add_special_tokens=False)
-            ]
-            if stream := TokenStream.join_bytes(texts, ids, self._byte_counts):
-                encode = partial(self._encode_later, texts, self.bare.encode_special_tokens)
-                return EncodedTexts(stream, encode, {})
+        """Encode a batch of texts, ready for matching.
+
+        Args:
+            texts: The texts.
+            unknown_characters: Whether to split each unknown token into its characters.
+            controls: The control terms to insert: the side id and the form of each, by its text.
+        """
+        if not (unknown_characters or controls):
+            encoded = self._spell_without_offsets(texts)
+            if encoded is not None:
+                return encoded
+
         encodings = self.bare.encode_batch(texts, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        pattern = regex.compile(r"\L<texts>", texts=list(controls)) if controls else None
+        inserter = None
+        if controls:
+            inserter = ControlInserter(controls, self.bare, self.special_ids, self.run_text)
         respelled = {}
         for index, text in enumerate(texts):
-            matches = list(pattern.finditer(text)) if pattern else []
-            if matches or (unknown_characters and self.unknown_id in symbols[index]):
-                tokens = list(self._open_unknown(text, _tokens_of(encodings[index])))
-                if controls:
-                    tokens = self._insert_controls(tokens, matches, controls)
+            has_control = inserter is not None and inserter.occurs_in(text)
+            if has_control or (unknown_characters and self.unknown_id in symbols[index]):
+                tokens = split_unknown(self.bare, self.unknown_id, text, encodings[index])
+                if inserter is not None:
+                    tokens = inserter.insert(text, tokens)
                 respelled[index] = tokens
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
-        return EncodedTexts(
-            TokenStream.join(texts, symbols, offsets), encodings.__getitem__, respelled
-        )
+        stream = TokenStream.join(texts, symbols, offsets)
+        return EncodedTexts(stream, encodings.__getitem__, respelled)
+
+    def _spell_without_offsets(self, texts: Sequence[str]) -> EncodedTexts | None:
+        """Take the fast path of byte-level BPE, or return None where it doesn't apply.
+
+        Tracking offsets takes longer than all the rest, and here they follow from the ids.
+        """
+        if self._byte_counts is None:
+            return None
+        encodings = self.bare.encode_batch_fast(texts, add_special_tokens=False)
+        ids = [encoding.ids for encoding in encodings]
+        stream = TokenStream.join_bytes(texts, ids, self._byte_counts)
+        if stream is None:
+            return None
+        encode = partial(self._encode_later, texts, self.bare.encode_special_tokens)
+        return EncodedTexts(stream, encode, respelled={})
+
+    def _encode_later(self, texts: Sequence[str], splits_special: bool, index: int) -> Encoding:
+        with self.settings_lock:
+            self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
+            return self.bare.encode(texts[index])
+
+    # Spelling terms
 
     def with_forms(self, terms: Iterable[Term], beside: Iterable[Term] = ()) -> list[Term]:
-        """Fill in each term's forms, and leave out terms that have none of their own."""
-        spelled = []
+        """Return `terms` with their forms filled in, less those that have no form of their own.
+
+        Args:
+            terms: The terms to spell. A form that several share goes to the first.
+            beside: Terms that are spelled already, whose forms are taken.
+        """
+        kept = []
         taken = {(term.control, form) for term in beside for form in term.forms}
         for term in map(self.spelled, terms):
             forms = tuple(form for form in term.forms if (term.control, form) not in taken)
             taken.update((term.control, form) for form in forms)
             if forms:
-                spelled.append(replace(term, forms=forms))
-        return spelled
+                kept.append(replace(term, forms=forms))
+        return kept
 
     def spelled(self, term: Term) -> Term:
+        """Return `term` with its `forms` and `is_letter` filled in."""
         forms = self._forms(term)
-        is_letter = _LETTER.fullmatch(term.text) and not term.control
-        if not (is_letter and self.lacks_character(term.text)):
+        is_one_letter = not term.control and _LETTER.fullmatch(term.text)
+        if not (is_one_letter and self.lacks_character(term.text)):
             return replace(term, forms=forms)
-        if self.continuation and len(forms) == len(forms[0]) == 1:
-            forms += ((f"{INNER}{forms[0][0]}",),)
+        if self.continuation and len(forms) == 1 and len(forms[0]) == 1:
+            inside_a_word = (f"{INNER}{forms[0][0]}",)
+            forms += (inside_a_word,)
         return replace(term, forms=forms, is_letter=True)
 
-    def lacks_character(self, character: str) -> bool:
-        """Whether the base reads it as its unknown token, or as bytes."""
-        if character not in self._lacks:
-            ids = self.bare.encode(character, add_special_tokens=False).ids
-            is_bytes = character != "\ufffd" and "\ufffd" in "".join(
-                self.bare.decode([i]) for i in ids
-            )
-            self._lacks[character] = self.unknown_id in ids or is_bytes
-        return self._lacks[character]
-
-    def normalized(self, text: str) -> str:
-        """With case and accents as the base sees them, and single spaces."""
-        text = self.bare.normalizer.normalize_str(text) if self.bare.normalizer else text
-        return " ".join(text.replace("▁", " ").split())
-
-    def known_ids(self, text: str, *, spaced: bool = True) -> list[int]:
-        """The base's pieces of `text`, less the unknown token and any that is only a space."""
-        ids = self.bare.encode(" " * spaced + text, add_special_tokens=False).ids
-        return [i for i in ids if self.bare.decode([i]).strip()]
-
-    def base_ids(self, term: Term, form: Form) -> list[int]:
-        """What the base itself reads in the place of a form."""
-        if not has_unknown(form):
-            return [int(piece) for piece in form]
-        ids = list(self.bare.encode(term.text, add_special_tokens=False).ids)
-        # Unigram puts a space before a text, and this form may have none.
-        return ids[ids.index(self.unknown_id) :] if isinstance(form[0], str) else ids
-
     def check_spelled(self, terms: Iterable[Term]) -> None:
-        """A model may have more rows than its tokenizer has tokens. No real form uses those."""
+        """Raise `PackError` if a form holds an id that has a row in the model, but no token."""
         pieces = {piece for term in terms for form in term.forms for piece in form}
-        if any(isinstance(p, int) and self.bare.id_to_token(p) is None for p in pieces):
+        if any(isinstance(piece, int) and self.bare.id_to_token(piece) is None for piece in pieces):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
-    def run_text(self, form: Form) -> str:
-        """Pieces joined as the vocabulary writes them, less the marks of continuing subwords."""
-        texts = (
-            piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form
-        )
-        return "".join(text.removeprefix(self.continuation) or text for text in texts)
-
-    def _encode_later(self, texts: Sequence[str], splits_special: bool, index: int) -> Encoding:
-        with SETTINGS_LOCK:
-            self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
-            return self.bare.encode(texts[index])
-
     def _forms(self, term: Term) -> tuple[Form, ...]:
+        """Return the distinct spellings of a term over the contexts that it can follow."""
         contexts = [_AFTER_SPACE, *_ATTACHED]
         if term.control or not starts_word(term.text):
             contexts.append(_MID_WORD)
-        runs = [self._run_after(anchor, gap + term.text) for anchor, gap in contexts]
-        forms = [run for run in runs if run and not any(p in self.special_ids for p in run)]
-        if term.control:
+        forms = []
+        for anchor, gap in contexts:
+            form = self._form_after(anchor, gap + term.text)
+            if form and form not in forms and not any(piece in self.special_ids for piece in form):
+                forms.append(form)
+        if term.control and forms:
             # One id, whatever stands before it: the spelling with no space in it.
-            return tuple(sorted(forms, key=lambda form: len(self.run_text(form)))[:1])
-        return tuple(
-            form for form in dict.fromkeys(forms) if len(form) > 1 or isinstance(form[0], str)
-        )
+            return (min(forms, key=lambda form: len(self.run_text(form))),)
+        # A form that is one base token already needs no side id.
+        return tuple(form for form in forms if len(form) > 1 or has_unknown(form))
 
-    def _run_after(self, anchor: str, text: str) -> Form:
-        """The pieces of `text` when it follows `anchor`, or none if a token spans the two."""
+    def _form_after(self, anchor: str, text: str) -> Form:
+        """Return the pieces of `text` when it follows `anchor`, or none if a token spans both."""
         head = self._symbols(anchor)
         whole = self._symbols(anchor + text)
         return to_form(whole[len(head) :]) if whole[: len(head)] == head else ()
@@ -191,76 +210,58 @@ class BaseEncoder:
         encoding = self.bare.encode(text, add_special_tokens=False)
         if self.unknown_id not in encoding.ids:
             return list(encoding.ids)
-        return [token.symbol for token in self._open_unknown(text, _tokens_of(encoding))]
+        return [token.symbol for token in split_unknown(self.bare, self.unknown_id, text, encoding)]
 
-    def _open_unknown(self, text: str, tokens: list[Token]) -> Iterator[Token]:
-        for token in tokens:
-            is_unknown = token.symbol == self.unknown_id
-            if not is_unknown or text[token.start : token.end] == self.bare.id_to_token(
-                token.symbol
-            ):
-                yield token
-                continue
-            characters = [
-                (character, position)
-                for position in range(token.start, token.end)
-                for character in self._normalize(text[position])
-            ]
-            if not characters:
-                yield token
-            for index, (character, at) in enumerate(characters):
-                yield Token(to_symbol(character), character, at, at + 1, token.word, index > 0)
+    # Looking up pieces and characters
 
-    def _normalize(self, character: str) -> str:
-        normalizer = self.bare.normalizer
-        return (normalizer.normalize_str(character) if normalizer else character).strip(" ▁")
+    def base_ids(self, term: Term, form: Form) -> list[int]:
+        """Return the ids that the base itself reads in the place of one of a term's forms."""
+        if not has_unknown(form):
+            return [int(piece) for piece in form]
+        ids = list(self.bare.encode(term.text, add_special_tokens=False).ids)
+        # Unigram puts a space before a text, and this form may have none.
+        return ids[ids.index(self.unknown_id) :] if isinstance(form[0], str) else ids
 
-    def _insert_controls(
-        self,
-        tokens: list[Token],
-        matches: list[regex.Match[str]],
-        controls: Mapping[str, tuple[int, Form]],
-    ) -> list[Token]:
-        """Replace each match with its id, and spell anew what it leaves of a token that it cuts."""
-        done: list[Token] = []
-        waiting = deque(tokens)
-        for match in matches:
-            start, end = match.span()
-            while waiting and waiting[0].end <= start:
-                done.append(waiting.popleft())
-            covered = []
-            while waiting and waiting[0].start < end:
-                covered.append(waiting.popleft())
-            if not covered or any(token.symbol in self.special_ids for token in covered):
-                waiting.extendleft(reversed(covered))
-                continue
-            token_id, form = controls[match[0]]
-            spelled = self.run_text(to_form([token.symbol for token in covered]))
-            before, found, after = spelled.partition(self.run_text(form))
-            first, last = covered[0], covered[-1]
-            if found:
-                done += self._fragment(before, first.start, start, first.word)
-                waiting.extendleft(reversed(self._fragment(after, end, last.end, last.word)))
-            done.append(Token(token_id, match[0], start, end, first.word))
-        return [*done, *waiting]
+    def known_ids(self, text: str, *, spaced: bool = True) -> list[int]:
+        """Return the base ids of `text`, less special tokens and tokens that are only a space.
 
-    def _fragment(self, spelled: str, start: int, end: int, word: int) -> list[Token]:
-        pieces = self.bare.model.tokenize(spelled) if spelled else []
-        return [Token(piece.id, piece.value, start, end, word) for piece in pieces]
+        Args:
+            text: A word or phrase.
+            spaced: Whether to encode it after a space, as it would stand in a sentence.
+        """
+        ids = self.bare.encode(" " + text if spaced else text, add_special_tokens=False).ids
+        return [token_id for token_id in ids if self.bare.decode([token_id]).strip()]
+
+    def run_text(self, form: Form) -> str:
+        """Join the token strings of a form, without WordPiece's continuation prefixes."""
+        tokens = [
+            piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form
+        ]
+        return "".join(token.removeprefix(self.continuation) or token for token in tokens)
+
+    def lacks_character(self, character: str) -> bool:
+        """Return whether the base reads a character as its unknown token, or as several bytes."""
+        if character not in self._lacks:
+            ids = self.bare.encode(character, add_special_tokens=False).ids
+            # A part of a character decodes as the replacement character.
+            decoded = "".join(self.bare.decode([token_id]) for token_id in ids)
+            is_bytes = "\ufffd" in decoded and character != "\ufffd"
+            self._lacks[character] = self.unknown_id in ids or is_bytes
+        return self._lacks[character]
+
+    def normalized(self, text: str) -> str:
+        """Return `text` with case and accents as the base sees them, and with single spaces."""
+        if self.bare.normalizer:
+            text = self.bare.normalizer.normalize_str(text)
+        return " ".join(text.replace("▁", " ").split())
 
 
 def _byte_counts(base: Tokenizer) -> Ints:
-    """By id, for byte-level BPE. The extra last entry answers for `END`."""
-    sizes = {token_id: len(token) for token, token_id in base.get_vocab(False).items()}
-    sizes |= {i: len(each.content.encode()) for i, each in base.get_added_tokens_decoder().items()}
+    """Return the length in bytes of each token of a byte-level BPE, and a last entry for `END`."""
+    vocabulary = base.get_vocab(with_added_tokens=False)
+    sizes = {token_id: len(token) for token, token_id in vocabulary.items()}
+    for token_id, added in base.get_added_tokens_decoder().items():
+        sizes[token_id] = len(added.content.encode())
     counts = np.ones(max(sizes) + 2, dtype=np.int64)
     counts[list(sizes)] = list(sizes.values())
     return counts
-
-
-def _tokens_of(encoding: Encoding) -> list[Token]:
-    columns = encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids
-    return [
-        Token(token_id, text, start, end, word)
-        for token_id, text, (start, end), word in zip(*columns, strict=True)
-    ]

@@ -4,85 +4,107 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sidevocab.tokenization.base_encoder import BaseEncoder, Token
-from sidevocab.tokenization.stream import END, to_form
+from sidevocab.terms import Form
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.respelling import Token
+from sidevocab.tokenization.stream import END, Bools, to_form
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.trie import merge
 
 
 class MergedBatch:
+    """Encodes texts and merges their terms, all at once. Offsets and words are found on request.
+
+    Args:
+        texts: The texts. No term spans two of them.
+        base_encoder: The base tokenizer.
+        term_indexes: The active packs. Of two equal matches, the earlier pack's wins.
+    """
+
     def __init__(
         self, texts: Sequence[str], base_encoder: BaseEncoder, term_indexes: Sequence[TermIndex]
     ) -> None:
+        self._base_encoder = base_encoder
+        self._term_indexes = term_indexes
+
+        controls: dict[str, tuple[int, Form]] = {}
         # As with base special tokens, `split_special_tokens=True` reads a control term as text.
-        owners = () if base_encoder.bare.encode_special_tokens else reversed(term_indexes)
-        self._base_encoder, self._term_indexes = base_encoder, term_indexes
-        self._spelling = base_encoder.spell(
-            texts,
-            unknown_characters=any(
-                term_index.has_unknown_characters for term_index in term_indexes
-            ),
-            controls={text: entry for owner in owners for text, entry in owner.controls.items()},
-        )
-        stream = self._spelling.stream
-        merged = merge(
-            stream.symbols, stream.edges, [term_index.trie for term_index in term_indexes]
-        )
-        self._ids, self._starts = merged.ids, merged.starts
-        if self._spelling.respelled:
-            self._close_unknown()
-        self._rows = self._starts.searchsorted(stream.text_starts).tolist()
+        if not base_encoder.bare.encode_special_tokens:
+            for term_index in reversed(term_indexes):
+                controls |= term_index.controls
+        has_unknown = any(term_index.has_unknown_characters for term_index in term_indexes)
+        self._encoded = base_encoder.spell(texts, unknown_characters=has_unknown, controls=controls)
+
+        stream = self._encoded.stream
+        tries = [term_index.trie for term_index in term_indexes]
+        merged = merge(stream.symbols, stream.edges, tries)
+        self._ids = merged.ids
+        self._starts = merged.starts
+        if self._encoded.respelled:
+            self._restore_unknown()
+        # Where each text starts among the merged tokens, and where the last one ends.
+        self._bounds = self._starts.searchsorted(stream.text_starts).tolist()
 
     def ids(self, text_index: int) -> list[int]:
-        return self._ids[self._rows[text_index] : self._rows[text_index + 1] - 1].tolist()
+        """Return one text's ids."""
+        start, stop = self._bounds[text_index], self._bounds[text_index + 1]
+        return self._ids[start : stop - 1].tolist()  # The last is `END`.
 
     def tokens(self, text_index: int) -> list[Token]:
-        """One text's tokens. Words that a term joins count as one, so no number is skipped."""
-        pieces = self._spelling.tokens(text_index)
-        starts = self._starts[self._rows[text_index] : self._rows[text_index + 1]]
+        """Return one text's tokens. Words that a term joins count as one, so no word id skips."""
+        pieces = self._encoded.tokens(text_index)
+        starts = self._starts[self._bounds[text_index] : self._bounds[text_index + 1]]
         spans = pairwise((starts - starts[0]).tolist())
-        tokens, joined_words = [], 0
+        tokens = []
+        joined_words = 0
         for token_id, (start, end) in zip(self.ids(text_index), spans, strict=True):
             first, last = pieces[start], pieces[end - 1]
-            text = first.text if token_id == first.symbol else self._name(token_id)
+            text = first.text if token_id == first.symbol else self._id_to_token(token_id)
             tokens.append(Token(token_id, text, first.start, last.end, first.word - joined_words))
             joined_words += last.word - first.word
         return tokens
 
-    def _name(self, token_id: int) -> str:
-        names = (
-            term_index.names[token_id]
-            for term_index in self._term_indexes
-            if token_id in term_index.ids
-        )
-        return next(names, None) or self._base_encoder.bare.id_to_token(token_id)
+    def _id_to_token(self, token_id: int) -> str:
+        for term_index in self._term_indexes:
+            if token_id in term_index.ids:
+                return term_index.names[token_id]
+        return self._base_encoder.bare.id_to_token(token_id)
 
-    def _spell_beside_letters(self, resumes: NDArray[np.bool_]) -> None:
-        """WordPiece loses a whole word to one unknown letter. Give its other letters their ids."""
-        stream, words = self._spelling.stream, (~resumes).cumsum()[self._starts]
-        was_unknown = stream.symbols[self._starts] < END
-        has_a_letter = np.isin(words, words[was_unknown & (self._ids >= 0)])
-        for index in np.flatnonzero(has_a_letter & (self._ids < END)):
-            mark = self._base_encoder.continuation * int(not stream.edges[self._starts[index]])
-            token_id = self._base_encoder.bare.token_to_id(
-                f"{mark}{to_form([self._ids[index]])[0]}"
-            )
-            self._ids[index] = self._ids[index] if token_id is None else token_id
-
-    def _close_unknown(self) -> None:
+    def _restore_unknown(self) -> None:
         """Turn characters that no term took back into the unknown tokens that they came from."""
-        stream = self._spelling.stream
+        stream = self._encoded.stream
         resumes = np.zeros(len(stream.symbols), dtype=np.bool_)
-        for index, tokens in self._spelling.respelled.items():
-            start = stream.text_starts[index]
+        for text_index, tokens in self._encoded.respelled.items():
+            start = stream.text_starts[text_index]
             resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
-        if self._base_encoder.continuation and any(
-            each.trie.letters for each in self._term_indexes
-        ):
-            self._spell_beside_letters(resumes)
-        unknown = self._ids < END
-        keep = ~(unknown & np.roll(unknown, 1) & resumes[self._starts])
-        self._ids[unknown] = self._base_encoder.unknown_id or 0
-        self._ids, self._starts = self._ids[keep], self._starts[keep]
+
+        has_letters = any(term_index.trie.letters for term_index in self._term_indexes)
+        if self._base_encoder.continuation and has_letters:
+            self._spell_known_letters(resumes)
+
+        is_unknown = self._ids < END
+        joins_previous = is_unknown & np.roll(is_unknown, 1) & resumes[self._starts]
+        self._ids[is_unknown] = self._base_encoder.unknown_id or 0
+        self._ids = self._ids[~joins_previous]
+        self._starts = self._starts[~joins_previous]
+
+    def _spell_known_letters(self, resumes: Bools) -> None:
+        """In an unknown word of which a term took a letter, give the other letters their base ids.
+
+        WordPiece loses a whole word to one unknown letter, even if it knows all the others.
+
+        Args:
+            resumes: (symbols,) whether each is of the same unknown token as the one before it.
+        """
+        stream = self._encoded.stream
+        base_token_of = (~resumes).cumsum()[self._starts]
+        is_taken = (stream.symbols[self._starts] < END) & (self._ids >= 0)
+        is_beside_a_term = np.isin(base_token_of, base_token_of[is_taken])
+        for index in np.flatnonzero(is_beside_a_term & (self._ids < END)):
+            (letter,) = to_form([self._ids[index]])
+            starts_word = stream.edges[self._starts[index]]
+            prefix = "" if starts_word else self._base_encoder.continuation
+            token_id = self._base_encoder.bare.token_to_id(f"{prefix}{letter}")
+            if token_id is not None:
+                self._ids[index] = token_id

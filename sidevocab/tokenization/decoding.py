@@ -9,44 +9,57 @@ _CONTEXT_IDS = 16
 
 
 class TextPiece(NamedTuple):
+    """Newly decoded text, and whether a side id completed it."""
+
     text: str
     is_term: bool
 
 
 class TextPieces:
-    """What each further id adds to the text of the ids `after` which it comes."""
+    """Decodes a stream of ids, like `tokenizers.decoders.DecodeStream`, which knows no side ids.
+
+    Each method returns the text that is new since the last call, or None if there is none yet.
+
+    Args:
+        tokenizer: The tokenizer to decode with.
+        after: The ids that come before the stream, such as a prompt. Their text is never returned.
+        skip_special_tokens: Whether to leave out special tokens and control terms.
+    """
 
     def __init__(
         self, tokenizer: PackTokenizer, after: Sequence[int], *, skip_special_tokens: bool = False
     ) -> None:
-        self._backend, self._skip = tokenizer.backend_tokenizer, skip_special_tokens
+        self._backend = tokenizer.backend_tokenizer
+        self._skip_special_tokens = skip_special_tokens
         self._ids = list(after)
-        self._shown = len(self._text())
+        self._shown_length = len(self._decode())
 
     def append(self, token_id: int) -> TextPiece | None:
+        """Add one id. The bytes of an incomplete character are held back."""
         # A few ids are context enough for any decoder, and keep a long text linear in time.
-        if len(self._ids) > 4 * _CONTEXT_IDS and len(self._text()) == self._shown:
+        if len(self._ids) > 4 * _CONTEXT_IDS and len(self._decode()) == self._shown_length:
             self._ids = self._ids[-_CONTEXT_IDS:]
-            self._shown = len(self._text())
+            self._shown_length = len(self._decode())
         return self.rewrite([*self._ids, token_id])
 
     def rewrite(self, ids: Sequence[int]) -> TextPiece | None:
-        """Go on from `ids`, whose text extends the text so far."""
+        """Replace all the ids so far with `ids`, whose text must start with the text so far."""
         self._ids = list(ids)
-        return self._take(self._text().rstrip("\ufffd"))
+        return self._take_new(self._decode().rstrip("\ufffd"))
 
     def finish(self) -> TextPiece | None:
-        """Any bytes that never became a whole character."""
-        return self._take(self._text())
+        """Flush any bytes that never became a whole character."""
+        return self._take_new(self._decode())
 
-    def _text(self) -> str:
-        return self._backend.decode(self._ids, self._skip)
+    def _decode(self) -> str:
+        return self._backend.decode(self._ids, self._skip_special_tokens)
 
-    def _take(self, text: str) -> TextPiece | None:
-        if len(text) <= self._shown:
+    def _take_new(self, text: str) -> TextPiece | None:
+        new_text = text[self._shown_length :]
+        if not new_text:
             return None
-        new, self._shown = text[self._shown :], len(text)
-        return TextPiece(new, self._ids[-1] >= self._backend.side_start)
+        self._shown_length = len(text)
+        return TextPiece(new_text, is_term=self._ids[-1] >= self._backend.side_start)
 
 
 class Stretch(NamedTuple):
@@ -57,17 +70,18 @@ class Stretch(NamedTuple):
 
 
 def compare_tokens(tokenizer: PackTokenizer, text: str) -> list[Stretch]:
-    """`text` as terms and the stretches between them. A part of a character shows as "…"."""
+    """Split `text` into terms and the stretches between them. A partial character shows as "…"."""
     backend = tokenizer.backend_tokenizer
     stretches: list[Stretch] = []
-    pieces = TextPieces(tokenizer, after=[])
+    decoder = TextPieces(tokenizer, after=[])
     for token_id in tokenizer.encode(text, add_special_tokens=False, verbose=False):
-        base_ids = backend.base_ids([token_id])
-        texts = [piece.text if piece else "…" for piece in map(pieces.append, base_ids)]
+        pieces = [decoder.append(base_id) for base_id in backend.base_ids([token_id])]
+        base_tokens = [piece.text if piece else "…" for piece in pieces]
         if token_id >= backend.side_start:
-            stretches.append(Stretch(texts, backend.entry(token_id)[0].text))
+            term, _ = backend.entry(token_id)
+            stretches.append(Stretch(base_tokens, term.text))
         elif stretches and not stretches[-1].term:
-            stretches[-1].base_tokens.extend(texts)
+            stretches[-1].base_tokens.extend(base_tokens)
         else:
-            stretches.append(Stretch(texts, None))
+            stretches.append(Stretch(base_tokens, None))
     return stretches

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -23,20 +22,31 @@ _GUARD = json.dumps({"version": "sidevocab: use sidevocab.PackTokenizer.from_pre
 
 @dataclass(frozen=True)
 class SavedTermIndex:
+    """One pack's terms, and the id of their first form."""
+
     start: int
     terms: tuple[Term, ...]
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedPacks:
+    """The contents of packs.json. The field names are the file format.
+
+    Attributes:
+        side_start: The first id that can belong to a pack.
+        loaded: The loaded packs.
+        active: The indices in `loaded` of the active packs, in order.
+        special_terms: The terms that serve as special tokens, by role, such as "eos_token". They
+            are kept out of the base's files, where they would load as new base tokens.
+    """
+
     side_start: int
     loaded: list[SavedTermIndex]
     active: list[int]
     special_terms: dict[str, str]
-    """Such as a control token that ends a text. The base would load it as a token of its own."""
 
 
-_SAVED = TypeAdapter(Saved)
+_SAVED = TypeAdapter(SavedPacks)
 
 
 def _find_conflict(folder: Path) -> str | None:
@@ -53,17 +63,21 @@ TOKENIZER_FOLDER = OutputKind(
 
 
 def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) -> tuple[str, ...]:
-    # A removed term stays behind only in the pack, where its owner can erase it.
-    loaded = [
-        SavedTermIndex(each.ids.start, tuple(t.erased() if t.removed else t for t in each.terms))
-        for each in backend.loaded
-    ]
-    saved = Saved(
-        backend.side_start,
-        loaded,
-        list(map(backend.loaded.index, backend.active)),
-        _take_special_terms(base, backend),
-    )
+    """Save a pack tokenizer in `folder`, and return the paths of its files.
+
+    Args:
+        folder: A folder that may hold other files, such as a checkpoint's.
+        base: What `PackTokenizer.without_packs` returned. It loses special tokens that are terms.
+        backend: The pack tokenizer's backend.
+    """
+    loaded = []
+    for term_index in backend.loaded:
+        # A removed term stays behind only in the pack, where its owner can erase it.
+        terms = tuple(term.erased() if term.removed else term for term in term_index.terms)
+        loaded.append(SavedTermIndex(term_index.ids.start, terms))
+    active = [backend.loaded.index(term_index) for term_index in backend.active]
+    saved = SavedPacks(backend.side_start, loaded, active, _take_special_terms(base, backend))
+
     written = base.save_pretrained(folder / FOLDER)
     (folder / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
     if not _has_plain_tokenizer(folder):
@@ -71,7 +85,8 @@ def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) 
     return *written, str(folder / FOLDER / _PACKS)
 
 
-def read_terms(folder: Path) -> Saved:
+def read_terms(folder: Path) -> SavedPacks:
+    """Read the packs of the tokenizer that was saved in `folder`."""
     try:
         return _SAVED.validate_json((folder / FOLDER / _PACKS).read_bytes())
     except (OSError, ValueError) as error:
@@ -79,6 +94,7 @@ def read_terms(folder: Path) -> Saved:
 
 
 def read_base(folder: Path) -> PreTrainedTokenizerBase:
+    """Load the base of the tokenizer that was saved in `folder`, without running code from it."""
     try:
         return AutoTokenizer.from_pretrained(folder / FOLDER, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -89,14 +105,17 @@ def _not_whole(folder: Path) -> SideVocabError:
     return SideVocabError(f"{folder} holds no whole pack tokenizer. Save one there again.")
 
 
-def _take_special_terms(base: Any, backend: MergingBackend) -> dict[str, str]:
-    """`base` is a shallow copy, so its two collections are replaced and not edited."""
+def _take_special_terms(base: PreTrainedTokenizerBase, backend: MergingBackend) -> dict[str, str]:
+    """Remove the special tokens that are terms from `base`, and return the named ones by role."""
 
     def is_term(token: object) -> bool:
         return token is not None and backend.base.token_to_id(str(token)) is None
 
+    # `base` is a shallow copy, so its two collections are replaced and not edited.
     named, extra = base._special_tokens_map, base._extra_special_tokens
-    base._special_tokens_map = {role: None if is_term(t) else t for role, t in named.items()}
+    base._special_tokens_map = {
+        role: None if is_term(token) else token for role, token in named.items()
+    }
     base._extra_special_tokens = [token for token in extra if not is_term(token)]
     return {role: str(token) for role, token in named.items() if is_term(token)}
 

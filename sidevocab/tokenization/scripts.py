@@ -21,31 +21,37 @@ _MARKS = regex.compile(r"\p{M}+")
 
 _ANY_WORD = regex.compile(rf"(?V1){_SPACED}+|\p{{L}}")
 
-WORD, MARK = 1, 2
+WORD = 1
+"""The flag of a letter or digit in a script that puts spaces between words."""
+
+MARK = 2
+"""The flag of a combining mark, such as an accent."""
 
 
 def character_kinds(text: str) -> NDArray[np.uint8]:
-    """For each character, `WORD` if it belongs to a spaced word, plus `MARK` if it combines."""
-    return _kind_table()[np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)]
+    """Return the `WORD` and `MARK` flags of each character, with shape (len(text),)."""
+    code_points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    return _kind_table()[code_points]
 
 
 def starts_word(text: str) -> bool:
-    """Whether a letter in front of `text` would make it part of a longer word."""
+    """Return whether a letter in front of `text` would make it part of a longer word."""
     return _WORD.match(text) is not None
 
 
 def starts_unspaced(text: str) -> bool:
-    """Whether `text` starts in a script that is written without spaces."""
+    """Return whether `text` starts in a script that is written without spaces."""
     return _UNSPACED_LETTER.match(text) is not None
 
 
 def words_in(text: str) -> list[str]:
-    """In a script without spaces, each character counts as a word."""
+    """Return the words of `text`. In a script without spaces, each character counts as one."""
     return _ANY_WORD.findall(text)
 
 
 @cache
 def _kind_table() -> NDArray[np.uint8]:
+    """Return the flags of every Unicode code point."""
     codes = np.arange(sys.maxunicode + 1, dtype=np.uint32)
     every_character = codes.tobytes().decode("utf-32-le", "surrogatepass")
     table = np.zeros(len(codes), dtype=np.uint8)

@@ -12,6 +12,7 @@ from sidevocab.terms import Form, Piece
 from sidevocab.tokenization.scripts import MARK, WORD, character_kinds
 
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
 
 END = -1
 """The symbol that follows each text, so that no match runs on into the next."""
@@ -21,13 +22,16 @@ INNER_SHIFT = sys.maxunicode + 1
 
 
 def to_symbol(piece: Piece) -> int:
-    """Number a piece: base ids stay as they are, and unknown characters count down from `END`."""
+    """Return a piece's symbol: a base id as it is, or a number below `END` for a character."""
     if isinstance(piece, int):
         return piece
-    return END - 1 - ord(piece[-1]) - (INNER_SHIFT if len(piece) > 1 else 0)
+    symbol = END - 1 - ord(piece[-1])
+    is_inside_a_word = len(piece) > 1
+    return symbol - INNER_SHIFT if is_inside_a_word else symbol
 
 
 def to_form(symbols: Sequence[int]) -> Form:
+    """Return the pieces that the symbols of a stream stand for."""
     return tuple(symbol if symbol >= 0 else chr(END - 1 - symbol) for symbol in symbols)
 
 
@@ -35,15 +39,18 @@ def to_form(symbols: Sequence[int]) -> Form:
 class TokenStream:
     """The tokens of several texts, each text followed by `END`.
 
-    An unknown token is spelled out as one symbol for each of its characters, so that terms are
+    An unknown token can be split into one symbol for each of its characters, so that terms are
     found inside it, and are told apart, by the same matching as everywhere else.
+
+    Attributes:
+        symbols: (symbols,) base ids, `END`, and the numbers below it for unknown characters.
+        edges: (symbols,) whether a term may start at each symbol, and so may end just before it.
+        text_starts: (texts + 1,) where each text starts, and where the last one ends.
     """
 
     symbols: Ints
-    edges: NDArray[np.bool_]
-    """Whether a term may start at each token, which is also whether one may end before it."""
+    edges: Bools
     text_starts: Ints
-    """(texts + 1,): each text's first token."""
 
     @classmethod
     def join(
@@ -52,51 +59,76 @@ class TokenStream:
         symbols: Sequence[Sequence[int]],
         offsets: Sequence[Sequence[tuple[int, int]]],
     ) -> "TokenStream":
+        """Make a stream from each text's symbols and their character offsets in that text."""
         flat_symbols, text_starts = _flatten(symbols)
-        ended_offsets = chain.from_iterable(chain(row, ((0, 0),)) for row in offsets)
-        spans = np.fromiter(chain.from_iterable(ended_offsets), np.int64, 2 * len(flat_symbols))
-        sizes = np.array([len(text) + 1 for text in texts], dtype=np.int64)
-        shift = np.repeat(sizes.cumsum() - sizes, np.diff(text_starts))
-        return cls._at(texts, flat_symbols, text_starts, spans[::2] + shift, spans[1::2] + shift)
+        end_offsets = [(0, 0)]
+        flat_offsets = chain.from_iterable(chain(row, end_offsets) for row in offsets)
+        bounds = np.fromiter(chain.from_iterable(flat_offsets), np.int64, 2 * len(flat_symbols))
+
+        text_sizes = np.array([len(text) + 1 for text in texts], dtype=np.int64)
+        characters_before = np.repeat(text_sizes.cumsum() - text_sizes, np.diff(text_starts))
+        starts = bounds[::2] + characters_before
+        ends = bounds[1::2] + characters_before
+        return cls._from_offsets(texts, flat_symbols, text_starts, starts, ends)
 
     @classmethod
     def join_bytes(
         cls, texts: Sequence[str], ids: Sequence[Sequence[int]], byte_counts: Ints
     ) -> "TokenStream | None":
-        """Like `join`, for tokens of known sizes. None unless they add up to each text."""
+        """Make a stream of byte-level tokens, whose offsets follow from their lengths.
+
+        Args:
+            texts: The texts.
+            ids: The base ids of each text.
+            byte_counts: (vocabulary + 1,) each token's length in bytes, then 1 for `END`.
+
+        Returns:
+            The stream, or None if the tokens don't add up to each text, as after a prefix space.
+        """
         symbols, text_starts = _flatten(ids)
         encoded = [text.encode() for text in texts]
-        counts = byte_counts[symbols]
-        ends = counts.cumsum()
-        if np.diff(ends[text_starts[1:] - 1], prepend=0).tolist() != [len(t) + 1 for t in encoded]:
+        token_sizes = byte_counts[symbols]
+        byte_ends = token_sizes.cumsum()
+        text_sizes = np.diff(byte_ends[text_starts[1:] - 1], prepend=0)
+        if text_sizes.tolist() != [len(text) + 1 for text in encoded]:
             return None
+
         data = np.frombuffer(b"\n".join([*encoded, b""]), dtype=np.uint8)
-        characters_so_far = (data & 0xC0 != 0x80).cumsum()
-        starts = characters_so_far[ends - counts] - 1
-        return cls._at(texts, symbols, text_starts, starts, characters_so_far[ends - 1])
+        starts_character = (data & 0xC0) != 0x80  # In UTF-8, the other bytes are 0b10xxxxxx.
+        characters_so_far = starts_character.cumsum()
+        starts = characters_so_far[byte_ends - token_sizes] - 1
+        ends = characters_so_far[byte_ends - 1]
+        return cls._from_offsets(texts, symbols, text_starts, starts, ends)
 
     @classmethod
     def of_characters(cls, texts: Sequence[str]) -> "TokenStream":
-        """With every character as an unknown one, so that matching sees the text itself."""
+        """Make a stream with a symbol for each character, so that matching sees the text itself."""
         symbols, text_starts = _flatten([list(map(to_symbol, text)) for text in texts])
         starts = np.arange(len(symbols))
-        return cls._at(texts, symbols, text_starts, starts, starts + 1)
+        return cls._from_offsets(texts, symbols, text_starts, starts, starts + 1)
 
     @classmethod
-    def _at(
+    def _from_offsets(
         cls, texts: Sequence[str], symbols: Ints, text_starts: Ints, starts: Ints, ends: Ints
     ) -> "TokenStream":
-        """`starts` and `ends` count characters in all the texts, with a line end after each."""
+        """Find the edges. `starts` and `ends` are offsets into the texts as lines of one string."""
         kinds = character_kinds("\n".join(texts) + "\n")
-        # Two tokens that share a character, a word or an accent have no edge between them.
-        joined = (kinds[starts[1:]] & kinds[starts[1:] - 1] & WORD) | (kinds[starts[1:]] & MARK)
+        first_character = kinds[starts[1:]]
+        previous_character = kinds[starts[1:] - 1]
+        # Two tokens that share a word, an accent or a character have no edge between them.
+        continues_word = (first_character & previous_character & WORD) != 0
+        starts_with_mark = (first_character & MARK) != 0
+        shares_character = starts[1:] < ends[:-1]
+
         edges = np.ones(len(symbols), dtype=np.bool_)
-        edges[1:] = (starts[1:] >= ends[:-1]) & (joined == 0)
-        edges[text_starts[:-1]] = edges[text_starts[1:] - 1] = True
+        edges[1:] = ~(continues_word | starts_with_mark | shares_character)
+        edges[text_starts[:-1]] = True
+        edges[text_starts[1:] - 1] = True
         return cls(symbols, edges, text_starts)
 
     @classmethod
     def concatenate(cls, streams: Sequence["TokenStream"]) -> "TokenStream":
+        """Make one stream of the texts of several, in order."""
         lengths = np.concatenate([np.diff(stream.text_starts) for stream in streams])
         return cls(
             np.concatenate([stream.symbols for stream in streams]),
@@ -106,11 +138,13 @@ class TokenStream:
 
     @property
     def token_count(self) -> int:
-        return len(self.symbols) - len(self.text_starts) + 1
+        """The number of symbols, not counting the `END` of each text."""
+        text_count = len(self.text_starts) - 1
+        return len(self.symbols) - text_count
 
 
 def _flatten(rows: Sequence[Sequence[int]]) -> tuple[Ints, Ints]:
-    """The rows, each followed by `END`, and where each starts."""
+    """Return the rows in one array, each followed by `END`, and the bounds of the rows."""
     flat: list[int] = []
     starts = [0]
     for row in rows:

@@ -2,26 +2,33 @@
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from transformers import PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
 from sidevocab.files import check_destination
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
-from sidevocab.tokenization.base_encoder import SETTINGS_LOCK, BaseEncoder
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.term_index import TermIndex
 
 
 class PackTokenizer(TokenizersBackend):
-    """A copy of the base tokenizer, still an instance of its class, that merges terms.
+    """A copy of the base tokenizer that merges the terms of the active packs into single tokens.
+
+    Get one from `vocab.tokenizer`, `pack.tokenizer(base)` or `PackTokenizer.from_pretrained`. It is
+    still an instance of the base's class, and takes the same calls. Text outside a term keeps its
+    base tokens. It can be pickled, and called from several threads.
 
     >>> vocab.tokenizer.tokenize("She takes apixaban daily.")
     ['She', 'Ġtakes', 'Ġapixaban', 'Ġdaily', '.']
+
+    Attributes:
+        base_tokenizer: The copy of the base tokenizer, which knows no packs.
     """
 
     _tokenizer: MergingBackend
@@ -30,7 +37,15 @@ class PackTokenizer(TokenizersBackend):
 
     @staticmethod
     def over(base: PreTrainedTokenizerBase, side_start: int) -> "PackTokenizer":
-        """A pack tokenizer with no packs yet. `base` is left as it is."""
+        """Make a pack tokenizer that has no packs yet.
+
+        Args:
+            base: The base tokenizer. It is copied, and left as it is.
+            side_start: The first id that can belong to a pack: the model's vocabulary size.
+
+        Returns:
+            A tokenizer that encodes as `base` does until its backend is given terms.
+        """
         own_base = copy.deepcopy(base)
         backend = MergingBackend(own_base.backend_tokenizer, BaseEncoder(own_base), side_start)
         tokenizer = _blank(type(base))
@@ -39,35 +54,76 @@ class PackTokenizer(TokenizersBackend):
 
     @classmethod
     def from_pretrained(cls, folder: str | os.PathLike[str]) -> "PackTokenizer":
-        """What `save_pretrained` wrote, with the same ids and the same packs active."""
+        """Load a tokenizer that `save_pretrained` wrote. It needs neither the model nor the packs.
+
+        Args:
+            folder: A local folder.
+
+        Returns:
+            A tokenizer with the same ids, and the same packs active, as the one that was saved.
+
+        Raises:
+            SideVocabError: If the folder holds no whole pack tokenizer.
+        """
         saved = saving.read_terms(Path(folder))
         tokenizer = PackTokenizer.over(saving.read_base(Path(folder)), saved.side_start)
         backend = tokenizer._tokenizer
-        term_indexes = [backend.add(each.terms, each.start) for each in saved.loaded]
+        term_indexes = [backend.add(pack.terms, pack.start) for pack in saved.loaded]
         backend.active = tuple(term_indexes[index] for index in saved.active)
         tokenizer.add_special_tokens(saved.special_terms)
         return tokenizer
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **unused: Any
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **unused: object
     ) -> tuple[str, ...]:
-        """For `PackTokenizer.from_pretrained`. `AutoTokenizer` refuses the folder."""
+        """Save the base tokenizer and the loaded packs' terms, for `PackTokenizer.from_pretrained`.
+
+        `AutoTokenizer` refuses the folder, since it would silently give base ids.
+
+        Args:
+            save_directory: The folder to write in. A pack tokenizer that is there is replaced.
+            push_to_hub: Must be false. Upload the pack instead.
+            **unused: Other options of transformers, which are ignored.
+
+        Returns:
+            The paths of the tokenizer's files.
+
+        Raises:
+            SideVocabError: If the folder holds an ordinary tokenizer, or `push_to_hub` is true.
+        """
         if push_to_hub:
             self.push_to_hub()
         check_destination(Path(save_directory), saving.TOKENIZER_FOLDER, overwrite=True)
         return saving.write(Path(save_directory), self.without_packs(), self._tokenizer)
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
+    def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
+        """Refuse to upload, since a pack brings its own tokenizer.
+
+        Raises:
+            SideVocabError: Always. Use `Pack.push_to_hub`.
+        """
         raise SideVocabError("A pack brings its tokenizer. Upload it with pack.push_to_hub().")
 
     def with_active(self, term_indexes: Sequence[TermIndex]) -> "PackTokenizer":
-        """A cheap copy that keeps these packs active, whatever this one does."""
+        """Make a cheap view that keeps some packs active, whatever is loaded or switched later.
+
+        Args:
+            term_indexes: The packs to activate, from `backend_tokenizer.loaded`.
+
+        Returns:
+            A tokenizer that shares this one's Rust tokenizer, and so its lock.
+        """
         view = _blank(self._base_class)
         view.__dict__.update(vars(self), _tokenizer=self._tokenizer.with_active(term_indexes))
         return view
 
     def without_packs(self) -> PreTrainedTokenizerBase:
-        """The base tokenizer, with what was set on this one since, such as a chat template."""
+        """Make a view of this tokenizer that knows no packs.
+
+        Returns:
+            An instance of the base's class. Unlike `base_tokenizer`, it has what was set on this
+            tokenizer since it was made, such as a chat template.
+        """
         plain: Any = object.__new__(self._base_class)
         vars(plain).update(vars(self), _tokenizer=self._tokenizer.base)
         del plain.base_tokenizer
@@ -75,6 +131,7 @@ class PackTokenizer(TokenizersBackend):
 
     @property
     def all_special_tokens(self) -> list[str]:
+        """The base's special tokens, followed by the control terms of the loaded packs."""
         controls = [
             term_index.names[token_id]
             for term_index in self._tokenizer.loaded
@@ -83,24 +140,52 @@ class PackTokenizer(TokenizersBackend):
         return [*super().all_special_tokens, *controls]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        """Join token strings into text, as the base would join the tokens that terms replace.
+
+        Args:
+            tokens: Token strings, such as those from `tokenize`.
+
+        Returns:
+            The text.
+        """
         backend = self._tokenizer
-        spelled = []
+        base_tokens = []
         for token in tokens:
             token_id = backend.token_to_id(token)
-            for piece in [token] if token_id is None else backend.expand([token_id]):
-                spelled.append(piece if isinstance(piece, str) else backend.id_to_token(piece))
-        return super().convert_tokens_to_string(spelled)
+            pieces = [token] if token_id is None else backend.expand([token_id])
+            for piece in pieces:
+                base_tokens.append(piece if isinstance(piece, str) else backend.id_to_token(piece))
+        return super().convert_tokens_to_string(base_tokens)
 
-    def add_special_tokens(self, special_tokens_dict: dict[str, Any], *args: Any, **kw: Any) -> int:
+    def add_special_tokens(
+        self,
+        special_tokens_dict: Mapping[str, str | AddedToken | Sequence[str | AddedToken]],
+        *args: bool,
+        **kwargs: bool,
+    ) -> int:
+        """Give a role, such as "eos_token", to tokens that the base or a loaded pack already has.
+
+        Args:
+            special_tokens_dict: A token or a list of tokens for each role, as in transformers.
+            *args: Passed on to transformers.
+            **kwargs: Passed on to transformers, such as `replace_extra_special_tokens`.
+
+        Returns:
+            The number of new tokens, which is always 0.
+
+        Raises:
+            SideVocabError: If a token is new, in which case no role changes. `add_tokens` raises
+                the same. Make new tokens with `Pack.from_terms`.
+        """
         for value in special_tokens_dict.values():  # Before transformers has assigned any.
             self._check_known(value if isinstance(value, list | tuple) else [value])
-        return int(super().add_special_tokens(special_tokens_dict, *args, **kw))
+        return int(super().add_special_tokens(special_tokens_dict, *args, **kwargs))
 
-    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
+    def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
         self._check_known(new_tokens)
         return 0
 
-    def _check_known(self, tokens: Iterable[Any]) -> None:
+    def _check_known(self, tokens: Iterable[str | AddedToken]) -> None:
         if any(self._tokenizer.token_to_id(str(token)) is None for token in tokens):
             raise SideVocabError(
                 "Tokens added here would take the ids of packs. Make a pack of them with "
@@ -108,10 +193,12 @@ class PackTokenizer(TokenizersBackend):
             )
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
-        with SETTINGS_LOCK:
+        # transformers sets padding and truncation on the Rust tokenizer, and then encodes.
+        with self._tokenizer.base_encoder.settings_lock:
             return super()._encode_plus(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle can't find it by name.
         return _blank, (self._base_class,), vars(self)
 
 
@@ -121,6 +208,6 @@ def _blank(base_class: type) -> PackTokenizer:
 
 @cache
 def _subclass_of(base_class: type) -> type[PackTokenizer]:
-    """Model-specific tokenizer classes add methods and defaults, which must stay."""
+    """Mix `PackTokenizer` into a model's tokenizer class, whose methods and defaults must stay."""
     namespace = {"_base_class": base_class, "__module__": __name__}
     return type(f"Pack{base_class.__name__}", (PackTokenizer, base_class), namespace)

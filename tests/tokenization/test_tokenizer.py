@@ -1,8 +1,12 @@
+import copy
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,7 +25,10 @@ BERT, ROBERTA, T5 = (
     "FacebookAI/roberta-base",
     "google-t5/t5-small",
 )
-FAMILIES = [SMOL, ROBERTA, "byte_fallback", BERT, T5]
+FAMILIES = [
+    "byte_fallback",
+    *(pytest.param(name, marks=pytest.mark.downloads) for name in (SMOL, ROBERTA, BERT, T5)),
+]
 TERMS = ["apixaban", "atrial fibrillation", "IL-6", ", however"]
 TEXT = "Take apixaban for atrial fibrillation, however low (IL-6) is."
 
@@ -41,7 +48,9 @@ def with_terms(name, terms):
     backend = tokenizer.backend_tokenizer
     for term_index in backend.loaded:
         backend.remove(term_index)
-    terms = backend.base_encoder.with_forms(t if isinstance(t, Term) else Term(t) for t in terms)
+    terms = backend.base_encoder.with_forms(
+        term if isinstance(term, Term) else Term(term) for term in terms
+    )
     backend.active = (backend.add(terms, backend.side_start),)
     return base_tokenizer(name), tokenizer
 
@@ -55,7 +64,13 @@ def matches(tokenizer, text):
     ]
 
 
-@pytest.mark.parametrize("case", [json.loads(line) for line in CASES], ids=lambda case: case["id"])
+def case_of(line):
+    case = json.loads(line)
+    marks = [] if case["model"] == "byte_fallback" else [pytest.mark.downloads]
+    return pytest.param(case, id=case["id"], marks=marks)
+
+
+@pytest.mark.parametrize("case", [case_of(line) for line in CASES])
 def test_case(case):
     base, tokenizer = with_terms(case["model"], case["terms"])
     assert matches(tokenizer, case["text"]) == case["matches"], case["why"]
@@ -129,9 +144,9 @@ def test_merging_is_lossless(name, terms, texts):
 )
 def test_text_without_terms_is_encoded_as_by_the_base(name, side, options, monkeypatch):
     base, tokenizer = with_terms(name, TERMS)
-    for each in (base, tokenizer):
-        each.pad_token = each.pad_token or each.eos_token
-        monkeypatch.setattr(each, "truncation_side", side)
+    for compared in (base, tokenizer):
+        compared.pad_token = compared.pad_token or compared.eos_token
+        monkeypatch.setattr(compared, "truncation_side", side)
     texts = ["They had one day with the  other group, and it was not long.", ""]
     options = options | {"padding_side": side, "return_token_type_ids": True}
     assert tokenizer(texts, **options) == base(texts, **options)
@@ -142,6 +157,7 @@ def test_text_without_terms_is_encoded_as_by_the_base(name, side, options, monke
     assert ours.sequence_ids() == theirs.sequence_ids()
 
 
+@pytest.mark.downloads
 def test_merging_comes_before_truncation():
     _, tokenizer = with_terms(BERT, TERMS)
     encoded = tokenizer(TEXT, truncation=True, max_length=6)
@@ -157,6 +173,7 @@ def test_word_numbers_have_no_gaps(name):
     assert words == set(range(len(words)))
 
 
+@pytest.mark.downloads
 def test_split_words_are_never_merged_with_each_other():
     _, tokenizer = with_terms(BERT, TERMS)
     encoded = tokenizer(["apixaban", "atrial", "fibrillation"], is_split_into_words=True)
@@ -176,6 +193,7 @@ def test_control_terms_always_match_and_can_be_skipped(name, text):
     assert max(tokenizer.encode(text, split_special_tokens=True)) < len(base)
 
 
+@pytest.mark.downloads
 def test_a_term_is_found_inside_an_unknown_token():
     _, tokenizer = with_terms(BERT, ["🩺"])
     assert tokenizer.tokenize("🧬🧬🩺🧬 🧬") == ["[UNK]", "🩺", "[UNK]", "[UNK]"]
@@ -188,6 +206,7 @@ def test_tokens_join_to_the_same_text_as_ids(name):
     assert joined == base.convert_tokens_to_string(base.tokenize(TEXT))
 
 
+@pytest.mark.downloads
 def test_pickling_keeps_terms_class_and_encodings():
     base, tokenizer = with_terms(SMOL, TERMS)
     restored = pickle.loads(pickle.dumps(tokenizer))
@@ -196,6 +215,7 @@ def test_pickling_keeps_terms_class_and_encodings():
     assert pickle.loads(pickle.dumps(tokenizer(TEXT))).word_ids() == tokenizer(TEXT).word_ids()
 
 
+@pytest.mark.downloads
 def test_chat_templates_merge_terms():
     base, tokenizer = with_terms(f"{SMOL}-Instruct", TERMS)
     chat = [{"role": "user", "content": TEXT}]
@@ -204,6 +224,7 @@ def test_chat_templates_merge_terms():
     assert tokenizer.backend_tokenizer.expand(ids) == base_ids
 
 
+@pytest.mark.downloads
 def test_nothing_falls_back_to_base_ids_silently(tmp_path):
     _, tokenizer = with_terms(SMOL, TERMS)
     assert tokenizer.backend_tokenizer.encode(TEXT).ids == tokenizer.encode(TEXT)
@@ -224,12 +245,13 @@ def byte_encoder():
 PARTS = ["apixaban", " ", "  ", "心肌", "é", "e\u0301", "🩺", "-", "\n", "7", "<|im_end|>"]
 
 
+@pytest.mark.downloads
 @given(st.lists(st.lists(st.sampled_from(PARTS), max_size=12).map("".join), max_size=4))
 def test_edges_worked_out_from_bytes_are_those_of_the_offsets(byte_encoder, texts):
     encodings = byte_encoder.bare.encode_batch(texts)
-    ids = [each.ids for each in encodings]
+    ids = [encoding.ids for encoding in encodings]
     quick = TokenStream.join_bytes(texts, ids, byte_encoder._byte_counts)
-    plain = TokenStream.join(texts, ids, [each.offsets for each in encodings])
+    plain = TokenStream.join(texts, ids, [encoding.offsets for encoding in encodings])
     for name, values in vars(plain).items():
         assert getattr(quick, name).tolist() == values.tolist()
 
@@ -239,3 +261,50 @@ def test_offsets_that_are_read_late_follow_the_options_of_their_own_call(model, 
     first = merging("</s> apixaban")
     merging("</s> apixaban", split_special_tokens=True)
     assert first.encodings[0].offsets == [(0, 4), (4, 13)]
+
+
+@pytest.fixture
+def pack_tokenizer(model, tokenizer):
+    return Pack.from_terms(model, tokenizer, ["apixaban"]).tokenizer(tokenizer)
+
+
+def lock_of(tokenizer):
+    return tokenizer.backend_tokenizer.base_encoder.settings_lock
+
+
+def test_a_busy_tokenizer_holds_up_neither_its_copies_nor_others(pack_tokenizer, model, tokenizer):
+    expected = pack_tokenizer.encode(TEXT)
+    with ThreadPoolExecutor(1) as pool, lock_of(pack_tokenizer):
+        others = [
+            Pack.from_terms(model, tokenizer, ["apixaban"]).tokenizer(tokenizer),
+            copy.deepcopy(pack_tokenizer),
+            pickle.loads(pickle.dumps(pack_tokenizer)),
+        ]
+        for other in others:
+            assert pool.submit(other.encode, TEXT).result(timeout=60) == expected
+
+
+def test_views_share_their_parents_lock_even_when_copied_with_it(pack_tokenizer):
+    pair = (pack_tokenizer, pack_tokenizer.with_active([]))
+    for parent, view in (pair, copy.deepcopy(pair), pickle.loads(pickle.dumps(pair))):
+        assert view.backend_tokenizer.base is parent.backend_tokenizer.base
+        assert lock_of(view) is lock_of(parent) is lock_of(copy.copy(parent))
+
+
+def test_threads_on_a_tokenizer_and_its_view_keep_their_own_options(pack_tokenizer):
+    view = pack_tokenizer.with_active(pack_tokenizer.backend_tokenizer.active)
+    together = threading.Barrier(2)
+
+    def lengths_from(tokenizer, max_length):
+        together.wait()
+        options = {"truncation": True, "max_length": max_length}
+        return {len(tokenizer([TEXT] * 2, **options).input_ids[0]) for _ in range(100)}
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lengths_from, [pack_tokenizer, view], [3, 7])) == [{3}, {7}]
+
+
+def test_the_lock_is_no_part_of_the_hash_that_datasets_caches_by(pack_tokenizer):
+    before = datasets.fingerprint.Hasher.hash(pack_tokenizer)
+    with lock_of(pack_tokenizer):
+        assert datasets.fingerprint.Hasher.hash(pack_tokenizer) == before
