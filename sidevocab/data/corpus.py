@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import io
 import itertools
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -55,7 +56,12 @@ Documents: TypeAlias = Iterable[str | Mapping[str, object]] | DataFrame | os.Pat
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents to learn from, and others to check on, both in the order in which they came."""
+    """A corpus that is split for training. Both parts keep the order in which documents came.
+
+    Attributes:
+        train: The documents to learn from.
+        held_out: The documents to check on.
+    """
 
     train: list[str]
     held_out: list[str]
@@ -66,6 +72,9 @@ class Corpus:
 
         Neighbours often share a source, such as the chapters of a book, and would flatter each
         other. So the tenth is taken in a few unbroken stretches.
+
+        Raises:
+            CorpusError: If the documents can't be read, or too few of them are distinct.
         """
         sample = sample_documents(documents, seed)
         if len(sample) < MIN_DOCUMENTS:
@@ -74,13 +83,20 @@ class Corpus:
                 f"checking. Give at least {MIN_DOCUMENTS}; a few hundred make a useful pack."
             )
         shift = random.Random(seed).randrange(len(sample))
+        block_count = 10 * _HELD_OUT_STRETCHES
         train: list[str] = []
         candidates: list[str] = []
         for index, document in enumerate(sample):
-            tenth = (index + shift) * 10 * _HELD_OUT_STRETCHES // len(sample)
-            is_held_out = (tenth if len(sample) > 10 * _HELD_OUT_STRETCHES else index) % 10 == 0
-            (candidates if is_held_out else train).append(document)
-        if not (held_out := _unseen(candidates, train)):
+            # Every tenth block is held out. In a small corpus, each document is a block.
+            block = index
+            if len(sample) > block_count:
+                block = (index + shift) * block_count // len(sample)
+            if block % 10 == 0:
+                candidates.append(document)
+            else:
+                train.append(document)
+        held_out = _unseen(candidates, train)
+        if not held_out:
             raise CorpusError(
                 "The documents repeat each other, so none can be held out for checking. "
                 "Give more varied text."
@@ -89,11 +105,17 @@ class Corpus:
 
 
 def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
-    """The distinct documents, with long ones cut up, to at most `MAX_SAMPLE_BYTES`."""
+    """Return the distinct documents in order, with long ones cut up, to `MAX_SAMPLE_BYTES`.
+
+    Raises:
+        CorpusError: If the documents can't be read, or there are none.
+    """
     # Keeping the largest hashes samples and finds repeats in one pass.
-    kept: list[tuple[bytes, int, str]] = []
+    kept: list[tuple[bytes, int, str]] = []  # A heap of (hash, position, document).
     seen: set[bytes] = set()
-    size, floor, positions = 0, b"", itertools.count()
+    size = 0
+    floor = b""  # The largest hash that was dropped.
+    positions = itertools.count()
     for number, record in enumerate(_records(documents)):
         origin = getattr(record, "origin", (0, number))
         for document in cut(text_of(record), _DOCUMENT_BYTES):
@@ -112,12 +134,14 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
 
 
 def source_numbers(documents: Sequence[str]) -> list[int]:
-    """By document: the number of its file, or among few files its record's, or else its own.
+    """Return a number for each document's source, for counting where a string recurs.
 
+    The source is its file, or among few files its record, or among few records the document itself.
     A string that recurs only within one long record or one file is no less private for that.
     """
-    origins = [getattr(document, "origin", (0, at)) for at, document in enumerate(documents)]
-    for sources in ([origin[:1] for origin in origins], origins):
+    records = [getattr(document, "origin", (0, index)) for index, document in enumerate(documents)]
+    files = [record[:1] for record in records]
+    for sources in (files, records):
         numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
         if len(numbers) >= MIN_DOCUMENTS // 2:
             return [numbers[source] for source in sources]
@@ -130,16 +154,24 @@ def cut(text: str, size: int) -> Iterator[str]:
         byte_count = len(text.encode())
     except UnicodeEncodeError as error:
         raise CorpusError(f"A document isn't valid Unicode near {text[error.start]!r}.") from error
-    parts = -(-byte_count // size)
     start = 0
-    for remaining in range(parts, 0, -1):
-        end = start + (len(text) - start) // remaining
-        if remaining > 1:
-            breaks = (pattern.search(text, end - (end - start) // 8, end) for pattern in _BREAKS)
-            end = next((found.end() for found in breaks if found), end)
-        if part := text[start:end].strip():
+    for parts_left in range(math.ceil(byte_count / size), 0, -1):
+        end = start + (len(text) - start) // parts_left
+        if parts_left > 1:
+            end = _best_break(text, end - (end - start) // 8, end)
+        part = text[start:end].strip()
+        if part:
             yield part
         start = end
+
+
+def _best_break(text: str, earliest: int, latest: int) -> int:
+    """Return the position after the last line end, or else space, or else punctuation mark."""
+    for pattern in _BREAKS:
+        match = pattern.search(text, earliest, latest)
+        if match:
+            return match.end()
+    return latest
 
 
 def _records(documents: Documents) -> Iterable[object]:
@@ -162,7 +194,7 @@ def _squeeze(text: str) -> str:
 
 
 def _unseen(candidates: list[str], train: list[str]) -> list[str]:
-    """The candidates of which less than half is also in `train`."""
+    """Return the candidates of which less than half is also in `train`."""
     width, step = _SHINGLE_CHARACTERS, _SHINGLE_CHARACTERS // 5
     known = {
         hash(text[start : start + width])

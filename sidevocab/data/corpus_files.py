@@ -1,6 +1,5 @@
 """Documents from files: plain text, records of several formats, folders and standard input."""
 
-import csv
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from sidevocab.data.spreadsheets import DELIMITERS, cells_of, filled
+from sidevocab.data.spreadsheets import DELIMITERS, cells_of, filled, long_cell_csv
 from sidevocab.errors import CorpusError
 from sidevocab.files import STANDARD_INPUT, kind_of, not_text, open_text
 
@@ -18,7 +17,6 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _RECORD_BYTES = 200  # A line this long wasn't wrapped by an editor, so it stands alone.
 _RUN_BYTES = 600  # Shorter lines are gathered up to about this size.
 _LINES_REMEMBERED = 1_000_000
-_LONGEST_CELL = 2**31 - 1
 _FIRST_LINES = 10
 
 _TEXT_COLUMNS = "text", "content", "body", "document", "abstract", "sentence"
@@ -43,7 +41,22 @@ def read_documents(
 ) -> Iterator[str]:
     """Stream documents from text, JSON Lines, JSON, CSV or Parquet files, or folders of them.
 
-    The paths are checked at once, and read as the result is consumed. `-` is standard input.
+    The paths are checked at once, and read as the result is consumed.
+
+    Args:
+        paths: One or several files or folders. Text formats may be gzipped. `-` is standard input.
+        column: The column or key that holds the text of a record. By default it is the only one,
+            or the first of "text", "content", "body", "document", "abstract" and "sentence".
+        encoding: The encoding of the text files.
+
+    Returns:
+        An iterator over the documents, which can be consumed once. In plain text, a long line is
+        a document, and short lines are gathered into one.
+
+    Raises:
+        CorpusError: If a path doesn't exist or holds no text. While reading, if a record is
+            malformed or has no such column.
+        FileError: While reading, if a file can't be opened, or isn't in this encoding.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [file for path in listed for file in _files_at(Path(path).expanduser())]
@@ -55,7 +68,7 @@ def read_documents(
 
 
 def documents_in(stream: IO[str], encoding: str = "utf-8") -> Iterator[str]:
-    """A long line is a document. Short lines and paragraphs are gathered into one."""
+    """Yield each long line as a document, and gather short lines and paragraphs into one."""
     run: list[str] = []
     size = 0
     for line in _lines_in(stream, encoding):
@@ -85,7 +98,7 @@ def with_a_new_line(documents: Iterable[str]) -> Iterator[str]:
 
 
 def text_of(record: Any, column: str | None = None) -> str:
-    """A string itself, or a record's text column. An empty cell gives an empty text."""
+    """Return a string itself, or a record's text column. An empty cell gives an empty text."""
     if isinstance(record, Mapping):
         record = record[_column_among(list(record), column)]
         record = "" if record is None else record
@@ -97,8 +110,9 @@ def text_of(record: Any, column: str | None = None) -> str:
 def _column_among(names: list[Any], column: str | None) -> Any:
     plain = {str(name).strip().casefold(): name for name in names}
     wanted = [column.strip().casefold()] if column else _TEXT_COLUMNS
-    if found := [plain[name] for name in wanted if name in plain]:
-        return found[0]
+    for name in wanted:
+        if name in plain:
+            return plain[name]
     if len(names) == 1 and not column and str(names[0]).strip().casefold() != "id":
         return names[0]
     raise CorpusError(
@@ -109,9 +123,14 @@ def _column_among(names: list[Any], column: str | None) -> Any:
 
 def _files_at(path: Path) -> list[Path]:
     if path != STANDARD_INPUT and path.is_dir():
-        found = (file for file in sorted(path.rglob("*")) if kind_of(file) in _KINDS)
-        visible = (f for f in found if not any(p[0] == "." for p in f.relative_to(path).parts))
-        if files := [file for file in visible if file.is_file()]:
+        files = [
+            file
+            for file in sorted(path.rglob("*"))
+            if kind_of(file) in _KINDS
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+            and file.is_file()
+        ]
+        if files:
             return files
         raise CorpusError(f"{path} holds no {', '.join(_KINDS)} files. Name the files to read.")
     if path != STANDARD_INPUT and not path.exists():
@@ -139,7 +158,7 @@ def _texts_in(file: Path, column: str | None, encoding: str) -> Iterator[str]:
 
 
 def _json_records(stream: IO[str]) -> Iterator[Any]:
-    """A value on each line, or one array."""
+    """Yield the value on each line, or the items of one array."""
     for number, line in enumerate(stream, 1):
         is_array = line.lstrip().startswith("[")
         try:
@@ -153,28 +172,30 @@ def _json_records(stream: IO[str]) -> Iterator[Any]:
 
 
 def _csv_texts(stream: IO[str], column: str | None) -> Iterator[str]:
-    csv.field_size_limit(_LONGEST_CELL)
     first = list(islice(stream, _FIRST_LINES))
     if not filled(first):
         return
     at, delimiter, names = _csv_header(first, column)
     index, lines = names.index(_column_among(names, column)), chain(first[at + 1 :], stream)
     # Text in a file with tabs often has quotes of its own, and seldom needs any around it.
-    reader = csv.reader(
+    reader = long_cell_csv.reader(
         lines, delimiter=delimiter, skipinitialspace=len(names) > 1, strict=delimiter != "\t"
     )
     try:
         for cells in reader:
             if len(names) > 1 and filled(cells[len(names) :]):
-                raise csv.Error
+                raise long_cell_csv.Error
             yield delimiter.join(cells) if len(names) == 1 else "".join(cells[index : index + 1])
-    except csv.Error as error:
+    except long_cell_csv.Error as error:
         line = at + 1 + reader.line_num
         raise CorpusError(f"Line {line} doesn't fit the header. Check its quotes.") from error
 
 
 def _csv_header(lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
-    """The line that names the column, if those above it are narrower. Or else the first line."""
+    """Return the header's line index, delimiter and names.
+
+    It is the line that names the column, if those above it are narrower, or else the first line.
+    """
     wanted = {column.strip().casefold()} if column else set(_TEXT_COLUMNS)
     for delimiter in reversed(DELIMITERS):
         rows = [cells_of(line, delimiter) for line in lines]

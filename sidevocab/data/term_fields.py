@@ -22,17 +22,18 @@ _WEIGHTED_WORD = re.compile(r"(.+?)\s*[:=]\s*(\d*[.,]?\d+)")
 
 
 def field_named(name: object) -> str | None:
+    """Return the field of `Term` that a column name stands for, if any."""
     return _FIELDS.get(_plain(name))
 
 
 def by_field(names: list[Any]) -> dict[str, int]:
-    """Which of `names` holds each field. "term" outranks "name", wherever the two stand."""
+    """Return the index in `names` of each field. "term" outranks "name", wherever they stand."""
     places = {_plain(name): at for at, name in reversed(list(enumerate(names)))}
     return {field: places[name] for name, field in reversed(_FIELDS.items()) if name in places}
 
 
 def term_of(entry: Any) -> Term:
-    """From a `Term`, a string, a record, or a pair of a term and what is known of it."""
+    """Make a `Term` from a string, a record, or a pair of a term and what is known of it."""
     if isinstance(entry, Term):
         return entry
     if isinstance(entry, str):
@@ -57,7 +58,7 @@ def term_of(entry: Any) -> Term:
 
 
 def number(cell: str) -> float | None:
-    """With groups of three digits, or a decimal comma, as spreadsheets write them."""
+    """Parse a number that may have groups of three digits or a decimal comma, or return None."""
     cell = cell.strip()
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", cell):
         cell = cell.replace(",", "")
@@ -68,13 +69,13 @@ def number(cell: str) -> float | None:
 
 
 def _plain(name: object) -> str:
-    """Without case, plural or remark, so that `Full_Forms (English)` gives `full form`."""
+    """Drop case, plural and remark, so that `Full_Forms (English)` gives `full form`."""
     words = re.sub(r"[\s_-]+|\(.*\)", " ", str(name)).strip().casefold()
     return words if words in _FIELDS else words.removesuffix("s")
 
 
 def _as_fields(known: Any) -> Mapping[Any, Any]:
-    """What a mapping has for a term: a record, a definition, a frequency, or similar words."""
+    """Make a record of a term's value in a mapping: a definition, frequency or similar words."""
     if isinstance(known, Mapping) and any(map(field_named, known)):
         return known
     if isinstance(known, str):
@@ -83,7 +84,7 @@ def _as_fields(known: Any) -> Mapping[Any, Any]:
 
 
 def _is_empty(value: object) -> bool:
-    """NaN is how a data frame leaves a cell empty."""
+    """Return whether a cell is empty, which a data frame marks with NaN."""
     return value is None or (isinstance(value, str | float) and (value == "" or value != value))
 
 
@@ -104,7 +105,10 @@ def _flag(value: object) -> bool:
 
 
 def _similar(cell: str) -> list[tuple[str, float]]:
-    """As in "arrhythmia:2 | flutter". A comma between digits is no separator."""
+    """Parse a cell like "arrhythmia:2 | flutter". A comma between digits is no separator."""
     words = filter(None, map(str.strip, re.split(r"[|;；、，]|(?<!\d),|,(?!\d)", cell)))
-    matches = ((word, _WEIGHTED_WORD.fullmatch(word)) for word in words)
-    return [(m[1], _required_number(m[2])) if m else (word, 1.0) for word, m in matches]
+    pairs = []
+    for word in words:
+        weighted = _WEIGHTED_WORD.fullmatch(word)
+        pairs.append((weighted[1], _required_number(weighted[2])) if weighted else (word, 1.0))
+    return pairs

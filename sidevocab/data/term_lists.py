@@ -40,6 +40,19 @@ def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
 
     >>> read_terms("glossary.csv")[0]
     Term(text='AF', full_form='atrial fibrillation', ...)
+
+    Args:
+        path: The file. A table's header can name the columns "term", "definition", "similar",
+            "full form", "frequency" and "control".
+        encoding: The file's encoding.
+
+    Returns:
+        The terms in the order of the file, with tidy white space. Duplicates are kept.
+
+    Raises:
+        TermError: If the file is empty, ambiguous, too large or of another format, or a term can't
+            be used. The message names the line where it can.
+        FileError: If the file can't be opened, or isn't in this encoding.
     """
     path = Path(path).expanduser()
     if kind_of(path) in _OTHER_FORMATS:
@@ -58,7 +71,7 @@ def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
 
 
 def clean_terms(terms: Terms) -> list[Term]:
-    """From strings, `Term`s, records or pairs; a mapping from terms to these; or a file's path."""
+    """Return any shape of `Terms` as checked `Term`s, or raise a `TermError` that says where."""
     if isinstance(terms, os.PathLike):
         return read_terms(terms)
     return _numbered(_entries_of(terms))
@@ -87,7 +100,7 @@ def _entries_of(terms: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _listed_in(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    """It is a table by columns, a list under "terms" or the like, one record, or keyed by term."""
+    """Return the entries of a table by columns, one record, a list under a key, or a glossary."""
     lists = {key: value for key, value in mapping.items() if isinstance(value, list)}
     names_fields = all(map(field_named, mapping)) and "text" in by_field(list(mapping))
     if names_fields and len(lists) == len(mapping) and len(set(map(len, lists.values()))) == 1:

@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 def records_in(text: str, kind: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line number and record. `kind` is the file's suffix."""
+    """Yield each row's line number and record. `kind` is the file's suffix."""
     delimiters: Sequence[str] = DELIMITERS
     if stated := re.match(r'"?sep=(.)"?(?=\n)', text):
         delimiters, text, kind = [stated[1]], text[stated.end() :], ".csv"
@@ -57,7 +57,7 @@ def _is_column_name(row: Row, at: int) -> bool:
 
 
 def _header_among(sample: list[list[str]], is_table: bool) -> int | None:
-    """A row that names two fields. Or the first of several cells, if it names one and is short."""
+    """Find a row that names two fields, or a first wide row that names one and is short."""
     wide = [at for at, cells in enumerate(sample) if filled(cells) > 1]
     for at in wide:
         fields = by_field(sample[at])
@@ -68,7 +68,7 @@ def _header_among(sample: list[list[str]], is_table: bool) -> int | None:
 
 
 def _likeliest(lines: list[str], delimiters: Sequence[str]) -> str:
-    """The one that comes first in most lines. Definitions are full of the others."""
+    """Return the delimiter that comes first in most lines. Definitions are full of the others."""
     bare = (_LOCANTS.sub("", _QUOTED.sub("", line), count=1) for line in lines)
     firsts = Counter(next((c for c in line if c in delimiters), "") for line in bare)
     return max(reversed(delimiters), key=firsts.__getitem__)

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import subprocess
 import sys
 import textwrap
 
@@ -38,7 +39,7 @@ def test_a_line_is_a_document_however_the_file_was_saved(tmp_path, start, line_e
 )
 def test_one_huge_line_and_wrapped_prose_become_documents_and_lose_nothing(tmp_path, text):
     documents = read(tmp_path, text)
-    assert len(documents) >= 20 and max(len(each.encode()) for each in documents) < 5000
+    assert len(documents) >= 20 and max(len(document.encode()) for document in documents) < 5000
     assert " ".join(documents).split() == text.split()
 
 
@@ -167,3 +168,25 @@ def test_a_dash_is_standard_input(tmp_path, monkeypatch):
     with (tmp_path / "piped").open() as piped:
         monkeypatch.setattr(sys, "stdin", piped)
         assert list(read_documents("-")) == DOCUMENTS
+
+
+def test_long_cells_are_read_while_other_code_keeps_its_csv_limit(tmp_path):
+    limit = csv.field_size_limit()
+    texts = [letter * (limit + 1) for letter in "abc"]
+    path = tmp_path / "a.csv"
+    path.write_text(as_csv(records=[{"id": 1, "text": text} for text in texts]))
+
+    documents = read_documents(path)
+    assert next(documents) == texts[0]
+    with pytest.raises(csv.Error, match="field limit"):  # While ours is suspended.
+        next(csv.reader(texts))
+    assert next(documents) == texts[1]
+    del documents
+    assert csv.field_size_limit() == limit
+
+
+def test_importing_leaves_the_csv_limit_alone():
+    show = "print(csv.field_size_limit())"
+    code = f"import csv; {show}; import sidevocab.data.corpus_files; {show}"
+    before, after = subprocess.check_output([sys.executable, "-c", code]).split()
+    assert before == after
