@@ -5,37 +5,45 @@ from collections.abc import Iterable
 
 import regex
 
-_SHORT = r"(?=[\w-]*\p{Lu}[\w-]*\p{Lu})\p{L}[\w-]{1,9}"
-_AFTER_ITS_FULL_FORM = regex.compile(rf"\(({_SHORT})[);,]")
-_BEFORE_ITS_FULL_FORM = regex.compile(rf"\b({_SHORT}) \(([^().;]{{5,120}})\)")
-_CLAUSE = regex.compile(r"(?r)[^.;:()]*$")
+# 2 to 10 characters that start with a letter and hold two capitals.
+_ABBREVIATION = r"(?=[\w-]*\p{Lu}[\w-]*\p{Lu})\p{L}[\w-]{1,9}"
+_AFTER_ITS_FULL_FORM = regex.compile(rf"\(({_ABBREVIATION})[);,]")
+_BEFORE_ITS_FULL_FORM = regex.compile(rf"\b({_ABBREVIATION}) \(([^().;]{{5,120}})\)")
+_LAST_CLAUSE = regex.compile(r"(?r)[^.;:()]*$")
 _LOOK_BACK = 120
 
 
 def full_forms(documents: Iterable[str]) -> dict[str, str]:
-    """By abbreviation: its commonest full form, from "atrial fibrillation (AF)" or the reverse."""
-    found: dict[str, Counter[str]] = defaultdict(Counter)
+    """Return each abbreviation's commonest full form, as in "atrial fibrillation (AF)".
+
+    The reverse order, "AF (atrial fibrillation)", counts too.
+    """
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for document in documents:
         pairs = _BEFORE_ITS_FULL_FORM.findall(document)
         for match in _AFTER_ITS_FULL_FORM.finditer(document):
-            clause = _CLAUSE.search(document[max(0, match.start() - _LOOK_BACK) : match.start()])
+            before = document[max(0, match.start() - _LOOK_BACK) : match.start()]
+            clause = _LAST_CLAUSE.search(before)
             pairs.append((match[1], clause[0] if clause else ""))
-        for short, words in pairs:
-            if full := _ending_that_spells(short, words):
-                found[short][full] += 1
-    return {short: forms.most_common(1)[0][0] for short, forms in found.items()}
+        for abbreviation, text in pairs:
+            full_form = _full_form_in(text, abbreviation)
+            if full_form:
+                counts[abbreviation][full_form] += 1
+    return {abbreviation: forms.most_common(1)[0][0] for abbreviation, forms in counts.items()}
 
 
-def _ending_that_spells(short: str, text: str) -> str | None:
-    """The fewest last words that hold the letters in order, and start with the first of them.
+def _full_form_in(text: str, abbreviation: str) -> str | None:
+    """Return the fewest last words that hold the letters in order, and start with the first one.
 
     This is the rule of Schwartz and Hearst (2003).
     """
-    first, *rest = filter(str.isalnum, short.casefold())
-    words = text.split()[-min(len(short) + 5, 2 * len(short)) :]
+    first, *rest = filter(str.isalnum, abbreviation.casefold())
+    max_words = min(len(abbreviation) + 5, 2 * len(abbreviation))
+    words = text.split()[-max_words:]
     for count in range(1, len(words) + 1):
-        full = " ".join(words[-count:])
-        letters = iter(full.casefold())
+        ending = " ".join(words[-count:])
+        letters = iter(ending.casefold())  # `in` consumes an iterator, which enforces the order.
         if next(letters) == first and all(letter in letters for letter in rest):
-            return full if len(full) > len(short) and short not in words[-count:] else None
+            says_more = len(ending) > len(abbreviation) and abbreviation not in words[-count:]
+            return ending if says_more else None
     return None

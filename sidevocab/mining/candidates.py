@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import regex
-from numpy.typing import NDArray
 
 from sidevocab.mining.text import WindowedText
 from sidevocab.terms import MAX_TERM_CHARACTERS
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Ints
+from sidevocab.tokenization.stream import Bools, Ints
 
 MIN_DOCUMENTS = 3
 """Rarer strings don't recur in new text, and may be private to one document."""
@@ -23,64 +22,82 @@ _MAX_PIECES = 32
 _NOT_IN_A_TERM = regex.compile(r"\d|\p{Cc}|[^\S ]|  ")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
+    """A run of base tokens that could become a term.
+
+    Attributes:
+        length: Its number of tokens.
+        starts: (uses,) where it occurs in the stream, in order.
+    """
+
     length: int
     starts: Ints
-    """Where it occurs in the stream, in order."""
 
 
 def find_candidates(text: WindowedText, base_encoder: BaseEncoder) -> Iterator[Candidate]:
-    """Grow runs a token at a time, and follow only those that are still frequent."""
+    """Yield every frequent run of two or more tokens that starts and ends at an edge.
+
+    Runs grow a token at a time, and only those that are still frequent are followed. The shortest
+    candidates come first.
+    """
     symbols, edges = text.stream.symbols, text.stream.edges
-    documents = text.by_token(text.sources)
-    usable, blank = _classify(symbols, base_encoder)
+    sources = text.by_token(text.sources)
+    is_usable, is_blank = _classify_tokens(symbols, base_encoder)
     min_uses = max(_MIN_USES, len(symbols) // _TOKENS_PER_USE)
-    stride = symbols.max() + 1
+    symbol_count = symbols.max() + 1
 
-    starts = np.flatnonzero(edges & usable)
-    runs = symbols[starts]
+    # One entry for each occurrence. Occurrences of the same tokens have the same run id.
+    starts = np.flatnonzero(edges & is_usable)
+    run_ids = symbols[starts]
     for length in range(2, _MAX_PIECES + 1):
-        grows = usable[starts + length - 1]
-        starts = starts[grows]
-        keys = runs[grows] * stride + symbols[starts + length - 1]
-        order = np.argsort(keys, kind="stable")
-        starts, runs = starts[order], _changes(keys[order]).cumsum() - 1
+        can_grow = is_usable[starts + length - 1]
+        starts = starts[can_grow]
+        # Number each distinct pair of a run and its next token, and group the occurrences by it.
+        pairs = run_ids[can_grow] * symbol_count + symbols[starts + length - 1]
+        order = np.argsort(pairs, kind="stable")
+        starts = starts[order]
+        run_ids = _starts_group(pairs[order]).cumsum() - 1
 
-        frequent = _is_frequent(runs, documents[starts], min_uses)
-        starts, runs = starts[frequent], runs[frequent]
+        is_frequent = _is_frequent(run_ids, sources[starts], min_uses)
+        starts, run_ids = starts[is_frequent], run_ids[is_frequent]
 
-        whole = np.flatnonzero(edges[starts + length] & ~blank[starts + length - 1])
-        whole = whole[_is_frequent(runs[whole], documents[starts[whole]], min_uses)]
-        for occurrences in np.split(starts[whole], np.flatnonzero(_changes(runs[whole])))[1:]:
+        # A run that ends inside a word or on a space may grow on, but is no candidate itself.
+        whole = np.flatnonzero(edges[starts + length] & ~is_blank[starts + length - 1])
+        whole = whole[_is_frequent(run_ids[whole], sources[starts[whole]], min_uses)]
+        group_starts = np.flatnonzero(_starts_group(run_ids[whole]))
+        for occurrences in np.split(starts[whole], group_starts)[1:]:
             yield Candidate(length, occurrences)
 
 
 def is_readable(text: str) -> bool:
+    """Return whether a mined text may be a term: it has a letter, and no digits or layout."""
     has_letter = regex.search(r"\p{L}", text) is not None
     return has_letter and len(text) <= MAX_TERM_CHARACTERS and not _NOT_IN_A_TERM.search(text)
 
 
-def _classify(
-    symbols: Ints, base_encoder: BaseEncoder
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """By token: whether a term may hold it, and whether it is only a space."""
-    # The extra last entry answers for `END`.
-    usable, blank = np.zeros((2, symbols.max() + 2), dtype=np.bool_)
+def _classify_tokens(symbols: Ints, base_encoder: BaseEncoder) -> tuple[Bools, Bools]:
+    """Return for each symbol whether a term may hold it, and whether it is only white space."""
+    # By token id. The extra last entry answers for `END`.
+    is_usable, is_blank = np.zeros((2, symbols.max() + 2), dtype=np.bool_)
     for token_id in np.unique(symbols[symbols >= 0]).tolist():
         token = base_encoder.bare.decode([token_id], skip_special_tokens=False)
-        usable[token_id] = token_id not in base_encoder.special_ids and not _NOT_IN_A_TERM.search(
-            token
-        )
-        blank[token_id] = not token.strip()
-    return usable[symbols], blank[symbols]
+        is_special = token_id in base_encoder.special_ids
+        is_usable[token_id] = not is_special and not _NOT_IN_A_TERM.search(token)
+        is_blank[token_id] = not token.strip()
+    return is_usable[symbols], is_blank[symbols]
 
 
-def _changes(values: Ints) -> NDArray[np.bool_]:
+def _starts_group(values: Ints) -> Bools:
+    """Return whether each value is the first, or differs from the one before it."""
     return np.diff(values, prepend=-1) != 0
 
 
-def _is_frequent(runs: Ints, documents: Ints, min_uses: int) -> NDArray[np.bool_]:
-    """For occurrences sorted by run and then by position: whether each one's run recurs enough."""
-    document_counts = np.bincount(runs, weights=_changes(runs) | _changes(documents))
-    return ((np.bincount(runs) >= min_uses) & (document_counts >= MIN_DOCUMENTS))[runs]
+def _is_frequent(run_ids: Ints, sources: Ints, min_uses: int) -> Bools:
+    """Return for each occurrence whether its run has enough uses, in enough sources.
+
+    The occurrences must be sorted by run, and then by position.
+    """
+    uses = np.bincount(run_ids)
+    source_counts = np.bincount(run_ids, weights=_starts_group(run_ids) | _starts_group(sources))
+    return ((uses >= min_uses) & (source_counts >= MIN_DOCUMENTS))[run_ids]

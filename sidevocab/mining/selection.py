@@ -13,6 +13,7 @@ from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _DROPPED_PER_ROUND = 0.06
+_FIRST_TOKEN_VALUE = 1.5  # In nats.
 _SEARCH_STEPS = (1.6, 1.6, 1.4, 1.25, 1.15, 1.1, 1.05, 1)
 _LEAST_GAIN = 2.0  # In nats. Below it, a term isn't worth its place in the pack.
 # A small sample misses most ordinary uses, and avoiding those that it shows costs next to nothing.
@@ -20,127 +21,167 @@ _LEAST_ORDINARY_WEIGHT = 0.3
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectedTerms:
+    """The result of `select_terms`.
+
+    Attributes:
+        terms: The terms in the order of picking, without their forms.
+        ordinary_weight: How much a nat lost on ordinary text had to count against one lost in the
+            domain. `rank_terms` takes it.
+    """
+
     terms: list[Term]
     ordinary_weight: float
-    """How much a nat lost on ordinary text had to count against one lost in the domain."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
+class _PricedCandidate:
+    """A candidate with what `CostModel` predicts of it. By default it is free."""
+
     candidate: Candidate
-    nats_per_use: float
-    recurrence: float
-    ordinary_nats: float
+    nats_per_use: float = 0
+    recurrence: float = 1
+    ordinary_nats: float = 0
 
 
 def select_terms(
     cost_model: CostModel, base_encoder: BaseEncoder, size: int, cost: float, ordinary_cost: float
-) -> Selection:
-    """At most `size` terms that save the most for about these predicted costs, in percent."""
-    offers = [
-        _Offer(
-            each,
-            cost_model.per_use(each.starts, each.length),
-            cost_model.recurrence(each.starts),
-            cost_model.in_ordinary_text(each.starts[0], each.length),
+) -> SelectedTerms:
+    """Select the terms that save the most tokens for about the given predicted costs.
+
+    Each of the two limits gets a multiplier: what a saved token is worth in nats, and the weight of
+    a nat on ordinary text. A search moves both in shrinking steps until the greedy pick fits.
+
+    Args:
+        cost_model: The corpus, and the base's loss on it.
+        base_encoder: The base tokenizer.
+        size: The most terms to select.
+        cost: The rise in loss on the domain to aim for, in percent.
+        ordinary_cost: The same for ordinary text.
+    """
+    priced = [
+        _PricedCandidate(
+            candidate,
+            nats_per_use=cost_model.per_use(candidate.starts, candidate.length),
+            recurrence=cost_model.recurrence(candidate.starts),
+            ordinary_nats=cost_model.in_ordinary_text(candidate.starts[0], candidate.length),
         )
-        for each in find_candidates(cost_model.text, base_encoder)
+        for candidate in find_candidates(cost_model.text, base_encoder)
     ]
-    # Each limit has a price that moves until it is met: of a saved token, and of an ordinary nat.
-    rate, weight = 1.5, _LEAST_ORDINARY_WEIGHT
+    token_value = _FIRST_TOKEN_VALUE
+    ordinary_weight = _LEAST_ORDINARY_WEIGHT
     for step in _SEARCH_STEPS:
-        picked, nats = _pick(offers, len(cost_model.nll), rate, weight, size)
-        ordinary_nats = sum(offer.ordinary_nats for offer in picked)
-        rate *= step if 100 * nats < cost * cost_model.total_nats else 1 / step
-        weight *= (
-            step**2 if 100 * ordinary_nats > ordinary_cost * cost_model.total_nats else step**-2
-        )
-        weight = max(weight, _LEAST_ORDINARY_WEIGHT)
+        picked, nats = _pick(priced, len(cost_model.nll), size, token_value, ordinary_weight)
+        ordinary_nats = sum(choice.ordinary_nats for choice in picked)
+        has_room = 100 * nats < cost * cost_model.total_nats
+        harms_ordinary = 100 * ordinary_nats > ordinary_cost * cost_model.total_nats
+        token_value *= step if has_room else 1 / step
+        ordinary_weight *= step**2 if harms_ordinary else step**-2
+        ordinary_weight = max(ordinary_weight, _LEAST_ORDINARY_WEIGHT)
 
-    runs = (offer.candidate for offer in picked)
-    texts = dict.fromkeys(
-        cost_model.text.excerpt(run.starts[0], run.length, base_encoder) for run in runs
-    )
-    return Selection([Term(text) for text in texts if is_readable(text)], weight)
+    runs = [choice.candidate for choice in picked]
+    texts = [cost_model.text.excerpt(run.starts[0], run.length, base_encoder) for run in runs]
+    terms = [Term(text) for text in dict.fromkeys(texts) if is_readable(text)]
+    return SelectedTerms(terms, ordinary_weight)
 
 
-def most_saving(runs: Sequence[Candidate], token_count: int, size: int) -> list[Candidate]:
-    """The `size` runs that together save the most tokens, whatever they may cost."""
-    picked, _ = _pick([_Offer(run, 0, 1, 0) for run in runs], token_count, 1, 0, size)
-    return [offer.candidate for offer in picked]
+def most_saving(candidates: Sequence[Candidate], stream_length: int, size: int) -> list[Candidate]:
+    """Pick up to `size` candidates that together save the most tokens, whatever they may cost."""
+    free = [_PricedCandidate(candidate) for candidate in candidates]
+    picked, _ = _pick(free, stream_length, size, token_value=1, ordinary_weight=0)
+    return [choice.candidate for choice in picked]
 
 
 def _pick(
-    offers: Sequence[_Offer], token_count: int, rate: float, ordinary_weight: float, size: int
-) -> tuple[list[_Offer], float]:
-    """Greedily pick the best offers when a saved token is worth `rate` nats, and sum their cost."""
-    is_boundary = np.ones(token_count + 1, dtype=np.bool_)
-    worth_at = np.zeros(token_count)  # Of the picked term that starts at each token.
-    picked: list[_Offer] = []
+    choices: Sequence[_PricedCandidate],
+    stream_length: int,
+    size: int,
+    token_value: float,
+    ordinary_weight: float,
+) -> tuple[list[_PricedCandidate], float]:
+    """Pick up to `size` candidates by lazy greedy search, and return them with their cost in nats.
 
-    def worth(offer: _Offer) -> float:
-        return rate * (offer.candidate.length - 1) - offer.nats_per_use
+    A pick may swallow earlier picks whole, and then gives up their value, but may not cut one.
+    """
+    is_boundary = np.ones(stream_length + 1, dtype=np.bool_)  # False inside a picked term.
+    value_at = np.zeros(stream_length)  # Of the picked term that starts at each token.
 
-    def gain(offer: _Offer, uses: int, displaced: float) -> float:
-        in_domain = (uses * worth(offer) - displaced) * offer.recurrence
-        return in_domain - ordinary_weight * offer.ordinary_nats - _LEAST_GAIN
+    def value_per_use(choice: _PricedCandidate) -> float:
+        return token_value * (choice.candidate.length - 1) - choice.nats_per_use
 
-    # An offer's gain mostly shrinks as others are picked, so stale gains serve as upper bounds.
-    bounds = (gain(offer, len(offer.candidate.starts), 0) for offer in offers)
+    def gain_of(choice: _PricedCandidate, uses: int, displaced_value: float) -> float:
+        in_domain = (uses * value_per_use(choice) - displaced_value) * choice.recurrence
+        return in_domain - ordinary_weight * choice.ordinary_nats - _LEAST_GAIN
+
+    # A gain mostly shrinks as others are picked, so stale gains serve as upper bounds.
+    bounds = [gain_of(choice, len(choice.candidate.starts), 0) for choice in choices]
     queue = [(-bound, index) for index, bound in enumerate(bounds) if bound > 0]
     heapq.heapify(queue)
+
+    picked: list[_PricedCandidate] = []
     while queue and len(picked) < size:
         _, index = heapq.heappop(queue)
-        offer = offers[index]
-        starts, length = offer.candidate.starts, offer.candidate.length
+        choice = choices[index]
+        starts, length = choice.candidate.starts, choice.candidate.length
         starts = starts[is_boundary[starts] & is_boundary[starts + length]]
-        starts = np.delete(starts, 1 + np.flatnonzero(np.diff(starts) < length))  # Self-overlaps.
-        covered = starts[:, None] + np.arange(length)
-        current = gain(offer, len(starts), worth_at[covered].sum())
-        if current <= 0:
+        overlapping_itself = 1 + np.flatnonzero(np.diff(starts) < length)
+        starts = np.delete(starts, overlapping_itself)
+        covered = starts[:, None] + np.arange(length)  # (uses, length)
+
+        gain = gain_of(choice, len(starts), value_at[covered].sum())
+        if gain <= 0:
             continue
-        if queue and current < -queue[0][0]:
-            heapq.heappush(queue, (-current, index))
+        if queue and gain < -queue[0][0]:  # Another may be better by now.
+            heapq.heappush(queue, (-gain, index))
             continue
-        is_boundary[covered[:, 1:]], worth_at[covered] = False, 0
-        worth_at[starts] = worth(offer)
-        picked.append(offer)
-    return picked, rate * int(np.count_nonzero(~is_boundary)) - float(worth_at.sum())
+        is_boundary[covered[:, 1:]] = False
+        value_at[covered] = 0
+        value_at[starts] = value_per_use(choice)
+        picked.append(choice)
+
+    tokens_saved = int(np.count_nonzero(~is_boundary))
+    return picked, token_value * tokens_saved - float(value_at.sum())
 
 
 def rank_terms(
     listed: Sequence[Term], mined: Sequence[Term], cost_model: CostModel, ordinary_weight: float
 ) -> list[Term]:
-    """Order `mined` by cost for each token saved, and leave out those that save nothing.
+    """Order mined terms by their cost for each token saved, the cheapest first.
 
     The worst are taken away a few at a time, because that changes what the others save.
+
+    Args:
+        listed: The terms that stay in any case, with their forms. They aren't returned.
+        mined: The terms to rank, with their forms. Those that save nothing are left out.
+        cost_model: The corpus, and the base's loss on it.
+        ordinary_weight: How much a nat on ordinary text counts against one in the domain.
     """
     remaining = list(mined)
     worst_first: list[Term] = []
     while remaining:
         usage = Usage([*listed, *remaining], cost_model.text.stream)
-        ratios = _cost_ratios(remaining, usage, cost_model, ordinary_weight)
-        remaining = sorted(ratios, key=ratios.__getitem__)
-        kept = int(len(remaining) * (1 - _DROPPED_PER_ROUND))
-        worst_first += reversed(remaining[kept:])
-        del remaining[kept:]
+        costs = _costs_per_token_saved(remaining, usage, cost_model, ordinary_weight)
+        best_first = sorted(costs, key=costs.__getitem__)
+        keep = int(len(best_first) * (1 - _DROPPED_PER_ROUND))
+        worst_first += reversed(best_first[keep:])
+        remaining = best_first[:keep]
     return worst_first[::-1]
 
 
-def _cost_ratios(
+def _costs_per_token_saved(
     terms: Sequence[Term], usage: Usage, cost_model: CostModel, ordinary_weight: float
 ) -> dict[Term, float]:
-    """The nats that each term adds for a token that it saves, given all the others."""
+    """Return the nats that each term adds for a token that it saves, given all the others."""
     per_use = {form: cost_model.per_use(starts, len(form)) for form, starts in usage.starts.items()}
-    ratios = {}
+    costs = {}
     for term in terms:
         saved, cost = 0.0, 0.0
         for form, starts, fallback in usage.of(term):
             uses = len(starts) * cost_model.recurrence(starts)
+            fallback_cost = sum(per_use.get(part, 0) for part in fallback)
             saved += uses * (len(fallback) - 1)
-            cost += uses * (per_use[form] - sum(per_use.get(part, 0) for part in fallback))
+            cost += uses * (per_use[form] - fallback_cost)
             cost += ordinary_weight * cost_model.in_ordinary_text(starts[0], len(form))
         if saved:
-            ratios[term] = cost / saved
-    return ratios
+            costs[term] = cost / saved
+    return costs

@@ -11,15 +11,24 @@ from sidevocab.tokenization.stream import Ints, TokenStream
 
 _WINDOWS_AT_ONCE = 1000
 _PARTS = 100
+_DOCUMENTS_SAMPLED = 50
+_WINDOW_FILL = 0.85  # Windows are cut by bytes, and few should then turn out too long.
 
 
 @dataclass(frozen=True)
 class WindowedText:
+    """A corpus as windows of text, and as one stream of their base tokens.
+
+    Attributes:
+        windows: The text of each window.
+        documents: (windows,) the index of the document that each comes from.
+        sources: (windows,) the number of the whole record or file that each comes from.
+        stream: The base tokens, with one text for each window.
+    """
+
     windows: list[str]
     documents: Ints
-    """By window: the number of the document that it comes from."""
     sources: Ints
-    """By window: the number of the whole record or file that it comes from."""
     stream: TokenStream
 
     @classmethod
@@ -27,64 +36,72 @@ class WindowedText:
         cls, documents: Sequence[str], base_encoder: BaseEncoder, max_tokens: int
     ) -> "WindowedText":
         """Cut every document into windows of at most `max_tokens`. None of its text is lost."""
-        sample = documents[:: 1 + len(documents) // 50]
-        bytes_per_token = len("".join(sample).encode()) / max(
-            1, sum(_lengths(sample, base_encoder))
-        )
-        size = int(0.85 * max_tokens * bytes_per_token)
-        pieces = [(i, part) for i, document in enumerate(documents) for part in cut(document, size)]
+        sample = documents[:: 1 + len(documents) // _DOCUMENTS_SAMPLED]
+        sample_tokens = sum(_token_counts(sample, base_encoder))
+        bytes_per_token = len("".join(sample).encode()) / max(1, sample_tokens)
+        window_bytes = int(_WINDOW_FILL * max_tokens * bytes_per_token)
+        parts = [
+            (index, part)
+            for index, document in enumerate(documents)
+            for part in cut(document, window_bytes)
+        ]
 
-        numbers, windows, streams = [], [], []
-        for start in range(0, len(pieces), _WINDOWS_AT_ONCE):
-            fitting = list(_fit(pieces[start : start + _WINDOWS_AT_ONCE], base_encoder, max_tokens))
-            numbers += [number for number, _ in fitting]
-            windows += [window for _, window in fitting]
-            streams.append(base_encoder.spell([window for _, window in fitting]).stream)
-        sources = np.array(source_numbers(documents))[numbers]
-        return cls(windows, np.array(numbers), sources, TokenStream.concatenate(streams))
+        indices, windows, streams = [], [], []
+        for start in range(0, len(parts), _WINDOWS_AT_ONCE):
+            fitted = list(_fit(parts[start : start + _WINDOWS_AT_ONCE], base_encoder, max_tokens))
+            batch = [window for _, window in fitted]
+            indices += [index for index, _ in fitted]
+            windows += batch
+            streams.append(base_encoder.spell(batch).stream)
+        sources = np.array(source_numbers(documents))[indices]
+        return cls(windows, np.array(indices), sources, TokenStream.concatenate(streams))
 
     def with_unknown_characters(self, base_encoder: BaseEncoder) -> TokenStream:
-        """The stream, with each unknown token spelled out so that terms can be found in it."""
-        starts = range(0, len(self.windows), _WINDOWS_AT_ONCE)
-        parts = (self.windows[start : start + _WINDOWS_AT_ONCE] for start in starts)
-        return TokenStream.concatenate(
-            [base_encoder.spell(p, unknown_characters=True).stream for p in parts]
-        )
+        """Return the stream with unknown tokens split up, so that terms can be found in them."""
+        streams = []
+        for start in range(0, len(self.windows), _WINDOWS_AT_ONCE):
+            batch = self.windows[start : start + _WINDOWS_AT_ONCE]
+            streams.append(base_encoder.spell(batch, unknown_characters=True).stream)
+        return TokenStream.concatenate(streams)
 
     def span(self, window: int) -> slice:
-        """Where a window's tokens are in the stream."""
-        return slice(*(self.stream.text_starts[window : window + 2] - (0, 1)).tolist())
+        """Return where a window's tokens are in the stream, without its `END`."""
+        start, next_start = self.stream.text_starts[window : window + 2].tolist()
+        return slice(start, next_start - 1)
 
     def by_token(self, by_window: Ints) -> Ints:
+        """Repeat each window's value for all of its symbols: (windows,) becomes (symbols,)."""
         return np.repeat(by_window, np.diff(self.stream.text_starts))
 
     @property
     def parts(self) -> Ints:
-        """By window: which hundredth of the documents it lies in. Neighbours share their topics."""
-        return self.documents * _PARTS // (self.documents[-1] + 1)
+        """(windows,) which hundredth of the documents each lies in. Neighbours share topics."""
+        document_count = self.documents[-1] + 1
+        return self.documents * _PARTS // document_count
 
     def excerpt(self, start: int, length: int, base_encoder: BaseEncoder) -> str:
-        """The source text of `length` tokens of the stream."""
+        """Return the source text of the `length` tokens at `start` in the stream, stripped."""
         window = int(self.stream.text_starts.searchsorted(start, side="right")) - 1
-        first = start - self.span(window).start
+        first_token = start - self.span(window).start
         encoding = base_encoder.bare.encode(self.windows[window], add_special_tokens=False)
-        begin, end = encoding.token_to_chars(first), encoding.token_to_chars(first + length - 1)
-        return self.windows[window][begin[0] : end[1]].strip()
+        begin, _ = encoding.token_to_chars(first_token)
+        _, end = encoding.token_to_chars(first_token + length - 1)
+        return self.windows[window][begin:end].strip()
 
 
-def _lengths(texts: Sequence[str], base_encoder: BaseEncoder) -> list[int]:
-    return [
-        len(each) for each in base_encoder.bare.encode_batch_fast(texts, add_special_tokens=False)
-    ]
+def _token_counts(texts: Sequence[str], base_encoder: BaseEncoder) -> list[int]:
+    encodings = base_encoder.bare.encode_batch_fast(texts, add_special_tokens=False)
+    return [len(encoding) for encoding in encodings]
 
 
 def _fit(
-    pieces: list[tuple[int, str]], base_encoder: BaseEncoder, max_tokens: int
+    parts: list[tuple[int, str]], base_encoder: BaseEncoder, max_tokens: int
 ) -> Iterator[tuple[int, str]]:
-    lengths = _lengths([text for _, text in pieces], base_encoder)
-    for (number, text), length in zip(pieces, lengths, strict=True):
-        if length > max_tokens and len(text) > 1:
+    """Halve each `(document index, text)` until it fits, and drop those that have no tokens."""
+    counts = _token_counts([text for _, text in parts], base_encoder)
+    for (index, text), count in zip(parts, counts, strict=True):
+        if count > max_tokens and len(text) > 1:
             halves = cut(text, (len(text.encode()) + 1) // 2)
-            yield from _fit([(number, half) for half in halves], base_encoder, max_tokens)
-        elif length:
-            yield number, text
+            yield from _fit([(index, half) for half in halves], base_encoder, max_tokens)
+        elif count:
+            yield index, text

@@ -12,57 +12,80 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import Ints, TokenStream
 from sidevocab.tokenization.trie import Trie, count_matches, merge
 
-
-def with_usage(terms: Sequence[Term], stream: TokenStream) -> list[Term]:
-    """Fill in each term's uses, and the tokens that would come back if it alone were removed."""
-    usage = Usage(terms, stream)
-    return [
-        replace(
-            term,
-            uses=sum(len(starts) for _, starts, _ in usage.of(term)),
-            tokens_saved=sum(
-                len(starts) * (len(rest) - 1)
-                for form, starts, rest in usage.of(term)
-                if not has_unknown(form)  # A whole unknown word may have been one token.
-            ),
-        )
-        for term in terms
-    ]
+_FIRST_SIDE_ID = 2**30  # Above any base id.
+_DOCUMENTS_AT_ONCE = 500
 
 
 class Usage:
-    """Where the tokenizer really uses each form of `terms` in `stream`."""
+    """Finds where the tokenizer would really use each form, once longer matches have won.
+
+    Args:
+        terms: The terms, with their forms.
+        stream: The corpus.
+
+    Attributes:
+        starts: The positions in the stream of each form's uses, in order. It may have none.
+    """
 
     def __init__(self, terms: Sequence[Term], stream: TokenStream) -> None:
         self._edges = stream.edges
         forms = [form for term in terms for form in term.forms]
-        first_id = 2**30  # Above any base id.
-        merged = merge(stream.symbols, stream.edges, [Trie.of(terms, first_id)])
-        is_term = merged.ids >= first_id
-        numbers, starts = merged.ids[is_term] - first_id, merged.starts[is_term]
-        ends = np.bincount(numbers, minlength=len(forms)).cumsum()
-        groups = np.split(starts[np.argsort(numbers, kind="stable")], ends)
-        self.starts: dict[Form, Ints] = dict(reversed(list(zip(forms, groups, strict=False))))
+        merged = merge(stream.symbols, stream.edges, [Trie.of(terms, _FIRST_SIDE_ID)])
+        is_term = merged.ids >= _FIRST_SIDE_ID
+        form_indices = merged.ids[is_term] - _FIRST_SIDE_ID
+        grouped_starts = merged.starts[is_term][np.argsort(form_indices, kind="stable")]
+        group_ends = np.bincount(form_indices, minlength=len(forms)).cumsum()
+
+        self.starts: dict[Form, Ints] = {}
+        for form, starts in zip(forms, np.split(grouped_starts, group_ends)[:-1], strict=True):
+            self.starts.setdefault(form, starts)  # Of two equal forms, the first has the uses.
 
     def of(self, term: Term) -> Iterator[tuple[Form, Ints, list[Form]]]:
-        """Each form in use: where, and the tokens that would spell it without this term."""
+        """Yield each of a term's forms that is used, with its starts and its fallback.
+
+        The fallback is the tokens, base or side, that would spell the form without this term.
+        """
         for form in term.forms:
-            if len(starts := self.starts[form]):
+            starts = self.starts[form]
+            if len(starts):
                 yield form, starts, self._fallback(form, int(starts[0]))
 
     def _fallback(self, form: Form, position: int) -> list[Form]:
-        edges = self._edges[position : position + len(form) + 1].tolist()
-        parts, start = [], 0
+        """Split the form at `position` by leftmost-longest matching of all the other forms."""
+        is_edge = self._edges[position : position + len(form) + 1].tolist()
+
+        def end_of_token(start: int) -> int:
+            if is_edge[start]:
+                furthest = len(form) - 1 if start == 0 else len(form)  # Not the form itself.
+                for end in range(furthest, start + 1, -1):
+                    if is_edge[end] and form[start:end] in self.starts:
+                        return end
+            return start + 1
+
+        tokens = []
+        start = 0
         while start < len(form):
-            ends = range(len(form) - (start == 0), start + 1, -1) if edges[start] else ()
-            matches = (end for end in ends if edges[end] and form[start:end] in self.starts)
-            end = next(matches, start + 1)
-            parts.append(form[start:end])
+            end = end_of_token(start)
+            tokens.append(form[start:end])
             start = end
-        return parts
+        return tokens
 
 
-_DOCUMENTS_AT_ONCE = 500
+def with_usage(terms: Sequence[Term], stream: TokenStream) -> list[Term]:
+    """Return `terms` with their `uses` and `tokens_saved` in `stream` filled in.
+
+    A term saves the tokens that would come back if it alone were removed.
+    """
+    usage = Usage(terms, stream)
+    counted = []
+    for term in terms:
+        uses = tokens_saved = 0
+        for form, starts, fallback in usage.of(term):
+            uses += len(starts)
+            if not has_unknown(form):  # A whole unknown word may have been one token.
+                tokens_saved += len(starts) * (len(fallback) - 1)
+        counted.append(replace(term, uses=uses, tokens_saved=tokens_saved))
+    return counted
 
 
 def with_corpus(
@@ -71,26 +94,20 @@ def with_corpus(
     documents: Sequence[str],
     base_encoder: BaseEncoder,
 ) -> tuple[AccountEntry, ...]:
-    """`account`, with what `documents` show of the `terms` that were added."""
-    spelled = [(index, form) for index, term in enumerate(terms) for form in term.forms]
-    written = [
-        (index, tuple(base_encoder.normalized(term.text))) for index, term in enumerate(terms)
-    ]
-    in_tokens, in_text = Trie(spelled), Trie(written)
-    usable, present = Counter[int](), Counter[int]()
-    for first in range(0, len(documents), _DOCUMENTS_AT_ONCE):
-        part = documents[first : first + _DOCUMENTS_AT_ONCE]
-        usable += count_matches(base_encoder.spell(part, unknown_characters=True).stream, in_tokens)
-        present += count_matches(
-            TokenStream.of_characters(list(map(base_encoder.normalized, part))), in_text
-        )
+    """Return `account`, noting the added terms that the corpus lacks or the base mostly blocks.
+
+    Args:
+        account: What became of each term that the user listed.
+        terms: The terms that were added, with their forms.
+        documents: The corpus.
+        base_encoder: The base tokenizer.
+    """
+    usable, present = _count_places(terms, documents, base_encoder)
+    letters: set[str] = set()
+    if any(term.is_letter for term in terms):
+        letters.update(*map(base_encoder.normalized, documents))
 
     found = {}
-    letters = (
-        set().union(*map(base_encoder.normalized, documents))
-        if any(t.is_letter for t in terms)
-        else ()
-    )
     for index, term in enumerate(terms):
         if term.is_letter and base_encoder.normalized(term.text) in letters:
             continue
@@ -99,4 +116,27 @@ def with_corpus(
         elif usable[index] < present[index] / 2:
             detail = f"usable in {usable[index]:,} of {present[index]:,} places"
             found[term.text] = AccountEntry(term.text, Outcome.BLOCKED, detail)
-    return tuple(found.get(e.term, e) if e.outcome is Outcome.ADDED else e for e in account)
+    return tuple(
+        found.get(entry.term, entry) if entry.outcome is Outcome.ADDED else entry
+        for entry in account
+    )
+
+
+def _count_places(
+    terms: Sequence[Term], documents: Sequence[str], base_encoder: BaseEncoder
+) -> tuple[Counter[int], Counter[int]]:
+    """Count by term index where its base tokens occur, and where its text does.
+
+    The first is lower where a base token spans the term's start or end.
+    """
+    token_trie = Trie((index, form) for index, term in enumerate(terms) for form in term.forms)
+    text_trie = Trie(enumerate(tuple(base_encoder.normalized(term.text)) for term in terms))
+    usable: Counter[int] = Counter()
+    present: Counter[int] = Counter()
+    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+        batch = documents[start : start + _DOCUMENTS_AT_ONCE]
+        tokens = base_encoder.spell(batch, unknown_characters=True).stream
+        characters = TokenStream.of_characters([base_encoder.normalized(text) for text in batch])
+        usable += count_matches(tokens, token_trie)
+        present += count_matches(characters, text_trie)
+    return usable, present

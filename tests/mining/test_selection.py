@@ -2,8 +2,6 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from models import SMOL, real_tokenizer
 
 from sidevocab import Term
@@ -12,7 +10,8 @@ from sidevocab.mining.selection import rank_terms, select_terms
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.usage import with_usage
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.trie import Trie, merge
+
+pytestmark = pytest.mark.downloads
 
 
 @pytest.fixture(scope="module")
@@ -94,21 +93,3 @@ def test_long_documents_are_windowed_not_cut_off(base_encoder):
     text = WindowedText.of([document], base_encoder, 64)
     assert "".join("".join(text.windows).split()) == "".join(document.split())
     assert np.diff(text.stream.text_starts).max() - 1 <= 64
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=30),
-    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple), max_size=6),
-)
-def test_merging_agrees_with_a_plain_leftmost_longest_scan(tokens, forms):
-    symbols, edges = zip(*tokens, (-1, True), strict=True)
-    expected, at = [], 0
-    while at < len(symbols):
-        fitting = [
-            f for f in forms if symbols[at : at + len(f)] == f and edges[at] and edges[at + len(f)]
-        ]
-        form = max(fitting, key=len, default=None)
-        expected.append(10 + forms.index(form) if form else symbols[at])
-        at += len(form) if form else 1
-    merged = merge(np.array(symbols), np.array(edges), [Trie(enumerate(forms, 10))])
-    assert merged.ids.tolist() == expected

@@ -22,11 +22,13 @@ def texts(survey):
 def test_the_counts_and_savings_are_those_of_the_real_tokenizer(model, tokenizer, tmp_path):
     survey = sidevocab.mine(tokenizer, DOCUMENTS, size=5)
     assert texts(survey)[0] == "atrial fibrillation" and len(survey.terms) == 5
-    assert survey.terms[0].uses == sum(each.count("atrial fibrillation") for each in DOCUMENTS)
+    assert survey.terms[0].uses == sum(text.count("atrial fibrillation") for text in DOCUMENTS)
 
     survey.save(tmp_path / "terms.csv")
     listed = sidevocab.read_terms(tmp_path / "terms.csv")
-    assert [(t.text, t.frequency) for t in listed] == [(t.text, t.uses) for t in survey.terms]
+    assert [(term.text, term.frequency) for term in listed] == [
+        (term.text, term.uses) for term in survey.terms
+    ]
     merging = Pack.from_terms(model, tokenizer, listed).tokenizer(tokenizer)
     assert survey.tokens_with_terms == pytest.approx(
         sum(map(len, merging(DOCUMENTS).input_ids)), rel=0.02
@@ -35,11 +37,10 @@ def test_the_counts_and_savings_are_those_of_the_real_tokenizer(model, tokenizer
         survey.save(tmp_path / "terms.csv")
 
 
+@pytest.mark.downloads
 def test_words_only_and_specificity():
-    tokenizer, documents = (
-        real_tokenizer(SMOL),
-        sentences([*COMMON, *["of the"] * 9, "apixaban"], 60),
-    )
+    tokenizer = real_tokenizer(SMOL)
+    documents = sentences([*COMMON, *["of the"] * 9, "apixaban"], 60)
     assert texts(sidevocab.mine(tokenizer, documents, size=1)) == ["of the"]
     assert texts(sidevocab.mine(tokenizer, documents, size=1, kind="words")) == ["apixaban"]
     assert "apixaban" in texts(sidevocab.mine(tokenizer, documents, size=1, rank="specificity"))[0]
@@ -58,11 +59,12 @@ def test_a_string_of_two_long_records_or_files_is_never_mined(tokenizer, tmp_pat
 def test_abbreviations_are_paired_with_their_full_forms(tokenizer):
     text = "We saw new atrial fibrillation (AF), a high BMI (body mass index) and pain (NRS)."
     assert full_forms([text]) == {"AF": "atrial fibrillation", "BMI": "body mass index"}
-    documents = [text, *(f"{each} AF" for each in DOCUMENTS)]
+    documents = [text, *(f"{document} AF" for document in DOCUMENTS)]
     (term,) = sidevocab.mine(tokenizer, documents, kind="abbreviations").terms
     assert (term.text, term.full_form) == ("AF", "atrial fibrillation")
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("name", [BERT, SMOL, "google-t5/t5-small"])
 def test_listing_unknown_characters_adds_a_script(name):
     tokenizer = real_tokenizer(name)
@@ -71,16 +73,15 @@ def test_listing_unknown_characters_adds_a_script(name):
     assert set(texts(survey)) == set("ሰላም") and (survey.unknown_tokens > 0) == (name != SMOL)
 
     model = tiny_model("bert", tokenizer, auto=AutoModel)
-    merging, text = (
-        Pack.from_terms(model, tokenizer, survey.terms).tokenizer(tokenizer),
-        "we ላምሰ saw",
-    )
+    merging = Pack.from_terms(model, tokenizer, survey.terms).tokenizer(tokenizer)
+    text = "we ላምሰ saw"
     ids = merging.encode(text, add_special_tokens=False)
     assert sum(token_id >= len(tokenizer) for token_id in ids) == 3
     assert merging.decode(ids) == text
     assert merging.decode(merging.encode("aምb", add_special_tokens=False)) == "aምb"
 
 
+@pytest.mark.downloads
 def test_a_script_with_combining_marks_and_no_spaces_is_added_too():
     tokenizer, documents = real_tokenizer(BERT), sentences([*COMMON, "កម្ពុជា"], 30)
     survey = sidevocab.mine(tokenizer, documents, kind="characters")
@@ -89,6 +90,7 @@ def test_a_script_with_combining_marks_and_no_spaces_is_added_too():
     assert survey.unknown_tokens and tokenizer.unk_token_id not in merging.encode("ជាកម្ពុ")
 
 
+@pytest.mark.downloads
 def test_terms_that_the_corpus_lacks_or_the_base_blocks_are_named():
     base_encoder = BaseEncoder(real_tokenizer(SMOL))
     terms, account = spell_listed(["apixaban", "warfarin", "C++17", "et al."], base_encoder)
@@ -99,3 +101,9 @@ def test_terms_that_the_corpus_lacks_or_the_base_blocks_are_named():
         (Outcome.ADDED, ""),
         (Outcome.BLOCKED, "usable in 1 of 3 places"),
     ]
+
+
+@pytest.mark.parametrize("kind", ["characters", "abbreviations"])
+def test_finding_nothing_is_explained(tokenizer, kind):
+    with pytest.raises(SideVocabError, match=f"no {kind} that recur"):
+        sidevocab.mine(tokenizer, sentences(COMMON, 10), kind=kind)
