@@ -35,7 +35,9 @@ Terms: TypeAlias = (
 """
 
 
-def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list[Term]:
+def read_terms(
+    path: str | os.PathLike[str], *, column: str | int | None = None, encoding: str = "utf-8"
+) -> list[Term]:
     """Read one term a line, CSV or TSV with or without a header, JSON, or JSON Lines.
 
     >>> read_terms("glossary.csv")[0]
@@ -44,6 +46,7 @@ def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
     Args:
         path: The file. A table's header can name the columns "term", "definition", "similar",
             "full form", "frequency" and "control".
+        column: The column with the terms: its name, or its number from 1 if there is no header.
         encoding: The file's encoding.
 
     Returns:
@@ -62,7 +65,7 @@ def read_terms(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> list
     try:
         if len(text) > MAX_FILE_CHARACTERS:
             raise TermError(f"It has over {MAX_FILE_CHARACTERS:,} characters. Split the list.")
-        terms = _numbered(_entries_in(text, kind_of(path))) if text.strip() else []
+        terms = _numbered(_entries_in(text, kind_of(path), column)) if text.strip() else []
     except TermError as error:
         raise TermError(f"{path}: {error}") from error
     if not terms:
@@ -115,13 +118,13 @@ def _listed_in(mapping: Mapping[Any, Any]) -> Iterable[Any]:
     return mapping.items()
 
 
-def _entries_in(text: str, kind: str) -> Iterable[tuple[str, Any]]:
+def _entries_in(text: str, kind: str, column: str | int | None) -> Iterable[tuple[str, Any]]:
     if kind == ".json" or (kind == ".jsonl" and re.match(r"\s*\[\s*(\{|$)", text)):
         return _entries_of(_parsed(text, 1))
     if kind in (".jsonl", ".ndjson"):
         lines = (entry for entry in enumerate(text.split("\n"), 1) if entry[1].strip())
         return ((f"Line {number}", _parsed(line, number)) for number, line in lines)
-    return ((f"Line {number}", record) for number, record in records_in(text, kind))
+    return ((f"Line {number}", record) for number, record in records_in(text, kind, column))
 
 
 def _parsed(text: str, first_line: int) -> Any:

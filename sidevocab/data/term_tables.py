@@ -29,12 +29,22 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def records_in(text: str, kind: str) -> Iterator[tuple[int, dict[str, str]]]:
+def records_in(
+    text: str, kind: str, column: str | int | None
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row's line number and record. `kind` is the file's suffix."""
     delimiters: Sequence[str] = DELIMITERS
     if stated := re.match(r'"?sep=(.)"?(?=\n)', text):
         delimiters, text, kind = [stated[1]], text[stated.end() :], ".csv"
     lines = list(islice(filter(str.strip, io.StringIO(text)), _ROWS_SAMPLED))
+    if column is not None:
+        delimiter = _likeliest(lines, delimiters)
+        rows, names = _rows(text, delimiter), cells_of(lines[0], delimiter)
+        if str(column).isdecimal():
+            return _records(rows, {"text": int(column) - 1}, delimiter)
+        if column not in names:
+            raise TermError(f"There is no column {column!r} among {names}. Check --terms-column.")
+        return _records(rows[1:], by_field(names) | {"text": names.index(str(column))}, delimiter)
     for delimiter in delimiters:
         sample = [cells for line in lines if filled(cells := cells_of(line, delimiter))]
         is_table = kind == ".csv" or delimiter == "\t"
