@@ -31,8 +31,9 @@ class _FreeHead(CausalStudent):
     """A side logit starts from the mean base logit, with a bias that fits the term's frequency."""
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.float64]:
-        typical_state = self.weights.hidden_mean[None].to(self.frozen.dtype)
-        normalizer = float(self.frozen.head.log_normalizer(typical_state))
+        frozen = self.side.frozen
+        typical_state = self.side.weights.hidden_mean[None].to(frozen.dtype)
+        normalizer = float(frozen.head.log_normalizer(typical_state))
         return np.log(uses / self.stream.token_count) + normalizer
 
 

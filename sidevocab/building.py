@@ -1,19 +1,21 @@
-"""From a corpus to a checked pack."""
+"""From a corpus to a checked pack: data, teacher, mine, train, budget, pack."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.config import BuildConfig
-from sidevocab.data.corpus import Corpus, sample_documents
+from sidevocab.config import BuildConfig, BuildOptions
+from sidevocab.data.corpus import Corpus, Documents, sample_documents
+from sidevocab.data.term_lists import Terms
 from sidevocab.distributed import Distributed
-from sidevocab.errors import SideVocabError, UnsupportedModelError
+from sidevocab.errors import BudgetError, ConfigError, SideVocabError, UnsupportedModelError
 from sidevocab.host.view import ModelView
-from sidevocab.initializers.mixture import Initializer, parse
+from sidevocab.initializers.mixture import Initializer, Mixture, parse
+from sidevocab.initializers.sources import Sources
 from sidevocab.mining.usage import with_corpus, with_usage
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
@@ -25,118 +27,163 @@ from sidevocab.pack.account import (
 )
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest, Training
+from sidevocab.pack.untrained import initial_weights
+from sidevocab.progress import announce
 from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.terms import Term, has_unknown
+from sidevocab.terms import has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.training.brief import Brief
-from sidevocab.training.budget import Judge
-from sidevocab.training.causal import recipe as causal
-from sidevocab.training.encoder import recipe as masked
-from sidevocab.training.plan import resolve_config
+from sidevocab.training.budget import Validator, fit_budget
+from sidevocab.training.causal.recipe import CausalRecipe
+from sidevocab.training.data import GivenTerms
+from sidevocab.training.encoder.recipe import MaskedRecipe
+from sidevocab.training.recipe import Recipe, resolve_config
 from sidevocab.training.resume import StateFile, deferred_interrupt
-from sidevocab.training.student import Student
+from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
 
+_DEFAULT_SIZE = 4000
+
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
+_NOTHING_TO_MINE = (
+    "No new word or phrase recurs in enough documents to be worth a token. "
+    "Give more text from the domain, or list the terms yourself."
+)
+_STOPPED_TOO_SOON = (
+    "Training stopped before any term fitted the budget, so there is no pack yet. To go on from "
+    "what was learned, repeat the build with --resume (in Python, with the same state_file)."
+)
 
 
 def build(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    documents: Iterable[Any] | None = None,
+    documents: Documents | None = None,
     *,
-    terms: Any = None,
+    terms: Terms | None = None,
     extend: Pack | None = None,
-    ordinary: Iterable[Any] | None = None,
+    ordinary: Documents | None = None,
     initializer: Initializer = "auto",
     decomposition: str | os.PathLike[str] | None = None,
+    config: BuildConfig | None = None,
     state_file: str | os.PathLike[str] | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[BuildOptions],
 ) -> Pack:
     """Mine terms from `documents`, train their side weights, and keep what fits the budget.
 
     >>> sidevocab.build(model, tokenizer, documents, max_cost=5)
     <Pack of 1,800 terms for HuggingFaceTB/SmolLM2-135M, trained>
 
-    `options` are `size`, `max_cost`, `max_ordinary_cost`, `tokens`, `table`, `seed`, `precision`,
-    `micro_batch_tokens` and `gradient_checkpointing`. Listed `terms` are never dropped, and others
-    are mined beside them only if a `size` leaves room. With `terms` alone, text is written for
-    them. The new terms follow those of `extend`, which stay as they are.
+    Under `torchrun` or `accelerate launch`, the processes share the work and get the same pack.
 
-    `ordinary` is text from outside the domain, which a causal base otherwise writes. Ctrl-C during
-    training returns the best pack so far, and the same call with the same `state_file` goes on.
+    Args:
+        model: A causal or a masked language model. It is left as it is.
+        tokenizer: Its tokenizer.
+        documents: Text from the domain, of which a tenth is held out to measure the cost. Without
+            it, text is written for `terms`, and the pack learns only to read them.
+        terms: Terms that are kept whatever they cost. Others are mined beside them only if a
+            `size` leaves room.
+        extend: A pack to add to. The new terms follow its own, which stay as they are.
+        ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
+            default a causal base writes it, and a masked one goes without.
+        initializer: Where the input rows start: a name, names with weights, or a function.
+        decomposition: A file of the components of Chinese characters, for the initializer.
+        config: The budget, the size and the other options.
+        state_file: Where the training state is saved. The same call with the same file goes on
+            from it. The file is removed once the build completes.
+        progress: Whether to show progress on standard error.
+        **options: Any fields of `BuildConfig`. They override those of `config`.
+
+    Returns:
+        The trained pack. After a Ctrl-C during training it is the best one so far, and its
+        `interrupted` is True.
+
+    Raises:
+        ConfigError: If an option is unknown or out of range.
+        CorpusError: If the text can't be read, or there is too little of it.
+        TermError: If `terms` can't be used, or none needs a new token.
+        UnsupportedModelError: If the model is of a kind that can't be built for.
+        WrongBaseError: If `extend` is for another model.
+        BudgetError: If there is nothing to mine, or no term fits the budget.
+        SideVocabError: If there are neither documents nor terms, the base can't teach a term, or
+            `state_file` can't be written or is another build's.
     """
     view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
-    settings = resolve_config(BuildConfig(**options), view)
-    listed, account = _listed(terms, extend, view, base_encoder)
-    if documents is None and (not listed or settings.size):
+    config = resolve_config(_with_options(config, options), view)
+    given, account = _given_terms(terms, extend, view, base_encoder)
+    if documents is None and (not given.listed or config.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
-    corpus = None if documents is None else Corpus.split(documents, settings.seed)
-    ordinary = None if ordinary is None else sample_documents(ordinary, settings.seed)
-    if corpus and listed:
-        account = with_corpus(account, listed, corpus.train + corpus.held_out, base_encoder)
+    corpus = None if documents is None else Corpus.split(documents, config.seed)
+    ordinary = None if ordinary is None else sample_documents(ordinary, config.seed)
 
-    dtype = getattr(torch, str(settings.precision))
-    brief = Brief(
-        frozen=FrozenModel(view, dtype, checkpointing=settings.gradient_checkpointing),
-        base_encoder=base_encoder,
-        given_corpus=corpus,
-        ordinary=ordinary,
-        listed=listed,
-        extended=extend,
-        mixture=mixture,
-        decomposition=decomposition,
-        settings=settings,
-        distributed=distributed,
-        show=progress and distributed.is_main,
+    base, show = BaseFingerprint.of(view), progress and distributed.is_main
+    job = _job(base, config, given, corpus, ordinary, mixture, decomposition)
+    state = StateFile(Path(state_file) if state_file else None, job, distributed)
+    checkpoint = state.load()
+    dtype = getattr(torch, str(config.precision))
+    frozen = FrozenModel(view, dtype, checkpointing=config.gradient_checkpointing)
+    recipe_class: type[Recipe] = CausalRecipe if view.is_causal else MaskedRecipe
+    recipe = recipe_class(frozen, base_encoder, config, distributed, show)
+
+    # 1. Data: cut the text into windows, and have the base write what is missing.
+    text = recipe.prepare_text(corpus, ordinary, given.listed)
+    if corpus and given.listed:
+        account = with_corpus(account, given.listed, corpus.train + corpus.held_out, base_encoder)
+    without_text = {term.text for term in text.terms_without_text}
+    account = with_outcome(account, without_text, Outcome.NO_TEXT)
+    warn_of_surprises(account)
+
+    # 2. Teacher: run the base over it.
+    teacher_pass = recipe.run_teacher(text, given.listed)
+
+    # 3. Mine: fill the room that the listed terms leave.
+    announce("Choosing terms", show=show)
+    room = (config.size or (0 if given.listed else _DEFAULT_SIZE)) - len(given.listed)
+    mined = recipe.mine(text, teacher_pass, given, room) if room > 0 else []
+    if not (given.listed or mined):
+        raise BudgetError(_NOTHING_TO_MINE)
+    candidates = [*given.fixed, *mined]
+
+    # 4. Train: start the side weights, and run the recipe's stages.
+    sources = Sources(frozen.view, base_encoder, corpus.train if corpus else (), decomposition)
+    counted = with_usage(candidates, text.stream) if corpus else candidates
+    weights, initializers_used = initial_weights(
+        counted, mixture, sources, config.table, config.seed, len(given.inherited)
     )
-    base = BaseFingerprint.of(view)
-    state = StateFile(
-        Path(state_file) if state_file else None, [repr(base), *brief.job], distributed
+    side = SideModel(frozen, candidates, weights, given)
+    plan = recipe.plan_training(text, teacher_pass, side)
+    validator = Validator(plan.data, config, distributed)
+    with deferred_interrupt() as interrupt, torch.enable_grad():
+        trained = Trainer(plan, validator, state, interrupt, show=show).train(checkpoint)
+
+        # 5. Budget: keep as many terms as fit, measured with the weights as they will be saved.
+        announce("Checking on held-out text", show=show)
+        side.quantize()
+        fit = fit_budget(trained.student, validator)
+    if trained.completed:
+        state.delete()
+    if fit.failure:
+        raise BudgetError(fit.failure if trained.completed else _STOPPED_TOO_SOON)
+
+    # 6. Pack: put the kept terms, their weights and their figures after any that were there.
+    training = Training(
+        settings=config,
+        completed=trained.completed,
+        curves=trained.curves,
+        had_corpus=text.has_corpus,
+        held_out=fit.result.held_out,
+        ordinary=fit.result.ordinary_if_fair,
+        ordinary_text=fit.result.ordinary_source,
+        listed_terms=fit.fixed_only if given.listed and text.has_corpus else None,
     )
-    new, account = _trained(brief, base, account, state)
+    new = _contents(fit.student, base, initializers_used, training)
     return Pack(*(history.merged(extend.contents, new) if extend else new), account)
 
 
-def _trained(
-    brief: Brief, base: BaseFingerprint, account: tuple[AccountEntry, ...], state: StateFile
-) -> tuple[history.Contents, tuple[AccountEntry, ...]]:
-    saved, had_corpus = state.load(), brief.given_corpus is not None
-    student, course, stages = (causal if brief.frozen.view.is_causal else masked).prepare(brief)
-    account = with_outcome(account, brief.passed_over, Outcome.NO_TEXT)
-    warn_of_surprises(account)
-    judge = Judge(student, course, brief.settings, brief.distributed)
-    trainer = Trainer(judge, len(brief.fixed), state, show=brief.show)
-    with deferred_interrupt() as interrupt, torch.enable_grad():
-        completed = trainer.train(stages, saved, interrupt)
-        verdict, listed_measure = trainer.fit_budget(completed=completed)
-
-    training = Training(
-        settings=brief.settings,
-        completed=completed,
-        curves=trainer.curves,
-        had_corpus=had_corpus,
-        held_out=verdict.held_out,
-        ordinary=verdict.ordinary_if_fair,
-        ordinary_text=verdict.ordinary_text,
-        listed_terms=listed_measure if brief.listed and had_corpus else None,
-    )
-    return _contents(student, base, training), account
-
-
-def _contents(student: Student, base: BaseFingerprint, training: Training) -> history.Contents:
-    terms, table = student.terms[: student.kept], training.settings.table
-    part = student.part(with_usage(terms, student.stream) if training.had_corpus else terms, table)
-    notes = {"initializer": student.initializer, "table": table, "training": training}
-    versions = (history.addition([], part.terms, **notes),)
-    anchored = student.frozen.view.writes_in_order
-    return history.Contents(Manifest(base=base, anchored=anchored, versions=versions), (part,))
-
-
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
+    """Return a view of the model, or refuse one that no recipe can build for."""
     wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
     view, name = ModelView(model, tokenizer), type(model).__name__
     if view.model.config.is_encoder_decoder and not view.is_causal:
@@ -151,16 +198,23 @@ def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     return view
 
 
-def _listed(
-    terms: Any, extend: Pack | None, view: ModelView, base_encoder: BaseEncoder
-) -> tuple[list[Term], tuple[AccountEntry, ...]]:
+def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildConfig:
+    if not isinstance(config, BuildConfig | None):
+        raise ConfigError("config must be a sidevocab.BuildConfig. Or give options as keywords.")
+    return (config or BuildConfig()).replace(**options)
+
+
+def _given_terms(
+    terms: Terms | None, extend: Pack | None, view: ModelView, base_encoder: BaseEncoder
+) -> tuple[GivenTerms, tuple[AccountEntry, ...]]:
+    """Check `terms` and `extend`, and return them with what became of each listed term."""
     if extend is not None:
         if not isinstance(extend, Pack):
             raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
         extend.manifest.base.check(view)
         history.check_can_follow(extend.contents, view.writes_in_order, 1)
     if terms is None:
-        return [], ()
+        return GivenTerms([], extend), ()
     listed, account = spell_listed(terms, base_encoder, extend.terms if extend else ())
     for term in listed:
         if term.control:
@@ -171,4 +225,33 @@ def _listed(
             raise SideVocabError(
                 f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )
-    return listed, account
+    return GivenTerms(listed, extend), account
+
+
+def _job(
+    base: BaseFingerprint,
+    config: BuildConfig,
+    given: GivenTerms,
+    corpus: Corpus | None,
+    ordinary: Sequence[str] | None,
+    mixture: Mixture | None,
+    decomposition: str | os.PathLike[str] | None,
+) -> Iterator[str]:
+    """Yield all that must be the same for a build to be resumed."""
+    shares = {getattr(name, "__qualname__", name): share for name, share in (mixture or {}).items()}
+    yield repr((base, config, given.listed, shares, decomposition))
+    yield given.extended.digest if given.extended else ""
+    if corpus:
+        yield from corpus.train + corpus.held_out
+    yield from ordinary or ()
+
+
+def _contents(
+    student: Student, base: BaseFingerprint, initializer: str, training: Training
+) -> history.Contents:
+    table, anchored = training.settings.table, student.side.frozen.view.writes_in_order
+    part = student.to_part(table, record_usage=training.had_corpus)
+    version = history.addition(
+        [], part.terms, initializer=initializer, table=table, training=training
+    )
+    return history.Contents(Manifest(base=base, anchored=anchored, versions=(version,)), (part,))

@@ -6,6 +6,7 @@ In bf16, torch's fused CPU kernel is several times slower than this at most leng
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -29,11 +30,14 @@ def _attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    batch, heads, length, width = query.shape
+    """Attend as transformers' eager attention does. Inputs are (batch, heads, length, width)."""
+    length, width = query.shape[2:]
+    scaled = query * (scaling or width**-0.5)
     # Heads that share keys are stacked along the queries, so the keys need no copies.
-    stacked = (query * (scaling or width**-0.5)).reshape(batch, key.shape[1], -1, width)
-    scores = (stacked @ key.mT).view(batch, heads, length, -1)
+    stacked = rearrange(scaled, "b (kv group) q d -> b kv (group q) d", kv=key.shape[1])
+    scores = rearrange(stacked @ key.mT, "b kv (group q) k -> b (kv group) q k", q=length)
     if attention_mask is not None:
         scores += attention_mask[..., : key.shape[2]]
-    mixed = torch.softmax(scores, -1).view(*stacked.shape[:3], -1) @ value
-    return mixed.view(batch, heads, length, -1).transpose(1, 2).contiguous(), None
+    weights = torch.softmax(scores, -1)
+    mixed = rearrange(weights, "b (kv group) q k -> b kv (group q) k", kv=key.shape[1]) @ value
+    return rearrange(mixed, "b kv (group q) d -> b q (kv group) d", q=length).contiguous(), None

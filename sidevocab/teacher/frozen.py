@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,28 +16,47 @@ from sidevocab.host.view import ModelView, start_token_id
 from sidevocab.teacher.cpu_attention import use_plain_attention
 from sidevocab.teacher.head import BaseHead
 
-_TEACHING_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
+_DISTILLATION_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
 _LENGTH_MULTIPLE = 16  # Few distinct shapes keep the matrix kernels' caches warm.
+_ASSUMED_CONTEXT = 512
+_SPARE_POSITIONS = 4  # For a masked model's special tokens, and RoBERTa's offset.
 
 
-class _Finished(Exception):
+class HiddenStates(NamedTuple):
+    """The states of several windows, end to end and without padding. Each is (tokens, width)."""
+
+    middle: Tensor
+    final: Tensor
+
+
+class _StopForward(Exception):
     """Leaves a forward pass once the states that were asked for are there."""
 
 
 def training_device(view: ModelView) -> torch.device:
-    """Where the model is, unless it is on the CPU and there is something faster."""
+    """Return the model's device, or an accelerator if there is one and the model is on the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator if accelerator and view.device.type == "cpu" else view.device
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
+    """Return whether `device` computes in bfloat16 natively."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 class FrozenModel:
-    """Shares the user's weights where their dtype and device suit, and never changes the model."""
+    """Runs a copy of the base, as the teacher or, given side rows, as the student.
+
+    The copy shares the user's weights where their dtype and device suit. The user's model is never
+    changed.
+
+    Args:
+        view: The base model and its tokenizer.
+        dtype: What the copy computes in.
+        checkpointing: Recompute each layer's activations in the backward pass, to save memory.
+    """
 
     def __init__(self, view: ModelView, dtype: torch.dtype, *, checkpointing: bool = False) -> None:
         self.device, self.dtype = training_device(view), dtype
@@ -53,68 +72,86 @@ class FrozenModel:
         self._needs_padding_mask = not view.is_causal  # A causal model can't see what comes last.
 
         layers = self._layers()
-        self._middle_layer = layers[round(_TEACHING_DEPTH * len(layers)) - 1] if layers else None
+        self._middle_layer = (
+            layers[round(_DISTILLATION_DEPTH * len(layers)) - 1] if layers else None
+        )
         for layer in layers if checkpointing else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if self.device.type == "cpu":
             use_plain_attention(self.model)
         self.head.module.register_forward_pre_hook(as_one_matrix)
 
+    @property
+    def max_window_tokens(self) -> int:
+        """The most tokens of text that fit in the model's context."""
+        spare = 0 if self.view.is_causal else _SPARE_POSITIONS
+        return (self.view.context_length or _ASSUMED_CONTEXT) - spare
+
     def states(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """The middle and the final hidden state at each token: twice (tokens, width).
+    ) -> HiddenStates:
+        """Run one batch, and return the hidden states at every token.
 
-        `side_rows` has a row for each side id that is read, in order. Without `final`, the pass
-        ends at the middle layer and gives its states twice.
+        Args:
+            windows: The ids of each sequence, unpadded.
+            side_rows: (side ids in `windows`, width), an input row for each, in order.
+            final: If False, stop at the middle layer and return its states in both places.
         """
-        ids = nn.utils.rnn.pad_sequence(list(windows), True, self._pad_id)
-        length = ids.shape[1]
-        padded = min(length + -length % _LENGTH_MULTIPLE, self.view.context_length or 1 << 30)
-        ids = functional.pad(ids, (0, padded - length), value=self._pad_id).to(self.device)
-        lengths = torch.tensor([len(window) for window in windows])
-        is_real = torch.arange(padded) < lengths[:, None]
+        ids, is_real = self._pad(windows)
+        attention_mask = is_real.to(ids) if self._needs_padding_mask else torch.ones_like(ids)
         is_side = ids >= self.view.side_start
         captured: list[Tensor] = []
 
-        def insert_side_rows(module: nn.Module, args: Any, rows: Tensor) -> Tensor:
+        def insert_side_rows(module: nn.Module, args: object, rows: Tensor) -> Tensor:
             return rows if side_rows is None else rows.index_put((is_side,), side_rows.to(rows))
 
-        def capture_middle(module: nn.Module, args: Any, output: Any) -> None:
-            captured.append(output[0] if isinstance(output, tuple | list) else output)
+        def capture_middle(
+            module: nn.Module, args: object, output: Tensor | Sequence[Tensor]
+        ) -> None:
+            captured.append(output if isinstance(output, Tensor) else output[0])
             if not final:
-                raise _Finished
+                raise _StopForward
 
-        def capture_final(module: nn.Module, args: Any) -> None:
+        def capture_final(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             captured.append(args[0])
-            raise _Finished
+            raise _StopForward
 
-        with ExitStack() as hooks, suppress(_Finished):
+        with ExitStack() as hooks, suppress(_StopForward):
             hooks.enter_context(self.view.embedding.register_forward_hook(insert_side_rows))
             if self._middle_layer:
                 hooks.enter_context(self._middle_layer.register_forward_hook(capture_middle))
             hooks.enter_context(self.head.module.register_forward_pre_hook(capture_final))
             self.model(
                 input_ids=ids.masked_fill(is_side, self._plain_id),
-                attention_mask=is_real.to(ids)
-                if self._needs_padding_mask
-                else torch.ones_like(ids),
+                attention_mask=attention_mask,
                 use_cache=False,
             )
         # Some models pad further, to a whole number of attention windows.
-        middle, last = (each[:, :padded][is_real] for each in (captured[0], captured[-1]))
-        return middle.to(self.device), last.to(self.device)
+        middle, last = (
+            states[:, : ids.shape[1]][is_real] for states in (captured[0], captured[-1])
+        )
+        return HiddenStates(middle.to(self.device), last.to(self.device))
 
     def states_before(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """For a causal model: the states from which it predicts each token."""
+    ) -> HiddenStates:
+        """Like `states`, but return those from which a causal model predicts each token."""
         start = start_token_id(self.view.tokenizer)
         shifted = [functional.pad(window[:-1], (1, 0), value=start) for window in windows]
         return self.states(shifted, side_rows, final=final)
 
+    def _pad(self, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the ids as one batch, and a mask of those that aren't padding."""
+        ids = nn.utils.rnn.pad_sequence(list(windows), batch_first=True, padding_value=self._pad_id)
+        longest = ids.shape[1]
+        padded = longest + -longest % _LENGTH_MULTIPLE
+        padded = min(padded, self.view.context_length or padded)
+        ids = functional.pad(ids, (0, padded - longest), value=self._pad_id)
+        lengths = torch.tensor([len(window) for window in windows])
+        return ids.to(self.device), torch.arange(padded) < lengths[:, None]
+
     def _layers(self) -> Sequence[nn.Module]:
-        """Empty where there is no plain stack, as in ALBERT. The final states then stand in."""
+        """Return the stack of layers. ALBERT has none, so its final states stand in."""
         stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
         count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
         return next((list(stack) for stack in stacks if len(stack) == count), [])

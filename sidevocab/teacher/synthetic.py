@@ -1,13 +1,14 @@
-"""Ordinary text in the corpus's language, written by the base itself."""
+"""Text that the base writes: ordinary text in the corpus's language, and text for listed terms."""
 
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain, cycle, islice
 
 import regex
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.distributed import Distributed
@@ -18,93 +19,26 @@ from sidevocab.terms import Term, by_importance
 from sidevocab.tokenization.scripts import starts_unspaced
 
 TEXT_TOKENS = 96
+"""The length of an ordinary text."""
+
 _TEXTS_AT_ONCE = 64
-_SHORTLIST = 100
+_TOP_K = 100
 _COMMON_PAIRS = 100
-_DISTINCT_OPENINGS = 16
-_UNUSED_SEED = 2**32 - 1
+_DISTINCT_PROMPTS = 16
+_EVALUATION_SEED = 2**32 - 1
 
-# Two words, or two characters of a script that is written without spaces.
-_PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
-
-
-def write_ordinary(
-    frozen: FrozenModel, documents: Sequence[str], count: int, *, show: bool
-) -> list[str]:
-    """In the language of `documents`. No build has trained on these texts."""
-    openings = plain_openings(frozen, documents, count)
-    with track("Writing ordinary text", count, show=show) as advance:
-        return write_on(frozen, openings, _UNUSED_SEED, advance)
-
-
-@torch.no_grad()
-def plain_openings(frozen: FrozenModel, texts: Sequence[str], count: int) -> list[str]:
-    """Word pairs that fix the language and hardly the topic.
-
-    They are common all over the corpus, and of those, the ones that the base expects most anyway.
-    """
-    sample = texts[:: 1 + len(texts) // 2000]
-    spread = Counter(pair for text in sample for pair in dict.fromkeys(_PAIR.findall(text)))
-    pairs = sorted({pair[0].upper() + pair[1:] for pair, _ in spread.most_common(_COMMON_PAIRS)})
-    if not pairs:
-        return [""] * count
-    encoded = frozen.view.tokenizer(pairs, add_special_tokens=False).input_ids
-    _, hidden = frozen.states_before(list(map(torch.tensor, encoded)))
-    ids = torch.tensor(list(chain.from_iterable(encoded)), device=hidden.device)
-    nll = frozen.head.nll(hidden, ids)
-    nats = torch.stack([part.sum() for part in nll.split(list(map(len, encoded)))])
-    return list(islice(cycle(pairs[i] for i in nats.argsort()[:_DISTINCT_OPENINGS]), count))
-
-
-@torch.no_grad()
-def write_on(
-    frozen: FrozenModel,
-    openings: list[str],
-    seed: int,
-    on_written: Callable[[int], None],
-    new_tokens: int | None = None,
-) -> list[str]:
-    """A sampled text for each opening. `on_written` is told each batch's size."""
-    tokenizer, start = frozen.view.tokenizer, start_token_id(frozen.view.tokenizer)
-    length = min(TEXT_TOKENS, frozen.view.context_length or TEXT_TOKENS)
-    limit = (
-        {"max_new_tokens": min(new_tokens, length // 2)} if new_tokens else {"max_length": length}
-    )
-    frozen.model.generation_config = GenerationConfig(pad_token_id=start, **limit)
-    special = [i for i in tokenizer.all_special_ids if i < frozen.view.head_rows]
-    generator = torch.Generator().manual_seed(seed)
-
-    def sample(ids: Tensor, scores: Tensor) -> Tensor:
-        """Leave one drawn token for greedy search. Drawing from a shortlist is much quicker."""
-        scores[:, special] = -torch.inf
-        best = scores.topk(min(_SHORTLIST, scores.shape[1]))
-        drawn = best.values.softmax(-1).cpu().multinomial(1, generator=generator)
-        return scores.scatter_(1, best.indices.gather(1, drawn.to(scores.device)), torch.inf)
-
-    texts: list[str] = []
-    for first in range(0, len(openings), _TEXTS_AT_ONCE):
-        encoded = tokenizer(openings[first : first + _TEXTS_AT_ONCE], add_special_tokens=False)
-        prompts = [torch.tensor([start, *ids][: length // 2]) for ids in encoded.input_ids]
-        ids = torch.nn.utils.rnn.pad_sequence(prompts, True, -1, "left").to(frozen.device)
-        written = frozen.model.generate(
-            input_ids=ids.masked_fill(ids < 0, start),
-            attention_mask=(ids >= 0).long(),
-            logits_processor=LogitsProcessorList([sample]),
-        )
-        texts += tokenizer.batch_decode(written, skip_special_tokens=True)
-        on_written(len(prompts))
-    return [text.replace("\ufffd", "") for text in texts]
-
-
-_TEXT_TOKENS = 32
+_TERM_TEXT_TOKENS = 32
 _MOST_TEXTS_FOR_A_TERM = 12
 _FEWEST_TEXTS = 40
 _LONGEST_DEFINITION = 400
 
+# Two words, or two characters of a script that is written without spaces.
+_PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
+
 # Other terms set the topic and the language, so that these need no words of their own.
-_OPENINGS = "{other}, {term}", "{other}; {third}, {term}", "{term}", "{other}: {term}"
-_UNSPACED_OPENINGS = "{other}、{term}", "{other}，{third}、{term}", "{term}", "{other}：{term}"
-_FRAMES = (
+_PROMPTS = "{other}, {term}", "{other}; {third}, {term}", "{term}", "{other}: {term}"
+_UNSPACED_PROMPTS = "{other}、{term}", "{other}，{third}、{term}", "{term}", "{other}：{term}"
+_TEMPLATES = (
     "{other}, {term} and {third} were compared in this report.",
     "There was no sign of {term}, although {other} had been noted before.",
     "{term} is often associated with {other}.",
@@ -114,7 +48,7 @@ _FRAMES = (
     "Those with {term} differed from those with {third}.",
     "{other}; {term}; {third}",
 )
-_UNSPACED_FRAMES = (
+_UNSPACED_TEMPLATES = (
     "{other}、{term}和{third}都属于这一类。",
     "关于{term}的问题，与{other}有关。",
     "{term}是常见的，而{third}不是。",
@@ -123,8 +57,28 @@ _UNSPACED_FRAMES = (
 )
 
 
-def text_count(terms: Sequence[Term], tokens: float) -> int:
-    return max(_FEWEST_TEXTS, min(int(tokens / _TEXT_TOKENS), _MOST_TEXTS_FOR_A_TERM * len(terms)))
+def write_ordinary(
+    frozen: FrozenModel,
+    documents: Sequence[str],
+    count: int,
+    seed: int = _EVALUATION_SEED,
+    distributed: Distributed | None = None,
+    *,
+    show: bool,
+) -> list[str]:
+    """Have a causal base write texts in the language of `documents`, on topics of its own.
+
+    Args:
+        frozen: The base.
+        documents: Text from the domain.
+        count: How many texts to write, each of `TEXT_TOKENS`.
+        seed: The default gives texts that builds don't train on.
+        distributed: The processes that share the work. By default this one does it all.
+        show: Whether to show progress.
+    """
+    prompts = _neutral_prompts(frozen, documents, count)
+    distributed = distributed or Distributed(alone=True)
+    return _complete(frozen, prompts, seed, distributed, "Writing ordinary text", show=show)
 
 
 def write_for(
@@ -136,23 +90,107 @@ def write_for(
     *,
     show: bool,
 ) -> list[str]:
-    """About `tokens` of text in which the terms take turns, and their definitions."""
+    """Return about `tokens` of short texts in which the terms take turns, and their definitions.
+
+    A causal base continues prompts that end in a term. For a masked one, templates are filled in.
+    """
     rng, is_causal = random.Random(seed), frozen.view.is_causal
+    spaced, unspaced = (
+        (_PROMPTS, _UNSPACED_PROMPTS) if is_causal else (_TEMPLATES, _UNSPACED_TEMPLATES)
+    )
     ordered, texts = by_importance(terms), []
-    for index, term in enumerate(islice(cycle(ordered), text_count(terms, tokens))):
-        spaced, unspaced = (
-            (_OPENINGS, _UNSPACED_OPENINGS) if is_causal else (_FRAMES, _UNSPACED_FRAMES)
-        )
-        frames = unspaced if starts_unspaced(term.text) else spaced
+    for index, term in enumerate(islice(cycle(ordered), _text_count(terms, tokens))):
+        templates = unspaced if starts_unspaced(term.text) else spaced
         other, third = (rng.choice([*dict(term.related), rng.choice(terms).text]) for _ in range(2))
-        frame = frames[(index // len(terms) + index % len(terms)) % len(frames)]
-        texts.append(frame.format(term=term.text, other=other, third=third))
+        turn, rank = divmod(index, len(terms))
+        template = templates[(turn + rank) % len(templates)]
+        texts.append(template.format(term=term.text, other=other, third=third))
     if is_causal:
-        own = list(distributed.share(texts))
-        with track("Writing text for the terms", len(own), show=show) as advance:
-            texts = distributed.join(
-                write_on(frozen, own, seed + distributed.rank, advance, _TEXT_TOKENS)
-            )
+        label = "Writing text for the terms"
+        texts = _complete(frozen, texts, seed, distributed, label, _TERM_TEXT_TOKENS, show=show)
     explained = ((term.text, term.definition or term.full_form) for term in ordered[: len(texts)])
     texts += [f"{text}: {meaning[:_LONGEST_DEFINITION]}" for text, meaning in explained if meaning]
     return rng.sample(texts, len(texts))
+
+
+def terms_without_text(terms: Sequence[Term], tokens: float) -> list[Term]:
+    """Return the terms whose turn never comes when `write_for` has only `tokens`."""
+    return by_importance(terms)[_text_count(terms, tokens) :]
+
+
+def _text_count(terms: Sequence[Term], tokens: float) -> int:
+    most = _MOST_TEXTS_FOR_A_TERM * len(terms)
+    return max(_FEWEST_TEXTS, min(int(tokens / _TERM_TEXT_TOKENS), most))
+
+
+@torch.no_grad()
+def _neutral_prompts(frozen: FrozenModel, texts: Sequence[str], count: int) -> list[str]:
+    """Return word pairs that fix the language and hardly the topic.
+
+    They are common all over the corpus, and of those, the ones that the base expects most anyway.
+    """
+    sample = texts[:: 1 + len(texts) // 2000]
+    counts = Counter(pair for text in sample for pair in dict.fromkeys(_PAIR.findall(text)))
+    pairs = sorted({pair[0].upper() + pair[1:] for pair, _ in counts.most_common(_COMMON_PAIRS)})
+    if not pairs:
+        return [""] * count
+    encoded = frozen.view.tokenizer(pairs, add_special_tokens=False).input_ids
+    hidden = frozen.states_before(list(map(torch.tensor, encoded))).final
+    nll = frozen.head.nll(hidden, torch.tensor(list(chain.from_iterable(encoded))))
+    pair_nll = torch.stack([part.sum() for part in nll.split(list(map(len, encoded)))])
+    likeliest = [pairs[index] for index in pair_nll.argsort()[:_DISTINCT_PROMPTS]]
+    return list(islice(cycle(likeliest), count))
+
+
+def _complete(
+    frozen: FrozenModel,
+    prompts: Sequence[str],
+    seed: int,
+    distributed: Distributed,
+    label: str,
+    new_tokens: int | None = None,
+    *,
+    show: bool,
+) -> list[str]:
+    """Return every prompt with a sampled continuation. Each process writes a share of them."""
+    own_prompts = distributed.share(prompts)
+    generator = torch.Generator().manual_seed(seed + distributed.rank)
+    texts: list[str] = []
+    with track(label, len(own_prompts), show=show) as advance:
+        for first in range(0, len(own_prompts), _TEXTS_AT_ONCE):
+            batch = own_prompts[first : first + _TEXTS_AT_ONCE]
+            texts += _sample(frozen, batch, generator, new_tokens)
+            advance(len(batch))
+    return distributed.join(texts)
+
+
+@torch.no_grad()
+def _sample(
+    frozen: FrozenModel, prompts: list[str], generator: torch.Generator, new_tokens: int | None
+) -> list[str]:
+    tokenizer, start = frozen.view.tokenizer, start_token_id(frozen.view.tokenizer)
+    length = min(TEXT_TOKENS, frozen.view.context_length or TEXT_TOKENS)
+    limit = (
+        {"max_new_tokens": min(new_tokens, length // 2)} if new_tokens else {"max_length": length}
+    )
+    frozen.model.generation_config = GenerationConfig(pad_token_id=start, **limit)
+    special_ids = [id_ for id_ in tokenizer.all_special_ids if id_ < frozen.view.head_rows]
+
+    def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Leave one drawn token for greedy search, which is much quicker than `do_sample`."""
+        scores[:, special_ids] = -torch.inf
+        top = scores.topk(min(_TOP_K, scores.shape[1]))
+        drawn = top.values.softmax(-1).cpu().multinomial(1, generator=generator)
+        return scores.scatter_(1, top.indices.gather(1, drawn.to(scores.device)), torch.inf)
+
+    encoded = tokenizer(prompts, add_special_tokens=False).input_ids
+    rows = [torch.tensor([start, *row][: length // 2]) for row in encoded]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+    ids = ids.to(frozen.device)
+    generated = frozen.model.generate(
+        input_ids=ids.masked_fill(ids < 0, start),
+        attention_mask=(ids >= 0).long(),
+        logits_processor=LogitsProcessorList([draw_from_top_k]),
+    )
+    texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
+    return [text.replace("\ufffd", "") for text in texts]

@@ -1,13 +1,16 @@
-"""Judging a pack on held-out text, and finding how many terms its budget allows."""
+"""Validating a student on held-out text, and finding how many terms the budget allows."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Generic
 
+from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.pack.manifest import AnyMeasure, BuildConfig, CausalMeasure, OrdinaryText
-from sidevocab.training.course import Course
+from sidevocab.pack.manifest import AnyMeasure, CausalMeasure, OrdinaryText
+from sidevocab.training.data import TrainingData, WindowT
 from sidevocab.training.student import Student
 
 logger = logging.getLogger(__name__)
@@ -15,9 +18,10 @@ logger = logging.getLogger(__name__)
 _MARGIN = 2.0
 """In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
 
-_WRITTEN_TEXT_MARGIN = 1.25
+_SYNTHETIC_TEXT_MARGIN = 1.25
 """Real text is more varied than what the base writes, which the head has also trained on."""
 
+_READ_ONLY_COST_RECOVERED = 0.4  # About what joint training goes on to win back.
 _FEWEST_ORDINARY_USES = 20
 _UNKNOWN_EXCESS = 100.0
 _CLOSE_ENOUGH = 0.2
@@ -25,82 +29,128 @@ _QUICK_STRIDE = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ValidationResult:
+    """A student's figures on held-out text from the domain, and from outside it if there is any."""
+
     held_out: AnyMeasure
     ordinary: AnyMeasure | None
-    ordinary_text: OrdinaryText
+    ordinary_source: OrdinaryText
 
     @property
     def ordinary_if_fair(self) -> AnyMeasure | None:
-        """A causal pack's figure says little unless enough terms occur in the text."""
+        """`ordinary`, unless too few of a causal pack's terms occur in that text to tell."""
         if isinstance(self.ordinary, CausalMeasure):
             return self.ordinary if self.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None
         return self.ordinary
 
-    def excess(self, settings: BuildConfig) -> float:
-        """How far the worse of the two costs may lie over its limit, in points."""
+    def excess(self, config: BuildConfig) -> float:
+        """Return how far the worse of the two costs may lie over its limit, in points."""
         if not self.held_out.is_telling:
             return _UNKNOWN_EXCESS
-        excess = _at_worst(self.held_out) - settings.max_cost
+        excess = _upper_bound(self.held_out) - config.max_cost
         if self.ordinary is None:
             return excess
-        margin = 1 if self.ordinary_text == "given" else _WRITTEN_TEXT_MARGIN
-        return max(excess, margin * _at_worst(self.ordinary) - settings.max_ordinary_cost)
+        margin = 1 if self.ordinary_source == "given" else _SYNTHETIC_TEXT_MARGIN
+        return max(excess, margin * _upper_bound(self.ordinary) - config.max_ordinary_cost)
 
-    def why_nothing_fits(self, count: int, settings: BuildConfig) -> str:
-        if not self.held_out.is_telling:
-            return (
-                "Terms occur too seldom in the held-out text for their cost to be measured. Give "
-                "more text from the domain, or list the terms yourself."
-            )
-        costs = " and ".join(
-            f"{measure.cost:+.1f}% ± {measure.cost_error:.1f} on {text} text"
-            for measure, text in ((self.held_out, "held-out"), (self.ordinary, "ordinary"))
-            if measure
-        )
-        return (
-            f"No terms fit the budget of {settings.max_cost:g}%, with a margin for error. The "
-            f"{count:,} best would save {self.held_out.tokens_saved:.1f}% of tokens, at {costs}. "
-            "More text from the domain would help, as would more --tokens, or a larger --max-cost "
-            "or --max-ordinary-cost."
-        )
-
-
-def _at_worst(measure: AnyMeasure) -> float:
-    return measure.cost + _MARGIN * measure.cost_error
+    def projected_excess(self, config: BuildConfig) -> float:
+        """Return the excess to expect after the last stage, with no margin for error."""
+        cost = self.held_out.cost - _READ_ONLY_COST_RECOVERED * self.held_out.read_only_cost
+        ordinary = self.ordinary.cost - config.max_ordinary_cost if self.ordinary else -math.inf
+        return max(cost - config.max_cost, ordinary)
 
 
 @dataclass(frozen=True)
-class Judge:
-    student: Student
-    course: Course[Any]
-    settings: BuildConfig
+class Validator(Generic[WindowT]):
+    """Measures students on the held-out windows of `data`, and changes none of them.
+
+    With `quick`, it reads a part of the domain's: enough to compare two states of the same terms.
+    """
+
+    data: TrainingData[WindowT]
+    config: BuildConfig
     distributed: Distributed
 
-    def quick(self) -> AnyMeasure:
-        """On a part of the held-out text: enough to compare two states of the same terms."""
-        return self._measure(self.course.held_out[::_QUICK_STRIDE])
+    def held_out(self, student: Student[WindowT], *, quick: bool = False) -> AnyMeasure:
+        """Return the student's figures on text from the domain."""
+        return self._measure(student, self.data.held_out[:: _QUICK_STRIDE if quick else 1])
 
-    def verdict(self, count: int, *, quick: bool = False) -> Verdict:
-        """Keep the first `count` terms, and measure them."""
-        self.student.keep(count)
-        held_out = self.quick() if quick else self._measure(self.course.held_out)
-        source = self.course.ordinary_text
-        ordinary = self._measure(self.course.ordinary_held_out) if source else None
-        verdict = Verdict(held_out, ordinary, source)
-        logger.info("With %d terms: %s", count, verdict)
-        return verdict
+    def validate(self, student: Student[WindowT], *, quick: bool = False) -> ValidationResult:
+        """Return the student's figures on text from the domain and on ordinary text."""
+        held_out, source = self.held_out(student, quick=quick), self.data.ordinary_source
+        ordinary = self._measure(student, self.data.ordinary_held_out) if source else None
+        result = ValidationResult(held_out, ordinary, source)
+        logger.info("With %d terms: %s", student.count, result)
+        return result
 
-    def _measure(self, lessons: list[Any]) -> AnyMeasure:
-        return self.student.measure(lessons, self.settings.micro_batch_tokens, self.distributed)
+    def _measure(self, student: Student[WindowT], windows: list[WindowT]) -> AnyMeasure:
+        return student.measure(windows, self.config.micro_batch_tokens, self.distributed)
+
+
+@dataclass(frozen=True)
+class BudgetFit:
+    """The outcome of `fit_budget`.
+
+    Attributes:
+        student: The student with the terms that are kept, or with all if none fits.
+        result: Its figures.
+        fixed_only: The held-out figures of the fixed terms alone, if there are any.
+        failure: If no new term fits, why not and what to do.
+    """
+
+    student: Student
+    result: ValidationResult
+    fixed_only: AnyMeasure | None
+    failure: str | None = None
+
+
+def fit_budget(student: Student, validator: Validator) -> BudgetFit:
+    """Find how many of the student's terms fit the budget. Fixed ones stay whatever they cost."""
+    config, fixed = validator.config, student.side.fixed_count
+    result_of = cache(lambda count: validator.validate(student.with_first(count)))
+    count = largest_within(
+        lambda count: result_of(count).excess(config),
+        fixed,
+        result_of(fixed).excess(config) if fixed else _excess_at_no_cost(config),
+        student.count,
+        tries=3,
+    )
+    fixed_only = result_of(fixed).held_out if fixed else None
+    if count > student.side.inherited_count and (fixed or result_of(count).held_out.term_uses):
+        return BudgetFit(student.with_first(count), result_of(count), fixed_only)
+    result = result_of(student.count)
+    return BudgetFit(student, result, fixed_only, _why_nothing_fits(result, student.count, config))
+
+
+def trim_early(student: Student, validator: Validator) -> tuple[Student, float]:
+    """Drop terms that are far out of reach, so that the last stage trains what will be kept.
+
+    Returns:
+        The student with the remaining terms, and its quick held-out cost.
+    """
+    config, inherited = validator.config, student.side.inherited_count
+    result_of = cache(lambda count: validator.validate(student.with_first(count), quick=True))
+    count = largest_within(
+        lambda count: result_of(count).projected_excess(config),
+        max(student.side.fixed_count, inherited + max((student.count - inherited) // 8, 1)),
+        _excess_at_no_cost(config),
+        student.count,
+        tries=2,
+    )
+    return student.with_first(count), result_of(count).held_out.cost
 
 
 def largest_within(
     excess_of: Callable[[int], float], fewest: int, excess_at_fewest: float, most: int, tries: int
 ) -> int:
-    """The largest count of terms found with no excess, or `fewest`. Each try takes a while.
+    """Return the largest count of terms that was tried and had no excess, or else `fewest`.
 
-    The excess is taken to be about linear in the count. Only counts that were tried are returned.
+    Args:
+        excess_of: Measures a count. It is slow, and taken to be about linear in the count.
+        fewest: The lower end of the search.
+        excess_at_fewest: Its excess, measured or assumed.
+        most: The upper end.
+        tries: How many counts in between to try. More are tried while none has fitted.
     """
     (low, low_excess), (high, high_excess) = (fewest, excess_at_fewest), (most, excess_of(most))
     if high_excess <= 0:
@@ -118,3 +168,30 @@ def largest_within(
             high, high_excess = count, excess
         tries -= 1
     return low
+
+
+def _upper_bound(measure: AnyMeasure) -> float:
+    return measure.cost + _MARGIN * measure.cost_error
+
+
+def _excess_at_no_cost(config: BuildConfig) -> float:
+    return -min(config.max_cost, config.max_ordinary_cost)
+
+
+def _why_nothing_fits(result: ValidationResult, count: int, config: BuildConfig) -> str:
+    if not result.held_out.is_telling:
+        return (
+            "Terms occur too seldom in the held-out text for their cost to be measured. Give "
+            "more text from the domain, or list the terms yourself."
+        )
+    costs = " and ".join(
+        f"{measure.cost:+.1f}% ± {measure.cost_error:.1f} on {text} text"
+        for measure, text in ((result.held_out, "held-out"), (result.ordinary, "ordinary"))
+        if measure
+    )
+    return (
+        f"No terms fit the budget of {config.max_cost:g}%, with a margin for error. The "
+        f"{count:,} best would save {result.held_out.tokens_saved:.1f}% of tokens, at {costs}. "
+        "More text from the domain would help, as would more --tokens, or a larger --max-cost "
+        "or --max-ordinary-cost."
+    )

@@ -8,16 +8,32 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from sidevocab.distributed import Distributed
-from sidevocab.errors import SideVocabError
+from sidevocab.errors import FileError, SideVocabError
+from sidevocab.files import ANY_FILE, replacing
+
+
+class Checkpoint(NamedTuple):
+    """The state of the side weights, of the current stage and of the trainer, after some step."""
+
+    weights: dict[str, Tensor]
+    stage: dict[str, Any]
+    trainer: dict[str, Any]
 
 
 class StateFile:
-    """One process's training state. It is only ever resumed by the very same job."""
+    """Holds one process's checkpoint, which only the very same job may resume.
+
+    Args:
+        path: The main process's file. Others add their rank to it. With None, nothing is saved.
+        job: Strings that together identify the build.
+        distributed: The processes that share the build.
+    """
 
     def __init__(self, path: Path | None, job: Iterable[str], distributed: Distributed) -> None:
         self._path = (
@@ -28,40 +44,45 @@ class StateFile:
             digest.update(f"{len(part)}:{part}".encode())
         self._job = digest.hexdigest()
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self) -> Checkpoint | None:
+        """Return the saved checkpoint, or None if there is no file yet.
+
+        Raises:
+            SideVocabError: If the file is something else, is another job's, or can't be written.
+        """
         if self._path is None:
             return None
         if not os.path.lexists(self._path):
-            self.save({})  # A place that can't be written should show before the work.
+            self.save(Checkpoint({}, {}, {}))  # A bad path should show before the work.
             self.delete()
             return None
         try:
-            state = dict(torch.load(self._path, map_location="cpu", weights_only=True))
+            saved = dict(torch.load(self._path, map_location="cpu", weights_only=True))
         except (OSError, EOFError, RuntimeError, TypeError, pickle.UnpicklingError) as error:
             raise SideVocabError(
                 f"{self._path} isn't the state of a build. Move it away to start afresh."
             ) from error
-        if state.get("job") != self._job:
+        if saved.pop("job", None) != self._job or saved.keys() != set(Checkpoint._fields):
             raise SideVocabError(
                 f"{self._path} is from a build with another model, corpus or settings. "
                 "Repeat that build to resume it, or delete the file to start afresh."
             )
-        return state
+        return Checkpoint(**saved)
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Replace the file. If that fails, the earlier checkpoint stays whole."""
         if self._path is None:
             return
-        unfinished = Path(f"{self._path}.part")
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(state | {"job": self._job}, unfinished)
-            unfinished.replace(self._path)
-        except (OSError, RuntimeError) as error:
-            raise SideVocabError(
+            with replacing(self._path, ANY_FILE) as staged:
+                torch.save(checkpoint._asdict() | {"job": self._job}, staged)
+        except (FileError, RuntimeError) as error:  # torch reports a full disk as the latter.
+            raise FileError(
                 f"Can't write the build's state to {self._path}. Check the path and the disk space."
             ) from error
 
     def delete(self) -> None:
+        """Remove the file, if there is one."""
         if self._path is not None:
             self._path.unlink(missing_ok=True)
 

@@ -1,8 +1,10 @@
-"""The frozen model with side weights. A recipe adds how it reads its lessons."""
+"""The frozen model with side weights, and the same cut down to its first so many terms."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,126 +14,206 @@ from torch.nn import functional
 
 from sidevocab.config import Table
 from sidevocab.distributed import Distributed
+from sidevocab.layers.rows import LinearHead, Rows, fold_anchors
+from sidevocab.layers.weights import SideWeights
 from sidevocab.mining.usage import with_usage
+from sidevocab.pack import Pack
 from sidevocab.pack.manifest import AnyMeasure
-from sidevocab.pack.part import Part
-from sidevocab.pack.untrained import initial_weights
+from sidevocab.pack.part import Part, compress, expand
+from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.terms import Term, count_forms
-from sidevocab.tokenization.stream import TokenStream
+from sidevocab.tokenization.stream import Ints, TokenStream
 from sidevocab.tokenization.trie import Trie, merge
-from sidevocab.training.brief import Brief
-from sidevocab.training.inheritance import inherit
+from sidevocab.training.data import GivenTerms, WindowT
 
 _UNSEEN_USES = 0.05
 
 
 @dataclass(frozen=True)
-class SideHead:
-    """Side logits as plain rows over centred hidden states, anchors included."""
+class SideHead(LinearHead):
+    """The side logits of some forms as plain rows over centred hidden states, anchors included."""
 
-    rows: Tensor
-    bias: Tensor
-    columns: Tensor
+    row_of: Tensor
     """By form: its row here, if it has one."""
 
 
-class Student:
-    """Holds weights for all of `terms`, which are in order of merit, and uses the first `kept`.
+class TokenCounts(NamedTuple):
+    """How often a text uses each form, and how many of its tokens lie outside any term."""
 
-    `stream` is the whole training text. The first `inherited` terms keep the rows that they have.
+    by_form: Ints
+    unmerged: int
+
+
+class SideModel:
+    """The weights that a build trains, and how they give input rows and logits.
+
+    Args:
+        frozen: The base.
+        terms: All the terms that may be kept: the fixed ones, then the mined ones, best first.
+        weights: Their starting weights. Those of an extended pack's last adapter are copied in.
+        given: The terms among them that weren't mined. Inherited ones keep the rows that they have.
     """
 
-    def __init__(self, brief: Brief, terms: Sequence[Term], stream: TokenStream) -> None:
-        self.frozen, self.terms, self.stream = brief.frozen, terms, stream
-        view, settings, self.inherited = brief.frozen.view, brief.settings, len(brief.old)
+    def __init__(
+        self, frozen: FrozenModel, terms: Sequence[Term], weights: SideWeights, given: GivenTerms
+    ) -> None:
+        view = frozen.view
+        self.frozen, self.terms, self.weights = frozen, terms, weights
         self.side_start = view.side_start
-        counted = with_usage(terms, stream) if brief.given_corpus else terms
-        self.weights, self.initializer = initial_weights(
-            counted, brief.mixture, brief.sources, settings.table, settings.seed, self.inherited
-        )
-        self.pieces = self.weights.pieces(terms, view.embed, anchored=view.writes_in_order)
-        self._old = None
-        if brief.extended and brief.old:
-            self._old = inherit(brief.extended, brief.old, self.weights, view)
+        self.inherited_count, self.fixed_count = len(given.inherited), len(given.fixed)
+        self.pieces = weights.pieces(terms, view.embed, anchored=view.writes_in_order)
+        self._inherited_rows: Rows | None = None
+        if given.extended and given.inherited:
+            _copy_input_adapter(given.extended, weights)
+            self._inherited_rows = _finished_rows(given.extended, given.inherited, frozen)
 
-    def keep(self, count: int) -> None:
-        """Use the first `count` terms, each with a bias that starts from how often it is used."""
-        self.kept, start = count, self.side_start
-        self._trie = Trie.of(self.terms[:count], start)
-        ids = merge(self.stream.symbols, self.stream.edges, [self._trie]).ids
-        self.uses = np.bincount(
-            ids[ids >= start] - start, minlength=count_forms(self.terms[:count])
-        )
-        """By form, in the training text."""
-        self.base_tokens_left = len(ids) - int(self.uses.sum())
-        bias = self._bias_for(self.uses + _UNSEEN_USES)
-        self._starting_bias = torch.tensor(bias, dtype=torch.float32, device=self.frozen.device)
-        self.used_forms = torch.from_numpy(np.flatnonzero(self.uses)).to(self.frozen.device)
-
-    def part(self, kept: Sequence[Term], table: Table) -> Part:
-        """The new terms among `kept`, with their weights."""
-        state = self.weights.state_dict()
-        state["bias"] = state["bias"][: len(self._starting_bias)] + self._starting_bias
-        return Part.of(kept, table, state).only(range(self.inherited, len(kept)))
-
-    def measure(
-        self, lessons: Sequence[Any], batch_tokens: int, distributed: Distributed
-    ) -> AnyMeasure:
-        """How the kept terms do on every process's `lessons`."""
-        raise NotImplementedError
-
-    def rows_for(self, ids: Tensor) -> Tensor:
-        """The input row of each side id among `ids`, in order."""
+    def input_rows(self, ids: Tensor) -> Tensor:
+        """Return the input row of each side id among `ids`, in order: (side ids, width)."""
         forms = (ids[ids >= self.side_start] - self.side_start).to(self.frozen.device)
         rows = self.weights.input_rows(self.pieces, forms)
-        return _unless_old(rows, forms, self._old.inputs) if self._old else rows
+        old = self._inherited_rows
+        return _unless_inherited(rows, forms, old.inputs) if old else rows
 
-    def side_head(self, forms: Tensor | None = None, views: Tensor | None = None) -> SideHead:
-        """The head for `forms` (by default all that are kept), given their `views` if at hand."""
-        weights, head, device = self.weights, self.frozen.head, self.frozen.device
+    def head(
+        self, starting_bias: Tensor, forms: Tensor | None = None, views: Tensor | None = None
+    ) -> SideHead:
+        """Run the output network, and return the side head.
+
+        Args:
+            starting_bias: By form, for the leading forms: what the learned bias is added to.
+            forms: The forms that get a row. By default all that have a starting bias.
+            views: `pieces.views(forms)`, if the caller keeps it.
+        """
+        weights, base, device = self.weights, self.frozen.head, self.frozen.device
         if forms is None:
-            forms = torch.arange(len(self._starting_bias), device=device)
-        with self._fast_matmuls():
+            forms = torch.arange(len(starting_bias), device=device)
+        with self._autocast():
             views = self.pieces.views(forms) if views is None else views
-            learned = weights.output_rows(views, self.pieces.terms[forms])
-        anchor_rows, anchor_bias = head.rows(self.pieces.anchors[forms])
-        factor = head.scale.factor
-        learned = learned * weights.projected[forms, None]
-        own_bias = self._starting_bias[forms] + weights.bias[forms]
-        if old := self._old:
-            learned = _unless_old(learned, forms, old.outputs)
-            own_bias = _unless_old(own_bias, forms, old.bias + old.outputs @ weights.hidden_mean)
-        rows, own_bias = anchor_rows + learned / factor, own_bias / factor
-        columns = torch.zeros(len(self.pieces), dtype=torch.long, device=device)
-        columns[forms] = torch.arange(len(forms), device=device)
-        return SideHead(rows, anchor_bias + anchor_rows @ weights.hidden_mean + own_bias, columns)
+            rows = weights.output_rows(views, self.pieces.terms[forms])
+        rows = rows * weights.projected[forms, None]
+        bias = starting_bias[forms] + weights.bias[forms]
+        if old := self._inherited_rows:
+            rows = _unless_inherited(rows, forms, old.outputs)
+            bias = _unless_inherited(bias, forms, old.bias + old.outputs @ weights.hidden_mean)
+        own = LinearHead(rows / base.scale.factor, bias / base.scale.factor)
+        folded = fold_anchors(base.linear, own, self.pieces.anchors[forms], weights.hidden_mean)
+        row_of = torch.zeros(len(self.pieces), dtype=torch.long, device=device)
+        row_of[forms] = torch.arange(len(forms), device=device)
+        return SideHead(folded.weight, folded.bias, row_of)
 
-    def side_logits(self, head: SideHead, hidden: Tensor) -> Tensor:
-        with self._fast_matmuls():
-            products = functional.linear(hidden.float() - self.weights.hidden_mean, head.rows)
+    def logits(self, head: SideHead, hidden: Tensor) -> Tensor:
+        """Return the side logits: (n, width) -> (n, rows of `head`)."""
+        with self._autocast():
+            products = functional.linear(hidden.float() - self.weights.hidden_mean, head.weight)
         return self.frozen.head.scale(products + head.bias)
 
-    def losses(self, head: SideHead, hidden: Tensor, log_normalizer: Tensor, ids: Tensor) -> Tensor:
-        """The loss on each of `ids`, over base and side logits together."""
-        side, is_side = self.side_logits(head, hidden), ids >= self.side_start
-        columns = head.columns[(ids - self.side_start).clamp(min=0)]
-        target = torch.where(
+    def nll(self, head: SideHead, hidden: Tensor, log_normalizer: Tensor, ids: Tensor) -> Tensor:
+        """Return the loss on each of `ids`, over base and side logits together.
+
+        Args:
+            head: A head with a row for every side id among `ids`.
+            hidden: (n, width), the final states.
+            log_normalizer: (n,), the log-sum-exp of the base logits at those states.
+            ids: (n,), base or side ids.
+        """
+        side_logits, is_side = self.logits(head, hidden), ids >= self.side_start
+        columns = head.row_of[(ids - self.side_start).clamp(min=0)]
+        target_logits = torch.where(
             is_side,
-            side.gather(1, columns[:, None])[:, 0],
+            side_logits.gather(1, columns[:, None])[:, 0],
             self.frozen.head.logits_of(hidden, ids.masked_fill(is_side, 0)),
         )
-        return torch.logaddexp(log_normalizer, side.logsumexp(-1)) - target
+        return torch.logaddexp(log_normalizer, side_logits.logsumexp(-1)) - target_logits
 
-    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
-        """By form: the bias that suits so many uses in the training text."""
-        raise NotImplementedError
+    def quantize(self) -> None:
+        """Round the weights, in place, to the values that a pack stores."""
+        self.weights.load_state_dict(expand(compress(self.weights.state_dict())))
 
-    def _fast_matmuls(self) -> torch.autocast:
+    def _autocast(self) -> torch.autocast:
         enabled = self.frozen.dtype == torch.bfloat16
         return torch.autocast(self.frozen.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
 
-def _unless_old(values: Tensor, forms: Tensor, old: Tensor) -> Tensor:
-    """`values` by form, with those of the leading forms taken from `old`."""
-    is_old = (forms < len(old)).view(-1, *[1] * (values.ndim - 1))
-    return torch.where(is_old, old[forms.clamp(max=len(old) - 1)], values)
+@dataclass(frozen=True, eq=False)
+class Student(ABC, Generic[WindowT]):
+    """A side model that uses only its first `count` terms. A recipe adds how it reads a window.
+
+    It is a value: `with_first` gives another, which shares the same weights.
+
+    Args:
+        side: The weights.
+        stream: The whole training text.
+        count: How many of the side model's terms are in use.
+    """
+
+    side: SideModel
+    stream: TokenStream
+    count: int
+
+    def with_first(self, count: int) -> Self:
+        """Return a student that uses the first `count` terms."""
+        return replace(self, count=count)
+
+    @property
+    def terms(self) -> Sequence[Term]:
+        return self.side.terms[: self.count]
+
+    @cached_property
+    def trie(self) -> Trie:
+        return Trie.of(self.terms, self.side.side_start)
+
+    @cached_property
+    def counts(self) -> TokenCounts:
+        """What the training text is made of, once these terms are merged."""
+        start = self.side.side_start
+        ids = merge(self.stream.symbols, self.stream.edges, [self.trie]).ids
+        by_form = np.bincount(ids[ids >= start] - start, minlength=count_forms(self.terms))
+        return TokenCounts(by_form, unmerged=len(ids) - int(by_form.sum()))
+
+    @cached_property
+    def starting_bias(self) -> Tensor:
+        """By form: the bias that suits how often it is used. Training learns an offset from it."""
+        bias = self._bias_for(self.counts.by_form + _UNSEEN_USES)
+        return torch.tensor(bias, dtype=torch.float32, device=self.side.frozen.device)
+
+    def head(self) -> SideHead:
+        """Return the side head for all the forms in use."""
+        return self.side.head(self.starting_bias)
+
+    def to_part(self, table: Table, *, record_usage: bool) -> Part:
+        """Return the terms in use that aren't inherited, with their weights as a pack has them."""
+        terms = with_usage(self.terms, self.stream) if record_usage else self.terms
+        state = self.side.weights.state_dict()
+        state["bias"] = state["bias"][: len(self.starting_bias)] + self.starting_bias
+        return Part.of(terms, table, state).only(range(self.side.inherited_count, self.count))
+
+    @abstractmethod
+    def measure(
+        self, windows: Sequence[WindowT], batch_tokens: int, distributed: Distributed
+    ) -> AnyMeasure:
+        """Compare the student with the base on every process's `windows` together."""
+
+    @abstractmethod
+    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Return each form's starting bias, given its smoothed count in the training text."""
+
+
+@torch.no_grad()
+def _copy_input_adapter(pack: Pack, weights: SideWeights) -> None:
+    if pack.trained:
+        for name, parameter in pack.parts[-1].weights(pack.manifest.base).inputs.named_parameters():
+            if "table" not in name:
+                weights.inputs.get_parameter(name).copy_(parameter)
+
+
+@torch.no_grad()
+def _finished_rows(pack: Pack, terms: Sequence[Term], frozen: FrozenModel) -> Rows:
+    slots = [slot for term in terms for slot in pack.slots(term)]
+    tensors = vars(pack.rows(frozen.view)).values()
+    return Rows(*(tensor[slots].to(frozen.view.device) for tensor in tensors))
+
+
+def _unless_inherited(values: Tensor, forms: Tensor, inherited: Tensor) -> Tensor:
+    """Return `values`, one for each of `forms`, with the leading forms' taken from `inherited`."""
+    is_inherited = (forms < len(inherited)).view(-1, *[1] * (values.ndim - 1))
+    return torch.where(is_inherited, inherited[forms.clamp(max=len(inherited) - 1)], values)

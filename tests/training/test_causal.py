@@ -17,12 +17,13 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
+from sidevocab.config import BuildConfig
 from sidevocab.data.corpus import Corpus
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.view import ModelView
 from sidevocab.pack.account import Outcome
 from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.training.budget import Judge, Verdict, largest_within
+from sidevocab.training.budget import ValidationResult, Validator, largest_within
 from sidevocab.training.causal import stages
 
 DOCUMENTS = domain_documents(40)
@@ -98,6 +99,24 @@ def test_the_seed_reproduces_the_pack(model, tokenizer, built):
     assert build(model, tokenizer, seed=1).files() != built.files()
 
 
+def test_keywords_override_the_config(model, tokenizer, built):
+    config = BuildConfig(**QUICK, seed=1)
+    pack = sidevocab.build(model, tokenizer, DOCUMENTS, config=config, seed=0, progress=False)
+    assert pack.files() == built.files()
+
+
+def test_validating_fewer_terms_leaves_the_student_as_it_was(model, tokenizer, monkeypatch):
+    seen = []
+    monkeypatch.setattr(stages.HeadFit, "step", lambda self, _: seen.append(self))
+    build(model, tokenizer)
+    stage = seen[0]
+    student, validator = stage.student, Validator(stage.data, stage.config, stage.distributed)
+    before = validator.validate(student)
+    fewer = validator.validate(student.with_first(1))
+    assert fewer.held_out.tokens_saved < before.held_out.tokens_saved
+    assert validator.validate(student) == before
+
+
 def test_accumulating_and_checkpointing_change_only_the_rounding(model, tokenizer, built):
     frugal = build(model, tokenizer, micro_batch_tokens=1, gradient_checkpointing=True)
     assert frugal.terms == built.terms
@@ -131,7 +150,7 @@ def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
 @pytest.mark.parametrize("damage", [50.0, math.nan])
 def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, damage):
     def ruin(self, index):
-        self.student.weights.bias.data += damage
+        self.side.weights.bias.data += damage
 
     for stage in (stages.HeadFit, stages.Distillation, stages.JointTraining):
         monkeypatch.setattr(stage, "step", ruin)
@@ -139,19 +158,22 @@ def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, dama
     assert (pack.parts[0].stored["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
 
 
-def test_the_head_is_not_judged_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
+def test_the_head_is_not_validated_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
     distil = stages.Distillation.step
     fitted = []
 
     def step(self, index):
-        fitted.append(bool(self.student.weights.outputs.table.any()))
+        fitted.append(bool(self.side.weights.outputs.table.any()))
         distil(self, index)
 
     monkeypatch.setattr(stages.Distillation, "step", step)
-    quick, rising = Judge.quick, itertools.count()
-    monkeypatch.setattr(
-        Judge, "quick", lambda self: quick(self).model_copy(update={"cost": next(rising)})
-    )
+    held_out, rising = Validator.held_out, itertools.count()
+
+    def ever_worse(self, student, *, quick=False):
+        measure = held_out(self, student, quick=quick)
+        return measure.model_copy(update={"cost": next(rising)}) if quick else measure
+
+    monkeypatch.setattr(Validator, "held_out", ever_worse)
     build(model, tokenizer, max_cost=100)
     assert fitted[0]
 
@@ -186,7 +208,7 @@ def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
 def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
     model, tokenizer, tmp_path, monkeypatch, stop, advice
 ):
-    monkeypatch.setattr(Verdict, "excess", lambda self, settings: 1.0)
+    monkeypatch.setattr(ValidationResult, "excess", lambda self, config: 1.0)
     if stop:
         monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(BudgetError, match=advice):
@@ -207,6 +229,7 @@ def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
         ({"size": 0}, "size=0"),
         ({"max_cost": -1}, "max_cost"),
         ({"sise": 5}, "sise"),
+        ({"config": {"size": 5}}, "BuildConfig"),
         ({"state_file": Path(__file__, "state")}, "Can't write"),
         ({"terms": [Term("[TRADE]", control=True)]}, "from_terms"),
     ]:
@@ -267,9 +290,9 @@ def test_terms_alone_train_on_text_that_the_base_writes(model, tokenizer):
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK | {"size": None})
     assert b"not on real text" in pack.files()["README.md"] and not pack.terms[0].uses
     vocab, gaps, text = sidevocab.wrap(model, tokenizer), [], "we saw apixaban for the"
-    taught = model(**tokenizer(text, return_tensors="pt")).logits[0, -3:]
-    for name, each in enumerate([pack, Pack.from_terms(model, tokenizer, terms)]):
-        vocab.load(each, str(name))
+    teacher_logits = model(**tokenizer(text, return_tensors="pt")).logits[0, -3:]
+    for name, loaded in enumerate([pack, Pack.from_terms(model, tokenizer, terms)]):
+        vocab.load(loaded, str(name))
         own = model(**vocab.tokenizer(text, return_tensors="pt")).logits[0, -3:]
-        gaps.append((own[:, : len(tokenizer)] - taught).norm())
+        gaps.append((own[:, : len(tokenizer)] - teacher_logits).norm())
     assert gaps[0] < 0.9 * gaps[1]

@@ -13,7 +13,8 @@ from sidevocab.data.corpus import Corpus
 from sidevocab.errors import BudgetError
 from sidevocab.inference.fill_mask import fill_masks
 from sidevocab.training.encoder import stages
-from sidevocab.training.encoder.student import MaskedStudent, Odds
+from sidevocab.training.encoder.data import MaskRates
+from sidevocab.training.encoder.student import MaskedStudent
 
 # Each term has a neighbour of its own. The base doesn't know 肌 or 梗.
 PHRASES = ["with apixaban for", "had renal stenosis on", "心肌", "梗死"]
@@ -56,7 +57,7 @@ def test_unknown_characters_and_whole_terms_are_mined(built):
 
 
 def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, monkeypatch):
-    monkeypatch.setattr(stages, "_STRAY_MARGIN", -100)
+    monkeypatch.setattr(stages, "_OUT_OF_DOMAIN_MARGIN", -100)
     vocab = sidevocab.wrap(*masked_model())
     vocab.load(built, "built")
     vocab.load(build(*masked_model()), "unguarded")
@@ -65,8 +66,8 @@ def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, monkeypatch)
 
     def share_of_terms(name):
         with vocab.request(texts, name) as inputs:
-            odds = vocab.model(**inputs).logits.softmax(-1)
-        at_masks = odds[inputs.input_ids == vocab.tokenizer.mask_token_id]
+            probabilities = vocab.model(**inputs).logits.softmax(-1)
+        at_masks = probabilities[inputs.input_ids == vocab.tokenizer.mask_token_id]
         return at_masks[:, vocab.router.side_start :].sum(-1).mean()
 
     assert share_of_terms("built") < share_of_terms("unguarded") / 2
@@ -95,9 +96,9 @@ def test_the_reported_losses_are_those_of_the_base_and_the_loaded_pack(
         parameter.data += 0.1 * torch.randn_like(parameter)
     before, seen, score = copy.deepcopy(model.state_dict()), {}, MaskedStudent._score
 
-    def spy(self, head, lesson, cloze, *states):
-        seen[lesson.text] = cloze
-        return score(self, head, lesson, cloze, *states)
+    def spy(self, head, window, example, *states):
+        seen[window.text] = example
+        return score(self, head, window, example, *states)
 
     monkeypatch.setattr(MaskedStudent, "_score", spy)
     pack = build(model, tokenizer, terms=TERMS, tokens=2000)
@@ -107,42 +108,44 @@ def test_the_reported_losses_are_those_of_the_base_and_the_loaded_pack(
     base, vocab = copy.deepcopy(model), sidevocab.wrap(model, tokenizer)
     start = vocab.ids(vocab.load(pack)).start
     base_losses, pack_losses = [], []
-    for text, cloze in seen.items():
-        assert cloze.answers.tolist() == vocab.tokenizer.encode(text)
-        at = cloze.is_masked & (cloze.answers < start)
-        base_logits = base(cloze.spelled[None]).logits[0, (cloze.lengths.cumsum(0) - 1)[at]]
-        pack_logits = model(cloze.ids[None]).logits[0, at]
+    for text, example in seen.items():
+        assert example.labels.tolist() == vocab.tokenizer.encode(text)
+        at = example.is_masked & (example.labels < start)
+        base_logits = base(example.base_ids[None]).logits[
+            0, (example.piece_counts.cumsum(0) - 1)[at]
+        ]
+        pack_logits = model(example.ids[None]).logits[0, at]
         for losses, logits in ((base_losses, base_logits), (pack_losses, pack_logits)):
-            losses += (-logits.log_softmax(-1)).gather(1, cloze.answers[at, None])[:, 0].tolist()
+            losses += (-logits.log_softmax(-1)).gather(1, example.labels[at, None])[:, 0].tolist()
     figures = pack.manifest.training.held_out
     assert figures.masked_tokens == len(base_losses) > 10
     assert figures.base_loss == pytest.approx(sum(base_losses) / len(base_losses), abs=2e-3)
     assert figures.pack_loss == pytest.approx(sum(pack_losses) / len(pack_losses), abs=2e-3)
 
 
-def test_a_cloze_spells_the_base_tokens_and_masks_only_neighbours(monkeypatch):
+def test_an_example_spells_the_base_tokens_and_masks_only_neighbours(monkeypatch):
     model, tokenizer = masked_model()
-    students = []
-    monkeypatch.setattr(stages.Reading, "step", lambda self, _: students.append(self))
+    seen = []
+    monkeypatch.setattr(stages.InputStage, "step", lambda self, _: seen.append(self))
     build(model, tokenizer, terms=TERMS, tokens=1000)
-    student, lessons = students[0].student, students[0].course.train
+    masker, windows = seen[0].student.masker, seen[0].data.train
     generator = torch.Generator().manual_seed(0)
-    for lesson, cloze in zip(
-        lessons, student.clozes(lessons, Odds(0, 0, 0), generator), strict=True
-    ):
-        assert cloze.spelled.tolist() == tokenizer.encode(lesson.text)
-    for cloze in student.clozes(lessons, Odds(0, 1, 0), generator):
-        is_term = (cloze.answers >= len(tokenizer)).tolist()
+    assert windows
+    for window in windows:
+        unmasked = masker.mask(window, MaskRates(0, 0, 0), generator)
+        assert unmasked.base_ids.tolist() == tokenizer.encode(window.text)
+        example = masker.mask(window, MaskRates(0, 1, 0), generator)
+        is_term = (example.labels >= len(tokenizer)).tolist()
         inner = range(1, len(is_term) - 1)
         expected = [(is_term[i - 1] or is_term[i + 1]) and not is_term[i] for i in inner]
-        assert cloze.is_masked.tolist() == [False, *expected, False]
+        assert example.is_masked.tolist() == [False, *expected, False]
 
 
 def pairs(first, second, count, seed):
     """Short texts in which `first` always follows 心, and `second` always follows 死."""
     rng = random.Random(seed)
-    pair = (rng.choice([f"心{first}", f"死{second}"]) for _ in range(count))
-    return [f"{' '.join(rng.choices(COMMON, k=2))} {each}" for each in pair]
+    endings = (rng.choice([f"心{first}", f"死{second}"]) for _ in range(count))
+    return [f"{' '.join(rng.choices(COMMON, k=2))} {ending}" for ending in endings]
 
 
 def test_an_unknown_character_is_learned_from_its_contexts():
@@ -169,7 +172,7 @@ def test_an_unknown_character_is_learned_from_its_contexts():
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     assert loss(vocab.tokenizer, unseen) < 0.3
-    guesses = [fill_masks(vocab, f"we saw {each}[MASK]", 1, terms_only=True) for each in "心死"]
+    guesses = [fill_masks(vocab, f"we saw {cue}[MASK]", 1, terms_only=True) for cue in "心死"]
     assert [guess.text for ((guess,),) in guesses] == ["肌", "梗"]
 
 
@@ -186,7 +189,7 @@ def test_one_mask_is_filled_with_a_whole_term(built):
     )
     (ours,) = fill_masks(vocab, text, 200)
     assert {guess.text: guess.probability for guess in ours}["apixaban"] == pytest.approx(
-        next(each["score"] for each in theirs if each["token_str"] == "apixaban")
+        next(guess["score"] for guess in theirs if guess["token_str"] == "apixaban")
     )
     for bad, message in [("no gap", "no mask"), ("[MASK] " * 300, "context of 256")]:
         with pytest.raises(SideVocabError, match=message):
@@ -234,7 +237,7 @@ def test_byte_level_bpe_builds_too():
 
 
 @pytest.mark.parametrize(
-    ("stage", "at"), [(stages.Reading, 1), (stages.Guessing, 1), (stages.Guessing, -2)]
+    ("stage", "at"), [(stages.InputStage, 1), (stages.HeadStage, 1), (stages.HeadStage, -2)]
 )
 def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, at):
     step, state = stage.step, tmp_path / "state"
@@ -262,7 +265,7 @@ def test_terms_alone_train_on_frames_and_definitions():
 
 
 def test_a_masked_pack_grows_from_new_text(built):
-    more = [f"{each} not warfarin but" for each in documents(240, seed=3)]
+    more = [f"{text} not warfarin but" for text in documents(240, seed=3)]
     grown = sidevocab.build(*masked_model(), more, extend=built, **QUICK)
     assert grown.rollback(1).files() == built.files()
     assert "warfarin" in [term.text for term in grown.terms[len(built.terms) :]]

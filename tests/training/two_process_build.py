@@ -1,4 +1,4 @@
-"""Run by test_build.py on two processes. Each saves what it built, for comparison."""
+"""Run by test_causal.py on two processes. Each saves what it built, for comparison."""
 
 import os
 import sys

@@ -1,1 +1,1 @@
-"""Training for a causal model. It reads the text once, and that reading prices and teaches."""
+"""Training for a causal model. One pass of the teacher serves both mining and training."""

@@ -1,8 +1,9 @@
-"""The frozen masked model with side weights."""
+"""The frozen masked model with side weights, reading masked windows in merged tokens."""
 
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,191 +11,169 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sidevocab.distributed import Distributed
+from sidevocab.evaluation.scoring import percent
 from sidevocab.layers.pieces import VIEWS
 from sidevocab.pack.manifest import MaskedMeasure
-from sidevocab.terms import Term, has_unknown
-from sidevocab.tokenization.stream import TokenStream
-from sidevocab.tokenization.tokenizer import PackTokenizer
-from sidevocab.training.brief import Brief
-from sidevocab.training.course import batches
-from sidevocab.training.encoder.cloze import Cloze, near
-from sidevocab.training.scores import MaskedScore, summarise_masked
-from sidevocab.training.student import SideHead, Student
+from sidevocab.teacher.frozen import HiddenStates
+from sidevocab.teacher.outputs import batch_by_length
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.training.encoder.data import (
+    UNIFORM_RATES,
+    MaskedExample,
+    Masker,
+    MaskRates,
+    TextWindow,
+)
+from sidevocab.training.scores import WindowScore, sum_scores, summarize
+from sidevocab.training.student import SideHead, SideModel, Student
+
+_INPUT_ONLY_PROBABILITY = 0.01
+_VALIDATION_RATES = MaskRates(term=0.15, neighbour=1, other=0)
 
 
-class Lesson(NamedTuple):
-    text: str
-    base_tokens: int
-    is_ordinary: bool = False
-    is_written: bool = False
+@dataclass(frozen=True)
+class _MaskedScore(WindowScore):
+    """The losses are those on `masked_tokens`, which are base tokens on both sides."""
+
+    masked_tokens: int
+    masked_terms: int
+    correct_terms: int
+    base_unknowns: int
+    pack_unknowns: int
 
 
-class Odds(NamedTuple):
-    """How likely a token is to be masked: a term, a neighbour of one that isn't, or any other."""
+@dataclass(frozen=True)
+class StartingHead:
+    """The side head before training, and with no bias.
 
-    term: float
-    neighbour: float
-    other: float
+    Attributes:
+        weight: (forms, width), its rows.
+        log_odds: By form: the log of its mean odds against all base tokens, at a typical mask.
+    """
 
-
-SPARE_POSITIONS = 4  # For the special tokens, and RoBERTa's offset.
-USUAL_ODDS = Odds(0.15, 0.15, 0.15)
-_UNTAUGHT_SHARE = 0.01
-_FEWEST_STATES = 16
-_WRITTEN_ODDS = Odds(0, 0, 0.15)  # A term's neighbours in a frame say nothing of the term.
-_EXAM_ODDS = Odds(0.15, 1, 0)
+    weight: Tensor
+    log_odds: NDArray[np.floating]
 
 
-class MaskedStudent(Student):
-    """`sample` is some of the training text, by which the units and starting biases are set."""
+@torch.no_grad()
+def initialize_head(side: SideModel, states: Tensor) -> StartingHead:
+    """Start each head row as the mean of its pieces' rows, in units that suit `states` at masks."""
+    weights = side.weights
+    weights.set_head_units(states)
+    if weights.outputs.mix.numel():
+        weights.outputs.mix[VIEWS.index("mean")] = weights.embedding_spread * weights.hidden_spread
+    weights.projected.fill_(1)
+    head = side.head(starting_bias=torch.zeros_like(weights.bias))
+    log_odds = side.logits(head, states) - side.frozen.head.log_normalizer(states)[:, None]
+    return StartingHead(head.weight, (log_odds.logsumexp(0) - np.log(len(states))).cpu().numpy())
 
-    def __init__(
-        self, brief: Brief, terms: Sequence[Term], stream: TokenStream, sample: Sequence[Lesson]
-    ) -> None:
-        super().__init__(brief, terms, stream)
-        self._tokenizer = PackTokenizer.over(self.frozen.view.tokenizer, self.side_start)
-        self._special = torch.tensor(self._tokenizer.all_special_ids)
-        entries = [(term, form) for term in terms for form in term.forms]
-        self._spellings = [brief.base_encoder.base_ids(term, form) for term, form in entries]
-        self._is_unknown = torch.tensor([has_unknown(form) for _, form in entries])
 
-        plain = self.clozes(sample, USUAL_ODDS, torch.Generator().manual_seed(brief.settings.seed))
-        parts = list(batches(plain, len, brief.settings.micro_batch_tokens))
-        with torch.no_grad():
-            states = [self.frozen.states([each.ids for each in part]) for part in parts]
-            self.sample_middle, final = map(torch.cat, zip(*states, strict=True))
-            masked = final[torch.cat([each.is_masked for part in parts for each in part])]
-            self._start_head(masked if len(masked) >= _FEWEST_STATES else final)
-        self.keep(len(terms))
+@dataclass(frozen=True, eq=False)
+class MaskedStudent(Student[TextWindow]):
+    """A student that fills masks. Its starting biases make up for the `starting_head`'s odds."""
 
-    def keep(self, count: int) -> None:
-        super().keep(count)
-        self._tokenizer.backend_tokenizer.use_only(self.terms[:count])
+    base_encoder: BaseEncoder
+    starting_head: StartingHead
 
-    def clozes(
-        self, lessons: Sequence[Lesson], odds: Odds, generator: torch.Generator
-    ) -> list[Cloze]:
-        return [
-            self._cloze(
-                self._encode(each),
-                _WRITTEN_ODDS if each.is_written else odds,
-                generator,
-            )
-            for each in lessons
-        ]
+    @cached_property
+    def masker(self) -> Masker:
+        return Masker(self.side.frozen, self.base_encoder, self.terms)
 
-    def states(self, batch: Sequence[Cloze], *, final: bool = True) -> tuple[Tensor, Tensor]:
-        windows = [each.ids for each in batch]
-        return self.frozen.states(windows, self.rows_for(torch.cat(windows)), final=final)
+    def states(self, batch: Sequence[MaskedExample]) -> HiddenStates:
+        """Return the student's states at each token of `batch`."""
+        windows = [example.ids for example in batch]
+        return self.side.frozen.states(windows, self.side.input_rows(torch.cat(windows)))
 
     @torch.no_grad()
-    def teacher_states(self, batch: Sequence[Cloze], *, final: bool = True) -> Tensor:
-        """The base's final or middle states on the original tokens, by token of the pack."""
-        _, states = self.frozen.states([each.spelled for each in batch], final=final)
-        parts = zip(batch, states.split(list(map(len, batch))), strict=True)
-        return torch.cat([cloze.by_token(part) for cloze, part in parts])
-
-    def is_unknown_term(self, ids: Tensor) -> Tensor:
-        return (ids >= self.side_start) & self._is_unknown[(ids - self.side_start).clamp(min=0)]
+    def teacher_states(self, batch: Sequence[MaskedExample], *, final: bool = True) -> Tensor:
+        """Return the base's final or middle states, pooled to line up with the student's."""
+        windows = [example.base_ids for example in batch]
+        states = self.side.frozen.states(windows, final=final).final.split(list(map(len, batch)))
+        return torch.cat([example.pool(part) for example, part in zip(batch, states, strict=True)])
 
     @torch.no_grad()
     def measure(
-        self, lessons: Sequence[Lesson], batch_tokens: int, distributed: Distributed
+        self, windows: Sequence[TextWindow], batch_tokens: int, distributed: Distributed
     ) -> MaskedMeasure:
-        """Ordinary text is masked all over: what counts there is how seldom a term intrudes."""
-        clozes = [
-            self.clozes([each], USUAL_ODDS if each.is_ordinary else _EXAM_ODDS, _seeded_by(each))[0]
-            for each in lessons
-        ]
-        head, scores = self.side_head(), {}
-        for batch in batches(list(zip(lessons, clozes, strict=True)), _length, batch_tokens):
-            _, these = zip(*batch, strict=True)
-            lengths = [len(each.ids) for each in these]
-            states = self.teacher_states(these).split(lengths), self.states(these)[1].split(lengths)
-            for (lesson, cloze), taught, own in zip(batch, *states, strict=True):
-                scores[cloze] = self._score(head, lesson, cloze, taught, own)
-        return summarise_masked(distributed.join([scores[each] for each in clozes]))
+        window_of = {self._validation_example(window): window for window in windows}
+        head, score_of = self.head(), {}
+        for batch in batch_by_length(list(window_of), len, batch_tokens):
+            lengths = [len(example.ids) for example in batch]
+            teacher_states = self.teacher_states(batch).split(lengths)
+            own_states = self.states(batch).final.split(lengths)
+            for example, *states in zip(batch, teacher_states, own_states, strict=True):
+                score_of[example] = self._score(head, window_of[example], example, *states)
 
-    def _encode(self, lesson: Lesson) -> Tensor:
-        """One unknown token may become a long run of letters, which has to fit when spelled too."""
-        context = (self.frozen.view.context_length or 512) - lesson.base_tokens
-        room = max(context - SPARE_POSITIONS, lesson.base_tokens + 2)
-        return torch.tensor(self._tokenizer.encode(lesson.text, truncation=True, max_length=room))
+        scores = distributed.join([score_of[example] for example in window_of])
+        total = sum_scores(scores)
+        return MaskedMeasure(
+            **summarize(scores).model_dump(),
+            masked_tokens=total.masked_tokens,
+            base_loss=round(total.base_nll / max(1, total.masked_tokens), 4),
+            pack_loss=round(total.pack_nll / max(1, total.masked_tokens), 4),
+            masked_terms=total.masked_terms,
+            term_accuracy=percent(total.correct_terms, total.masked_terms),
+            base_unknowns=total.base_unknowns,
+            pack_unknowns=total.pack_unknowns,
+        )
+
+    def _validation_example(self, window: TextWindow) -> MaskedExample:
+        # Ordinary text is masked all over: what counts there is how seldom a term intrudes.
+        rates = UNIFORM_RATES if window.is_ordinary else _VALIDATION_RATES
+        # The masks are the same each time, so that two states of a pack are compared fairly.
+        generator = torch.Generator().manual_seed(zlib.crc32(window.text.encode()))
+        return self.masker.mask(window, rates, generator)
 
     def _score(
-        self, head: SideHead, lesson: Lesson, cloze: Cloze, taught: Tensor, own: Tensor
-    ) -> MaskedScore:
-        is_term = cloze.answers >= self.side_start
-        plain, terms = cloze.is_masked & ~is_term, cloze.is_masked & is_term
-        answers = cloze.answers[plain].to(own.device)
-        normalizer = self.frozen.head.log_normalizer(own[plain])
-        base_nats = float(self.frozen.head.nll(taught[plain], answers).sum())
-        reading_nats = float(self.frozen.head.nll(own[plain], answers, normalizer).sum())
-        best = self.side_logits(head, own[terms]).max(-1)
-        is_right = best.indices.cpu() + self.side_start == cloze.answers[terms]
-        is_first = best.values > self.frozen.head.logits(own[terms]).amax(-1)
-        base_ids = self._tokenizer.base_tokenizer.encode(lesson.text, verbose=False)
-        frame, unknown = self._tokenizer.num_special_tokens_to_add(), self._tokenizer.unk_token_id
-        return MaskedScore(
-            bytes=len(lesson.text.encode()),
-            base_tokens=lesson.base_tokens,
-            pack_tokens=len(cloze.ids) - frame,
+        self,
+        head: SideHead,
+        window: TextWindow,
+        example: MaskedExample,
+        teacher_states: Tensor,
+        own_states: Tensor,
+    ) -> _MaskedScore:
+        side, base_head, tokenizer = self.side, self.side.frozen.head, self.masker.tokenizer
+        is_term = example.labels >= side.side_start
+        at_tokens, at_terms = example.is_masked & ~is_term, example.is_masked & is_term
+
+        hidden, labels = own_states[at_tokens], example.labels[at_tokens].to(own_states.device)
+        log_normalizer = base_head.log_normalizer(hidden)
+        base_nll = float(base_head.nll(teacher_states[at_tokens], labels).sum())
+        read_only_nll = float(base_head.nll(hidden, labels, log_normalizer).sum())
+
+        best_term = side.logits(head, own_states[at_terms]).max(-1)
+        is_right = best_term.indices.cpu() + side.side_start == example.labels[at_terms]
+        beats_base = best_term.values > base_head.logits(own_states[at_terms]).amax(-1)
+
+        base_ids = tokenizer.base_tokenizer.encode(window.text, verbose=False)
+        return _MaskedScore(
+            bytes=len(window.text.encode()),
+            base_tokens=window.base_tokens,
+            pack_tokens=len(example.ids) - tokenizer.num_special_tokens_to_add(),
             term_uses=int(is_term.sum()),
-            base_nats=base_nats,
-            pack_nats=float(self.losses(head, own[plain], normalizer, answers).sum()),
-            reading_nats=reading_nats - base_nats,
-            masked_tokens=len(answers),
+            base_nll=base_nll,
+            pack_nll=float(side.nll(head, hidden, log_normalizer, labels).sum()),
+            read_only_excess=read_only_nll - base_nll,
+            masked_tokens=len(labels),
             masked_terms=len(is_right),
-            terms_guessed=int((is_right & is_first.cpu()).sum()),
-            base_unknowns=base_ids.count(unknown),
-            pack_unknowns=cloze.answers.tolist().count(unknown),
+            correct_terms=int((is_right & beats_base.cpu()).sum()),
+            base_unknowns=base_ids.count(tokenizer.unk_token_id),
+            pack_unknowns=example.labels.tolist().count(tokenizer.unk_token_id),
         )
 
-    def _cloze(self, answers: Tensor, odds: Odds, generator: torch.Generator) -> Cloze:
-        draws, is_term = torch.rand(len(answers), generator=generator), answers >= self.side_start
-        is_neighbour = near(is_term & (draws >= odds.term), 1)
-        chance = torch.where(
-            is_term, odds.term, torch.where(is_neighbour, odds.neighbour, odds.other)
-        )
-        is_masked = (draws < chance) & ~torch.isin(answers, self._special)
-        ids = answers.masked_fill(is_masked, self._tokenizer.mask_token_id)
-        start = self.side_start
-        runs = [self._spellings[i - start] if i >= start else [i] for i in ids.tolist()]
-        spelled = torch.tensor([piece for run in runs for piece in run])
-        return Cloze(answers, is_masked, ids, spelled, torch.tensor(list(map(len, runs))))
+    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Make a form as likely at a typical mask as it is frequent in the text."""
+        return np.log(uses / self.stream.token_count) - self.starting_head.log_odds[: len(uses)]
 
-    def _start_head(self, masked_states: Tensor) -> None:
-        """Start each head row as the mean of its pieces' rows, and see how loud that makes it."""
-        weights = self.weights
-        weights.set_head_units(masked_states)
-        if weights.outputs.mix.numel():
-            mean = weights.embedding_spread * weights.hidden_spread
-            weights.outputs.mix[VIEWS.index("mean")] = mean
-        weights.projected.fill_(1)
-        self._starting_bias = torch.zeros_like(weights.bias)
-        head = self.side_head()
-        self.starting_rows, logits = head.rows, self.side_logits(head, masked_states)
-        odds = logits - self.frozen.head.log_normalizer(masked_states)[:, None]
-        self._loudness = (odds.logsumexp(0) - np.log(len(odds))).cpu().numpy()
+
+class InputOnlyMaskedStudent(MaskedStudent):
+    """A masked student whose head isn't trained."""
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
-        return np.log(uses / self.stream.token_count) - self._loudness[: len(uses)]
-
-
-class UntaughtGuesser(MaskedStudent):
-    """Its head isn't trained. Terms share a small probability, by their frequencies."""
-
-    def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
-        given = [term.frequency for term in self.terms if term.frequency]
+        """Share a small probability among the terms, by the frequencies that they were given."""
+        terms = self.side.terms
+        given = [term.frequency for term in terms if term.frequency]
         usual = float(np.median(given)) if given else 1.0
-        shares = np.array([term.frequency or usual for term in self.terms for _ in term.forms])
-        return (np.log(_UNTAUGHT_SHARE * shares / shares.sum()) - self._loudness)[: len(uses)]
-
-
-def _length(pair: tuple[Lesson, Cloze]) -> int:
-    return len(pair[1])
-
-
-def _seeded_by(lesson: Lesson) -> torch.Generator:
-    """The same masks each time, so that two states of a pack are compared fairly."""
-    return torch.Generator().manual_seed(zlib.crc32(lesson.text.encode()))
+        shares = np.array([term.frequency or usual for term in terms for _ in term.forms])
+        log_probabilities = np.log(_INPUT_ONLY_PROBABILITY * shares / shares.sum())
+        return (log_probabilities - self.starting_head.log_odds)[: len(uses)]

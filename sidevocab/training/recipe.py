@@ -1,0 +1,124 @@
+"""The steps of a build that differ by the kind of model, and the options chosen for the user."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from sidevocab.config import BuildConfig
+from sidevocab.data.corpus import Corpus
+from sidevocab.distributed import Distributed
+from sidevocab.host.view import ModelView
+from sidevocab.mining.text import WindowedText
+from sidevocab.mining.usage import with_usage
+from sidevocab.teacher.frozen import FrozenModel, has_fast_bfloat16, training_device
+from sidevocab.teacher.synthetic import terms_without_text, write_for
+from sidevocab.terms import Term
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.stream import TokenStream
+from sidevocab.training.data import GivenTerms, TrainingText, training_tokens
+from sidevocab.training.student import SideModel
+from sidevocab.training.trainer import TrainingPlan
+
+# Tokens times parameters: about ten minutes of two cores. A clock would spoil the seed.
+_CPU_WORK = {"bfloat16": 1.5e13, "float32": 0.7e13}
+_CPU_TOKENS = 20_000, 250_000
+_STORED_STATE_BYTES = 4e9
+
+_FEWEST_USES = 2
+_SYNTHETIC_CORPUS_SHARE = 0.5  # These two are shares of `BuildConfig.tokens`.
+_RARE_TERMS_SHARE = 0.15
+
+TeacherPassT = TypeVar("TeacherPassT")
+
+
+def resolve_config(config: BuildConfig, view: ModelView) -> BuildConfig:
+    """Return `config` with a `precision` and `tokens` that suit the model and the device."""
+    device = training_device(view)
+    precision = config.precision or ("bfloat16" if has_fast_bfloat16(device) else "float32")
+    # Each token has three hidden states in memory: two of the teacher's, and one for the head.
+    value_bytes = 2 if precision == "bfloat16" else 4
+    tokens = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
+    if device.type == "cpu":
+        fewest, most = _CPU_TOKENS
+        tokens = min(tokens, most, max(fewest, _CPU_WORK[precision] / view.model.num_parameters()))
+    return config.replace(precision=precision, tokens=config.tokens or int(round(tokens, -3)))
+
+
+@dataclass(frozen=True)
+class Recipe(ABC, Generic[TeacherPassT]):
+    """How to build a pack for one kind of model. `build` calls the public methods in order.
+
+    A recipe keeps nothing between the steps. `TeacherPassT` is whatever its teacher step hands on.
+
+    Args:
+        frozen: The base, which is the teacher.
+        base_encoder: Spells text in its tokens.
+        config: The options, from `resolve_config`.
+        distributed: The processes that share the build.
+        show: Whether to show progress.
+    """
+
+    frozen: FrozenModel
+    base_encoder: BaseEncoder
+    config: BuildConfig
+    distributed: Distributed
+    show: bool
+
+    def prepare_text(
+        self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]
+    ) -> TrainingText:
+        """Cut the corpus into windows, and write text for the `listed` terms that lack it."""
+        has_corpus = corpus is not None
+        left_out: Sequence[Term] = ()
+        if corpus is None:
+            texts, left_out = self._write_for(listed, _SYNTHETIC_CORPUS_SHARE)
+            corpus = Corpus(train=texts[len(texts) // 10 :], held_out=texts[: len(texts) // 10])
+        train, stream = self._training_windows(corpus.train)
+        synthetic: Sequence[str] = ()
+        if has_corpus and (rare := _rare_terms(listed, stream)):
+            synthetic, left_out = self._write_for(rare, _RARE_TERMS_SHARE)
+        return TrainingText(
+            train=train,
+            stream=stream,
+            held_out=corpus.held_out,
+            ordinary=ordinary or (),
+            ordinary_source="given" if ordinary else None,
+            synthetic=synthetic,
+            has_corpus=has_corpus,
+            terms_without_text=left_out,
+        )
+
+    @abstractmethod
+    def run_teacher(self, text: TrainingText, listed: Sequence[Term]) -> TeacherPassT:
+        """Run the base over the text, as far as that can be done before mining."""
+
+    @abstractmethod
+    def mine(
+        self, text: TrainingText, teacher_pass: TeacherPassT, given: GivenTerms, size: int
+    ) -> list[Term]:
+        """Return at most `size` new terms with their forms, the best first."""
+
+    @abstractmethod
+    def plan_training(
+        self, text: TrainingText, teacher_pass: TeacherPassT, side: SideModel
+    ) -> TrainingPlan:
+        """Fit the units of the side head to the base's states, and return how to train `side`."""
+
+    @abstractmethod
+    def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
+        """Return the `train` and `stream` of a `TrainingText`."""
+
+    def _cut(self, documents: Sequence[str], max_tokens: int) -> WindowedText:
+        max_tokens = min(max_tokens, self.frozen.max_window_tokens)
+        return WindowedText.of(documents, self.base_encoder, max_tokens)
+
+    def _write_for(self, terms: Sequence[Term], share: float) -> tuple[list[str], list[Term]]:
+        """Return synthetic texts for `terms`, and the terms that there was no room for."""
+        tokens, seed = share * training_tokens(self.config), self.config.seed
+        texts = write_for(terms, self.frozen, tokens, seed, self.distributed, show=self.show)
+        return texts, terms_without_text(terms, tokens)
+
+
+def _rare_terms(terms: Sequence[Term], stream: TokenStream) -> list[Term]:
+    return [term for term in with_usage(terms, stream) if term.uses < _FEWEST_USES] if terms else []
