@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -18,7 +17,11 @@ from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.tokenization import saving
 from sidevocab.wrapper import SideVocab, wrap
 
+if TYPE_CHECKING:
+    from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
 _LOAD_OPTIONS = "name", "activate", "read_only", "restrain", "allow_other_weights"
+_DOWNLOAD_OPTIONS = (*ACCESS_OPTIONS, "force_download")
 
 
 def from_pretrained(
@@ -26,29 +29,52 @@ def from_pretrained(
     model: PreTrainedModel | str | os.PathLike[str] | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     *,
-    model_class: Any = None,
+    model_class: "type[PreTrainedModel | _BaseAutoModelClass] | None" = None,
     revision: str | None = None,
     capacity: int | None = None,
     is_trainable: bool = False,
     **options: Any,
 ) -> SideVocab:
-    """A wrapped model, from a pack or from what a wrapped model's `save_pretrained` wrote.
+    """Load a pack or a checkpoint with its base model, and return the wrapped result.
 
     >>> vocab = sidevocab.from_pretrained("packs/biomed")
     >>> vocab.generate("A total of 120 patients")
 
-    `model` is needed only for a local base: its folder, or the model itself. `model_class` chooses
-    another head. `options` are those of `vocab.load`, and any others go to the base's loading.
+    Args:
+        source: The folder or Hub id of a pack, or of what `save_pretrained` wrote for a wrapped
+            model or its `PeftModel`.
+        model: The base, or its folder or Hub id. It is needed only if the base isn't on the Hub.
+            A model that is given is wrapped in place.
+        tokenizer: The base's tokenizer. By default it is the checkpoint's, or else the base's own.
+        model_class: The class to load the base with, such as
+            `AutoModelForSequenceClassification`. By default it is the class that a checkpoint was
+            saved from, or else the base's language model.
+        revision: The branch, tag or commit of `source` on the Hub.
+        capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
+        is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
+        **options: `name`, `activate`, `read_only`, `restrain` and `allow_other_weights` go to
+            `SideVocab.load`, and a checkpoint takes only the last. `token`, `cache_dir`,
+            `local_files_only` and `force_download` apply to downloads. The rest, such as `dtype`
+            and `device_map`, go to the base's `from_pretrained`.
+
+    Returns:
+        The wrapper, with the model as `model` and its tokenizer as `tokenizer`.
+
+    Raises:
+        PackError: `source` is missing or damaged.
+        WrongBaseError: It was made for another base.
+        UnsupportedModelError: The base can't be wrapped.
+        SideVocabError: The base can't be found, or an option doesn't apply.
     """
     load_options = {key: options.pop(key) for key in _LOAD_OPTIONS if key in options}
-    access = {key: options[key] for key in (*ACCESS_OPTIONS, "force_download") if key in options}
-    folder = locate_checkpoint(source, revision=revision, **access)
+    download_options = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
+    folder = locate_checkpoint(source, revision=revision, **download_options)
+
     if not (folder / INDEX).exists():
         pack = Pack.from_pretrained(folder)
-        base = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
-        vocab = wrap(*base, capacity=capacity)
+        model, tokenizer = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
         load_options.setdefault("name", Path(source).absolute().name)
-        with _unwrapped_on_failure(vocab):
+        with _wrapped_unless_it_fails(model, tokenizer, capacity) as vocab:
             vocab.load(pack, is_trainable=is_trainable, **load_options)
         return vocab
 
@@ -57,36 +83,28 @@ def from_pretrained(
         raise SideVocabError(f"A checkpoint brings its own options. Leave out {min(load_options)}.")
     index = CheckpointIndex.read(folder)
     tokenizer = tokenizer or saving.read_base(folder)
-    base = _load_base(
-        index.base, model, tokenizer, model_class or _saved_class(index), options, index.task.labels
+    model_class = model_class or _saved_class(index)
+    model, tokenizer = _load_base(
+        index.base, model, tokenizer, model_class, options, index.task.labels
     )
-    vocab = wrap(*base, capacity=capacity or index.capacity)
-    with _unwrapped_on_failure(vocab):
+    with _wrapped_unless_it_fails(model, tokenizer, capacity or index.capacity) as vocab:
         vocab.checkpoints.allow_other_weights = allow_other_weights
-        _restore(vocab, folder, index, is_trainable)
+        _restore_checkpoint(vocab, folder, index, is_trainable)
     return vocab
-
-
-def _restore(vocab: SideVocab, folder: Path, index: CheckpointIndex, is_trainable: bool) -> None:
-    if index.adapters:
-        if not find_spec("peft"):
-            raise SideVocabError(f"{folder} has a peft adapter. Run: pip install peft")
-        from peft import PeftModel
-
-        name = index.adapters[0]
-        PeftModel.from_pretrained(
-            vocab.model, folder / ("" if name == "default" else name), name, is_trainable
-        )
-    else:
-        vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
-    for key, weight in vocab.model.named_parameters() if is_trainable else ():
-        weight.requires_grad_(key in index.trainable)
 
 
 def base_name(
     base: BaseFingerprint, given: str | os.PathLike[str] | None
 ) -> tuple[str, str | None]:
-    """The name and revision of the base to load. A pack never gets to choose a local folder."""
+    """Return the name and revision of the base to load. A pack never chooses a local folder.
+
+    Args:
+        base: What a pack or checkpoint says of its base.
+        given: The folder or Hub id that the user gave, if any.
+
+    Raises:
+        SideVocabError: The user has to give the base's folder.
+    """
     if given is not None:
         return os.fspath(given), None
     if base.name is None:
@@ -101,30 +119,54 @@ def base_name(
 
 def _load_base(
     base: BaseFingerprint,
-    model: Any,
-    tokenizer: Any,
-    model_class: Any,
+    model: PreTrainedModel | str | os.PathLike[str] | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    model_class: type | None,
     options: dict[str, Any],
     labels: dict[str, Any] | None = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Load whichever of the model and its tokenizer the caller hasn't loaded already."""
     if model is None or isinstance(model, str | os.PathLike):
-        where = base_name(base, model)
-        tokenizer = tokenizer or load_tokenizer(*where, **options)
-        return load_model(*where, model_class=model_class, **(labels or {}) | options), tokenizer
-    if unused := options.keys() - {*ACCESS_OPTIONS, "force_download"}:
+        name, revision = base_name(base, model)
+        tokenizer = tokenizer or load_tokenizer(name, revision, **options)
+        model_options = (labels or {}) | options
+        return load_model(name, revision, model_class=model_class, **model_options), tokenizer
+    unused = options.keys() - set(_DOWNLOAD_OPTIONS)
+    if unused:
         raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
     return model, tokenizer or load_tokenizer(model.name_or_path, **options)
 
 
 def _saved_class(index: CheckpointIndex) -> type[PreTrainedModel] | None:
+    """Return the class that the checkpoint names, provided it is one of transformers' models."""
     found = getattr(transformers, index.architecture, None)
     return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
 
 
+def _restore_checkpoint(
+    vocab: SideVocab, folder: Path, index: CheckpointIndex, is_trainable: bool
+) -> None:
+    if index.adapters:
+        from peft import PeftModel  # Slow to import, and needed only here.
+
+        name = index.adapters[0]
+        adapter_folder = folder if name == "default" else folder / name
+        # This restores the packs too, through the `load_adapter` that `PeftIntegration` gives it.
+        PeftModel.from_pretrained(vocab.model, adapter_folder, name, is_trainable)
+    else:
+        vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
+    if is_trainable:
+        for key, weight in vocab.model.named_parameters():
+            weight.requires_grad_(key in index.trainable)
+
+
 @contextmanager
-def _unwrapped_on_failure(vocab: SideVocab) -> Iterator[None]:
+def _wrapped_unless_it_fails(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, capacity: int | None
+) -> Iterator[SideVocab]:
+    vocab = wrap(model, tokenizer, capacity=capacity)
     try:
-        yield
+        yield vocab
     except BaseException:
         vocab.unwrap()
         raise

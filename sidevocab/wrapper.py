@@ -1,12 +1,12 @@
-"""Loading, switching and unloading packs on a model."""
+"""Wrapping a model, and loading, switching and unloading packs on it."""
 
 import copy
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Protocol, Unpack, overload
 
 from torch import Tensor, nn
 from transformers import (
@@ -18,64 +18,70 @@ from transformers import (
 )
 
 from sidevocab.errors import SideVocabError
+from sidevocab.host.patches import ModelPatches
 from sidevocab.host.view import ModelView
-from sidevocab.integrations import peft
 from sidevocab.integrations.checkpoint import Checkpoints
+from sidevocab.integrations.generation import GenerationIntegration
+from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
-from sidevocab.runtime.loaded_pack import LoadOptions
+from sidevocab.runtime.batch import Prompt, PromptBatch, Stack, stacks_by_row
+from sidevocab.runtime.hooks import RouterHooks, cloned_rows
 from sidevocab.runtime.registry import PackRegistry
-from sidevocab.runtime.request import Prompt, Request, Stack, stacks_by_row
-from sidevocab.runtime.selection import processors_now, requesting
+from sidevocab.runtime.router import Router
+from sidevocab.runtime.selection import LoadOptions
 from sidevocab.tokenization.tokenizer import PackTokenizer
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+PacksByRow = Stack | Sequence[Stack] | EllipsisType
+"""The packs for all prompts, or for each of them. `...` stands for the active ones."""
 
 
 def wrap(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, capacity: int | None = None
 ) -> "SideVocab":
-    """Make `model` ready for packs, in place. It stays a transformers model.
-
-    `capacity` reserves that many side ids, so that loading never changes the width of the logits.
+    """Make a model ready for packs, in place. It stays a transformers model.
 
     >>> vocab = sidevocab.wrap(model, tokenizer)
     >>> vocab.load("packs/biomed")
     'biomed'
+
+    Args:
+        model: A transformers model, which may be inside a `PeftModel`, a `SentenceTransformer` or
+            `torch.compile`. Its embedding and head are frozen until `unwrap`.
+        tokenizer: The model's tokenizer, which isn't changed.
+        capacity: How many side ids to reserve, so that loading never changes the width of the
+            logits. By default the width follows the loaded packs.
+
+    Returns:
+        The wrapper, which is also `model.sidevocab`.
+
+    Raises:
+        UnsupportedModelError: The model or tokenizer can't be served. The model is unchanged.
+        SideVocabError: The model is wrapped already, or an argument is of the wrong kind.
     """
     return SideVocab(model, tokenizer, capacity=capacity)
 
 
-def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    """`model` itself, or if it is wrapped, a copy that isn't. The copy shares its weights."""
-    vocab = getattr(ModelView(model, tokenizer).model, "sidevocab", None)
-    if vocab is None:
-        return model
-    shared = {  # Parameters of its own, since unwrapping unfreezes some.
-        id(each): nn.Parameter(each.data, each.requires_grad)
-        if type(each) is nn.Parameter
-        else each
-        for each in vocab.model.parameters()
-    }
-    return copy.deepcopy(vocab.model, shared).sidevocab.unwrap()
+class _Part(Protocol):
+    """One set of changes to the model, which `detach` undoes."""
 
+    def attach(self) -> None: ...
 
-@contextmanager
-def temporary_pack(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
-) -> Iterator["SideVocab"]:
-    """The model with `pack` loaded, for a block. `options` are those of `load`."""
-    vocab = wrap(model, tokenizer)
-    try:
-        vocab.load(pack, **options)
-        yield vocab
-    finally:
-        vocab.unwrap()
+    def detach(self) -> None: ...
 
 
 class SideVocab(nn.Module):
-    """The packs on one model, and the tokenizer that follows them. Made by `wrap`."""
+    """The packs on one model, and the tokenizer that follows them. `wrap` makes it.
 
-    peft_model: Any = None
-    """The `PeftModel` around the model, if it has one."""
+    It is a submodule of the model, and its `parameters()` are those of the trainable packs.
+
+    Attributes:
+        tokenizer: Encodes with the active packs, and decodes the ids of all loaded ones.
+        router: Holds the rows of the loaded packs.
+    """
 
     def __init__(
         self,
@@ -87,35 +93,68 @@ class SideVocab(nn.Module):
         super().__init__()
         if capacity is not None and not (isinstance(capacity, int) and capacity > 0):
             raise SideVocabError("capacity must be a positive whole number of side ids, or None.")
-        self._view = view = ModelView(model, tokenizer)
+        view = ModelView(model, tokenizer)
         if any(isinstance(module, SideVocab) for module in view.model.modules()):
             raise SideVocabError(
                 "This model is wrapped already. Use model.sidevocab, or call its unwrap() first."
             )
-        self._registry = PackRegistry(view, capacity)
-        self.tokenizer, self.router = self._registry.tokenizer, self._registry.router
+        self._view = view
+        self.tokenizer = PackTokenizer.over(view.tokenizer, view.side_start)
+        self.router = Router(view.side_start, cloned_rows(view, []))
+
+        scale = view.measure_logit_scale()
+        patches = ModelPatches(view, self.tokenizer)
+        self._registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
         self.checkpoints = Checkpoints(self._registry)
-        self._registry.attach(self.logits_processors, self.checkpoints.save_pretrained)
-        self.checkpoints.attach()
+        self._peft = PeftIntegration(view, self.router, self.checkpoints)
+        self._parts: list[_Part] = [  # A part relies only on those before it.
+            patches,
+            RouterHooks(view, self.router, scale),
+            self._registry,
+            GenerationIntegration(self._registry),
+            self.checkpoints,
+            self._peft,
+        ]
+        with ExitStack() as undo_on_error:
+            for part in self._parts:
+                part.attach()
+                undo_on_error.callback(part.detach)
+            undo_on_error.pop_all()
         view.model.sidevocab = self.train(view.model.training)
-        peft.watch(view.peft_model)
 
     @property
     def model(self) -> PreTrainedModel:
+        """The transformers model that was wrapped."""
         return self._view.model
+
+    @property
+    def peft_model(self) -> "PeftModel | None":
+        """The `PeftModel` around the model, if it has one."""
+        return self._peft.peft_model
 
     @property
     def packs(self) -> dict[str, Pack]:
         """The loaded packs, by name. A trainable one has its weights as they are now."""
-        return {name: loaded.as_it_is_now() for name, loaded in self._registry.loaded.items()}
+        return {name: loaded.snapshot() for name, loaded in self._registry.loaded.items()}
 
     @property
     def active(self) -> tuple[str, ...]:
+        """The names of the active packs, in order of precedence."""
         return tuple(self._registry.active.packs)
 
     def ids(self, name: str) -> range:
-        """The token ids that a loaded pack owns."""
-        return self._registry.named(name).ids
+        """Return the token ids that a pack owns.
+
+        Args:
+            name: The name of a loaded pack.
+
+        Returns:
+            Its ids, which stay the same until it is unloaded.
+
+        Raises:
+            SideVocabError: No pack of that name is loaded.
+        """
+        return self._registry.get(name).ids
 
     def load(
         self,
@@ -129,12 +168,28 @@ class SideVocab(nn.Module):
         allow_other_weights: bool = False,
         **hub_options: Unpack[HubOptions],
     ) -> str:
-        """Load a pack, a folder or a Hub id, switch to it, and return its name.
+        """Load a pack and switch to it.
 
-        A `read_only` pack shortens prompts, but the model writes base tokens only.
-        Without `restrain`, sampling uses terms as the domain does, not as the base would.
-        With `is_trainable`, the pack's weights are among the model's parameters.
-        `allow_other_weights` accepts a fine-tune of the pack's base.
+        Args:
+            source: A pack, or its folder or Hub id.
+            name: What to call it. By default it is the last part of the folder or Hub id, or
+                "default" for a `Pack`.
+            activate: Whether to make it the only active pack.
+            read_only: Whether it only shortens prompts, so that the model writes base tokens.
+            restrain: Whether sampling uses terms as often as the base would. Otherwise it uses them
+                as the domain does.
+            is_trainable: Whether its weights are to be among the model's parameters.
+            allow_other_weights: Whether to accept a model that is a fine-tune of the pack's base.
+            **hub_options: `revision`, `token`, `cache_dir`, `local_files_only` and
+                `force_download`, as the Hub takes them.
+
+        Returns:
+            The pack's name.
+
+        Raises:
+            PackError: The pack is missing or damaged.
+            WrongBaseError: It was made for another base.
+            SideVocabError: The name is taken, the capacity is used up, or the model was unwrapped.
         """
         self._check_wrapped()
         pack = source if isinstance(source, Pack) else Pack.from_pretrained(source, **hub_options)
@@ -149,13 +204,28 @@ class SideVocab(nn.Module):
         return name
 
     def use(self, *names: str) -> None:
-        """Make exactly these packs active. A term that several have belongs to the first."""
+        """Make exactly these packs active, in every thread.
+
+        Args:
+            *names: Loaded packs, or none for the plain base. A term that several have belongs to
+                the first.
+
+        Raises:
+            SideVocabError: A pack isn't loaded, or the model was unwrapped.
+        """
         self._check_wrapped()
         self._registry.use(names)
 
     @contextmanager
     def using(self, *names: str) -> Iterator[None]:
-        """`use` these packs for a block, and then the earlier ones again, in every thread."""
+        """Make these packs active for a block, and then the earlier ones again, in every thread.
+
+        Args:
+            *names: Loaded packs, as `use` takes them.
+
+        Raises:
+            SideVocabError: A pack isn't loaded, or the model was unwrapped.
+        """
         earlier = self.active
         self.use(*names)
         try:
@@ -164,96 +234,214 @@ class SideVocab(nn.Module):
             self._registry.use([name for name in earlier if name in self._registry.loaded])
 
     def unload(self, name: str) -> None:
+        """Remove a pack. The model and the tokenizer then refuse its ids.
+
+        Args:
+            name: The name of a loaded pack.
+
+        Raises:
+            SideVocabError: No pack of that name is loaded.
+        """
         self._registry.remove(name)
 
     def unwrap(self) -> PreTrainedModel:
-        """Unload every pack and return the model, exactly as it was before `wrap`."""
+        """Unload every pack, and undo all that `wrap` did.
+
+        Returns:
+            The model, as it was before.
+
+        Raises:
+            SideVocabError: It was unwrapped already.
+        """
         self._check_wrapped()
-        self.checkpoints.detach()
-        self._registry.detach()
+        for part in reversed(self._parts):
+            part.detach()
         del self.model.sidevocab
         return self.model
 
-    def expand(self, ids: Sequence[Any] | Tensor) -> list[Any]:
-        """Base ids for a sequence of ids, or for each row of a batch. Any pack can read those."""
-        rows = ids.tolist() if hasattr(ids, "tolist") else ids
-        if rows and hasattr(rows[0], "__len__"):
-            return [self.expand(row) for row in rows]
-        return self.tokenizer.backend_tokenizer.base_ids(rows)
+    @overload
+    def expand(self, ids: Sequence[int]) -> list[int]: ...
+    @overload
+    def expand(self, ids: Sequence[Sequence[int]]) -> list[list[int]]: ...
+    @overload
+    def expand(self, ids: Tensor) -> list[int] | list[list[int]]: ...
+    def expand(self, ids: Any) -> Any:
+        """Replace side ids with base ids, which the base can read with any pack or none.
+
+        Args:
+            ids: A sequence of token ids, or a batch of them, as lists or a tensor.
+
+        Returns:
+            A list of base ids, or for a batch one for each row. Rows may differ in length.
+
+        Raises:
+            UnknownIdError: A side id belongs to no loaded pack.
+        """
+        if hasattr(ids, "tolist"):
+            ids = ids.tolist()
+        if ids and hasattr(ids[0], "__len__"):
+            return [self.expand(row) for row in ids]
+        return self.tokenizer.backend_tokenizer.base_ids(ids)
 
     def tokenizer_for(self, *names: str) -> PackTokenizer:
-        """A tokenizer that has these packs active, and doesn't follow `use`."""
+        """Return a tokenizer for certain packs.
+
+        Args:
+            *names: Loaded packs, as `use` takes them.
+
+        Returns:
+            A tokenizer that has these packs active, and doesn't follow `use`.
+
+        Raises:
+            SideVocabError: A pack isn't loaded.
+        """
         return self.tokenizer.with_active(self._registry.select(names).term_indexes)
 
+    @overload
+    def generate(
+        self, prompts: str, packs: PacksByRow = ..., *, num_return_sequences: int, **options: Any
+    ) -> str | list[str]: ...
+    @overload
+    def generate(self, prompts: str, packs: PacksByRow = ..., **options: Any) -> str: ...
+    @overload
+    def generate(
+        self, prompts: Sequence[Prompt], packs: PacksByRow = ..., **options: Any
+    ) -> list[str]: ...
     def generate(
         self,
         prompts: str | Sequence[Prompt],
-        packs: Stack | Sequence[Stack] | EllipsisType = ...,
+        packs: PacksByRow = ...,
         *,
         skip_special_tokens: bool = True,
         **options: Any,
-    ) -> Any:
-        """The new text for each prompt, under its own packs. `options` go to `model.generate`.
-
-        `None` stands for no pack. If `packs` is left out, the active ones are used.
+    ) -> str | list[str]:
+        """Continue each prompt under its own packs. Other threads are unaffected.
 
         >>> vocab.generate(["The patient", "The lender", "Hello"], packs=["biomed", "legal", None])
+
+        Args:
+            prompts: A text, or a list of prompts. Each is a text or the messages of a chat.
+            packs: One name for all prompts, or a list with an entry for each: a name, a tuple of
+                names to stack, or None for no pack. By default the active packs are used.
+            skip_special_tokens: Whether to leave special and control tokens out of the text.
+            **options: Passed to `model.generate`.
+
+        Returns:
+            The new text of each sequence: a string if one text gave one sequence, or else a list.
+
+        Raises:
+            SideVocabError: The model doesn't write text, a prompt or `packs` is malformed, or a
+                pack isn't loaded or is unloaded during the call.
         """
-        if not (isinstance(prompts, str) or prompts):
+        if not isinstance(prompts, str) and not prompts:
             return []
-        with self._request(prompts, packs) as request:
-            texts = request.generate(skip_special_tokens, **options)
+        with self._open_batch(prompts, packs) as batch:
+            texts = batch.generate(skip_special_tokens, **options)
         return texts[0] if isinstance(prompts, str) and len(texts) == 1 else texts
 
     @contextmanager
     def request(
-        self, texts: str | Sequence[Prompt], packs: Stack | Sequence[Stack] | EllipsisType = ...
+        self, texts: str | Sequence[Prompt], packs: PacksByRow = ...
     ) -> Iterator[BatchEncoding]:
-        """Encode each text with its own packs. Within the block, this thread's passes follow them.
+        """Encode each text with its own packs, and have the model follow them for a block.
+
+        Only passes in this thread or asyncio task are affected.
 
         >>> with vocab.request(texts, packs=["biomed", "legal"]) as inputs:
         ...     logits = model(**inputs).logits
+
+        Args:
+            texts: A text, or a list of prompts, as `generate` takes them.
+            packs: The packs for each of them, as `generate` takes them.
+
+        Yields:
+            The padded `input_ids` and `attention_mask`, on the model's device.
+
+        Raises:
+            SideVocabError: The batch is empty, a text or `packs` is malformed, or a pack isn't
+                loaded or is unloaded during the block.
         """
-        with self._request(texts, packs) as request:
-            yield request.inputs
+        with self._open_batch(texts, packs) as batch:
+            yield batch.inputs
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
-        """What `generate` runs first for the active packs. A decoding loop of your own can too."""
-        return processors_now(self._registry.active, config, self.tokenizer.backend_tokenizer)
+        """Return the processors that `generate` runs first, for a decoding loop of your own.
+
+        Args:
+            config: The loop's settings. `do_sample`, `bad_words_ids` and `suppress_tokens` count.
+
+        Returns:
+            The processors for the open `request`, or outside one for the active packs.
+        """
+        return self._registry.logits_processors(config)
 
     def parameter_groups(self, side_lr: float) -> list[dict[str, Any]]:
-        """For an optimiser: the model's other trainable parameters, and the packs' at `side_lr`."""
-        side = set(self.parameters())
-        trainable = [each for each in self.model.parameters() if each.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in trainable if each not in side]},
-            {
-                "params": [each for each in trainable if each in side],
-                "lr": side_lr,
-                "weight_decay": 0,
-            },
-        ]
-        if not groups[1]["params"]:
+        """Return parameter groups for an optimiser, giving the packs their own learning rate.
+
+        Args:
+            side_lr: The learning rate of the trainable packs, which get no weight decay.
+
+        Returns:
+            A group for the model's other trainable parameters, if it has any, and then the packs'.
+
+        Raises:
+            SideVocabError: No pack is trainable.
+        """
+        own = set(self.parameters())
+        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
+        side_weights = [weight for weight in trainable if weight in own]
+        other_weights = [weight for weight in trainable if weight not in own]
+        if not side_weights:
             raise SideVocabError("No pack is trainable. Load one with is_trainable=True.")
-        return [group for group in groups if group["params"]]
+        side_group = {"params": side_weights, "lr": side_lr, "weight_decay": 0}
+        return [{"params": other_weights}, side_group] if other_weights else [side_group]
 
     def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name!r} ({'active' if name in self.active else 'inactive'}"
-            f"{'' if loaded.pack.trained else ', untrained'})"
-            for name, loaded in self._registry.loaded.items()
-        )
+        """List the loaded packs when the model is printed."""
+        entries = []
+        for name, loaded in self._registry.loaded.items():
+            state = "active" if name in self.active else "inactive"
+            entries.append(f"{name!r} ({state}{'' if loaded.pack.trained else ', untrained'})")
+        return ", ".join(entries)
 
     @contextmanager
-    def _request(self, texts: str | Sequence[Prompt], packs: Any) -> Iterator[Request]:
+    def _open_batch(
+        self, prompts: str | Sequence[Prompt], packs: PacksByRow
+    ) -> Iterator[PromptBatch]:
         self._check_wrapped()
-        listed = [texts] if isinstance(texts, str) else list(texts)
-        if not listed:
+        prompt_list = [prompts] if isinstance(prompts, str) else list(prompts)
+        if not prompt_list:
             raise SideVocabError("The batch is empty. Give at least one text.")
-        stacks = [self.active] * len(listed) if packs is ... else stacks_by_row(texts, packs)
-        with self._registry.holding(stacks) as rows, requesting(rows):
-            yield Request(self._view, self.tokenizer, listed, rows)
+        stacks = [self.active] * len(prompt_list) if packs is ... else stacks_by_row(prompts, packs)
+        with self._registry.request(stacks) as rows:
+            yield PromptBatch(self._view, self.tokenizer, prompt_list, rows)
 
     def _check_wrapped(self) -> None:
         if getattr(self.model, "sidevocab", None) is not self:
             raise SideVocabError("This model was unwrapped. Call sidevocab.wrap() on it again.")
+
+
+def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    """Return `model` itself, or if it is wrapped, an unwrapped copy that shares its weights."""
+    vocab = getattr(ModelView(model, tokenizer).model, "sidevocab", None)
+    if vocab is None:
+        return model
+    memo: dict[int, Any] = {}
+    for weight in vocab.model.parameters():
+        # The copy gets new parameters on the same storage, since unwrapping unfreezes some.
+        is_plain = type(weight) is nn.Parameter
+        memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad) if is_plain else weight
+    return copy.deepcopy(vocab.model, memo).sidevocab.unwrap()
+
+
+@contextmanager
+def temporary_pack(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
+) -> Iterator[SideVocab]:
+    """Wrap `model` and load `pack` for a block. `options` go to `SideVocab.load`."""
+    vocab = wrap(model, tokenizer)
+    try:
+        vocab.load(pack, **options)
+        yield vocab
+    finally:
+        vocab.unwrap()

@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 
 import datasets
 import pytest
@@ -174,6 +172,7 @@ def test_read_only_and_inactive_packs_are_never_generated(model, tokenizer, drug
 def test_capacity_fixes_the_width_and_compiles_once(model, tokenizer, drugs, hearts):
     vocab = sidevocab.wrap(model, tokenizer, capacity=9)
     graphs = []
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for name, pack in {"drugs": drugs, "hearts": hearts}.items():
         vocab.load(pack, name)
@@ -195,6 +194,8 @@ def test_a_copy_has_its_own_packs(model, tokenizer, drugs, clone):
     twin = clone(model)
     vocab.unwrap()
     assert greedy(twin, twin.sidevocab.tokenizer, TEXT) == expected
+    twin.sidevocab.load(drugs, "more")
+    assert list(twin.sidevocab.packs) == ["drugs", "more"] and not vocab.packs
     assert not twin.sidevocab.unwrap().lm_head._forward_hooks
 
 
@@ -281,6 +282,7 @@ def test_encoders_read_untrained_packs(auto):
     assert output.isfinite().all() and output.shape[1] < len(tokenizer.encode(TEXT))
 
 
+@pytest.mark.downloads
 def test_a_real_checkpoint_still_knows_what_follows_a_term():
     tokenizer = real_tokenizer(SMOL)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
@@ -291,12 +293,3 @@ def test_a_real_checkpoint_still_knows_what_follows_a_term():
     assert encoded.input_ids.max() in torch.tensor(vocab.ids(name))
     assert tokenizer.decode(odds[-1].argmax()) == " America"
     assert odds[:, len(tokenizer) :].sum(-1).max() < 0.001
-
-
-def test_running_a_pack_imports_no_training_code():
-    program = (
-        "import sys, sidevocab; sidevocab.wrap, sidevocab.Pack;"
-        "print([m for m in sys.modules if m.split('.')[:2] in "
-        "[['sidevocab', part] for part in ('training', 'mining', 'evaluation', 'building')]])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

@@ -1,18 +1,17 @@
-"""Changes to a wrapped model that aren't hooks, and their undoing."""
+"""The changes that wrapping makes to a model's own attributes, and the tools to undo them."""
 
 import copy
-import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import BASE_ROWS, ModelView
-
-Processors = Callable[[GenerationConfig], LogitsProcessorList]
 
 _REFUSED_METHODS = {
     "push_to_hub": "Upload a pack with pack.push_to_hub(), and the base after vocab.unwrap().",
@@ -20,112 +19,142 @@ _REFUSED_METHODS = {
 }
 
 
-class Patches:
-    """Freezes the embedding and head, steers `generate`, and keeps reported sizes up to date."""
+class MethodOverrides:
+    """Replaces methods on single objects, leaving their classes alone, until `restore`."""
 
-    def __init__(
-        self, view: ModelView, tokenizer: object, processors: Processors, save: Callable[..., None]
-    ) -> None:
-        self._model = model = view.model
-        ends = [view.embedding, *([view.head] if view.head else [])]
-        weights: list[Tensor] = [weight for module in ends for weight in module.parameters()]
-        weights += [view.outside_bias.values] if view.outside_bias else []
-        self._unfrozen = [weight for weight in weights if weight.requires_grad]
-        self._hooks = []
-        if view.head and view.head.weight.requires_grad:
-            self._hooks.append(view.head.register_forward_pre_hook(as_one_matrix))
-        for parameter in self._unfrozen:
-            parameter.requires_grad_(False)
+    def __init__(self) -> None:
+        self._overridden: list[tuple[object, str]] = []
 
-        # Other models may share this config, so the wrapped one works on a copy.
-        self._configs = [(m, m.config) for m in model.modules() if "config" in vars(m)]
-        copies: dict[int, Any] = {}
-        for module, config in self._configs:
-            module.config = copy.deepcopy(config, copies)
+    def set(self, target: object, name: str, method: Callable[..., object]) -> None:
+        """Override `target.name`. Give a bound method or a `partial`: closures can't be copied."""
+        vars(target)[name] = method
+        self._overridden.append((target, name))
 
-        self._head, self._outside_bias = view.head, view.outside_bias
-        if self._head:
-            vars(self._head)[BASE_ROWS] = view.head_rows
+    def restore(self) -> None:
+        """Let every object use its class's methods again."""
+        for target, name in self._overridden:
+            vars(target).pop(name, None)
+        self._overridden.clear()
 
-        # Losses and generation reshape logits by one of these.
-        text_config = model.config.get_text_config(decoder=True)
-        holders = [
-            (model.config, "vocab_size"),
-            (text_config, "vocab_size"),
-            (model.config, "decoder_vocab_size"),
-            (model, "vocab_size"),
-            (getattr(model, "pred_layer", None), "n_words"),
-            (view.head, "out_features"),
-        ]
-        self._sizes = [
-            (holder, name, getattr(holder, name))
-            for holder, name in holders
-            if view.head and hasattr(holder, name)
-        ]
-        self._methods: dict[str, Callable[..., Any]] = {"save_pretrained": save}
-        self._methods |= {n: partial(_refuse, n, fix) for n, fix in _REFUSED_METHODS.items()}
-        if hasattr(model, "_get_logits_processor"):
-            self._methods["_get_logits_processor"] = partial(_processors, model, processors)
-        vars(model).update(self._methods)
 
-        self._is_quantized = getattr(model, "is_quantized", False)
-        _forget_compiled_graphs()
+class ModelPatches:
+    """Freezes the embedding and head, and keeps the vocabulary size that the model reports true.
 
-        self._sentence_module = view.sentence_module
-        if self._sentence_module:
-            self._its_tokenizer = self._sentence_module.swap_tokenizer(tokenizer)
+    Args:
+        view: The model to patch.
+        tokenizer: What a sentence-transformers model is to encode with while it is wrapped.
+    """
+
+    def __init__(self, view: ModelView, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._view = view
+        self._tokenizer = tokenizer
+        self._is_quantized = getattr(view.model, "is_quantized", False)
+        self._overrides = MethodOverrides()
+        self._hooks: list[RemovableHandle] = []
+        self._weights_to_unfreeze: list[Tensor] = []
+        self._original_configs: list[tuple[nn.Module, PreTrainedConfig]] = []
+        self._original_sizes: list[tuple[object, str, int]] = []
+        self._original_tokenizer: object = None
+
+    def attach(self) -> None:
+        """Patch the model."""
+        view = self._view
+        self._freeze_embedding_and_head()
+        self._copy_configs()
+        if view.head:
+            vars(view.head)[BASE_ROWS] = view.head_rows
+            self._original_sizes = _reported_sizes(view)
+        for name, advice in _REFUSED_METHODS.items():
+            self._overrides.set(view.model, name, partial(_refuse, name, advice))
+        if view.sentence_module:
+            self._original_tokenizer = view.sentence_module.swap_tokenizer(self._tokenizer)
+
+    def detach(self) -> None:
+        """Undo every patch."""
+        view = self._view
+        self.set_width(None)
+        if view.head:
+            delattr(view.head, BASE_ROWS)
+        if view.sentence_module:
+            view.sentence_module.swap_tokenizer(self._original_tokenizer)
+        self._overrides.restore()
+        for module, config in self._original_configs:
+            module.config = config
+        for hook in self._hooks:
+            hook.remove()
+        for weight in self._weights_to_unfreeze:
+            weight.requires_grad_(True)
 
     def set_width(self, width: int | None) -> None:
-        """Report `width` logits, or with None as many as the base has."""
-        for holder, name, original in self._sizes:
+        """Have the model report `width` logits, or with None as many as the base has."""
+        for holder, name, original in self._original_sizes:
             setattr(holder, name, width or original)
 
     def set_trainable(self, has_trainable_packs: bool) -> None:
-        """`Trainer` turns a quantised model away, on the view that nothing in it can learn."""
+        """Hide quantisation while a pack can learn, since `Trainer` would refuse the model."""
         if self._is_quantized:
-            self._model.is_quantized = not has_trainable_packs
+            self._view.model.is_quantized = not has_trainable_packs
 
-    def undo(self) -> None:
-        self.set_width(None)
-        _forget_compiled_graphs()
-        if self._head:
-            delattr(self._head, BASE_ROWS)
-        if self._sentence_module:
-            self._sentence_module.swap_tokenizer(self._its_tokenizer)
-        if self._outside_bias:
-            self._outside_bias.restore()
-        for hook in self._hooks:
-            hook.remove()
-        for method in self._methods:
-            delattr(self._model, method)
-        for module, config in self._configs:
-            module.config = config
-        for parameter in self._unfrozen:
-            parameter.requires_grad_(True)
+    def _freeze_embedding_and_head(self) -> None:
+        view = self._view
+        weights: list[Tensor] = list(view.embedding.parameters())
+        if view.head:
+            weights += view.head.parameters()
+            if view.head.weight.requires_grad:
+                self._hooks.append(view.head.register_forward_pre_hook(as_one_matrix))
+        if view.outside_bias:
+            weights.append(view.outside_bias.values)
+        self._weights_to_unfreeze = [weight for weight in weights if weight.requires_grad]
+        for weight in self._weights_to_unfreeze:
+            weight.requires_grad_(False)
+
+    def _copy_configs(self) -> None:
+        """Give the model its own configs, since other models may share the present ones."""
+        self._original_configs = [
+            (module, module.config)
+            for module in self._view.model.modules()
+            if "config" in vars(module)
+        ]
+        memo: dict[int, Any] = {}  # Modules that share a config go on sharing its copy.
+        for module, config in self._original_configs:
+            module.config = copy.deepcopy(config, memo)
 
 
 def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A hook that has a frozen head multiply as a trainable one does.
+    """Have a frozen head multiply as a trainable one does. This is a forward pre-hook.
 
     Given the last position of a batch, torch would copy a frozen weight once for each row. That is
     far slower, and rounds differently.
     """
-    return tuple(each.flatten().view(each.shape) for each in args)
+    return tuple(states.flatten().view(states.shape) for states in args)
 
 
-def _forget_compiled_graphs() -> None:
-    """A graph that was compiled earlier would go on without the hooks, or with them."""
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()
+def mark_as_hooked(module: nn.Module, is_hooked: bool) -> None:
+    """Make graphs that were compiled without hooks stop matching `module`, or match it again.
+
+    `torch.compile` doesn't notice a module's first hook, but it does check the type of the dicts
+    that hold the module's weights and children. Changing that type affects this module alone.
+    """
+    dict_type = OrderedDict if is_hooked else dict
+    for name in ("_parameters", "_buffers", "_modules"):
+        vars(module)[name] = dict_type(vars(module)[name])
 
 
-def _processors(
-    model: PreTrainedModel, ours: Processors, generation_config: GenerationConfig, **kwargs: Any
-) -> LogitsProcessorList:
-    """Ours go first, so that the user's penalties and temperature have the last word."""
-    theirs = type(model)._get_logits_processor(model, generation_config, **kwargs)
-    return LogitsProcessorList([*ours(generation_config), *theirs])
+def _reported_sizes(view: ModelView) -> list[tuple[object, str, int]]:
+    """Return (holder, attribute, value) for each size by which a loss or `generate` reshapes."""
+    model = view.model
+    places = [
+        (model.config, "vocab_size"),
+        (model.config.get_text_config(decoder=True), "vocab_size"),
+        (model.config, "decoder_vocab_size"),
+        (model, "vocab_size"),
+        (getattr(model, "pred_layer", None), "n_words"),
+        (view.head, "out_features"),
+    ]
+    return [
+        (holder, name, getattr(holder, name)) for holder, name in places if hasattr(holder, name)
+    ]
 
 
-def _refuse(method: str, advice: str, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(method: str, advice: str, *args: object, **kwargs: object) -> NoReturn:
     raise SideVocabError(f"{method}() would give a broken model while it is wrapped. {advice}")

@@ -2,20 +2,21 @@
 
 import os
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers.utils import CONFIG_NAME
 
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination, write_file
 from sidevocab.host.adapters import adapter_keys, plain_key
+from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     GUARD,
@@ -30,23 +31,41 @@ from sidevocab.pack import Pack
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.tokenization import saving
 
-_LEARNERS = "sidevocab.router.learners"
-_PARTIAL = "sidevocab.is_partial"
+# These are keys in saved files, so they can't change.
+_SIDE_PREFIX = "sidevocab."
+_TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
+_IS_PARTIAL_KEY = "sidevocab.is_partial"
 
 
 class Checkpoints:
+    """Replaces the model's `save_pretrained`, and reads back what that writes.
+
+    Make it before the model is trained, since it notes the weights as they are then.
+
+    Attributes:
+        allow_other_weights: Whether `read` accepts a checkpoint from a fine-tune of this base.
+    """
+
     def __init__(self, registry: PackRegistry) -> None:
-        self._registry, self._changes = registry, WeightChanges(registry.view.model)
-        self.allow_other_weights = self.is_loading_partial = False
+        self.allow_other_weights = False
+        self._registry = registry
+        self._model = registry.view.model
+        self._changes = WeightChanges(self._model)
+        self._overrides = MethodOverrides()
+        self._hooks: list[RemovableHandle] = []
+        self._is_loading_partial = False
 
     def attach(self) -> None:
-        model = self._registry.view.model
+        """Override `save_pretrained`, and have `load_state_dict` accept a checkpoint's weights."""
+        self._overrides.set(self._model, "save_pretrained", self.save_pretrained)
         self._hooks = [
-            model.register_load_state_dict_pre_hook(_notice_partial),
-            model.register_load_state_dict_post_hook(_excuse_the_base),
+            self._model.register_load_state_dict_pre_hook(self._before_load_state_dict),
+            self._model.register_load_state_dict_post_hook(self._after_load_state_dict),
         ]
 
     def detach(self) -> None:
+        """Let the model save and load as it did before."""
+        self._overrides.restore()
         for hook in self._hooks:
             hook.remove()
 
@@ -54,56 +73,55 @@ class Checkpoints:
         self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
-        state_dict: Any = None,
+        state_dict: Mapping[str, Tensor] | None = None,
         push_to_hub: bool = False,
-        **unused: Any,
+        **unused: object,
     ) -> None:
-        """Stands in for the model's own method. `sidevocab.from_pretrained` loads the folder."""
+        """Stand in for the model's own method. `sidevocab.from_pretrained` loads the folder."""
         if push_to_hub:
-            self._registry.view.model.push_to_hub()
+            self._model.push_to_hub()  # A wrapped model refuses, and says what to do.
         if is_main_process:
             check_destination(Path(save_directory), CHECKPOINT_FOLDER, overwrite=True)
             self.save(Path(save_directory), state_dict=state_dict)
 
-    def save(self, folder: Path, adapters: Sequence[str] = (), state_dict: Any = None) -> None:
-        """peft has saved the `adapters`. A sharded model brings its gathered `state_dict`."""
-        registry, model = self._registry, self._registry.view.model
+    def save(
+        self,
+        folder: Path,
+        adapters: Sequence[str] = (),
+        state_dict: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Write the packs, the tokenizer, the trained weights and last the index.
+
+        Args:
+            folder: Where to write.
+            adapters: The adapters that peft has saved there, the active one first.
+            state_dict: The gathered weights of a sharded model.
+        """
         # Checkpoints get uploaded, and a term may have been removed because it is private.
         packs = {
-            name: each.as_it_is_now().erase_removed() for name, each in registry.loaded.items()
+            name: loaded.snapshot().erase_removed()
+            for name, loaded in self._registry.loaded.items()
         }
-        theirs = adapter_keys(model) if adapters else set()
-        weights = {key: w for key, w in self._changes.of(model).items() if key not in theirs}
-        weights |= {key: state_dict[key] for key in weights.keys() & (state_dict or {}).keys()}
-        index = CheckpointIndex(
-            base=registry.base,
-            architecture=type(model).__name__,
-            task=Task.of(model),
-            capacity=registry.ranges.capacity,
-            packs=[SavedPack.of(n, *entry) for n, entry in enumerate(registry.loaded.items())],
-            active=list(registry.active.packs),
-            trainable=[key for key, weight in model.named_parameters() if weight.requires_grad],
-            adapters=list(adapters),
-        )
+        weights = self._weights_to_save(bool(adapters), state_dict or {})
+        index = self._make_index(adapters)
+
         if not adapters:
             write_file(folder / CONFIG_NAME, GUARD, overwrite=True)
-        for each in index.packs:
-            packs[each.name].save_pretrained(folder / PACKS / each.folder, overwrite=True)
-        with suppress(PackError):
-            for stale in {e.folder for e in CheckpointIndex.read(folder).packs} - {
-                e.folder for e in index.packs
-            }:
-                shutil.rmtree(folder / PACKS / stale, ignore_errors=True)
-        saving.write(
-            folder, registry.tokenizer.without_packs(), registry.tokenizer.backend_tokenizer
-        )
-        save_file(
-            weights | {_PARTIAL: torch.zeros(())}, folder / index.weights_name, {"format": "pt"}
-        )
+        for saved in index.packs:
+            packs[saved.name].save_pretrained(folder / PACKS / saved.folder, overwrite=True)
+        _remove_stale_packs(folder, index)
+        tokenizer = self._registry.tokenizer
+        saving.write(folder, tokenizer.without_packs(), tokenizer.backend_tokenizer)
+        save_file(weights, folder / index.weights_name, {"format": "pt"})
         write_file(folder / INDEX, index.model_dump_json(indent=2), overwrite=True)
 
     def read(self, folder: Path) -> dict[str, Tensor]:
-        """The folder's trained weights, if the rest of this model is what it was saved from."""
+        """Return a checkpoint's trained weights, without changing the model.
+
+        Raises:
+            PackError: The checkpoint is damaged.
+            WrongBaseError: The rest of this model isn't what the checkpoint was saved from.
+        """
         index = CheckpointIndex.read(folder)
         try:
             weights = load_file(folder / index.weights_name)
@@ -111,77 +129,154 @@ class Checkpoints:
             raise PackError(f"The weights in {folder} are damaged. Save them again.") from error
         if not all(weight.isfinite().all() for weight in weights.values()):
             raise PackError(f"The weights in {folder} aren't finite. Use an earlier checkpoint.")
-        prefix = f"{self._registry.view.model.base_model_prefix}."
+
+        prefix = f"{self._model.base_model_prefix}."
         supplied = {plain_key(key).removeprefix(prefix) for key in weights}
-        samples = {k: s for k, s in index.base.weight_samples.items() if k not in supplied}
-        frozen = {"weight_samples": {} if self.allow_other_weights else samples}
-        index.base.model_copy(update=frozen).check_same_base(self._registry.base)
+        samples = {} if self.allow_other_weights else index.base.weight_samples
+        must_match = {key: sample for key, sample in samples.items() if key not in supplied}
+        saved_base = index.base.model_copy(update={"weight_samples": must_match})
+        saved_base.check_same_base(self._registry.base)
         return weights
 
     def restore(
-        self, folder: Path, weights: dict[str, Tensor], *, is_trainable: bool, beside: str = ""
+        self,
+        folder: Path,
+        weights: Mapping[str, Tensor],
+        *,
+        is_trainable: bool,
+        extra_adapter: str | None = None,
     ) -> None:
-        """Load the folder's packs, and the `weights` that `read` gave.
+        """Load a checkpoint's packs and weights into the model.
 
-        `beside` names a further adapter, whose packs then join those that are loaded, inactive.
+        Args:
+            folder: The checkpoint.
+            weights: What `read` returned for it.
+            is_trainable: Whether packs that were being trained go on being trainable.
+            extra_adapter: The name of a further adapter that the checkpoint belongs to. Its packs
+                then join the loaded ones, inactive, and nothing else changes.
         """
-        registry, index, model = (
-            self._registry,
-            CheckpointIndex.read(folder),
-            self._registry.view.model,
-        )
-        body = {key: w for key, w in weights.items() if not key.startswith("sidevocab.")}
-        shapes = {key: weight.shape for key, weight in model.state_dict().items()}
-        if misfits := [key for key, w in body.items() if shapes.get(key) != w.shape or beside]:
-            raise SideVocabError(
-                f"{folder} has trained a weight that this model lacks or shares ({misfits[0]}). "
-                "Load it alone, with the same head and adapters: from_pretrained(folder, model)."
-            )
-        names = {
-            saved.name: self._restore_pack(folder, saved, weights, is_trainable, beside)
+        registry, index = self._registry, CheckpointIndex.read(folder)
+        body = {key: weight for key, weight in weights.items() if not key.startswith(_SIDE_PREFIX)}
+        shapes = {key: weight.shape for key, weight in self._model.state_dict().items()}
+        for key, weight in body.items():
+            if extra_adapter or shapes.get(key) != weight.shape:
+                raise SideVocabError(
+                    f"{folder} has trained a weight that this model lacks or shares ({key}). Load "
+                    "it alone, with the same head and adapters: from_pretrained(folder, model)."
+                )
+
+        loaded_names = {
+            saved.name: self._restore_pack(folder, saved, weights, is_trainable, extra_adapter)
             for saved in index.packs
         }
-        if not beside:
-            registry.use([names[name] for name in index.active if name in names])
-            model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
-            registry.tokenizer.add_special_tokens(saving.read_terms(folder).special_terms)
-            index.task.apply(model)
+        if extra_adapter:
+            return
+        registry.use([loaded_names[name] for name in index.active if name in loaded_names])
+        self._model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
+        registry.tokenizer.add_special_tokens(saving.read_terms(folder).special_terms)
+        index.task.apply(self._model)
+
+    def _weights_to_save(
+        self, has_adapters: bool, gathered: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        saved_by_peft = adapter_keys(self._model) if has_adapters else set()
+        weights = {
+            key: gathered.get(key, weight)
+            for key, weight in self._changes.of(self._model).items()
+            if key not in saved_by_peft
+        }
+        return weights | {_IS_PARTIAL_KEY: torch.zeros(())}
+
+    def _make_index(self, adapters: Sequence[str]) -> CheckpointIndex:
+        registry = self._registry
+        return CheckpointIndex(
+            base=registry.base,
+            architecture=type(self._model).__name__,
+            task=Task.of(self._model),
+            capacity=registry.ranges.capacity,
+            packs=[
+                SavedPack.of(number, name, loaded)
+                for number, (name, loaded) in enumerate(registry.loaded.items())
+            ],
+            active=list(registry.active.packs),
+            trainable=_trainable_keys(self._model),
+            adapters=list(adapters),
+        )
 
     def _restore_pack(
-        self, folder: Path, saved: SavedPack, weights: dict[str, Tensor], trains: bool, beside: str
+        self,
+        folder: Path,
+        saved: SavedPack,
+        weights: Mapping[str, Tensor],
+        is_trainable: bool,
+        extra_adapter: str | None,
     ) -> str:
-        registry, pack = self._registry, Pack.from_pretrained(folder / PACKS / saved.folder)
+        """Load one pack of a checkpoint, or update it if it is loaded, and return its name."""
+        registry = self._registry
+        pack = Pack.from_pretrained(folder / PACKS / saved.folder)
         pack.manifest.base.check(registry.view, registry.base, allow_other_weights=True)
-        first_slot = saved.first_id - registry.ranges.start
-        slots = [first_slot + version.ids[0] for version in pack.versions if version.table]
-        states = [_under(f"{_LEARNERS}.{slot}.weights.", weights) for slot in slots]
-        states = states if all(states) else []
+        states = _exact_states(pack, saved.first_id - registry.ranges.start, weights)
 
-        name = saved.name
-        if beside or name in registry.loaded:
-            name = f"{beside or folder.resolve().name}/{name}"
-        for other, loaded in () if beside else registry.loaded.items():
-            if loaded.ids.start == saved.first_id and loaded.pack.terms == pack.terms:
-                if loaded.learners and states:  # In place, as an optimiser may hold them.
-                    for learner, state in zip(loaded.learners, states, strict=True):
-                        learner.weights.load_state_dict(state)
-                    return other
-                registry.remove(name := other)
-        changes = {"is_trainable": trains and saved.options.is_trainable}
-        registry.add(name, pack, saved.options.model_copy(update=changes), saved.first_id, states)
+        name = None if extra_adapter else self._name_if_loaded(pack, saved.first_id)
+        if name is not None:
+            parts = registry.get(name).trainable_parts
+            if parts and states:  # In place, as an optimiser may hold the weights.
+                for part, state in zip(parts, states, strict=True):
+                    part.weights.load_state_dict(state)
+                return name
+            registry.remove(name)
+        elif extra_adapter or saved.name in registry.loaded:
+            name = f"{extra_adapter or folder.resolve().name}/{saved.name}"
+        else:
+            name = saved.name
+
+        stays_trainable = is_trainable and saved.options.is_trainable
+        options = saved.options.model_copy(update={"is_trainable": stays_trainable})
+        registry.add(name, pack, options, saved.first_id, states)
         return name
 
+    def _name_if_loaded(self, pack: Pack, first_id: int) -> str | None:
+        for name, loaded in self._registry.loaded.items():
+            if loaded.ids.start == first_id and loaded.pack.terms == pack.terms:
+                return name
+        return None
 
-def _under(prefix: str, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): w for key, w in weights.items() if key.startswith(prefix)}
+    def _before_load_state_dict(
+        self, model: nn.Module, state: dict[str, Tensor], prefix: str, *unused: object
+    ) -> None:
+        self._is_loading_partial = state.pop(prefix + _IS_PARTIAL_KEY, None) is not None
+
+    def _after_load_state_dict(self, model: nn.Module, result: Any) -> None:
+        """Don't report the frozen weights as missing, as `Trainer` would when it resumes."""
+        if self._is_loading_partial:
+            trainable = set(_trainable_keys(model))
+            result.missing_keys[:] = [key for key in result.missing_keys if key in trainable]
 
 
-def _notice_partial(model: Any, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
-    model.sidevocab.checkpoints.is_loading_partial = state.pop(prefix + _PARTIAL, None) is not None
+def _trainable_keys(model: nn.Module) -> list[str]:
+    return [key for key, weight in model.named_parameters() if weight.requires_grad]
 
 
-def _excuse_the_base(model: Any, result: Any) -> None:
-    """`Trainer` would list every frozen weight as missing when it resumes."""
-    if model.sidevocab.checkpoints.is_loading_partial:
-        trainable = {key for key, weight in model.named_parameters() if weight.requires_grad}
-        result.missing_keys[:] = [key for key in result.missing_keys if key in trainable]
+def _exact_states(
+    pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
+) -> list[dict[str, Tensor]]:
+    """Return the unrounded state dict of each part of `pack`, or none if it wasn't trainable."""
+    states = []
+    for version in pack.versions:
+        if version.table:
+            prefix = f"{_TRAINABLE_PACKS_KEY}.{first_slot + version.ids[0]}.weights."
+            keys = [key for key in weights if key.startswith(prefix)]
+            states.append({key.removeprefix(prefix): weights[key] for key in keys})
+    return states if all(states) else []
+
+
+def _remove_stale_packs(folder: Path, index: CheckpointIndex) -> None:
+    """Delete the packs that an earlier checkpoint in `folder` lists and `index` doesn't."""
+    try:
+        earlier = CheckpointIndex.read(folder)
+    except PackError:
+        return
+    kept = {saved.folder for saved in index.packs}
+    for saved in earlier.packs:
+        if saved.folder not in kept:
+            shutil.rmtree(folder / PACKS / saved.folder, ignore_errors=True)

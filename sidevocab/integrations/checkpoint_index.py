@@ -1,11 +1,13 @@
 """What a checkpoint says about itself, and where its parts lie."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, Unpack
 
 from pydantic import Field, model_validator
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from sidevocab.config import Record
@@ -15,9 +17,10 @@ from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
 from sidevocab.pack.limits import MAX_VALUES
 from sidevocab.pack.manifest import FILES, MANIFEST
-from sidevocab.runtime.loaded_pack import LoadedPack, LoadOptions
+from sidevocab.runtime.selection import LoadedPack, LoadOptions
 
-INDEX, PACKS = "sidevocab.json", "sidevocab_packs"
+INDEX = "sidevocab.json"
+PACKS = "sidevocab_packs"
 
 # `Trainer` resumes only from model.safetensors, from which `from_pretrained` would make a model
 # with random weights. It stops at this config, and quotes it.
@@ -32,6 +35,8 @@ TokenIds = int | list[int] | None
 
 
 class SavedPack(Record):
+    """A pack in a checkpoint: its folder under `PACKS`, and how it was loaded."""
+
     name: str
     folder: str = Field(pattern=rf"^(\d+|{_PLAIN_NAME})$")
     first_id: int
@@ -39,6 +44,7 @@ class SavedPack(Record):
 
     @classmethod
     def of(cls, number: int, name: str, loaded: LoadedPack) -> "SavedPack":
+        """Describe a loaded pack. Its folder is its `number` if its name is no safe one."""
         folder = name if re.fullmatch(_PLAIN_NAME, name) else str(number)
         return cls(name=name, folder=folder, first_id=loaded.ids.start, options=loaded.options)
 
@@ -52,7 +58,8 @@ class Task(Record):
     eos_token_id: TokenIds = None
 
     @classmethod
-    def of(cls, model: Any) -> "Task":
+    def of(cls, model: PreTrainedModel) -> "Task":
+        """Read the settings from `model`."""
         return cls(
             id2label=model.config.id2label or {},
             problem_type=getattr(model.config, "problem_type", None),
@@ -62,11 +69,14 @@ class Task(Record):
 
     @property
     def labels(self) -> dict[str, Any]:
-        """For `from_pretrained`, since they set the size of the head."""
-        names = {"id2label": self.id2label, "label2id": {v: k for k, v in self.id2label.items()}}
-        return names if self.id2label else {}
+        """The labels as `from_pretrained` takes them, since they set the size of the head."""
+        if not self.id2label:
+            return {}
+        label2id = {label: label_id for label_id, label in self.id2label.items()}
+        return {"id2label": self.id2label, "label2id": label2id}
 
-    def apply(self, model: Any) -> None:
+    def apply(self, model: PreTrainedModel) -> None:
+        """Give `model` the settings that were saved, other than the labels."""
         for holder, name in [
             (model.config, "problem_type"),
             (model.config, "pad_token_id"),
@@ -77,6 +87,16 @@ class Task(Record):
 
 
 class CheckpointIndex(Record):
+    """The contents of `INDEX`.
+
+    Attributes:
+        architecture: The name of the model's class.
+        active: The names of the active packs.
+        trainable: The keys of the parameters that required gradients.
+        adapters: The names of peft's adapters, the active one first. peft keeps all but "default"
+            in folders of their names.
+    """
+
     base: BaseFingerprint
     architecture: str
     task: Task
@@ -85,10 +105,10 @@ class CheckpointIndex(Record):
     active: list[str]
     trainable: list[str]
     adapters: list[str]
-    """The active one is first. peft keeps all but "default" in folders of their names."""
 
     @classmethod
     def read(cls, folder: Path) -> "CheckpointIndex":
+        """Read the index in `folder`, or raise a `PackError`."""
         try:
             return cls.model_validate_json((folder / INDEX).read_bytes())
         except (OSError, ValueError) as error:
@@ -96,11 +116,12 @@ class CheckpointIndex(Record):
 
     @property
     def weights_name(self) -> str:
+        """The name of the file that has the trained weights."""
         return "sidevocab.safetensors" if self.adapters else SAFE_WEIGHTS_NAME
 
     @model_validator(mode="after")
     def _check_limits(self) -> "CheckpointIndex":
-        slots = [each.first_id - self.base.vocabulary_size for each in self.packs]
+        slots = [saved.first_id - self.base.vocabulary_size for saved in self.packs]
         if max([self.capacity or 0, *slots]) * self.base.embedding_width > 2 * MAX_VALUES:
             raise ValueError("its side ids would take too much memory")
         if any(Path(name).name != name or name == ".." for name in self.adapters):
@@ -108,8 +129,8 @@ class CheckpointIndex(Record):
         return self
 
 
-def locate_checkpoint(source: object, **options: Unpack[HubOptions]) -> Path:
-    """A folder with the pack or the checkpoint. A plain model's weights are never fetched."""
+def locate_checkpoint(source: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Path:
+    """Return the folder of a pack or a checkpoint, fetching it but never a whole model."""
     folder = locate(source, [*FILES, INDEX], **options)
     if not (folder / INDEX).exists():
         return folder
@@ -118,6 +139,7 @@ def locate_checkpoint(source: object, **options: Unpack[HubOptions]) -> Path:
 
 
 def _find_conflict(folder: Path) -> str | None:
+    """Name what `folder` holds that a checkpoint must not be written over, if anything."""
     if (folder / MANIFEST).exists():
         return "a pack"
     config = folder / CONFIG_NAME

@@ -1,89 +1,152 @@
 """Having peft keep a pack trainable, and save and load it with an adapter, in either order.
 
-peft has no place to register this. So its objects are given a few methods as they are made.
+peft has no place to register this, so a few methods are overridden on its objects as they are made.
 """
 
 import os
-import sys
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from sidevocab.errors import SideVocabError
 from sidevocab.files import check_destination
-from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
+from sidevocab.host.adapters import check_ends_are_plain
 from sidevocab.host.loading import ACCESS_OPTIONS
+from sidevocab.host.patches import MethodOverrides
+from sidevocab.host.view import ModelView
+from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     INDEX,
     CheckpointIndex,
     locate_checkpoint,
 )
+from sidevocab.integrations.peft_watcher import peft_watcher
+from sidevocab.runtime.router import Router
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
-def watch(peft_model: Any) -> None:
-    """Adopt the `PeftModel` that was wrapped, if any, and all that are made on a wrapped model."""
-    _register_hook()
-    if peft_model is not None:
-        _adopt(peft_model, peft_model.sidevocab)
-        _adopt_tuner(peft_model.base_model)
+class PeftIntegration:
+    """Adopts the `PeftModel` around one wrapped model, whether it was made before or after.
+
+    Attributes:
+        peft_model: The latest `PeftModel` around the model, if it has one.
+    """
+
+    def __init__(self, view: ModelView, router: Router, checkpoints: Checkpoints) -> None:
+        self.peft_model: PeftModel | None = view.peft_model
+        self._model = view.model
+        self._router = router
+        self._checkpoints = checkpoints
+        self._overrides = MethodOverrides()
+        self._is_attached = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Have a copy of a wrapped model notice peft too."""
+        vars(self).update(state)
+        if self._is_attached:
+            peft_watcher.add(self)
+
+    def attach(self) -> None:
+        """Adopt the present `PeftModel`, if any, and watch for later ones."""
+        if self.peft_model is not None:
+            self._adopt_peft_model(self.peft_model)
+            self._adopt_tuner(self.peft_model.base_model)
+        self._is_attached = True
+        peft_watcher.add(self)
+
+    def detach(self) -> None:
+        """Stop watching, and give peft's objects their own methods back."""
+        self._is_attached = False
+        peft_watcher.remove(self)
+        self._overrides.restore()
+
+    def on_new_tuner(self, tuner: nn.Module, model: nn.Module) -> None:
+        """Adopt a tuner that is about to add adapters, if `model` is ours."""
+        if _innermost(model) is self._model:
+            self._adopt_tuner(tuner)
+
+    def on_new_peft_model(self, peft_model: "PeftModel", model: nn.Module) -> None:
+        """Adopt a new `PeftModel`, if `model` is ours."""
+        if _innermost(model) is self._model:
+            self._adopt_peft_model(peft_model)
+
+    def _adopt_peft_model(self, peft_model: "PeftModel") -> None:
+        self.peft_model = peft_model
+        override = partial(self._overrides.set, peft_model)
+        override("save_pretrained", partial(self._save_pretrained, peft_model))
+        override("load_adapter", partial(self._load_adapter, peft_model))
+        override("push_to_hub", partial(_push_to_hub, peft_model))
+
+    def _adopt_tuner(self, tuner: nn.Module) -> None:
+        name = "_mark_only_adapters_as_trainable"
+        if hasattr(type(tuner), name):
+            self._overrides.set(tuner, name, partial(self._freeze_all_but_packs, tuner))
+
+    def _freeze_all_but_packs(self, tuner: Any, model: nn.Module) -> None:
+        check_ends_are_plain(self._model)
+        trainable = [weight for weight in self._router.parameters() if weight.requires_grad]
+        type(tuner)._mark_only_adapters_as_trainable(tuner, model)
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+    def _save_pretrained(
+        self, peft_model: "PeftModel", save_directory: str, *args: Any, **options: Any
+    ) -> None:
+        """Save the adapters as peft does, and a checkpoint of the packs beside them."""
+        folder = Path(save_directory)
+        check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
+        # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
+        options["save_embedding_layers"] = False
+        type(peft_model).save_pretrained(peft_model, os.fspath(save_directory), *args, **options)
+        if options.get("is_main_process", True):
+            adapters = options.get("selected_adapters") or list(peft_model.peft_config)
+            active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
+            self._checkpoints.save(folder, active_first)
+
+    def _load_adapter(
+        self,
+        peft_model: "PeftModel",
+        model_id: str,
+        adapter_name: str,
+        is_trainable: bool = False,
+        **options: Any,
+    ) -> object:
+        """Load an adapter as peft does, and the packs that were saved with it."""
+        load_adapter = partial(
+            type(peft_model).load_adapter, peft_model, model_id, adapter_name, is_trainable
+        )
+        access = {key: options[key] for key in (*ACCESS_OPTIONS, "revision") if key in options}
+        adapter_folder = locate_checkpoint(model_id, **access) / (options.get("subfolder") or "")
+        folder = _checkpoint_of(adapter_folder)
+        if folder is None:
+            return load_adapter(**options)
+        # An adapter that peft knows already is being loaded first, or again as training resumes.
+        extra_adapter = None if adapter_name in peft_model.peft_config else adapter_name
+        weights = self._checkpoints.read(folder)  # First, so that a wrong base changes nothing.
+        result = load_adapter(**options)
+        self._checkpoints.restore(
+            folder, weights, is_trainable=is_trainable, extra_adapter=extra_adapter
+        )
+        return result
 
 
-@cache
-def _register_hook() -> None:
-    register_module_module_registration_hook(_on_new_child)
+def _innermost(module: nn.Module) -> nn.Module:
+    """Return the model inside whatever peft and `torch.compile` have put around it."""
+    is_from_peft = type(module).__module__.startswith("peft.")
+    names = ("base_model", "model") if is_from_peft else ("_orig_mod",)
+    for name, child in module.named_children():
+        if name in names:
+            return _innermost(child)
+    return module
 
 
-def _on_new_child(parent: nn.Module, name: str, child: Any) -> None:
-    if "peft" not in sys.modules or not type(parent).__module__.startswith("peft."):
-        return
-    if name == "model" and hasattr(child, "sidevocab"):
-        _adopt_tuner(parent)
-    elif name == "base_model" and is_peft_model(parent) and hasattr(child, "sidevocab"):
-        _adopt(parent, child.sidevocab)
-
-
-def _adopt(peft_model: Any, vocab: Any) -> None:
-    vars(vocab)["peft_model"] = peft_model  # As a submodule, it would hold itself.
-    peft_model.save_pretrained = partial(_save_pretrained, peft_model)
-    peft_model.load_adapter = partial(_load_adapter, peft_model)
-    peft_model.push_to_hub = partial(_push_to_hub, peft_model)
-
-
-def _adopt_tuner(tuner: Any) -> None:
-    if hasattr(type(tuner), "_mark_only_adapters_as_trainable"):
-        tuner._mark_only_adapters_as_trainable = partial(_freeze_all_but_packs, tuner)
-
-
-def _freeze_all_but_packs(tuner: Any, model: Any) -> None:
-    trainable = []
-    if hasattr(model, "sidevocab"):
-        check_ends_are_plain(model)
-        trainable = [each for each in model.sidevocab.parameters() if each.requires_grad]
-    type(tuner)._mark_only_adapters_as_trainable(tuner, model)
-    for parameter in trainable:
-        parameter.requires_grad_(True)
-
-
-def _save_pretrained(peft_model: Any, save_directory: str, *args: Any, **options: Any) -> None:
-    save = partial(type(peft_model).save_pretrained, peft_model, os.fspath(save_directory), *args)
-    if not (vocab := getattr(peft_model, "sidevocab", None)):
-        save(**options)
-        return
-    check_destination(Path(save_directory), CHECKPOINT_FOLDER, overwrite=True)
-    # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
-    save(**options | {"save_embedding_layers": False})
-    if options.get("is_main_process", True):
-        adapters = options.get("selected_adapters") or list(peft_model.peft_config)
-        active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
-        vocab.checkpoints.save(Path(save_directory), active_first)
-
-
-def _push_to_hub(peft_model: Any, *args: Any, **options: Any) -> Any:
-    if hasattr(peft_model, "sidevocab") and options.get("private") is None:
+def _push_to_hub(peft_model: "PeftModel", *args: Any, **options: Any) -> object:
+    if options.get("private") is None:
         raise SideVocabError(
             "This would upload every loaded pack and its terms with the adapter. Say who may read "
             "them, with private=True or private=False."
@@ -91,27 +154,11 @@ def _push_to_hub(peft_model: Any, *args: Any, **options: Any) -> Any:
     return type(peft_model).push_to_hub(peft_model, *args, **options)
 
 
-def _load_adapter(
-    peft_model: Any, model_id: str, adapter_name: str, is_trainable: bool = False, **options: Any
-) -> Any:
-    load = partial(type(peft_model).load_adapter, peft_model, model_id, adapter_name, is_trainable)
-    if not (vocab := getattr(peft_model, "sidevocab", None)):
-        return load(**options)
-    access = {key: options[key] for key in (*ACCESS_OPTIONS, "revision") if key in options}
-    place = locate_checkpoint(model_id, **access) / (options.get("subfolder") or "")
-    if not (folder := _checkpoint_of(place)):
-        return load(**options)
-    # One that peft knows already is being loaded first, or again as training resumes.
-    beside = "" if adapter_name in peft_model.peft_config else adapter_name
-    weights = vocab.checkpoints.read(folder)
-    result = load(**options)
-    vocab.checkpoints.restore(folder, weights, is_trainable=is_trainable, beside=beside)
-    return result
-
-
-def _checkpoint_of(adapter: Path) -> Path | None:
-    if (adapter / INDEX).exists():
-        return adapter
-    parent = adapter.absolute().parent
-    is_listed = (parent / INDEX).exists() and adapter.name in CheckpointIndex.read(parent).adapters
-    return parent if is_listed else None
+def _checkpoint_of(adapter_folder: Path) -> Path | None:
+    """Return the checkpoint that an adapter is part of: its own folder, its parent, or none."""
+    if (adapter_folder / INDEX).exists():
+        return adapter_folder
+    parent = adapter_folder.absolute().parent
+    if (parent / INDEX).exists() and adapter_folder.name in CheckpointIndex.read(parent).adapters:
+        return parent
+    return None

@@ -15,16 +15,23 @@ class WeightChanges:
     def __init__(self, model: nn.Module) -> None:
         weights = _plain_weights(model)
         self._samples = {plain_key(key): _sample(weight) for key, weight in weights.items()}
-        self._quantised = _quantised_samples(model)
+        self._quantised_samples = _quantised_samples(model)
         # transformers marks what it has read from a checkpoint. The rest it drew at random.
-        drawn = {k for k, p in model.named_parameters() if not hasattr(p, "_is_hf_initialized")}
-        is_loaded = len(drawn) < len(list(model.parameters())) / 2
-        self._drawn = set(map(plain_key, drawn)) if is_loaded else set()
+        parameters = dict(model.named_parameters())
+        random_keys = [
+            key for key, weight in parameters.items() if not hasattr(weight, "_is_hf_initialized")
+        ]
+        is_from_checkpoint = len(random_keys) < len(parameters) / 2
+        self._random_keys = set(map(plain_key, random_keys)) if is_from_checkpoint else set()
 
     def of(self, model: nn.Module) -> dict[str, Tensor]:
-        """Those that are trainable, changed or new, by their names in the state dict."""
+        """Return the weights that are trainable, changed or new, by their state-dict keys.
+
+        Raises:
+            SideVocabError: A quantised weight has changed.
+        """
         for key, sample in _quantised_samples(model).items():
-            if not torch.equal(sample, self._quantised.get(key, sample)):
+            if not torch.equal(sample, self._quantised_samples.get(key, sample)):
                 raise SideVocabError(
                     f"The quantised weight {key} has changed, and a checkpoint can't hold it. Save "
                     "the PeftModel before you merge it, or call vocab.unwrap() and save the base."
@@ -36,7 +43,7 @@ class WeightChanges:
         }
 
     def _differs(self, key: str, weight: Tensor) -> bool:
-        if key not in self._samples or key in self._drawn:
+        if key not in self._samples or key in self._random_keys:
             return True
         before, now = self._samples[key], _sample(weight)
         # A cast of the model, even to 16 bits and back, is no change.
@@ -45,7 +52,7 @@ class WeightChanges:
 
 
 def _plain_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Each tensor once, and none that is quantised or offloaded."""
+    """Return each tensor of the state dict once, but none that is quantised or offloaded."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     saved = model.state_dict(keep_vars=True)
     return {
@@ -56,12 +63,14 @@ def _plain_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _quantised_samples(model: nn.Module) -> dict[str, Tensor]:
+    """Return a few stored values of each quantised weight."""
     samples = {}
     for key, weight in model.named_parameters():
         if type(weight) is not nn.Parameter and not weight.is_meta and not weight.requires_grad:
             stored = weight.data
             while hasattr(stored, "__tensor_flatten__"):
-                stored = getattr(stored, stored.__tensor_flatten__()[0][0])
+                inner_names, _ = stored.__tensor_flatten__()  # A subclass, as torchao makes.
+                stored = getattr(stored, inner_names[0])
             samples[plain_key(key)] = _sample(stored).float()
     return samples
 

@@ -2,18 +2,21 @@
 
 from sidevocab.errors import SideVocabError
 
-# Without a capacity, freed ids lie fallow until they would widen the logits by this much.
-_FALLOW_IDS = 16_384
+# Without a capacity, freed ids stay unused until they would widen the logits by this much.
+_MAX_UNUSED_IDS = 16_384
 
 
 class IdRanges:
-    """Hands out ids from `start` up, moving forward so that freed ranges are reused last.
+    """Hands out ranges of ids, moving forward so that freed ones are reused last.
 
-    A pack loaded alone always starts at `start`.
+    Args:
+        start: The first side id. A pack that is loaded alone always starts here.
+        capacity: How many ids there are to hand out, or None for no limit.
     """
 
     def __init__(self, start: int, capacity: int | None = None) -> None:
-        self.start, self.capacity = start, capacity
+        self.start = start
+        self.capacity = capacity
         self.owned: dict[str, range] = {}
         self._cursor = start
 
@@ -24,17 +27,17 @@ class IdRanges:
             return self.start + self.capacity
         return max((ids.stop for ids in self.owned.values()), default=self.start)
 
-    def claim(self, name: str, count: int, wish: int | None = None) -> range:
-        """`wish` is the first id to give, if that range is free."""
-        in_use = sum(map(len, self.owned.values()))
-        limit = self.start + (self.capacity or in_use + count + _FALLOW_IDS)
-        first = self._first_gap(self._cursor if self.owned else self.start, count)
-        if first + count > limit:
-            first = self._first_gap(self.start, count)
-        is_in_reach = wish is not None and (self.capacity is None or wish + count <= limit)
-        if wish and is_in_reach and self.start <= wish == self._first_gap(wish, count):
-            first = wish
-        if self.capacity is not None and first + count > limit:
+    def claim(self, name: str, count: int, preferred: int | None = None) -> range:
+        """Give `name` a range of `count` ids, from the id `preferred` on if those are free."""
+        in_use = sum(len(ids) for ids in self.owned.values())
+        if preferred is not None and self._is_free(preferred, count):
+            first = preferred
+        else:
+            limit = self.start + (self.capacity or in_use + count + _MAX_UNUSED_IDS)
+            first = self._first_gap(self._cursor if self.owned else self.start, count)
+            if first + count > limit:
+                first = self._first_gap(self.start, count)
+        if not self._is_free(first, count):
             raise SideVocabError(
                 f"The pack needs {count:,} ids in a row, and other packs hold {in_use:,} of the "
                 f"capacity of {self.capacity:,}. Unload one, or wrap with a larger capacity."
@@ -44,9 +47,15 @@ class IdRanges:
         return self.owned[name]
 
     def release(self, name: str) -> None:
+        """Free the ids that `name` owns."""
         del self.owned[name]
 
+    def _is_free(self, first: int, count: int) -> bool:
+        fits = self.capacity is None or first + count <= self.stop
+        return fits and first >= self.start and self._first_gap(first, count) == first
+
     def _first_gap(self, first: int, count: int) -> int:
+        """Return the lowest id from `first` on that starts `count` unowned ids."""
         for ids in sorted(self.owned.values(), key=lambda ids: ids.start):
             if first < ids.stop and ids.start < first + count:
                 first = ids.stop

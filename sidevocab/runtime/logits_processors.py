@@ -3,43 +3,107 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from sidevocab.layers.rows import NO_ANCHOR
 from sidevocab.runtime.router import Router
+from sidevocab.runtime.selection import Selection
 from sidevocab.terms import Form
+from sidevocab.tokenization.backend import MergingBackend
 
-_SHARE_LEFT = 0.05  # A base token always keeps this much, so that no text becomes impossible.
+Expand = Callable[[Sequence[int]], list[int | str]]
+"""Turns ids into base ids. A term that the base can't spell gives a token string."""
+
+_MIN_SHARE = 0.05  # A base token always keeps this much, so that no text becomes impossible.
+
+
+def build_processors(
+    rows: Sequence[Selection], router: Router, backend: MergingBackend, config: GenerationConfig
+) -> LogitsProcessorList:
+    """Return the processors for one call of `generate`.
+
+    Args:
+        rows: The packs of each row of the batch, or a single selection for all rows.
+        router: The model's router.
+        backend: The tokenizer's backend, which expands side ids.
+        config: The call's settings.
+    """
+    processors = {row: _processors_of(row, router, backend, config) for row in set(rows)}
+    if len(rows) == 1:
+        return processors[rows[0]]
+    return LogitsProcessorList([PerRowProcessor([processors[row] for row in rows])])
+
+
+def _processors_of(
+    selection: Selection, router: Router, backend: MergingBackend, config: GenerationConfig
+) -> LogitsProcessorList:
+    processors = LogitsProcessorList()
+    if not selection.packs:
+        return processors
+
+    ids_by_pack, restraints_by_pack = [], []
+    for loaded in selection.packs.values():
+        is_steered = loaded.is_steered & selection.logit_mask.mask[router.slots(loaded.ids)]
+        ids_by_pack.append(loaded.ids.start + is_steered.nonzero()[:, 0])
+        restraints_by_pack.append(loaded.restraints[is_steered])
+    steered_ids = torch.cat(ids_by_pack)
+    if len(steered_ids):
+        restraints = torch.cat(restraints_by_pack)
+        if not config.do_sample:
+            restraints = torch.zeros_like(restraints)
+        processors.append(TermLogitsProcessor(router, steered_ids, restraints, backend.expand))
+
+    banned = list(config.bad_words_ids or [])
+    banned += [[token_id] for token_id in config.suppress_tokens or []]
+    if banned:
+        forms = {
+            token_id: form
+            for term_index in selection.term_indexes
+            for token_id, (_, form) in term_index.in_use.items()
+        }
+        processors.append(BadWordsProcessor(banned, forms, backend.expand))
+    return processors
+
+
+class PerRowProcessor(LogitsProcessor):
+    """Runs its own list of processors on each row of a batch, and on the beams that follow it."""
+
+    def __init__(self, processors: Sequence[LogitsProcessorList]) -> None:
+        self._processors = processors
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        count = len(self._processors)
+        rows = zip(self._processors, input_ids.chunk(count), scores.chunk(count), strict=True)
+        return torch.cat([process(row_ids, row_scores) for process, row_ids, row_scores in rows])
 
 
 class TermLogitsProcessor(LogitsProcessor):
-    """For one call of `generate`. `spell` expands side ids to base ids.
+    """Shares probability between terms and the base tokens that would spell them.
 
-    `restraints` has, for each of the `ids` to steer, the nats by which to make it less likely.
+    Args:
+        router: The model's router, which knows each term's first piece.
+        ids: (terms,) The side ids to correct.
+        restraints: (terms,) The nats by which to make each of them less likely.
+        expand: Turns ids into base ids.
     """
 
-    def __init__(
-        self,
-        router: Router,
-        ids: Tensor,
-        restraints: Tensor,
-        spell: Callable[[list[int]], list[Any]],
-    ) -> None:
+    def __init__(self, router: Router, ids: Tensor, restraints: Tensor, expand: Expand) -> None:
         slots = ids.to(router.anchors.device) - router.side_start
         is_anchored = router.anchors[slots] != NO_ANCHOR
         slots = slots[is_anchored]
+        self._term_ids = router.side_start + slots
         self._restraints = restraints.to(slots.device)[is_anchored]
-        self._terms = router.side_start + slots
+        # Terms with the same first piece form a group. `_groups` indexes `_first_pieces`.
         self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
-        self._side_start, self._spell = router.side_start, spell
-        self._width = int(ids.max()) + 1
+        self._side_start = router.side_start
+        self._expand = expand
+        self._min_width = int(ids.max()) + 1
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.shape[1] < self._width:  # An assistant model's.
+        if scores.shape[1] < self._min_width:  # These are an assistant model's scores.
             return scores
         return self._copy_whole_terms(input_ids, self._share_first_pieces(scores))
 
@@ -48,20 +112,22 @@ class TermLogitsProcessor(LogitsProcessor):
 
         The base still expects to spell the term out. Left alone, it would be counted twice.
         """
-        terms, pieces, groups = (
-            each.to(scores.device) for each in (self._terms, self._first_pieces, self._groups)
-        )
+        term_ids = self._term_ids.to(scores.device)
+        pieces = self._first_pieces.to(scores.device)
+        groups = self._groups.to(scores.device)
         base_total = scores[:, : self._side_start].logsumexp(-1, keepdim=True)
         total = base_total.logaddexp(scores[:, self._side_start :].logsumexp(-1, keepdim=True))
+
         # Terms keep their probability among all ids, and base tokens get theirs among base ids.
-        term_scores = scores.index_select(1, terms) + (base_total - total)
+        term_scores = scores.index_select(1, term_ids) + (base_total - total)
         term_scores -= self._restraints.to(scores)
         piece_scores = scores.index_select(1, pieces)
         shares = (term_scores - piece_scores.index_select(1, groups)).exp().nan_to_num(0)
-        taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)
-        left = (1 - taken).clamp(min=_SHARE_LEFT)
-        scores = scores.index_copy(1, terms, term_scores)
-        scores.index_copy_(1, pieces, piece_scores + left.log())
+        share_taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)
+        share_left = (1 - share_taken).clamp(min=_MIN_SHARE)
+
+        scores = scores.index_copy(1, term_ids, term_scores)
+        scores.index_copy_(1, pieces, piece_scores + share_left.log())
         return scores.add_(total - scores.logsumexp(-1, keepdim=True))  # Beams compare totals.
 
     def _copy_whole_terms(self, ids: Tensor, scores: Tensor) -> Tensor:
@@ -69,48 +135,56 @@ class TermLogitsProcessor(LogitsProcessor):
 
         A term's row reads much like its last piece, so the model would copy that piece alone.
         """
-        follows = ids[:, 2:]
-        echoes = (ids[:, :-2] == ids[:, -2:-1]) & (ids[:, 1:-1] == ids[:, -1:])
-        rows, places = (echoes & (follows >= self._side_start)).nonzero(as_tuple=True)
-        latest = dict(zip(rows.tolist(), follows[rows, places].tolist(), strict=True))
-        for row, term in latest.items():
-            if term in self._terms:
-                pieces = list(set(self._spell([term])))
-                scores[row, term] = scores[row, [term, *pieces]].logsumexp(0)
-                scores[row, pieces] += math.log(_SHARE_LEFT)
+        is_same_pair = (ids[:, :-2] == ids[:, -2:-1]) & (ids[:, 1:-1] == ids[:, -1:])
+        next_ids = ids[:, 2:]
+        rows, positions = (is_same_pair & (next_ids >= self._side_start)).nonzero(as_tuple=True)
+        latest_by_row = dict(zip(rows.tolist(), next_ids[rows, positions].tolist(), strict=True))
+        for row, term_id in latest_by_row.items():
+            if term_id in self._term_ids:
+                pieces = [piece for piece in set(self._expand([term_id])) if isinstance(piece, int)]
+                scores[row, term_id] = scores[row, [term_id, *pieces]].logsumexp(0)
+                scores[row, pieces] += math.log(_MIN_SHARE)
         return scores
 
 
 class BadWordsProcessor(LogitsProcessor):
-    """Bans each id that would complete a run of `banned` ids, once all are spelled in base ids."""
+    """Bans each id that would complete a banned sequence, once everything is in base ids.
+
+    Args:
+        banned: The sequences of ids that must not be written.
+        forms: The base tokens of each side id that is in use.
+        expand: Turns ids into base ids.
+    """
 
     def __init__(
-        self,
-        banned: Iterable[Sequence[int]],
-        forms: Mapping[int, Form],
-        spell: Callable[[Sequence[int]], list[Any]],
+        self, banned: Iterable[Sequence[int]], forms: Mapping[int, Form], expand: Expand
     ) -> None:
-        runs = {tuple(spell(run)) for run in banned}
-        self._spell, self._longest = spell, max(map(len, runs))
+        sequences = {tuple(expand(sequence)) for sequence in banned}
+        self._expand = expand
+        self._longest = max(map(len, sequences))
         self._banned_after: dict[Form, list[int]] = defaultdict(list)
-        beginnings = defaultdict(list)  # Of the runs, by what is left of them.
-        for run in runs:
-            for cut in range(1, len(run)):
-                beginnings[run[cut:]].append(run[:cut])
-            if len(run) > 1 and isinstance(run[-1], int):
-                self._banned_after[run[:-1]].append(run[-1])
+
+        prefixes_by_suffix = defaultdict(list)
+        for sequence in sequences:
+            for cut in range(1, len(sequence)):
+                prefixes_by_suffix[sequence[cut:]].append(sequence[:cut])
+            if len(sequence) > 1 and isinstance(sequence[-1], int):
+                self._banned_after[sequence[:-1]].append(sequence[-1])
+
         for token_id, form in forms.items():
             for end in range(1, len(form) + 1):
-                for beginning in beginnings.get(form[:end], ()):
-                    self._banned_after[beginning].append(token_id)
-                if any(form[start:end] in runs for start in range(end)):
+                for prefix in prefixes_by_suffix.get(form[:end], ()):  # The term ends a sequence.
+                    self._banned_after[prefix].append(token_id)
+                if any(form[start:end] in sequences for start in range(end)):  # It contains one.
                     self._banned_after[()].append(token_id)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         scores = scores.clone()
-        for row, ids in zip(scores, input_ids[:, -self._longest :].tolist(), strict=True):
-            spelled = tuple(self._spell(ids))
-            for start in range(len(spelled) + 1):
-                banned = self._banned_after.get(spelled[start:], ())
-                row[[token_id for token_id in banned if token_id < len(row)]] = -torch.inf
+        recent_ids = input_ids[:, -self._longest :].tolist()
+        for row_scores, ids in zip(scores, recent_ids, strict=True):
+            history = tuple(self._expand(ids))
+            for start in range(len(history) + 1):
+                banned = self._banned_after.get(history[start:], ())
+                in_range = [token_id for token_id in banned if token_id < len(row_scores)]
+                row_scores[in_range] = -torch.inf
         return scores

@@ -1,78 +1,82 @@
-"""The packs on a model, kept in step with its hooks, its sizes and its tokenizer."""
+"""The packs on a model, kept in step with its router, its reported sizes and its tokenizer."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.host.patches import Patches, Processors
-from sidevocab.host.quirks import id_readers
-from sidevocab.host.self_check import check_clones
-from sidevocab.host.view import ModelView
+from sidevocab.host.patches import ModelPatches
+from sidevocab.host.view import LogitScale, ModelView
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.trainable import TrainablePack
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.runtime.hooks import check_routing
 from sidevocab.runtime.id_ranges import IdRanges
-from sidevocab.runtime.loaded_pack import LoadedPack, LoadOptions
-from sidevocab.runtime.logit_mask import LogitMask
+from sidevocab.runtime.logits_processors import build_processors
+from sidevocab.runtime.request import Request, open_requests
 from sidevocab.runtime.router import Router
-from sidevocab.runtime.selection import Selection
+from sidevocab.runtime.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.tokenization.tokenizer import PackTokenizer
-
-_CHANGING = threading.RLock()  # One for all models, since a lock can't be copied or pickled.
 
 
 class PackRegistry:
-    """`loaded` and `active` are replaced and never edited, so any thread may read them."""
+    """Loads, switches and unloads the packs of one model.
 
-    def __init__(self, view: ModelView, capacity: int | None) -> None:
-        self.view, self.base = view, BaseFingerprint.of(view)
+    Changes take a lock. `loaded` and `active` are replaced and never edited, so any thread may
+    read them without it.
+
+    Args:
+        view: The model, before it is patched.
+        tokenizer: The tokenizer that is to follow the packs.
+        router: The empty router that is to hold their rows.
+        patches: What tells the model how wide its logits are.
+        logit_scale: What the model does to logits after its head.
+        capacity: How many side ids to reserve, or None to grow as needed.
+    """
+
+    def __init__(
+        self,
+        view: ModelView,
+        tokenizer: PackTokenizer,
+        router: Router,
+        patches: ModelPatches,
+        logit_scale: LogitScale,
+        capacity: int | None,
+    ) -> None:
+        self.view = view
+        self.tokenizer = tokenizer
+        self.router = router
+        self.base = BaseFingerprint.of(view)
         self.ranges = IdRanges(view.side_start, capacity)
-        self.tokenizer = PackTokenizer.over(view.tokenizer, view.side_start)
-        self.router = Router(view.side_start, _clones(view, []))
         self.loaded: Mapping[str, LoadedPack] = {}
-        self.active = Selection({}, self.router)
-        self._scale = view.measure_logit_scale()
+        self.active = Selection({}, router.side_ids)
+        self._patches = patches
+        self._logit_factor = logit_scale.factor
+        self._lock = threading.RLock()
 
-    def attach(self, processors: Processors, save: Callable[..., None]) -> None:
-        """Hook into the model, or leave it as it was if it fails the self-check."""
-        # Bound methods survive pickling and follow a deep copy, as closures would not.
-        router, view = self.router, self.view
-        self._patches = Patches(view, self.tokenizer, processors, save)
-        self._hooks = []
-        for embedding in view.embeddings:
-            self._hooks += [
-                embedding.register_forward_pre_hook(router.before_embedding, with_kwargs=True),
-                embedding.register_forward_hook(router.after_embedding, prepend=True),
-            ]
-        for reader in id_readers(view.model):
-            self._hooks.append(reader.register_forward_pre_hook(router.before_id_reader))
-        if view.head:
-            self._hooks.append(view.head.register_forward_hook(router.after_head, prepend=True))
-        if view.head and view.outside_bias:
-            self._hooks.append(view.head.register_forward_pre_hook(self._extend_outside_bias))
-        if self._scale.cap:
-            self._hooks.append(view.model.register_forward_hook(router.after_capped_model))
-        try:
-            check_clones(view, self._place_clones)
-            router.resize(view.side_start)
-            self._fit()
-        except BaseException:
-            self.detach()
-            raise
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the lock out, since it can't be copied or pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def attach(self) -> None:
+        """Run the self-check on the hooked model, and then reserve the capacity."""
+        check_routing(self.view, self.router, self._patches)
+        self._update_model()
 
     def detach(self) -> None:
+        """Unload every pack."""
         for name in self.loaded:
             self.remove(name)
-        for hook in self._hooks:
-            hook.remove()
-        self._patches.undo()
 
     def add(
         self,
@@ -82,111 +86,131 @@ class PackRegistry:
         first_id: int | None = None,
         exact_states: Sequence[Mapping[str, Tensor]] = (),
     ) -> None:
-        """`exact_states` replace the weights of the pack's parts, which are rounded."""
+        """Load `pack` without making it active.
+
+        Args:
+            name: What to call it.
+            pack: A pack whose base the caller has checked.
+            options: How it is to be used.
+            first_id: The id that it should start at, if that range is free.
+            exact_states: A state dict for each of its parts, to replace the rounded weights.
+        """
         backend = self.tokenizer.backend_tokenizer
         backend.base_encoder.check_spelled(pack.all_terms)
         parts = pack.unpack(self.view)
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
-        rows = Rows.join([weights.fold(pieces) for weights, pieces in parts])
-        rows = rows.for_head(self.router.outputs.shape[1], self._scale.factor)
-        if not rows.fit_in(self.router.inputs.dtype):
-            raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
+        rows = self._fold(parts)
         writes = bool(self.view.head) and not options.read_only
-        for weights, _ in parts if options.is_trainable and writes else ():
-            if not weights.projected.any():  # The head is blank, so its units are free.
-                weights.set_head_units(self.view.sample_states())
-            weights.projected.fill_(1)
+        if options.is_trainable and writes:
+            for weights, _ in parts:
+                self._prepare_head_for_training(weights)
 
-        with _CHANGING:
-            if not isinstance(name, str) or name in self.loaded:
-                raise SideVocabError(
-                    f"A pack named {name!r} is loaded already. Pass another name, or unload it."
-                    if isinstance(name, str)
-                    else f"A pack's name must be a string, not {name!r:.60}."
-                )
+        with self._lock:
+            self._check_new_name(name)
             ids = self.ranges.claim(name, len(rows.bias), first_id)
-            learners = list(self._learners(parts, ids, writes)) if options.is_trainable else []
-            loaded = LoadedPack(pack, backend.add(pack.all_terms, ids.start), options, learners)
+            trainable = self._make_trainable(parts, ids, writes) if options.is_trainable else []
+            loaded = LoadedPack(pack, backend.add(pack.all_terms, ids.start), options, trainable)
             self.router.resize(self.ranges.stop)
             self.router.place(ids, rows)
+            for part in trainable:
+                self.router.add_trainable(part)
             self.loaded = {**self.loaded, name: loaded}
-            self._fit()
+            self._update_model()
 
     def remove(self, name: str) -> None:
-        with _CHANGING:
-            gone = self.named(name)
+        """Unload a pack and free its ids."""
+        with self._lock:
+            removed = self.get(name)
             self.use([other for other in self.active.packs if other != name])
-            self.loaded = {other: each for other, each in self.loaded.items() if other != name}
-            self.tokenizer.backend_tokenizer.remove(gone.term_index)
-            for key, learner in list(self.router.learners.items()):
-                if learner in gone.learners:
-                    del self.router.learners[key]
-            self.router.release(gone.ids)
+            self.loaded = {other: kept for other, kept in self.loaded.items() if other != name}
+            self.tokenizer.backend_tokenizer.remove(removed.term_index)
+            self.router.release(removed.ids)
             self.ranges.release(name)
-            self._fit()
+            self._update_model()
 
     def use(self, names: Sequence[str]) -> None:
-        with _CHANGING:
+        """Make exactly these packs active, in the tokenizer and the router together."""
+        with self._lock:
             self.active = self.select(names)
             self.tokenizer.backend_tokenizer.active = self.active.term_indexes
             self.router.logit_mask = self.active.logit_mask
 
-    def select(self, names: Sequence[str]) -> Selection:
-        return Selection({name: self.named(name) for name in names}, self.router)
-
-    @contextmanager
-    def holding(self, stacks: Sequence[tuple[str, ...]]) -> Iterator[list[Selection]]:
-        """A selection for each of `stacks`. The block fails if such a pack goes meanwhile."""
-        with _CHANGING:
-            selections = {stack: self.select(stack) for stack in dict.fromkeys(stacks)}
-        yield [selections[stack] for stack in stacks]
-        for name, each in (entry for one in selections.values() for entry in one.packs.items()):
-            if self.loaded.get(name) is not each:
-                raise SideVocabError(f"The pack {name!r} was unloaded during this call. Repeat it.")
-
-    def named(self, name: str) -> LoadedPack:
+    def get(self, name: str) -> LoadedPack:
+        """Return the loaded pack of that name, or raise an error that lists the loaded ones."""
         loaded = self.loaded
         if not isinstance(name, str) or name not in loaded:
             names = ", ".join(map(repr, loaded)) or "none"
             raise SideVocabError(f"No pack named {name!r} is loaded (loaded: {names}).")
         return loaded[name]
 
-    def _fit(self) -> None:
+    def select(self, names: Sequence[str]) -> Selection:
+        """Return these packs as a selection, without making them active."""
+        return Selection({name: self.get(name) for name in names}, self.router.side_ids)
+
+    @contextmanager
+    def request(self, stacks: Sequence[tuple[str, ...]]) -> Iterator[list[Selection]]:
+        """Give each row of a batch the packs that `stacks` names, for this caller and this block.
+
+        Yields:
+            The selection of each row.
+
+        Raises:
+            SideVocabError: One of the packs isn't loaded, or was unloaded during the block.
+        """
+        with self._lock:
+            selections = {stack: self.select(stack) for stack in dict.fromkeys(stacks)}
+        rows = [selections[stack] for stack in stacks]
+        with open_requests.open(Request(self.router, rows)):
+            yield rows
+        for selection in selections.values():
+            for name, loaded in selection.packs.items():
+                if self.loaded.get(name) is not loaded:
+                    raise SideVocabError(
+                        f"The pack {name!r} was unloaded during this call. Repeat it."
+                    )
+
+    def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
+        """Return the processors for the caller's request, or without one for the active packs."""
+        request = open_requests.current(self.router)
+        rows = [self.active] if request is None else request.rows
+        return build_processors(rows, self.router, self.tokenizer.backend_tokenizer, config)
+
+    def _check_new_name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise SideVocabError(f"A pack's name must be a string, not {name!r:.60}.")
+        if name in self.loaded:
+            raise SideVocabError(
+                f"A pack named {name!r} is loaded already. Pass another name, or unload it."
+            )
+
+    def _fold(self, parts: Sequence[tuple[SideWeights, Pieces]]) -> Rows:
+        """Return the rows of all of a pack's ids, as this model's embedding and head need them."""
+        rows = Rows.join([weights.fold(pieces) for weights, pieces in parts])
+        rows = rows.for_head(self.router.outputs.shape[1], self._logit_factor)
+        if not rows.fit_in(self.router.inputs.dtype):
+            raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
+        return rows
+
+    def _prepare_head_for_training(self, weights: SideWeights) -> None:
+        if not weights.projected.any():  # The head is blank, so its units are free to choose.
+            weights.set_head_units(self.view.sample_states())
+        weights.projected.fill_(1)
+
+    def _make_trainable(
+        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
+    ) -> list[TrainablePack]:
+        modules = []
+        slot = self.router.slots(ids).start
+        for weights, pieces in parts:
+            modules.append(TrainablePack(weights, pieces, slot, self._logit_factor, writes=writes))
+            slot += len(pieces)
+        return modules
+
+    def _update_model(self) -> None:
+        """Fit the tables, the reported sizes and the active mask to the ids that are in use."""
         stop = self.ranges.stop
         self.router.resize(stop)
         self._patches.set_width(stop if stop > self.ranges.start else None)
         self._patches.set_trainable(bool(self.router.learners))
         self.use(list(self.active.packs))
-
-    def _learners(
-        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
-    ) -> Iterator[TrainablePack]:
-        slot = self.router.slots(ids).start
-        for weights, pieces in parts:
-            learner = TrainablePack(weights, pieces, slot, self._scale.factor, writes=writes)
-            self.router.learners[str(slot)] = learner.to(self.router.inputs.device)
-            slot += len(pieces)
-            yield learner
-
-    def _extend_outside_bias(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:
-        """In each pass, so that it follows the bias through training and changes of device."""
-        bias = self.view.outside_bias
-        assert bias is not None
-        bias.extend(self.router.side_part_of(bias.values))
-
-    def _place_clones(self, base_ids: list[int]) -> range:
-        ids = range(self.ranges.start, self.ranges.start + len(base_ids))
-        self.router.resize(ids.stop)
-        self.router.place(ids, _clones(self.view, base_ids))
-        self.router.logit_mask = LogitMask(self.router.owned, (self.router.slots(ids),))
-        self._patches.set_width(ids.stop)
-        return ids
-
-
-def _clones(view: ModelView, base_ids: list[int]) -> Rows:
-    """Side rows that should behave exactly as `base_ids` do."""
-    anchors = torch.tensor(base_ids, dtype=torch.long, device=view.device)
-    inputs = view.embed(anchors)
-    outputs = inputs.new_zeros(len(anchors), view.head_width if view.head else 0)
-    return Rows(inputs, outputs, inputs.new_zeros(len(anchors)), anchors, stand_ins=anchors)

@@ -1,4 +1,4 @@
-"""The hooks that send side ids to side rows and add side logits."""
+"""The side tables of all loaded packs, and the hooks that read and write side ids with them."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch.nn import functional
 from sidevocab.errors import UnknownIdError
 from sidevocab.layers.rows import NO_ANCHOR, LinearHead, Rows, at_anchors, side_logits
 from sidevocab.layers.trainable import TrainablePack
-from sidevocab.runtime.logit_mask import LogitMask, requested
+from sidevocab.runtime.request import open_requests
+from sidevocab.runtime.selection import LogitMask
 
 MASKED = -1e4
 """The logit of an id that must not be generated. -inf would make a smoothed loss infinite."""
@@ -18,7 +19,24 @@ _ID_TYPES = torch.int32, torch.int64
 
 
 class Router(nn.Module):
-    """Holds the rows of all loaded packs, by side id. Its buffers are never in a checkpoint."""
+    """Holds a row for each slot, which is a side id less `side_start`.
+
+    Its tables are buffers that follow the model's device and dtype, and are in no state dict.
+
+    Args:
+        side_start: The first side id.
+        empty: Rows for no ids, from which the tables take their widths and device.
+
+    Attributes:
+        inputs: (slots, embedding width) What the embedding gives for the id.
+        outputs: (slots, head width) The id's row in the head.
+        bias: (slots,) The id's bias in the head.
+        anchors: (slots,) The base id whose logit the id's is added to, or `NO_ANCHOR`.
+        stand_ins: (slots,) The base id that other tables of the model are given in its place.
+        owned: (slots,) Whether a loaded pack owns the id.
+        learners: The `TrainablePack`s, by first slot. Checkpoints have this name in their keys.
+        logit_mask: The ids that are written outside a request.
+    """
 
     inputs: Tensor
     outputs: Tensor
@@ -30,12 +48,22 @@ class Router(nn.Module):
     def __init__(self, side_start: int, empty: Rows) -> None:
         super().__init__()
         self.side_start = side_start
-        nothing = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
-        for name, tensor in (vars(empty) | {"owned": nothing}).items():
-            self.register_buffer(name, tensor, persistent=False)
+        for name, table in vars(empty).items():
+            self.register_buffer(name, table, persistent=False)
+        no_slots = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
+        self.register_buffer("owned", no_slots, persistent=False)
         self.learners = nn.ModuleDict()
-        self.logit_mask = LogitMask(nothing, ())
-        self._has_free_rows = False
+        self.logit_mask = LogitMask(no_slots, ())
+        self._has_unanchored_rows = False
+
+    @property
+    def side_ids(self) -> range:
+        """The ids that the tables have room for."""
+        return range(self.side_start, self.side_start + len(self.owned))
+
+    def slots(self, ids: range) -> slice:
+        """Return where `ids` are in the tables."""
+        return slice(ids.start - self.side_start, ids.stop - self.side_start)
 
     @torch.inference_mode(False)  # Tables made in that mode couldn't be written outside it.
     def resize(self, stop: int) -> None:
@@ -44,108 +72,131 @@ class Router(nn.Module):
         for name, old in list(self.named_buffers(recurse=False, remove_duplicate=False)):
             if len(old) != size:
                 table = old.new_empty(size, *old.shape[1:])
-                table[: len(old)], table[len(old) :] = old[:size], 0
+                table[: len(old)] = old[:size]
+                table[len(old) :] = 0
                 setattr(self, name, table)
 
     def place(self, ids: range, rows: Rows) -> None:
-        """In place: passes that run meanwhile neither read nor emit these ids."""
-        for name, tensor in (vars(rows) | {"owned": True}).items():
-            getattr(self, name)[self.slots(ids)] = tensor
-        self._has_free_rows |= bool((rows.anchors == NO_ANCHOR).any())
+        """Store `rows` for `ids`. Passes may run meanwhile, as they don't use these ids yet."""
+        slots = self.slots(ids)
+        for name, values in vars(rows).items():
+            getattr(self, name)[slots] = values
+        self.owned[slots] = True
+        self._has_unanchored_rows |= bool((rows.anchors == NO_ANCHOR).any())
+
+    def add_trainable(self, part: TrainablePack) -> None:
+        """Have `part` compute its rows in each pass, and make its weights the model's."""
+        self.learners[str(part.first_slot)] = part.to(self.inputs.device)
 
     def release(self, ids: range) -> None:
+        """Make `ids` unknown again, and drop the trainable packs that computed them."""
+        for part in self._trainable_packs():
+            if self.side_start + part.first_slot in ids:
+                del self.learners[str(part.first_slot)]
         self.owned[self.slots(ids)] = False
-
-    def slots(self, ids: range) -> slice:
-        return slice(ids.start - self.side_start, ids.stop - self.side_start)
 
     def before_embedding(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Hide side ids from the base table."""
-        if not args:
-            name, *_ = kwargs
-            args, kwargs = (kwargs[name],), {k: v for k, v in kwargs.items() if k != name}
-        ids, *rest = args
+        if not args:  # The ids were passed by keyword.
+            ids_keyword, *_ = kwargs
+            args = (kwargs[ids_keyword],)
+            kwargs = {key: value for key, value in kwargs.items() if key != ids_keyword}
+        ids, *other_args = args
         if not torch.compiler.is_compiling():
-            self._check(ids)
+            self._check_known(ids)
         base_ids = ids.masked_fill(ids >= self.side_start, 0)
         # The ids ride on the tensor to the next hook: state on `self` would mix up threads.
         base_ids.sidevocab_ids = ids
-        return (base_ids, *rest), kwargs
+        return (base_ids, *other_args), kwargs
 
     def after_embedding(self, module: nn.Module, args: tuple[Any, ...], rows: Tensor) -> Tensor:
+        """Return `rows` (..., width) with side rows at the positions of side ids."""
         if len(self.inputs) == 0:
             return rows
         slots = args[0].sidevocab_ids.to(self.inputs.device) - self.side_start
         side_rows = functional.embedding(slots.clamp(min=0), self.inputs)
-        for learner in self._learners():
-            side_rows = learner.read(slots, side_rows)
-        return torch.where((slots >= 0).unsqueeze(-1).to(rows.device), side_rows.to(rows), rows)
+        for part in self._trainable_packs():
+            side_rows = part.read(slots, side_rows)
+        is_side = (slots >= 0).unsqueeze(-1).to(rows.device)
+        return torch.where(is_side, side_rows.to(rows), rows)
 
     def before_id_reader(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Give base ids to a table that is indexed by token id, and isn't the embedding."""
         return tuple(
-            self._standing_in(each) if getattr(each, "dtype", None) in _ID_TYPES else each
-            for each in args
+            self._with_stand_ins(arg) if getattr(arg, "dtype", None) in _ID_TYPES else arg
+            for arg in args
         )
 
     def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor:
-        """(..., base width) -> (..., side start + side ids). Base columns are only copied."""
+        """Append the side logits: (..., base width) -> (..., side_start + slots).
+
+        The base columns are only copied, so they stay bit-identical.
+        """
         if len(self.outputs) == 0:
             return logits
-        outputs, bias, logit_mask = self.outputs, self.bias, self._logit_mask()
-        for learner in self._learners():
-            outputs, bias = learner.write(outputs, bias)
-        hidden, emitted = args[0].to(outputs), logit_mask.mask_for(logits)
-        # A compiled graph works out every id, so that a switch changes a tensor and nothing else.
+        outputs, bias = self.outputs, self.bias
+        for part in self._trainable_packs():
+            outputs, bias = part.write(outputs, bias)
+        hidden = args[0].to(outputs)
+        logit_mask = self._current_mask()
+        is_written = logit_mask.mask_for(logits)
+        # A compiled graph computes every id, so that a switch changes a tensor and nothing else.
         is_compiled = torch.compiler.is_compiling()
         spans = (slice(0, len(outputs)),) if is_compiled else logit_mask.spans
-        any_free = is_compiled or self._has_free_rows
+        any_free = is_compiled or self._has_unanchored_rows
 
-        columns, done = [logits], logits.shape[-1] - self.side_start
+        columns = [logits]
+        next_slot = logits.shape[-1] - self.side_start  # Negative if the head ends before that.
         for span in spans:
-            own = LinearHead(outputs[span], bias[span])
-            side = side_logits(hidden, logits, own, self.anchors[span], any_free=any_free)
-            columns += [_masked(logits, span.start - done), side.where(emitted[..., span], MASKED)]
-            done = span.stop
-        return torch.cat([*columns, _masked(logits, len(outputs) - done)], dim=-1)
-
-    def side_part_of(self, base_bias: Tensor) -> Tensor:
-        """What a bias on the base logits comes to for the ids that follow them."""
-        gap = self.side_start - base_bias.shape[-1] if len(self.anchors) else 0
-        return functional.pad(at_anchors(base_bias, self.anchors.to(base_bias.device)), (gap, 0))
+            head = LinearHead(outputs[span], bias[span])
+            side = side_logits(hidden, logits, head, self.anchors[span], any_free=any_free)
+            columns.append(_masked_columns(logits, span.start - next_slot))
+            columns.append(side.where(is_written[..., span], MASKED))
+            next_slot = span.stop
+        columns.append(_masked_columns(logits, len(outputs) - next_slot))
+        return torch.cat(columns, dim=-1)
 
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
         if len(self.outputs) == 0:
             return
-        logits = output.logits if hasattr(output, "logits") else next(x for x in output if x.ndim)
-        emitted = self._logit_mask().mask_for(logits)
-        logits[..., self.side_start :].masked_fill_(~emitted, MASKED)
+        if hasattr(output, "logits"):
+            logits = output.logits
+        else:  # A tuple, which may start with a scalar loss.
+            logits = next(tensor for tensor in output if tensor.ndim > 0)
+        is_written = self._current_mask().mask_for(logits)
+        logits[..., self.side_start :].masked_fill_(~is_written, MASKED)
 
-    def _logit_mask(self) -> LogitMask:
-        logit_mask = requested(self)
-        return self.logit_mask if logit_mask is None else logit_mask
+    def side_part_of(self, base_bias: Tensor) -> Tensor:
+        """Return what to append to a bias on the base logits, so each id gets its anchor's."""
+        gap = self.side_start - base_bias.shape[-1] if len(self.anchors) else 0
+        return functional.pad(at_anchors(base_bias, self.anchors.to(base_bias.device)), (gap, 0))
 
-    def _learners(self) -> list[TrainablePack]:
-        return [each for each in self.learners.values() if isinstance(each, TrainablePack)]
+    def _current_mask(self) -> LogitMask:
+        request = open_requests.current(self)
+        return self.logit_mask if request is None else request.logit_mask
 
-    def _standing_in(self, ids: Tensor) -> Tensor:
+    def _trainable_packs(self) -> list[TrainablePack]:
+        return [part for part in self.learners.values() if isinstance(part, TrainablePack)]
+
+    def _with_stand_ins(self, ids: Tensor) -> Tensor:
         if len(self.stand_ins) == 0:
             return ids
         stand_ins = self.stand_ins.to(ids)[(ids - self.side_start).clamp(min=0)]
         return torch.where(ids >= self.side_start, stand_ins, ids)
 
-    def _check(self, ids: Tensor) -> None:
-        slots = ids.to(self.owned.device) - self.side_start
-        # Base ids all land on the first entry, and ids past the last range on the last.
-        known = functional.pad(self.owned, (1, 1))
-        known[0] = True
-        unknown = ~known[slots.clamp(-1, len(self.owned)) + 1] | (slots < -self.side_start)
-        if unknown.any():
-            raise UnknownIdError(int(slots[unknown][0]) + self.side_start)
+    def _check_known(self, ids: Tensor) -> None:
+        ids = ids.to(self.owned.device)
+        # One entry in front stands for all base ids, and one behind for all ids past the tables.
+        is_known = functional.pad(self.owned, (1, 1))
+        is_known[0] = True
+        entries = (ids - self.side_start).clamp(-1, len(self.owned)) + 1
+        is_unknown = ~is_known[entries] | (ids < 0)
+        if is_unknown.any():
+            raise UnknownIdError(int(ids[is_unknown][0]))
 
 
-def _masked(logits: Tensor, count: int) -> Tensor:
+def _masked_columns(logits: Tensor, count: int) -> Tensor:
     return logits.new_full((*logits.shape[:-1], count), MASKED)

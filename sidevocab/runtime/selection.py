@@ -1,85 +1,125 @@
-"""Some packs, stacked in order: which of their ids are written, and how `generate` treats them."""
+"""Loaded packs, and which side ids a stack of them lets the model write.
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+A slot is a side id less the first side id, and so an index into the router's tables.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from sidevocab.runtime.loaded_pack import LoadedPack
-from sidevocab.runtime.logit_mask import LogitMask, emitting
-from sidevocab.runtime.logits_processors import BadWordsProcessor, TermLogitsProcessor
-from sidevocab.runtime.router import Router
-from sidevocab.tokenization.backend import MergingBackend
+from sidevocab.config import Record
+from sidevocab.layers.trainable import TrainablePack
+from sidevocab.pack import Pack
+from sidevocab.pack.manifest import CausalMeasure
+from sidevocab.tokenization.term_index import TermIndex
 
-_REQUEST: ContextVar[Sequence["Selection"]] = ContextVar("request", default=())
+
+class LoadOptions(Record):
+    """The options of `SideVocab.load` that a checkpoint remembers."""
+
+    read_only: bool = False
+    restrain: bool = True
+    is_trainable: bool = False
+
+
+class LoadedPack:
+    """A pack on a model. Its tensors have one entry per id, computed once so switching is quick.
+
+    Attributes:
+        ids: The token ids that it owns.
+        keys: What its terms match, to find those that another pack has too.
+        trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
+        is_written: Whether the model may generate the id.
+        is_steered: Whether `TermLogitsProcessor` corrects the id, as it does if it was built.
+        restraints: How many nats sampling takes off the id's logit.
+    """
+
+    def __init__(
+        self,
+        pack: Pack,
+        term_index: TermIndex,
+        options: LoadOptions,
+        trainable_parts: Sequence[TrainablePack],
+    ) -> None:
+        self.pack = pack
+        self.term_index = term_index
+        self.options = options
+        self.trainable_parts = trainable_parts
+        self.ids = term_index.ids
+        self.keys = frozenset(term_index.ids_by_key)
+        self.is_written = torch.tensor([token_id in term_index.in_use for token_id in self.ids])
+        self.is_written &= not options.read_only
+
+        self.is_steered = torch.zeros(len(self.ids), dtype=torch.bool)
+        self.restraints = torch.zeros(len(self.ids))
+        forms = [form for term in pack.all_terms for form in term.forms]
+        tokens_saved = torch.tensor([len(form) - 1 for form in forms])
+        for version in pack.versions:
+            measure = version.training.held_out if version.training else None
+            if isinstance(measure, CausalMeasure):
+                span = slice(*version.ids)
+                self.is_steered[span] = True
+                if options.restrain:
+                    self.restraints[span] = tokens_saved[span] * max(0.0, measure.lead)
+
+    def snapshot(self) -> Pack:
+        """Return the pack with its weights as they are now."""
+        if not self.trainable_parts:
+            return self.pack
+        return self.pack.with_weights([part.weights for part in self.trainable_parts])
+
+
+class LogitMask(NamedTuple):
+    """Says which side ids get logits.
+
+    Attributes:
+        mask: (slots,), or (rows, slots) where the rows of a batch differ.
+        spans: Slices of slots, in order, that cover all that the mask allows. A step computes only
+            these, so that other packs cost it nothing.
+    """
+
+    mask: Tensor
+    spans: tuple[slice, ...]
+
+    @classmethod
+    def by_row(cls, rows: Sequence["LogitMask"]) -> "LogitMask":
+        """Stack one mask for each row of a batch."""
+        spans = {span.start: span for row in rows for span in row.spans}
+        masks = torch.stack([row.mask for row in rows])
+        return cls(masks, tuple(spans[start] for start in sorted(spans)))
+
+    def mask_for(self, logits: Tensor) -> Tensor:
+        """Return the mask in a shape that broadcasts over (batch, length, slots)."""
+        mask = self.mask.to(logits.device)
+        if mask.ndim == 1:
+            return mask
+        beams = len(logits) // len(mask)  # A row's beams follow it in the batch.
+        return mask.repeat_interleave(beams, dim=0)[:, None]
 
 
 class Selection:
-    """A term that several of `packs` have belongs to the first, for encoding and for writing."""
+    """Packs that are in use together. A term that several have belongs to the first.
 
-    def __init__(self, packs: Mapping[str, LoadedPack], router: Router) -> None:
-        self.packs, self.router = packs, router
-        self.term_indexes = tuple(each.term_index for each in packs.values())
-        mask = torch.zeros(len(router.owned), dtype=torch.bool)
+    Args:
+        packs: The packs by name, in order of precedence.
+        side_ids: All the ids that the router has rows for.
+    """
+
+    def __init__(self, packs: Mapping[str, LoadedPack], side_ids: range) -> None:
+        self.packs = packs
         stack = list(packs.values())
-        for index, each in enumerate(stack):
-            mask[router.slots(each.ids)] = each.is_written
-            for earlier in stack[:index]:
-                shared = [each.term_index.ids_by_key[key] for key in earlier.keys & each.keys]
-                mask[torch.tensor(shared, dtype=torch.long) - router.side_start] = False
-        spans = (router.slots(each.ids) for each in stack if not each.options.read_only)
+        self.term_indexes = tuple(loaded.term_index for loaded in stack)
+
+        mask = torch.zeros(len(side_ids), dtype=torch.bool)
+        spans = []
+        for position, loaded in enumerate(stack):
+            slots = slice(loaded.ids.start - side_ids.start, loaded.ids.stop - side_ids.start)
+            mask[slots] = loaded.is_written
+            for earlier in stack[:position]:
+                shared = [loaded.term_index.ids_by_key[key] for key in earlier.keys & loaded.keys]
+                mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False
+            if not loaded.options.read_only:
+                spans.append(slots)
         self.logit_mask = LogitMask(mask, tuple(sorted(spans, key=lambda span: span.start)))
-
-    def processors(self, config: GenerationConfig, backend: MergingBackend) -> LogitsProcessorList:
-        processors, ids, restraints = LogitsProcessorList(), [], []
-        for each in self.packs.values():
-            is_steered = each.is_steered & self.logit_mask.mask[self.router.slots(each.ids)]
-            ids.append(each.ids.start + is_steered.nonzero()[:, 0])
-            restraints.append(each.restraints[is_steered] * bool(config.do_sample))
-        if sum(map(len, ids)):
-            steered = torch.cat(ids), torch.cat(restraints)
-            processors.append(TermLogitsProcessor(self.router, *steered, backend.expand))
-        banned = [*(config.bad_words_ids or []), *([i] for i in config.suppress_tokens or [])]
-        if self.packs and banned:
-            forms = {i: form for each in self.term_indexes for i, (_, form) in each.in_use.items()}
-            processors.append(BadWordsProcessor(banned, forms, backend.expand))
-        return processors
-
-
-@contextmanager
-def requesting(rows: Sequence[Selection]) -> Iterator[None]:
-    """For a block, and in this thread alone, give each row of a batch its own packs."""
-    is_mixed = len(set(rows)) > 1
-    logit_mask = (
-        LogitMask.by_row([row.logit_mask for row in rows]) if is_mixed else rows[0].logit_mask
-    )
-    others = [row for row in _REQUEST.get() if row.router is not rows[0].router]
-    token = _REQUEST.set([*others, *(rows if is_mixed else rows[:1])])
-    try:
-        with emitting(rows[0].router, logit_mask):
-            yield
-    finally:
-        _REQUEST.reset(token)
-
-
-def processors_now(active: Selection, *args: Any) -> LogitsProcessorList:
-    """For this thread's request if it has one, or else for the `active` packs."""
-    rows = [row for row in _REQUEST.get() if row.router is active.router] or [active]
-    if len(rows) == 1:
-        return rows[0].processors(*args)
-    own = {row: row.processors(*args) for row in set(rows)}
-    return LogitsProcessorList([_ByRow([own[row] for row in rows])])
-
-
-class _ByRow(LogitsProcessor):
-    def __init__(self, processors: Sequence[LogitsProcessorList]) -> None:
-        self._processors = processors
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        count = len(self._processors)  # A row's beams follow it.
-        rows = zip(self._processors, input_ids.chunk(count), scores.chunk(count), strict=True)
-        return torch.cat([process(*row) for process, *row in rows])

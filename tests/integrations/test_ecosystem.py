@@ -168,7 +168,7 @@ def test_gradient_checkpointing_gives_the_same_gradients(model, tokenizer, pack,
     ids, gradients = encoded(vocab).input_ids, []
     for _ in range(2):
         model(ids, labels=ids, use_cache=False).loss.backward()
-        gradients.append([each.grad for each in vocab.parameters()])
+        gradients.append([weight.grad for weight in vocab.parameters()])
         model.zero_grad()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(*gradients)
@@ -176,6 +176,7 @@ def test_gradient_checkpointing_gives_the_same_gradients(model, tokenizer, pack,
 
 
 def test_a_model_that_was_compiled_before_it_was_wrapped(model, tokenizer, vocab, pack):
+    torch.compiler.reset()
     compiled, ids = torch.compile(model, backend="eager", fullgraph=True), encoded(vocab).input_ids
     compiled(ids % 100, use_cache=False)
     late = sidevocab.wrap(compiled, tokenizer)

@@ -207,6 +207,24 @@ def test_lora_resumes_with_its_pack_and_can_be_copied(base, tmp_path, order):
         torch.testing.assert_close(logits(twin.sidevocab), logits(whole.sidevocab))
 
 
+@pytest.mark.parametrize("order", ["wrap first", "LoRA first"])
+def test_after_unwrap_peft_saves_its_adapter_alone(base, tmp_path, order):
+    model = with_lora(base, order)
+    model.sidevocab.unwrap()
+    model.save_pretrained(tmp_path / "out")
+    assert (tmp_path / "out" / "adapter_config.json").exists()
+    assert not list((tmp_path / "out").glob("sidevocab*"))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_lora_on_a_copy_keeps_the_copys_pack(base, clone):
+    vocab = with_pack(*frozen(base))
+    twin = clone(vocab.model)
+    tuned = get_peft_model(twin, lora())
+    assert twin.sidevocab.peft_model is tuned and vocab.peft_model is None
+    assert {weight.requires_grad for weight in twin.sidevocab.parameters()} == {True}
+
+
 def test_lora_merged_into_the_body_is_saved_with_it(base, tmp_path):
     model = with_lora(base, "wrap first")
     trainer(model, tmp_path / "tune", save_strategy="no").train()

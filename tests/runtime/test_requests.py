@@ -141,7 +141,7 @@ def test_a_pack_that_goes_during_a_call_fails_that_call(vocab):
 def test_cycles_leave_the_width_and_the_tables_where_they_were(vocab, tokenizer):
     def sizes():
         width = vocab.model(torch.tensor([[5]])).logits.shape[-1]
-        return width, len(vocab.tokenizer), sum(each.numel() for each in vocab.buffers())
+        return width, len(vocab.tokenizer), sum(table.numel() for table in vocab.buffers())
 
     before, pack = sizes(), vocab.packs["drugs"]
     for _ in range(1000):
@@ -151,6 +151,7 @@ def test_cycles_leave_the_width_and_the_tables_where_they_were(vocab, tokenizer)
 
 def test_a_compiled_model_follows_switches_and_requests_without_recompiling(vocab):
     graphs, ids = [], torch.tensor([[5, 6, 7]])
+    torch.compiler.reset()
     compiled = torch.compile(
         vocab.model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
     )
