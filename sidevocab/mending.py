@@ -1,41 +1,79 @@
-"""Dealing with the terms that a report found poor, in ways that can be rolled back."""
+"""Removing, moving or retraining the terms that a report found poor."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import os
+from collections.abc import Iterator
+from typing import Unpack, get_args
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.building import build
+from sidevocab.config import BuildConfig, BuildOptions
+from sidevocab.data.corpus import Documents
 from sidevocab.errors import SideVocabError
-from sidevocab.evaluation.report import Report
+from sidevocab.evaluation.report import MendMethod, Report
 from sidevocab.evaluation.terms import related_row
 from sidevocab.host.view import ModelView
+from sidevocab.initializers.mixture import Initializer
 from sidevocab.initializers.sources import Sources
 from sidevocab.pack import Pack, history
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
-_FITTING_STEPS = 100
+_PULL_FRACTION = 0.5
+_LBFGS_ITERATIONS = 100
+
+
+class RetrainOptions(BuildOptions, total=False):
+    """The keyword arguments of `build` that `mend` passes on when it retrains."""
+
+    config: BuildConfig | None
+    ordinary: Documents | None
+    initializer: Initializer
+    decomposition: str | os.PathLike[str] | None
+    state_file: str | os.PathLike[str] | None
+    progress: bool
 
 
 def mend(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    model: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase | None,
     pack: Pack,
     report: Report,
-    how: str,
-    documents: Iterable[Any] | None = None,
-    **options: Any,
+    how: MendMethod,
+    documents: Documents | None = None,
+    **options: Unpack[RetrainOptions],
 ) -> Pack:
-    """The pack with `report.poor_terms` dealt with. Those that stay get new ids.
+    """Return a new version of a pack, in which `report.poor_terms` are dealt with.
 
-    `how` is "prune" to remove them, "pull" to move their rows half-way to their related words, or
-    "retrain" to train them anew on `documents`, with the `options` of `build`.
+    Pulled and retrained terms get new ids, and all others keep theirs. `Pack.rollback` undoes it.
+
+    >>> report = sidevocab.evaluate(model, tokenizer, pack, new_documents)
+    >>> pack = sidevocab.mend(model, tokenizer, pack, report, "retrain", documents)
+
+    Args:
+        model: The pack's own base, and not a fine-tune of it. Pruning needs none.
+        tokenizer: The base's tokenizer. Pruning needs none.
+        pack: The pack to mend.
+        report: What `evaluate` returned for this version of the pack.
+        how: `"prune"` removes the poor terms. `"pull"` moves their input rows half-way to their
+            related words, and leaves their output rows. `"retrain"` trains them anew beside the
+            rest of the pack, apart from control terms.
+        documents: The corpus to retrain on. Without it, text is written for the terms.
+        **options: For retraining, the keyword arguments of `build` other than `terms` and
+            `extend`. The other methods ignore them.
+
+    Returns:
+        The mended pack, or `pack` itself if it has no term to mend.
+
+    Raises:
+        SideVocabError: If `how` is unknown, the report is of another pack or version, or pruning
+            would leave no term. Retraining also raises what `build` does.
+        WrongBaseError: If the model isn't the pack's base.
     """
-    if how not in ("prune", "pull", "retrain"):
+    if how not in get_args(MendMethod):
         raise SideVocabError(f"how is 'prune', 'pull' or 'retrain', not {how!r}.")
     if not (isinstance(pack, Pack) and isinstance(report, Report)):
         raise SideVocabError(
@@ -43,62 +81,72 @@ def mend(
         )
     if report.pack_digest != pack.digest:
         raise SideVocabError("The report is of another pack or version. Evaluate this one first.")
-    texts = set(report.poor_terms)
-    poor = [t for t in pack.terms if t.text in texts and not (t.control and how == "retrain")]
-    if not poor:
+
+    poor_texts = set(report.poor_terms)
+    poor_terms = [term for term in pack.terms if term.text in poor_texts]
+    if how == "retrain":  # The base can't teach a control term.
+        poor_terms = [term for term in poor_terms if not term.control]
+    if not poor_terms:
         return pack
-    if how == "prune" and len(poor) == len(pack.terms):
+    if how == "prune" and len(poor_terms) == len(pack.terms):
         raise SideVocabError("Every term scores badly, so none would be left. Retrain them.")
-    rest = Pack(*history.without(pack.contents, poor))
+
+    pruned = Pack(*history.without(pack.contents, poor_terms))
     if how == "prune":
-        return rest
+        return pruned
     if how == "retrain":
-        return build(model, tokenizer, documents, terms=poor, extend=rest, **options)
+        return build(model, tokenizer, documents, terms=poor_terms, extend=pruned, **options)
     view = ModelView(model, tokenizer)
     pack.manifest.base.check(view)
-    return Pack.merge([rest, *_pulled(pack, poor, Sources(view, BaseEncoder(view.tokenizer)))])
+    sources = Sources(view, BaseEncoder(view.tokenizer))
+    return Pack.merge([pruned, *_pulled_packs(pack, poor_terms, sources)])
 
 
-def _pulled(pack: Pack, poor: list[Term], sources: Sources) -> Iterator[Pack]:
-    """A pack for each version that added some of `poor`, so that they keep its record."""
-    wanted = set(map(id, poor))
+def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Iterator[Pack]:
+    """Yield a pack for each version that added poor terms, so that they keep its record."""
+    poor_identities = {id(term) for term in poor_terms}  # Merged packs can hold equal terms.
     for version, part in history.additions(pack.contents):
-        if indices := [index for index, term in enumerate(part.terms) if id(term) in wanted]:
-            moved = _half_way(part.only(indices), pack, sources)
-            notes = {"initializer": "pulled", "table": part.table, "training": version.training}
-            versions = (history.addition([], moved.terms, **notes),)
-            new = history.Contents(
-                pack.manifest.model_copy(update={"versions": versions}), (moved,)
-            )
-            is_tuned = not version.training and part.terms[indices[0]] in pack.trained_terms
-            yield Pack(*(history.tuned(new, new.parts) if is_tuned else new))
+        indices = [index for index, term in enumerate(part.terms) if id(term) in poor_identities]
+        if not indices:
+            continue
+        pulled = _pull_input_rows(part.only(indices), pack, sources)
+        addition = history.addition(
+            [], pulled.terms, initializer="pulled", table=part.table, training=version.training
+        )
+        manifest = pack.manifest.model_copy(update={"versions": (addition,)})
+        contents = history.Contents(manifest, (pulled,))
+        was_fine_tuned = not version.training and part.terms[indices[0]] in pack.trained_terms
+        if was_fine_tuned:
+            contents = history.tuned(contents, contents.parts)
+        yield Pack(*contents)
 
 
-def _half_way(part: Part, pack: Pack, sources: Sources) -> Part:
-    """Refit the input network alone, so that the terms are written as they were."""
+def _pull_input_rows(part: Part, pack: Pack, sources: Sources) -> Part:
+    """Refit the input network alone, so that the terms are still generated as they were."""
     weights = part.weights(pack.manifest.base)
     pieces = weights.pieces(part.terms, sources.view.embed, anchored=False)
-    forms = torch.arange(len(pieces))
-    targets = weights.input_rows(pieces, forms).detach()
+    all_forms = torch.arange(len(pieces))
+    targets = weights.input_rows(pieces, all_forms).detach()
     for index, term in enumerate(part.terms):
-        if (related := related_row(term, sources)) is not None:
-            own = pieces.terms == index
-            targets[own] = targets[own].lerp(related.cpu(), 0.5)
+        related = related_row(term, sources)
+        if related is not None:
+            is_own_form = pieces.terms == index
+            targets[is_own_form] = targets[is_own_form].lerp(related.cpu(), _PULL_FRACTION)
 
     optimizer = torch.optim.LBFGS(
         weights.inputs.parameters(),
-        1,
-        _FITTING_STEPS,
+        lr=1,
+        max_iter=_LBFGS_ITERATIONS,
         history_size=10,
         line_search_fn="strong_wolfe",
     )
 
-    def misfit() -> Tensor:
+    def closure() -> Tensor:
         optimizer.zero_grad()
-        gaps = (weights.input_rows(pieces, forms) - targets) / weights.embedding_spread
-        loss = gaps.square().sum()
+        errors = (weights.input_rows(pieces, all_forms) - targets) / weights.embedding_spread
+        loss = errors.square().sum()
         loss.backward()
         return loss.detach()
 
-    optimizer.step(misfit)
+    optimizer.step(closure)
     return Part.of(part.terms, part.table, weights.state_dict())

@@ -46,7 +46,7 @@ def demo(out: Annotated[Path | None, OUT] = None, overwrite: Overwrite = False) 
         check_outputs(out, overwrite=overwrite)
     print(f"Teaching {MODEL} the vocabulary of Python's language reference.\n", flush=True)
     model, tokenizer = load_base(MODEL)
-    pack = build(model, tokenizer, language_reference(), **CONFIG.model_dump())
+    pack = build(model, tokenizer, language_reference(), config=CONFIG)
     if out:
         pack.save_pretrained(out, overwrite=overwrite)
     print()

@@ -151,7 +151,7 @@ def build(
         initializer=initializer,
         decomposition=decomposition,
         state_file=state_file,
-        **config.model_dump(),
+        config=config,
     )
     if distributed.is_main:
         _save_build(pack, out, account, overwrite=overwrite)
