@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 from torch import Tensor
 
 from sidevocab.errors import PackError, TermError
@@ -18,7 +18,14 @@ from sidevocab.pack.manifest import FILES, MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part, fill_in_zeros
 from sidevocab.terms import Term
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+# The fields of pack.json that had defaults in format 1, which wrote them all the same.
+_FORMAT_1_DEFAULTED = frozenset(
+    {"head_width", "terms", "ids", "removed", "initializer", "table", "training", "had_corpus"}
+    | {"curves", "lead", "size", "max_cost", "max_ordinary_cost", "tokens", "seed", "precision"}
+    | {"micro_batch_tokens", "gradient_checkpointing"}
+)
 
 _TERM_SCHEMA = TypeAdapter(Term)
 
@@ -36,29 +43,23 @@ PACK_FOLDER = OutputKind("a pack", PackError, find_conflict=_find_conflict)
 
 def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
     """Serialise a pack to the bytes of each of its files, apart from the card."""
-    terms = (term for part in parts for term in part.terms)
-    records = [_TERM_SCHEMA.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
-    weights = safetensors.torch.save(
-        {
-            f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
-            for number, part in enumerate(parts)
-            for name, tensor in part.stored.items()
-            if tensor.any()  # A tensor of zeros is left out.
-        }
-    )
-    content = manifest.model_dump(mode="json")
-    checksums = _checksums(content, records, weights)
-    document = {"format_version": FORMAT_VERSION, **content, "sha256": checksums}
-    lines = (json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records)
-    files = {
-        MANIFEST: (json.dumps(document, indent=2) + "\n").encode(),
-        TERMS: "".join(f"{line}\n" for line in lines).encode(),
-        WEIGHTS: weights,
-    }
+    files = _serialise(FORMAT_VERSION, manifest.model_dump(mode="json"), parts)
     for name, data in files.items():
         if len(data) > limits.MAX_BYTES[name]:
             raise PackError(f"The pack's {name} would be too large to open again. Split the terms.")
     return files
+
+
+def digest(manifest: Manifest, parts: Sequence[Part]) -> str:
+    """Hash a pack's contents, whichever format they were read from.
+
+    Saved reports hold this hash, so it must outlast new optional fields. It is that of pack.json
+    as format 1 wrote it, with any later field only where it isn't at its default.
+    """
+    content = _without_later_defaults(
+        manifest.model_dump(mode="json"), manifest.model_dump(mode="json", exclude_defaults=True)
+    )
+    return hashlib.sha256(_serialise(1, content, parts)[MANIFEST]).hexdigest()
 
 
 def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
@@ -98,6 +99,41 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
         raise _damaged(folder, file, str(error)) from error
 
 
+def _serialise(version: int, content: JsonValue, parts: Sequence[Part]) -> dict[str, bytes]:
+    assert isinstance(content, dict)
+    terms = (term for part in parts for term in part.terms)
+    records = [_TERM_SCHEMA.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
+    weights = safetensors.torch.save(
+        {
+            f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
+            for number, part in enumerate(parts)
+            for name, tensor in part.stored.items()
+            if tensor.any()  # A tensor of zeros is left out.
+        }
+    )
+    checksums = _checksums(content, records, weights)
+    document = {"format_version": version, **content, "sha256": checksums}
+    lines = (json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records)
+    return {
+        MANIFEST: (json.dumps(document, indent=2) + "\n").encode(),
+        TERMS: "".join(f"{line}\n" for line in lines).encode(),
+        WEIGHTS: weights,
+    }
+
+
+def _without_later_defaults(full: JsonValue, lean: JsonValue) -> JsonValue:
+    """Drop the fields of `full` that format 1 lacked and that `lean`, without defaults, lacks."""
+    if isinstance(full, list) and isinstance(lean, list):
+        return list(map(_without_later_defaults, full, lean))
+    if isinstance(full, dict) and isinstance(lean, dict):
+        return {
+            name: _without_later_defaults(value, lean.get(name))
+            for name, value in full.items()
+            if name in lean or name in _FORMAT_1_DEFAULTED
+        }
+    return full
+
+
 def _split_into_parts(
     manifest: Manifest, terms: tuple[Term, ...], tensors: Mapping[str, Tensor]
 ) -> tuple[Part, ...]:
@@ -129,7 +165,7 @@ def _check_version(folder: Path, version: Any) -> None:
             f"{folder} is in pack format {version}, and this sidevocab reads up to format "
             f"{FORMAT_VERSION}. Upgrade sidevocab."
         )
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"there is no format {version}")
 
 

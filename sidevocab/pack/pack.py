@@ -1,6 +1,5 @@
 """The pack itself."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, history, hub, io, untrained
 from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
-from sidevocab.pack.manifest import CARD, MANIFEST, Manifest, Version
+from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -161,7 +160,7 @@ class Pack:
     @cached_property
     def digest(self) -> str:
         """A SHA-256 in hex, which tells this pack from any other and from its other versions."""
-        return hashlib.sha256(self.files()[MANIFEST]).hexdigest()
+        return io.digest(self.manifest, self.parts)
 
     @property
     def interrupted(self) -> bool:

@@ -93,7 +93,7 @@ def test_windows_line_ends_do_no_harm(pack, saved):
     [
         ("terms.jsonl", "apixaban", "apixabon", r"terms\.jsonl is damaged: it was changed"),
         ("pack.json", '"anchored": true', '"anchored": false', r"pack\.json is damaged"),
-        ("pack.json", '"format_version": 1', '"format_version": 2', "Upgrade sidevocab"),
+        ("pack.json", '"format_version": 2', '"format_version": 3', "Upgrade sidevocab"),
     ],
 )
 def test_an_edited_pack_is_refused(saved, name, old, new, message):

@@ -4,6 +4,9 @@
 that it gave for `TEXT`, and its logits at the last three of them.
 """
 
+import hashlib
+import json
+
 import pytest
 import torch
 from models import FORMAT_1
@@ -11,6 +14,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import sidevocab
+from sidevocab.pack.manifest import Manifest
 
 TEXT = "we saw apixaban[TRADE] for atrial fibrillation, 心肌梗死"
 EXPECTED = load_file(FORMAT_1 / "expected.safetensors")
@@ -59,3 +63,20 @@ def test_a_report_still_belongs_to_its_pack():
     report = sidevocab.Report.load(FORMAT_1 / "report.json")
     assert report.pack_digest == sidevocab.Pack.from_pretrained(FORMAT_1 / "causal_pack").digest
     assert report.terms and report.figures["tokens"].change < 0
+
+
+@pytest.mark.parametrize("name", ["causal_pack", "masked_pack"])
+def test_a_pack_keeps_its_digest_when_it_is_saved_in_format_2(name, tmp_path):
+    released = hashlib.sha256((FORMAT_1 / name / "pack.json").read_bytes()).hexdigest()
+    sidevocab.Pack.from_pretrained(FORMAT_1 / name).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "pack.json").read_text())["format_version"] == 2
+    assert sidevocab.Pack.from_pretrained(tmp_path).digest == released
+
+
+def test_a_new_field_changes_a_digest_only_when_it_is_used():
+    class Later(Manifest):
+        note: str = ""
+
+    pack = sidevocab.Pack.from_pretrained(FORMAT_1 / "causal_pack")
+    assert sidevocab.Pack(Later(**dict(pack.manifest)), pack.parts).digest == pack.digest
+    assert sidevocab.Pack(Later(**dict(pack.manifest), note="a"), pack.parts).digest != pack.digest
