@@ -16,7 +16,7 @@ from sidevocab.training.causal.student import CausalStudent
 
 
 class _PlainRows(RowNetwork):
-    """No MLP. To make up for it, each term has a table row of the model's whole width."""
+    """Input rows without the MLP, in which each term has a table row of the model's full width."""
 
     def __init__(
         self, terms: int, clusters: int, table: Table, width: int, table_width: int, row_width: int

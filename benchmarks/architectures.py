@@ -1,6 +1,6 @@
 """Sweep every causal and masked architecture: python benchmarks/architectures.py [MODEL_TYPE...]
 
-Each tiny model, wrapped, must give the logits, loss and greedy ids of a resized copy that holds the
+Each shrunk model, wrapped, must give the logits, loss and greedy ids of a resized copy with the
 same rows. The exit status is 1 if any is accepted and gives something else.
 """
 
@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 import transformers
 import typer
-from tiny_models import KINDS, tiny_model, tiny_tokenizer
+from shrinking import KINDS, TooLargeError, character_tokenizer, shrunk_model
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
@@ -32,29 +32,38 @@ _SIZE_NAMES = (
     "vocab_size_per_layer_input",
     "unpadded_vocab_size",
 )
+_WHY_NOT_RUN = {
+    TooLargeError: "it is still too large when shrunk",
+    ImportError: "it needs a library that isn't installed",
+}
 
 
-class Verdict(StrEnum):
+class Status(StrEnum):
     right = "Right"
     refused = "Refused"
     wrong = "Wrong"
     not_compared = "Not compared"
 
 
-class Outcome(NamedTuple):
-    verdict: Verdict
+class Result(NamedTuple):
+    status: Status
     reason: str = ""
+    """In plain words, for the page."""
+    error: str = ""
+    """The exception behind it, for the terminal."""
 
 
 @torch.no_grad()
-def judge(kind: str, model_type: str, **changes: Any) -> Outcome:
-    tokenizer = tiny_tokenizer()
+def check_architecture(kind: str, model_type: str, **changes: Any) -> Result:
+    """Compare a shrunk model that has a pack with a resized copy. `changes` go to its config."""
+    tokenizer = character_tokenizer()
     try:
-        model = tiny_model(kind, model_type, **changes)
+        model = shrunk_model(kind, model_type, **changes)
         plain = torch.tensor([tokenizer.encode(_TEXT)[:12]] * 2)
         before = dict(_behaviour(model, plain))["logits"]
     except Exception as error:
-        return Outcome(Verdict.not_compared, f"the tiny base doesn't run ({_brief(error)})")
+        reason = _WHY_NOT_RUN.get(type(error), "the shrunk base doesn't run, even without a pack")
+        return Result(Status.not_compared, reason, _one_line(error))
 
     untouched = copy.deepcopy(model)
     try:
@@ -62,14 +71,14 @@ def judge(kind: str, model_type: str, **changes: Any) -> Outcome:
         vocab = sidevocab.wrap(model, tokenizer)
         side_ids = vocab.ids(vocab.load(pack))
     except UnsupportedModelError as error:
-        return Outcome(Verdict.refused, str(error).partition(": ")[2].partition(". The model")[0])
+        return Result(Status.refused, error.reason)
 
     ids = torch.tensor([vocab.tokenizer.encode(_TEXT)])
     ids = torch.cat([ids, ids.flip(1)])
     try:
         expected = dict(_behaviour(_resized_with_shared_rows(untouched, vocab, side_ids), ids))
     except Exception as error:
-        return Outcome(Verdict.not_compared, f"the resized copy doesn't run ({_brief(error)})")
+        return Result(Status.not_compared, "the resized copy doesn't run", _one_line(error))
     try:
         actual = dict(_behaviour(model, ids))
         for name, value in expected.items():
@@ -79,15 +88,17 @@ def judge(kind: str, model_type: str, **changes: Any) -> Outcome:
                 f"a gap of {gap:.2g} in its {name}"
             )
         after = dict(_behaviour(model, plain))["logits"]
-        assert torch.equal(after[..., : before.shape[-1]], before), "old logits"
+        assert torch.equal(after[..., : before.shape[-1]], before), "its base logits change"
+    except AssertionError as error:
+        return Result(Status.wrong, str(error))
     except Exception as error:
-        return Outcome(Verdict.wrong, _brief(error))
+        return Result(Status.wrong, "it fails with a pack loaded", _one_line(error))
     missing = {"loss", *(["generation"] if kind == "causal" else [])} - set(expected)
-    return Outcome(Verdict.right, (missing and f"without {' or '.join(sorted(missing))}") or "")
+    return Result(Status.right, (missing and f"without {' or '.join(sorted(missing))}") or "")
 
 
 def _behaviour(model: PreTrainedModel, ids: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Logits, and the loss and greedy ids where the model can give them."""
+    """Yield the logits, and the loss and greedy ids where the model can give them."""
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     model.generation_config = GenerationConfig(
@@ -110,12 +121,12 @@ def _behaviour(model: PreTrainedModel, ids: Tensor) -> Iterator[tuple[str, Tenso
 def _resized_with_shared_rows(
     base: PreTrainedModel, vocab: sidevocab.SideVocab, side_ids: range
 ) -> PreTrainedModel:
-    """`base`, made anew with a larger vocabulary. It and `vocab` get the same random new rows.
+    """Remake `base` with a larger vocabulary, and give it and `vocab` the same random new rows.
 
     In every other tensor that grows with the vocabulary, a term has the entry of one of its pieces.
     """
     config = copy.deepcopy(base.config)
-    for part in {id(each): each for each in (config, config.get_text_config())}.values():
+    for part in {id(held): held for held in (config, config.get_text_config())}.values():
         for name in _SIZE_NAMES:
             if isinstance(vars(part).get(name), int):
                 setattr(part, name, side_ids.stop)
@@ -135,9 +146,8 @@ def _resized_with_shared_rows(
         return grown(old, new, old[first_pieces] if is_anchored else old.mean(0))
 
     old_state = base.state_dict()
-    dict(
-        _behaviour(resized, torch.arange(12)[None])
-    )  # RWKV rescales its weights in its first pass.
+    # RWKV rescales its weights in its first pass.
+    dict(_behaviour(resized, torch.arange(12)[None]))
     for name, new in resized.state_dict().items():
         if (old := old_state[name]).shape == new.shape:
             new.copy_(old)
@@ -164,15 +174,15 @@ def _resized_with_shared_rows(
     return resized
 
 
-def _brief(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 150)
 
 
-def page(outcomes: dict[tuple[str, str], Outcome]) -> str:
-    """The list of supported models, as the docs have it."""
+def render_page(results: dict[tuple[str, str], Result]) -> str:
+    """Return the text of docs/models.md."""
     groups = defaultdict(list)
-    for (kind, model_type), outcome in outcomes.items():
-        groups[outcome.verdict, kind].append((model_type, outcome.reason))
+    for (kind, model_type), result in results.items():
+        groups[result.status, kind].append((model_type, result.reason))
     lines = [
         "# Supported models",
         "",
@@ -180,24 +190,29 @@ def page(outcomes: dict[tuple[str, str], Outcome]) -> str:
         "`python benchmarks/architectures.py --out docs/models.md`; "
         "[the benchmarks](benchmarks.md#architectures) have its method.",
         "",
-        f"| | {' | '.join(Verdict)} |",
-        "|---" * (1 + len(Verdict)) + "|",
-        *(f"| {k} | {' | '.join(str(len(groups[v, k])) for v in Verdict)} |" for k in KINDS),
+        f"| | {' | '.join(Status)} |",
+        "|---" * (1 + len(Status)) + "|",
+        *(f"| {k} | {' | '.join(str(len(groups[v, k])) for v in Status)} |" for k in KINDS),
     ]
     for kind in KINDS:
         names = (
             f"{name} (checked {note})" if note else name
-            for name, note in groups[Verdict.right, kind]
+            for name, note in groups[Status.right, kind]
         )
-        lines += ["", f"## Right: {kind}", "", *textwrap.wrap(", ".join(names), 100)]
-    for verdict in list(Verdict)[1:]:
+        lines += [
+            "",
+            f"## Right: {kind}",
+            "",
+            *textwrap.wrap(", ".join(names), 100, break_on_hyphens=False),
+        ]
+    for status in list(Status)[1:]:
         rows = [
             f"| {name} ({kind}) | {reason.replace('|', '/')} |"
             for kind in KINDS
-            for name, reason in groups[verdict, kind]
+            for name, reason in groups[status, kind]
         ]
         if rows:
-            lines += ["", f"## {verdict}", "", "| Model type | Why |", "|---|---|", *rows]
+            lines += ["", f"## {status}", "", "| Model type | Why |", "|---|---|", *rows]
     return "\n".join(lines) + "\n"
 
 
@@ -207,14 +222,14 @@ def main(
 ) -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    outcomes = {}
+    results = {}
     for kind, (_, mapping) in KINDS.items():
         for model_type in sorted(set(mapping) & set(model_types or mapping)):
-            outcomes[kind, model_type] = outcome = judge(kind, model_type)
-            print(kind, model_type, *outcome, sep="\t", flush=True)
+            results[kind, model_type] = result = check_architecture(kind, model_type)
+            print(kind, model_type, *result, sep="\t", flush=True)
     if out:
-        out.write_text(page(outcomes), encoding="utf-8")
-    raise typer.Exit(any(outcome.verdict is Verdict.wrong for outcome in outcomes.values()))
+        out.write_text(render_page(results), encoding="utf-8")
+    raise typer.Exit(any(result.status is Status.wrong for result in results.values()))
 
 
 if __name__ == "__main__":

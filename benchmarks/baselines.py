@@ -33,7 +33,7 @@ TUNING_SHARE = 0.15
 
 @dataclass(frozen=True)
 class Task:
-    """What every method is given. `tokenizer` merges the terms, exactly as the pack's does."""
+    """The inputs that every method gets. `tokenizer` merges the terms as the pack's does."""
 
     base: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -46,11 +46,13 @@ class Task:
 
     def pieces(self, ids: Iterable[int]) -> list[int]:
         pieces = self.tokenizer.backend_tokenizer.expand(ids)
-        return [each if isinstance(each, int) else self.tokenizer.unk_token_id for each in pieces]
+        return [
+            piece if isinstance(piece, int) else self.tokenizer.unk_token_id for piece in pieces
+        ]
 
 
 def tuned_rate(loss_at: Callable[[float], float]) -> tuple[float, dict[str, float]]:
-    """Walk the rates until both neighbours of one are worse. Returns it, and each try's loss."""
+    """Return a learning rate that beats both of its neighbours, and the loss of each one tried."""
     tries: dict[str, float] = {}
 
     @cache
@@ -65,7 +67,7 @@ def tuned_rate(loss_at: Callable[[float], float]) -> tuple[float, dict[str, floa
 
 
 def add_tokens(task: Task, words: list[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The two calls that the transformers documentation shows."""
+    """Add the terms with the two calls that the transformers documentation shows."""
     model, tokenizer = copy.deepcopy(task.base), copy.deepcopy(task.tokenizer.base_tokenizer)
     tokenizer.add_tokens(words)
     torch.manual_seed(0)
@@ -74,16 +76,17 @@ def add_tokens(task: Task, words: list[str]) -> tuple[PreTrainedModel, PreTraine
 
 
 def piece_mean(task: Task) -> PreTrainedModel:
+    """Resize the base, and start each new row as the mean of its pieces' rows."""
     return _resized(task, input_slope=0, output_slope=0)
 
 
 def adaptivocab_start(task: Task) -> PreTrainedModel:
-    """Input rows lean to a term's last piece, and output rows to its first."""
+    """Weight input rows towards a term's last piece, and output rows towards its first."""
     return _resized(task, input_slope=2, output_slope=-2)
 
 
 def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """peft trains the new rows on the next-token loss, from the piece mean."""
+    """Train the new rows with peft on the next-token loss, from the piece mean."""
     tuned, rows = _with_trainable_tokens(task)
     start, room = start_token_id(task.tokenizer), _WINDOW_TOKENS - 1
     encoded = (encode(task.tokenizer, text) for text in task.documents)
@@ -98,7 +101,7 @@ def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel
 
 
 def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """The same for a masked model. Terms and their neighbours are masked most, as for a pack."""
+    """Train a masked model's new rows with peft, masking terms and their neighbours most."""
     tuned, rows = _with_trainable_tokens(task)
     tokenizer, first_new = task.tokenizer, task.new_ids.start
     encoded = tokenizer(passages(task.documents, 400), truncation=True).input_ids
@@ -113,7 +116,7 @@ def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrain
         inputs = ids.masked_fill(at, tokenizer.mask_token_id), ids != tokenizer.pad_token_id
         # Logits at the masks alone, to spare it the time that a pack's build is spared.
         with tuned.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][at]):
-            logits = tuned(*(each.to(tuned.device) for each in inputs)).logits
+            logits = tuned(*(tensor.to(tuned.device) for tensor in inputs)).logits
         # So that it doesn't learn that terms are as frequent as they are among these masks.
         skew = math.log(_MASKED_TERMS / _MASKED_OTHERS) * (
             torch.arange(len(tokenizer)) >= first_new
@@ -126,7 +129,7 @@ def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrain
 
 
 def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """New rows should give the last hidden states that their pieces give, on found snippets.
+    """Train the new rows to give the last hidden states that their pieces give, on snippets.
 
     A term is aligned with its last piece. The next-token loss is added at the size of that error,
     because the same rows also serve the head.
@@ -143,17 +146,17 @@ def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedMod
         aligned = (_padded(last_pieces, 1) - 1).to(model.device)
         with torch.no_grad():
             spelled = _padded([task.pieces(row) for row in batch], 0).to(model.device)
-            taught = model.base_model(input_ids=spelled, use_cache=False)[0]
+            teacher_states = model.base_model(input_ids=spelled, use_cache=False)[0]
         is_new = ids >= first_new
         read = embedding(ids.clamp(min=0)).index_put(
             (is_new,), inputs[ids[is_new] - first_new].to(task.dtype)
         )
         hidden = model.base_model(inputs_embeds=read, use_cache=False)[0]
         affected = (is_new.cumsum(1) > 0) & (ids >= 0)
-        target = taught.take_along_dim(aligned[..., None], 1)
+        target = teacher_states.take_along_dim(aligned[..., None], 1)
         error = functional.mse_loss(hidden[affected].float(), target[affected].float())
         rows = head.weight[:first_new], outputs.to(task.dtype)
-        logits = torch.cat([functional.linear(hidden[:, :-1], each) for each in rows], -1)
+        logits = torch.cat([functional.linear(hidden[:, :-1], weight) for weight in rows], -1)
         prediction = functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
         return error + prediction * (error / prediction).detach()
 
@@ -165,7 +168,7 @@ def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedMod
 
 @torch.no_grad()
 def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedModel:
-    """Each new row is a mean of its pieces' rows, with piece `i` weighted by `exp(slope * i)`."""
+    """Resize a copy. A new row is a mean of its pieces', with `exp(slope * i)` for piece `i`."""
     model = copy.deepcopy(task.base).requires_grad_(False)
     model.resize_token_embeddings(task.new_ids.stop, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -181,7 +184,7 @@ def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedM
 
 
 def _for_training(task: Task) -> PreTrainedModel:
-    """The piece mean, with the precision and the quick attention that sidevocab trains with."""
+    """Return the piece mean, with the precision and the attention that sidevocab trains with."""
     model = piece_mean(task).requires_grad_(False)
     for parameter in model.parameters():  # `to` would also round the rotary frequencies.
         parameter.data = parameter.data.to(task.dtype)
@@ -205,7 +208,7 @@ def _with_trainable_tokens(task: Task) -> tuple[PeftModel, list[nn.Parameter]]:
 
 @torch.no_grad()
 def _with_rows_of(trained: PreTrainedModel, task: Task) -> PreTrainedModel:
-    """The base in its own precision, with the new rows of `trained`."""
+    """Return the base in its own precision, with the new rows of `trained`."""
     model, new = piece_mean(task), slice(task.new_ids.start, None)
     model.get_input_embeddings().weight[new] = trained.get_input_embeddings().weight[new]
     model.get_output_embeddings().weight[new] = trained.get_output_embeddings().weight[new]
@@ -213,7 +216,7 @@ def _with_rows_of(trained: PreTrainedModel, task: Task) -> PreTrainedModel:
 
 
 def _snippets(task: Task) -> list[list[int]]:
-    """Up to about 50 base tokens around each of a term's first uses."""
+    """Return up to about 50 base tokens around each of a term's first uses."""
     found = defaultdict(list)
     start = start_token_id(task.tokenizer)
     for text in passages(task.documents, 4000):
@@ -232,13 +235,13 @@ def _batches(examples: list[list[int]], size: int) -> Iterator[list[list[int]]]:
 
 
 def _padded(rows: list[list[int]], value: int) -> Tensor:
-    """Padding comes last, where a causal model can't see it. Few lengths keep the kernels quick."""
+    """Pad on the right, where a causal model can't see it, and to few lengths, for speed."""
     padded = pad_sequence(list(map(torch.tensor, rows)), True, value)
     return functional.pad(padded, (0, -padded.shape[1] % 4), value=value)
 
 
 def _train(rows: list[nn.Parameter], losses: Iterator[Tensor], rate: float, seconds: float) -> None:
-    """AdamW with warm-up and linear decay, by the clock."""
+    """Run AdamW for a given time, with warm-up and linear decay."""
     optimizer, began = torch.optim.AdamW(rows, weight_decay=0), time.monotonic()
     for loss in losses:
         if (done := (time.monotonic() - began) / seconds) >= 1:

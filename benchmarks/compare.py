@@ -17,7 +17,7 @@ import typer
 from ablations import VARIANTS
 from baselines import STARTS, TRAINED, TUNING_SHARE, Task, add_tokens, tuned_rate
 from chart import draw
-from scoring import Reading, encode, passages, percent, read_lines
+from scoring import TextScores, encode, passages, percent, read_lines
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
@@ -32,7 +32,7 @@ Row = dict[str, Any]
 Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
-def score_pack(pack: Pack, base_model: Base, base: Reading) -> Row:
+def score_pack(pack: Pack, base_model: Base, base: TextScores) -> Row:
     vocab = sidevocab.wrap(*base_model)
     vocab.load(pack)
     figures = base.compare(vocab.model, vocab.tokenizer)
@@ -41,9 +41,9 @@ def score_pack(pack: Pack, base_model: Base, base: Reading) -> Row:
 
 
 def run_sidevocab(
-    base_model: Base, documents: list[str], base: Reading, **options: Any
+    base_model: Base, documents: list[str], base: TextScores, **options: Any
 ) -> Iterator[tuple[Pack, Row]]:
-    """With no budget to cut the list, every variant mines and keeps the same terms."""
+    """Build and score a pack with no budget, so that every variant keeps the same terms."""
     for name, variant in VARIANTS.items():
         with variant():
             began = time.monotonic()
@@ -53,7 +53,7 @@ def run_sidevocab(
         yield pack, {"method": name, "seconds": seconds, **figures}
 
 
-def run_peers(task: Task, terms: list[str], base: Reading, budget: float) -> Iterator[Row]:
+def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> Iterator[Row]:
     for name, start in STARTS.items():
         yield {"method": name, **base.compare(start(task), task.tokenizer)}
 
@@ -62,7 +62,7 @@ def run_peers(task: Task, terms: list[str], base: Reading, budget: float) -> Ite
 
     def held_out_bits(train: Callable[[Task, float, float], PreTrainedModel], rate: float) -> float:
         model = train(replace(task, documents=corpus.train), rate, TUNING_SHARE * budget)
-        return sum(Reading.of(model, task.tokenizer, held_out, count).sample_bits)
+        return sum(TextScores.of(model, task.tokenizer, held_out, count).sample_bits)
 
     for name, train in TRAINED.items():
         rate, tries = tuned_rate(partial(held_out_bits, train))
@@ -86,7 +86,7 @@ def main(
 ) -> None:
     documents = list(read_documents([folder / "train.txt"]))
     base_model = load_base(model)
-    base = Reading.of(*base_model, passages(read_lines(folder / "test.txt")), count)
+    base = TextScores.of(*base_model, passages(read_lines(folder / "test.txt")), count)
     result: Row = {"corpus": folder.resolve().name, "model": model, "rows": []}
     file = out / f"{result['corpus']}.json"
     out.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ def megabytes(pack: Pack) -> float:
 
 @app.command()
 def size(model: str, terms: Path, most: int = 100_000) -> None:
-    """Time and size for a list, and for longer lists of pairs of its terms."""
+    """Measure time and size for a list, and for longer lists of pairs of its terms."""
     (base, tokenizer), listed = load_base(model), read_glossary(terms)
     rng = random.Random(0)
     pairs = [rng.choice(listed).text + rng.choice(listed).text for _ in range(most)]
@@ -46,13 +46,13 @@ def size(model: str, terms: Path, most: int = 100_000) -> None:
 
 @app.command()
 def cost(model: str, text: Path, terms: int = 250, tokens: int = 12_000) -> None:
-    """On a masked model. A fifth of the mined words is added only after training."""
+    """Measure the cost on a masked model, adding a fifth of the mined words after training."""
     (base, tokenizer), lines = load_base(model), read_lines(text)
     words = sidevocab.mine(tokenizer, lines[::2], kind="words", size=terms).terms
     late = words[4::5]
     untrained = Pack.from_terms(base, tokenizer, words)
-    snippets = find_snippets(untrained.tokenizer(tokenizer), lines[1::2], each=4)
-    is_late = [each.term in {term.text for term in late} for each in snippets]
+    snippets = find_snippets(untrained.tokenizer(tokenizer), lines[1::2], per_term=4)
+    is_late = [snippet.term in {term.text for term in late} for snippet in snippets]
     spelled = neighbours_nats(base, tokenizer, snippets)
 
     def report(name: str, pack: Pack) -> None:

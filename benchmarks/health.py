@@ -32,28 +32,28 @@ def continue_all(
     return [[i for i in row if i not in special] for row in written[:, ids.shape[1] :].tolist()]
 
 
-def copying(vocab: SideVocab, terms: Sequence[str], trials: int) -> float:
-    """Given a list of terms and then its start again: how often the next term comes out exactly."""
+def copying(vocab: SideVocab, terms: Sequence[str], count: int) -> float:
+    """Show a list of terms and then its start again. Return how often the next term is exact."""
     rng, tokenizer = random.Random(0), vocab.tokenizer
-    lists = [rng.sample(terms, 4) for _ in range(trials)]
-    prompts = [f"Terms: {'; '.join(each)}.\nTerms: {'; '.join(each[:2])};" for each in lists]
-    longest = max(len(encode(tokenizer.base_tokenizer, f" {each[2]}")) for each in lists)
+    lists = [rng.sample(terms, 4) for _ in range(count)]
+    prompts = [f"Terms: {'; '.join(listed)}.\nTerms: {'; '.join(listed[:2])};" for listed in lists]
+    longest = max(len(encode(tokenizer.base_tokenizer, f" {listed[2]}")) for listed in lists)
     start = start_token_id(tokenizer)
     written = continue_all(vocab, [[start, *encode(tokenizer, p)] for p in prompts], longest)
     texts = (text.lstrip() for text in tokenizer.batch_decode(written))
-    hits = sum(text.startswith(each[2]) for text, each in zip(texts, lists, strict=True))
-    return percent(hits / trials)
+    hits = sum(text.startswith(listed[2]) for text, listed in zip(texts, lists, strict=True))
+    return percent(hits / count)
 
 
 def describe_writing(
     written: Sequence[list[int]], with_terms: PreTrainedTokenizerBase, base_tokens: int
 ) -> dict[str, float]:
-    """Figures for the first `base_tokens` of each text, so that all are judged at one length."""
+    """Measure the first `base_tokens` of each text, so that all are compared at one length."""
     spelled = [with_terms.backend_tokenizer.expand(ids) for ids in written]
     starts = [ids[:base_tokens] for ids in spelled]
     # The cut may fall inside a character.
     texts = [text.strip("\ufffd") for text in with_terms.batch_decode(starts)]
-    runs = [
+    ngrams_by_text = [
         [tuple(ids[at : at + _REPEAT_TOKENS]) for at in range(len(ids) - _REPEAT_TOKENS + 1)]
         for ids in starts
     ]
@@ -61,7 +61,9 @@ def describe_writing(
     terms = sum(i >= side_start for text in texts for i in encode(with_terms, text))
     whole = "".join(texts)
     return {
-        "repeated_runs": percent(1 - sum(len(set(each)) for each in runs) / sum(map(len, runs))),
+        "repeated_runs": percent(
+            1 - sum(len(set(ngrams)) for ngrams in ngrams_by_text) / sum(map(len, ngrams_by_text))
+        ),
         "broken_characters": percent(whole.count("\ufffd") / len(whole)),
         "terms_per_kilobyte": round(1000 * terms / len(whole.encode()), 1),
         "steps_saved": percent(1 - sum(map(len, written)) / sum(map(len, spelled))),

@@ -28,10 +28,10 @@ def main(
     base, tokenizer = load_base(model)
     lines = [line for path in text for line in read_lines(path)]
     whole = Pack.from_terms(base, tokenizer, glossary := read_glossary(terms), initializer="mean")
-    snippets = find_snippets(whole.tokenizer(tokenizer), lines[1::2], each=4)
+    snippets = find_snippets(whole.tokenizer(tokenizer), lines[1::2], per_term=4)
     present = {snippet.term for snippet in snippets}
     chosen = evenly([term for term in glossary if term.text in present], size)
-    snippets = [each for each in snippets if each.term in {term.text for term in chosen}]
+    snippets = [snippet for snippet in snippets if snippet.term in {term.text for term in chosen}]
     spelled = neighbours_nats(base, tokenizer, snippets)
     print(
         json.dumps(

@@ -79,10 +79,10 @@ def serving(checkpoint: str, file: Path) -> Iterator[Server]:
 
 
 @torch.no_grad()
-def agreement(checkpoint: str, server: Server, openings: Sequence[str]) -> float:
-    """The share of the server's tokens that transformers would choose too, after the same ids."""
+def agreement(checkpoint: str, server: Server, prompts: Sequence[str]) -> float:
+    """Return the share of the server's tokens that transformers would choose too."""
     model, same = AutoModelForCausalLM.from_pretrained(checkpoint).float(), []
-    for text in openings:
+    for text in prompts:
         prompt = encode(server.tokenizer, text)
         ids = torch.tensor(prompt + server.replies[text]["tokens"])
         best = model(ids[None, :-1]).logits[0, len(prompt) - 1 :].argmax(-1)
@@ -102,14 +102,14 @@ def main(
     tokens: Annotated[int, typer.Option(min=1, help="How many to write after each.")] = 48,
 ) -> None:
     lines = read_lines(test)
-    texts, openings = (evenly(passages(lines, size), count) for size in (1000, 200))
+    texts, prompts = (evenly(passages(lines, size), count) for size in (1000, 200))
     with serving(base, base_gguf) as plain, serving(export, export_gguf) as packed:
         reading = in_turns(plain.read, packed.read, texts)
-        writing = in_turns(*(lambda t, s=s: s.write(t, tokens) for s in (plain, packed)), openings)
+        writing = in_turns(*(lambda t, s=s: s.write(t, tokens) for s in (plain, packed)), prompts)
         own_ids = [packed.ask("/tokenize", content=text)["tokens"] for text in texts]
 
-    answered = [text for text in openings if text in plain.replies and text in packed.replies]
-    seconds = [pair for text, pair in zip(openings, writing, strict=True) if text in answered]
+    answered = [text for text in prompts if text in plain.replies and text in packed.replies]
+    seconds = [pair for text, pair in zip(prompts, writing, strict=True) if text in answered]
     for side, (checkpoint, server) in enumerate([(base, plain), (export, packed)]):
         replies = [server.replies[text] for text in answered]
         written = [token_id for reply in replies for token_id in reply["tokens"]]
@@ -118,7 +118,7 @@ def main(
             "tokens_read": sum(len(encode(server.tokenizer, text)) for text in texts),
             "bytes_read_a_second": _rate("".join(texts), [pair[side] for pair in reading]),
             "bytes_written_a_second": _rate(new_text, [pair[side] for pair in seconds]),
-            "broken_replies": sum(text not in server.replies for text in openings),
+            "broken_replies": sum(text not in server.replies for text in prompts),
             "terms_written": percent(
                 sum(i >= len(plain.tokenizer) for i in written) / len(written)
             ),
@@ -133,7 +133,7 @@ def main(
 
 
 def _decodes_alike(tokenizer: PreTrainedTokenizerBase, reply: dict[str, Any]) -> bool:
-    """But for its end, which may lie inside a character."""
+    """Tell whether the text is the same but for its end, which may lie inside a character."""
     text = tokenizer.decode(reply["tokens"], skip_special_tokens=True)
     return text.rstrip("\ufffd") == reply["content"].rstrip("\ufffd")
 

@@ -33,7 +33,7 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Question:
+class MaskedPassage:
     """A passage, and characters in it to mask. Each span is one token of the pack's tokenizer."""
 
     text: str
@@ -44,8 +44,8 @@ class Question:
     terms: list[Span]
 
 
-def questions(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[Question]:
-    """For each term, one of its two neighbours; and in another pass, every third term."""
+def choose_masks(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[MaskedPassage]:
+    """Choose one of each term's two neighbours to mask, and for another pass every third term."""
     rng, backend, found = random.Random(0), tokenizer.backend_tokenizer, []
     for text in texts:
         encoded = tokenizer(text, return_offsets_mapping=True)
@@ -57,15 +57,15 @@ def questions(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[
             if beside not in terms and ids[beside] not in tokenizer.all_special_ids:
                 neighbours[spans[beside]] = isinstance(backend.expand([ids[at]])[0], str)
         masked_terms = [spans[at] for at in terms[rng.randrange(3) :: 3]]
-        found.append(Question(text, list(neighbours), list(neighbours.values()), masked_terms))
+        found.append(MaskedPassage(text, list(neighbours), list(neighbours.values()), masked_terms))
     return found
 
 
 @torch.no_grad()
-def answer(
+def score_masks(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, spans: list[Span]
 ) -> tuple[Tensor, Tensor]:
-    """With the token at each span masked: the loss on it, and whether it was the best guess."""
+    """Mask the token at each span. Return its loss, and whether it was the top prediction."""
     encoded = tokenizer(text, return_offsets_mapping=True)
     at = [encoded.offset_mapping.index(span) for span in spans]
     ids = torch.tensor(encoded.input_ids, device=model.device)
@@ -75,21 +75,26 @@ def answer(
     return cross_entropy(logits, ids[at], reduction="none"), logits.argmax(-1) == ids[at]
 
 
-class Exam:
+class MaskedTestSet:
+    """Passages with fixed masks, on which any model with the pack's ids can be scored."""
+
     def __init__(self, task: Task, texts: Sequence[str], count: int) -> None:
         self._tokenizer = task.tokenizer
-        self._questions = questions(task.tokenizer, evenly(texts, count))
+        self._passages = choose_masks(task.tokenizer, evenly(texts, count))
         self._base = self._losses(task.base, task.tokenizer.base_tokenizer)
 
     def loss(self, model: PreTrainedModel) -> float:
-        """On neighbours and terms together: what a learning rate is chosen by."""
-        terms = (answer(model, self._tokenizer, q.text, q.terms)[0] for q in self._questions)
+        """Return the loss on neighbours and terms together, which chooses a learning rate."""
+        terms = (
+            score_masks(model, self._tokenizer, passage.text, passage.terms)[0]
+            for passage in self._passages
+        )
         return float(torch.cat([*self._losses(model, self._tokenizer), *terms]).sum())
 
     def figures(self, model: PreTrainedModel) -> dict[str, Any]:
         losses, figures = self._losses(model, self._tokenizer), {}
         for name, wanted in (("neighbours", (True, False)), ("neighbours_of_unknown", (True,))):
-            chosen = [[flag in wanted for flag in each.by_unknown] for each in self._questions]
+            chosen = [[flag in wanted for flag in passage.by_unknown] for passage in self._passages]
             if count := sum(map(sum, chosen)):
                 base, own = (
                     [float(row[flags].sum()) for row, flags in zip(side, chosen, strict=True)]
@@ -98,16 +103,22 @@ class Exam:
                 nats = [round(sum(side) / count, 3) for side in (base, own)]
                 figures[name] = {"masked": count, "nats": nats, **rise(base, own)}
         right = torch.cat(
-            [answer(model, self._tokenizer, q.text, q.terms)[1] for q in self._questions]
+            [
+                score_masks(model, self._tokenizer, passage.text, passage.terms)[1]
+                for passage in self._passages
+            ]
         )
         return figures | {"masked_terms": len(right), "cloze": percent(right.float().mean())}
 
     def _losses(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[Tensor]:
-        return [answer(model, tokenizer, q.text, q.neighbours)[0] for q in self._questions]
+        return [
+            score_masks(model, tokenizer, passage.text, passage.neighbours)[0]
+            for passage in self._passages
+        ]
 
 
 def ordinary_cost(task: Task, model: PreTrainedModel, texts: Sequence[str]) -> dict[str, Any]:
-    """Every seventh token is masked, unless it is a term or a special one."""
+    """Return the cost with every seventh token masked, unless it is a term or a special one."""
     tokenizer, sums = task.tokenizer, []
     plain = set(range(task.new_ids.start)) - set(tokenizer.all_special_ids)
     for text in texts:
@@ -115,14 +126,14 @@ def ordinary_cost(task: Task, model: PreTrainedModel, texts: Sequence[str]) -> d
         tokens = list(zip(encoded.input_ids, encoded.offset_mapping, strict=True))[3::7]
         spans = [span for token_id, span in tokens if token_id in plain]
         sides = (task.base, tokenizer.base_tokenizer), (model, tokenizer)
-        sums.append([float(answer(*side, text, spans)[0].sum()) for side in sides])
+        sums.append([float(score_masks(*side, text, spans)[0].sum()) for side in sides])
     return rise(*zip(*sums, strict=True))
 
 
 def coverage(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> dict[str, Any]:
     base, pack = (
-        [i for ids in each(texts, add_special_tokens=False).input_ids for i in ids]
-        for each in (tokenizer.base_tokenizer, tokenizer)
+        [i for ids in encoder(texts, add_special_tokens=False).input_ids for i in ids]
+        for encoder in (tokenizer.base_tokenizer, tokenizer)
     )
     unknown = [ids.count(tokenizer.unk_token_id) for ids in (base, pack)]
     return {"tokens_saved": percent(1 - len(pack) / len(base)), "unknown_tokens": unknown}
@@ -150,10 +161,10 @@ def main(
     task = Task(base, pack.tokenizer(tokenizer), documents, dtype)
     result = {"model": model, "terms": len(pack.terms), "seconds": seconds}
     result |= coverage(task.tokenizer, test)
-    exam = Exam(task, test, count)
+    test_set = MaskedTestSet(task, test, count)
 
     def record(method: str, tuned: PreTrainedModel, **notes: Any) -> None:
-        result[method] = figures = exam.figures(tuned) | notes
+        result[method] = figures = test_set.figures(tuned) | notes
         if ordinary:
             texts = evenly(passages(read_lines(ordinary), _PASSAGE_BYTES), count // 2)
             figures["ordinary"] = ordinary_cost(task, tuned, texts)
@@ -168,13 +179,13 @@ def main(
     record("Resize, piece mean", piece_mean(task))
 
     corpus = Corpus.split(documents)
-    trial = Exam(task, passages(corpus.held_out, _PASSAGE_BYTES), count // 5)
+    tuning_set = MaskedTestSet(task, passages(corpus.held_out, _PASSAGE_BYTES), count // 5)
     briefly = partial(
         masked_trainable_tokens,
         replace(task, documents=corpus.train),
         seconds=TUNING_SHARE * seconds,
     )
-    rate, tries = tuned_rate(lambda rate: trial.loss(briefly(rate)))
+    rate, tries = tuned_rate(lambda rate: tuning_set.loss(briefly(rate)))
     tuned = masked_trainable_tokens(task, rate, seconds)
     record("peft trainable tokens", tuned, rate=rate, tuning_nats=tries)
 

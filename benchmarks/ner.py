@@ -44,15 +44,15 @@ def read_sentences(path: Path) -> Iterator[Sentence]:
     for record in map(json.loads, read_lines(path)):
         for match in _SENTENCE.finditer(record["text"]):
             start, end = match.span()
-            spans = ((each["start"], each["end"]) for each in record["entities"])
+            spans = ((entity["start"], entity["end"]) for entity in record["entities"])
             yield Sentence(match[0], {(a - start, b - start) for a, b in spans if start <= a < end})
 
 
 def tag(offsets: list[Span], entities: set[Span]) -> list[int]:
-    """A token that overlaps an entity is part of it, so a term across its edge costs an error."""
+    """Tag each token that overlaps an entity, so that a term across its edge costs an error."""
     tags, previous = [], None
     for start, end in offsets:
-        entity = next((each for each in entities if each[0] < end and start < each[1]), None)
+        entity = next((span for span in entities if span[0] < end and start < span[1]), None)
         tags.append(
             -100 if start == end else OUTSIDE if not entity else BEGINS + (entity == previous)
         )
@@ -63,13 +63,13 @@ def tag(offsets: list[Span], entities: set[Span]) -> list[int]:
 def entities_of(offsets: list[Span], tags: list[int]) -> set[Span]:
     spans: list[Span] = []
     previous = OUTSIDE
-    for (start, end), each in zip(offsets, tags, strict=False):
-        each = each if start < end else OUTSIDE
-        if each == INSIDE and previous != OUTSIDE:
+    for (start, end), label in zip(offsets, tags, strict=False):
+        label = label if start < end else OUTSIDE
+        if label == INSIDE and previous != OUTSIDE:
             spans[-1] = spans[-1][0], end
-        elif each != OUTSIDE:
+        elif label != OUTSIDE:
             spans.append((start, end))
-        previous = each
+        previous = label
     return set(spans)
 
 
@@ -81,10 +81,10 @@ def fine_tune(
     rate: float,
     rng: random.Random,
 ) -> None:
-    """Both sides get the same batches of sentences, of like length."""
+    """Train on batches of sentences of like length, which are the same for any tokenizer."""
     batches = []
     for _ in range(epochs):
-        ordered = sorted(sentences, key=lambda each: len(each.text) * rng.uniform(0.9, 1.1))
+        ordered = sorted(sentences, key=lambda sentence: len(sentence.text) * rng.uniform(0.9, 1.1))
         epoch = [ordered[at : at + _BATCH] for at in range(0, len(ordered), _BATCH)]
         batches += rng.sample(epoch, len(epoch))
     optimizer = torch.optim.AdamW(
@@ -95,12 +95,13 @@ def fine_tune(
     model.train()
     for batch in batches:
         rows = [
-            tokenizer(each.text, truncation=True, return_offsets_mapping=True) for each in batch
+            tokenizer(sentence.text, truncation=True, return_offsets_mapping=True)
+            for sentence in batch
         ]
         for row, sentence in zip(rows, batch, strict=True):
             row["labels"] = tag(row.pop("offset_mapping"), sentence.entities)
         model(
-            **{name: each.to(model.device) for name, each in collate(rows).items()}
+            **{name: tensor.to(model.device) for name, tensor in collate(rows).items()}
         ).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -112,7 +113,7 @@ def fine_tune(
 def score(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, sentences: list[Sentence]
 ) -> dict[str, float]:
-    """F1 on exact character spans, which is the same measure for any tokenizer."""
+    """Return the F1 on exact character spans, which is the same measure for any tokenizer."""
     right = total = tokens = 0
     for sentence in sentences:
         row = tokenizer(sentence.text, truncation=True, return_offsets_mapping=True)

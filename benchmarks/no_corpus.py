@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import typer
 from baselines import Task, piece_mean
-from scoring import Reading, encode, evenly, passages, read_lines, rise
+from scoring import TextScores, encode, evenly, passages, read_lines, rise
 from snippets import find_snippets, neighbours_nats, read_glossary
 
 import sidevocab
@@ -29,8 +29,8 @@ def main(
     merging = Pack.from_terms(base, tokenizer, glossary := read_glossary(terms)).tokenizer(
         tokenizer
     )
-    snippets = find_snippets(merging, lines, each=3)
-    chosen = [term for term in glossary if term.text in {each.term for each in snippets}]
+    snippets = find_snippets(merging, lines, per_term=3)
+    chosen = [term for term in glossary if term.text in {snippet.term for snippet in snippets}]
     began = time.monotonic()
     built = sidevocab.build(base, tokenizer, terms=chosen, tokens=tokens)
     print(json.dumps({"terms": len(built.terms), "seconds": round(time.monotonic() - began)}))
@@ -47,13 +47,15 @@ def main(
     merging = built.tokenizer(tokenizer)
     texts = passages(lines, _PASSAGE_BYTES)
     holding = [
-        each for each in texts if max(encode(merging, each)) >= merging.backend_tokenizer.side_start
+        passage
+        for passage in texts
+        if max(encode(merging, passage)) >= merging.backend_tokenizer.side_start
     ]
-    reading = Reading.of(base, tokenizer, evenly(holding, count), count)
+    base_scores = TextScores.of(base, tokenizer, evenly(holding, count), count)
     resized = piece_mean(Task(base, merging, [], torch.float32))
-    print(json.dumps({"piece mean": reading.compare(resized, merging)}), flush=True)
+    print(json.dumps({"piece mean": base_scores.compare(resized, merging)}), flush=True)
     sidevocab.wrap(base, tokenizer).load(built)
-    print(json.dumps({"no corpus": reading.compare(base, merging)}))
+    print(json.dumps({"no corpus": base_scores.compare(base, merging)}))
 
 
 if __name__ == "__main__":

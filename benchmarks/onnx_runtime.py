@@ -50,7 +50,7 @@ class Session:
 
 @torch.no_grad()
 def fidelity(session: Session, vocab: sidevocab.SideVocab, texts: list[str]) -> dict[str, float]:
-    """Against the wrapped model, with every seventh token masked."""
+    """Compare the session with the wrapped model, with every seventh token masked."""
     same_ids, gaps, guesses = 0, [], []
     for text in texts:
         ids = vocab.tokenizer.encode(text)
@@ -89,7 +89,9 @@ def main(
     times = in_turns(plain.read, packed.read, [texts[0], *texts])[1:]
     size, vocab = len("".join(texts).encode()), sidevocab.wrap(base, tokenizer)
     vocab.load(loaded)
-    tokens = [sum(len(each.tokenizer.encode(text)) for text in texts) for each in (plain, packed)]
+    tokens = [
+        sum(len(session.tokenizer.encode(text)) for text in texts) for session in (plain, packed)
+    ]
     figures = {
         "tokens_saved": percent(1 - tokens[1] / tokens[0]),
         "bytes_read_a_second": [round(size / sum(side)) for side in zip(*times, strict=True)],

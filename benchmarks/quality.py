@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 from health import continue_all, copying, describe_writing
-from scoring import Reading, bits, encode, evenly, passages, percent, read_lines, rise
+from scoring import TextScores, bits, encode, evenly, passages, percent, read_lines, rise
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
@@ -34,8 +34,8 @@ class Check(StrEnum):
     writing = "writing"
 
 
-class Trial:
-    """One method for each check. With `chat`, a prompt is a request and what follows the reply."""
+class QualityChecks:
+    """Has a method for each `Check`. With `chat`, prompts go through the chat template."""
 
     def __init__(
         self, vocab: sidevocab.SideVocab, lines: list[str], count: int, *, chat: bool
@@ -51,7 +51,7 @@ class Trial:
     def on(self, texts: Sequence[str], count: int) -> dict[str, Any]:
         vocab = self._vocab
         vocab.use()
-        base = Reading.of(vocab.model, vocab.tokenizer, texts, count)
+        base = TextScores.of(vocab.model, vocab.tokenizer, texts, count)
         vocab.use("pack")
         return base.compare(vocab.model, vocab.tokenizer)
 
@@ -74,26 +74,26 @@ class Trial:
 
     def writing(self) -> dict[str, Any]:
         vocab, figures = self._vocab, {}
-        openings = evenly(passages(self._lines, 150), self._count // 2)
+        prompt_texts = evenly(passages(self._lines, 150), self._count // 2)
         for name, way in _WAYS_OF_WRITING:
             self._use(name)
-            prompts = list(map(self._prompt, openings))
+            prompts = list(map(self._prompt, prompt_texts))
             written = continue_all(vocab, prompts, _WRITTEN_TOKENS, sample=way == "sampled")
             self._use("pack")  # Terms are counted in every text, whoever wrote it.
             figures[f"{name}, {way}"] = describe_writing(written, vocab.tokenizer, _WRITTEN_TOKENS)
         return figures
 
     def _second_halves(self, name: str) -> dict[str, Any]:
-        """The cost of a passage's second half, when its first half is the prompt."""
+        """Return the cost of a passage's second half, when its first half is the prompt."""
         vocab, scores, tokens = self._vocab, [], []
         pairs = [passages([text], 520) for text in evenly(passages(self._lines), self._count)]
         pairs = [parts for parts in pairs if len(parts) > 1]
-        for each in ("base", name):
-            self._use(each)
-            writer = vocab.tokenizer if each == "pack" else vocab.tokenizer.base_tokenizer
+        for side in ("base", name):
+            self._use(side)
+            reply_tokenizer = vocab.tokenizer if side == "pack" else vocab.tokenizer.base_tokenizer
             prompts = [self._prompt(parts[0]) for parts in pairs]
             gap = " " if " " in pairs[0][0] and not self._chat else ""
-            replies = [encode(writer, gap + parts[1]) for parts in pairs]
+            replies = [encode(reply_tokenizer, gap + parts[1]) for parts in pairs]
             scores.append([bits(vocab.model, *pair) for pair in zip(prompts, replies, strict=True)])
             tokens.append(sum(map(len, prompts + replies if name == "pack" else prompts)))
         return {"tokens_saved": percent(1 - tokens[1] / tokens[0]), **rise(*scores)}
@@ -123,12 +123,12 @@ def main(
     vocab.load(loaded, "pack")
     vocab.load(loaded, "read-only", read_only=True)
     vocab.load(loaded, "unrestrained", restrain=False)
-    trial = Trial(vocab, read_lines(test), count, chat=chat)
+    checks = QualityChecks(vocab, read_lines(test), count, chat=chat)
     for name in check or Check:
         if name is not Check.ordinary:
-            print(json.dumps({name: getattr(trial, name)()}), flush=True)
+            print(json.dumps({name: getattr(checks, name)()}), flush=True)
         elif ordinary:
-            print(json.dumps({name: trial.on(passages(read_lines(ordinary)), count)}), flush=True)
+            print(json.dumps({name: checks.on(passages(read_lines(ordinary)), count)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from sidevocab.host.view import start_token_id
 
 
 def passages(lines: Sequence[str], size: int = 1000) -> list[str]:
-    """`lines` in parts of about `size` bytes, cut between words where there are any."""
+    """Cut `lines` into parts of about `size` bytes, between words where there are any."""
     widths = (size * len(line) // len(line.encode()) for line in lines)
     return [
         passage
@@ -39,14 +39,14 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 @torch.no_grad()
 def bits(model: PreTrainedModel, context: list[int], ids: list[int]) -> float:
-    """What it takes to predict `ids` after `context`."""
+    """Return the negative log-likelihood of `ids` after `context`, in bits."""
     inputs = torch.tensor([context + ids], device=model.device)
     logits = model(input_ids=inputs, use_cache=False).logits[0, len(context) - 1 : -1].float()
     return float(cross_entropy(logits, inputs[0, len(context) :], reduction="sum")) / math.log(2)
 
 
 def rise(base_bits: Sequence[float], new_bits: Sequence[float]) -> dict[str, object]:
-    """The cost in percent, and its 90% bootstrap interval over passages."""
+    """Return the cost in percent, and its 90% bootstrap interval over passages."""
     base, new = np.array(base_bits), np.array(new_bits)
     draws = np.random.default_rng(0).integers(len(base), size=(1000, len(base)))
     interval = np.percentile(new[draws].sum(1) / base[draws].sum(1), [5, 95])
@@ -61,8 +61,8 @@ def percent(share: float) -> float:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How one model reads some passages: its tokens in all, and its bits on a sample of them."""
+class TextScores:
+    """One model's token count on some passages, and its loss in bits on a sample of them."""
 
     texts: Sequence[str]
     sample: Sequence[str]
@@ -76,7 +76,7 @@ class Reading:
         tokenizer: PreTrainedTokenizerBase,
         texts: Sequence[str],
         count: int,
-    ) -> "Reading":
+    ) -> "TextScores":
         sample, start = evenly(texts, count), [start_token_id(tokenizer)]
         tokens = sum(len(encode(tokenizer, text)) for text in texts)
         return cls(
@@ -86,11 +86,11 @@ class Reading:
     def compare(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     ) -> dict[str, object]:
-        """What another model and tokenizer save and cost, with this reading as the base."""
-        other = Reading.of(model, tokenizer, self.texts, len(self.sample))
+        """Return what another model and tokenizer save and cost, against these scores."""
+        other = TextScores.of(model, tokenizer, self.texts, len(self.sample))
         size = len("".join(self.sample).encode())
         return {
             "tokens_saved": percent(1 - other.tokens / self.tokens),
             **rise(self.sample_bits, other.sample_bits),
-            "bits_per_byte": [round(sum(each.sample_bits) / size, 4) for each in (self, other)],
+            "bits_per_byte": [round(sum(side.sample_bits) / size, 4) for side in (self, other)],
         }

@@ -10,7 +10,7 @@ from typing import Annotated
 import psutil
 import torch
 import typer
-from scoring import Reading, passages, read_lines
+from scoring import TextScores, passages, read_lines
 from speed import in_turns, phrases, timed
 from transformers import PreTrainedModel
 
@@ -24,7 +24,7 @@ app = typer.Typer()
 
 
 def step_ratio(base: PreTrainedModel, wrapped: PreTrainedModel, turns: int) -> float:
-    """Whole greedy steps of `generate`, with its logits processors and its setting up."""
+    """Compare the time of greedy `generate` steps, with their logits processors and set-up."""
 
     def write(model: PreTrainedModel, turn: int) -> None:
         ids = torch.tensor([[100 + turn]], device=model.device)
@@ -45,7 +45,7 @@ def scale(
     turns: int = 20,
     model: LocalModel = None,
 ) -> None:
-    """PACK, a built pack, is filled up to 1,000 terms and is the active one."""
+    """Time switching and generating among many packs. PACK, filled to 1,000 terms, is active."""
     active = Pack.from_pretrained(pack)
     base, tokenizer = load_base(*base_of(active, model))
     terms = phrases(read_lines(text), tokenizer, 5000)
@@ -85,13 +85,13 @@ def stack(
     count: int = 32,
     model: LocalModel = None,
 ) -> None:
-    """What each domain saves and costs with its own pack, and with all of them."""
+    """Measure what each domain saves and costs with its own pack, and with all of them."""
     vocab = sidevocab.from_pretrained(pack[0], model, name=pack[0])
     for other in pack[1:]:
         vocab.load(other, other)
     for own, path in zip(pack, test, strict=True):
         vocab.use()
-        base = Reading.of(vocab.model, vocab.tokenizer, passages(read_lines(path)), count)
+        base = TextScores.of(vocab.model, vocab.tokenizer, passages(read_lines(path)), count)
         for label, names in {"alone": [own], "stacked": pack}.items():
             vocab.use(*names)
             print(

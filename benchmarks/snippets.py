@@ -29,7 +29,7 @@ class Snippet(NamedTuple):
 
 
 def read_glossary(path: Path) -> list[Term]:
-    """Any list that sidevocab reads, or the defined terms of an OBO file with their synonyms."""
+    """Read any term list, or the defined terms of an OBO file with their synonyms."""
     if path.suffix != ".obo":
         return sidevocab.read_terms(path)
     terms = []
@@ -45,15 +45,15 @@ def read_glossary(path: Path) -> list[Term]:
 
 
 def find_snippets(
-    tokenizer: PreTrainedTokenizerBase, lines: Sequence[str], each: int
+    tokenizer: PreTrainedTokenizerBase, lines: Sequence[str], per_term: int
 ) -> list[Snippet]:
-    """Up to `each` for every term of a pack's `tokenizer`, between two known tokens."""
+    """Find up to `per_term` uses of each term of a pack's tokenizer, between two known tokens."""
     backend, counts, found = tokenizer.backend_tokenizer, Counter(), []
     for ids in (encode(tokenizer, line) for line in lines):
         for at in range(1, len(ids) - 1):
             if (
                 ids[at] >= backend.side_start
-                and counts[term := backend.entry(ids[at])[0].text] < each
+                and counts[term := backend.entry(ids[at])[0].text] < per_term
             ):
                 before = backend.base_ids(ids[max(0, at - _REACH) : at])[-_REACH:]
                 after = backend.base_ids(ids[at + 1 : at + 1 + _REACH])[:_REACH]
@@ -70,15 +70,19 @@ def neighbours_nats(
     snippets: Sequence[Snippet],
     pack: Pack | None = None,
 ) -> list[float]:
-    """By snippet, the mean loss among base tokens: on the term's two masked neighbours, or for a
-    causal model on the tokens after it."""
+    """Return each snippet's mean loss among base tokens.
+
+    It is on the term's two masked neighbours, or for a causal model on the tokens after it.
+    """
     vocab = sidevocab.wrap(model, tokenizer)
     if pack:
         vocab.load(pack, read_only=True)
     score, losses = _masked if ModelView(model, tokenizer).is_masked else _causal, []
     for first in range(0, len(snippets), _BATCH):
         batch = snippets[first : first + _BATCH]
-        losses += score(vocab, batch, [encode(vocab.tokenizer, f" {each.term}") for each in batch])
+        losses += score(
+            vocab, batch, [encode(vocab.tokenizer, f" {snippet.term}") for snippet in batch]
+        )
     vocab.unwrap()
     return losses
 
@@ -87,11 +91,11 @@ def _masked(vocab: SideVocab, batch: Sequence[Snippet], terms: list[list[int]]) 
     tokenizer = vocab.tokenizer
     mask, (start, end) = tokenizer.mask_token_id, tokenizer.encode("")
     rows = [
-        [start, *each.before[:-1], mask, *term, mask, *each.after[1:], end]
-        for each, term in zip(batch, terms, strict=True)
+        [start, *snippet.before[:-1], mask, *term, mask, *snippet.after[1:], end]
+        for snippet, term in zip(batch, terms, strict=True)
     ]
     inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(vocab.model.device)
-    answers = torch.tensor([(each.before[-1], each.after[0]) for each in batch]).flatten()
+    answers = torch.tensor([(snippet.before[-1], snippet.after[0]) for snippet in batch]).flatten()
     logits = vocab.model(**inputs).logits[inputs.input_ids == mask].float().cpu()
     return cross_entropy(logits, answers, reduction="none").view(-1, 2).mean(1).tolist()
 
@@ -99,11 +103,12 @@ def _masked(vocab: SideVocab, batch: Sequence[Snippet], terms: list[list[int]]) 
 def _causal(vocab: SideVocab, batch: Sequence[Snippet], terms: list[list[int]]) -> list[float]:
     start = start_token_id(vocab.tokenizer)
     rows = [
-        [start, *each.before, *term, *each.after] for each, term in zip(batch, terms, strict=True)
+        [start, *snippet.before, *term, *snippet.after]
+        for snippet, term in zip(batch, terms, strict=True)
     ]
     ids = pad_sequence(list(map(torch.tensor, rows)), batch_first=True).to(vocab.model.device)
     losses = cross_entropy(vocab.model(ids).logits[:, :-1].mT.float(), ids[:, 1:], reduction="none")
     return [
-        float(own[: len(row) - 1][-len(each.after) :].mean())
-        for own, row, each in zip(losses, rows, batch, strict=True)
+        float(own[: len(row) - 1][-len(snippet.after) :].mean())
+        for own, row, snippet in zip(losses, rows, batch, strict=True)
     ]

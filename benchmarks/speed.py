@@ -38,7 +38,7 @@ def timed(call: Callable[[], object]) -> float:
 def in_turns(
     base: Callable[[T], object], pack: Callable[[T], object], items: Iterable[T]
 ) -> list[tuple[float, float]]:
-    """Both sides' seconds for each item. They alternate in going first."""
+    """Return both sides' seconds for each item. They alternate in going first."""
     times = []
     for index, item in enumerate(items):
         order = 1 if index % 2 else -1
@@ -48,7 +48,7 @@ def in_turns(
 
 
 def gain(work: Callable[..., None], base: Side, pack: Side, texts: list[str]) -> dict:
-    """The speed-up on the same bytes, and its share of the one that the saved tokens allow."""
+    """Return the speed-up on the same bytes, and its share of what the saved tokens allow."""
     times = in_turns(partial(work, *base), partial(work, *pack), texts)
     base_seconds, pack_seconds = map(sum, zip(*times, strict=True))
     tokens = [sum(len(encode(tokenizer, text)) for text in texts) for _, tokenizer in (base, pack)]
@@ -62,7 +62,7 @@ def prefill(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: st
 
 
 def generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> None:
-    """`generate` is steered along the same domain text on both sides, so the bytes are equal."""
+    """Time `generate`, forced along the same text on both sides so that the bytes are equal."""
     start = start_token_id(tokenizer)
     ids = torch.tensor([[start, *encode(tokenizer, text)]], device=model.device)
 
@@ -104,13 +104,13 @@ def encoding(
 
 
 def phrases(lines: Sequence[str], tokenizer: PreTrainedTokenizerBase, count: int) -> list[Term]:
-    """`count` terms cut from the text at random, so that they really match in it."""
+    """Cut `count` terms from the text at random, so that they really match in it."""
     rng, base_encoder = random.Random(0), BaseEncoder(tokenizer)
     text = " ".join(lines)
     words, gap = (text.split(), " ") if text.count(" ") > len(text) / 20 else (list(text), "")
     starts = (rng.randrange(len(words)) for _ in range(3 * count))
     found = dict.fromkeys(gap.join(words[at : at + rng.randint(2, 5)]).strip() for at in starts)
-    return base_encoder.with_forms(Term(each[:100]) for each in found if each)[:count]
+    return base_encoder.with_forms(Term(phrase[:100]) for phrase in found if phrase)[:count]
 
 
 def _median_ratio(times: Sequence[tuple[float, float]]) -> float:

@@ -49,7 +49,7 @@ def write_gguf(checkpoint: str, out: Path, precision: str = "F16") -> None:
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer) -> None:
-    """A term becomes an ordinary token that no merge leads to, unless its name is taken."""
+    """Write the vocabulary. A term is a token that no merge leads to, unless its name is taken."""
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     kinds, taken = [gguf.TokenType.NORMAL] * len(tokens), set(tokens)
     as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
@@ -70,7 +70,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer) -> None:
 
 
 def interleaved(weight: np.ndarray, head_width: int) -> np.ndarray:
-    """transformers rotates a head's two halves against each other, and llama.cpp its neighbours."""
+    """Reorder rows for llama.cpp, whose RoPE pairs neighbours where transformers' pairs halves."""
     order = np.arange(len(weight)).reshape(-1, 2, head_width // 2).transpose(0, 2, 1)
     return weight[order.flatten()]
 

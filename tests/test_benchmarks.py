@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import architectures
 import baselines
 import compare
 import dictionaries
@@ -18,10 +19,18 @@ import no_corpus
 import pytest
 import quality
 import serving
+import shrinking
 import torch
-from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer
-from scoring import Reading
-from transformers import AutoModelForMaskedLM
+from models import (
+    QUICK,
+    domain_documents,
+    masked_tokenizer,
+    save_base,
+    tiny_bert,
+    tiny_model,
+    tiny_tokenizer,
+)
+from scoring import TextScores
 
 import sidevocab
 from sidevocab.cli.options import load_base
@@ -40,8 +49,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jargon")
     tokenizer = tiny_tokenizer("byte_level")
     model = tiny_model("llama", tokenizer, max_position_embeddings=2048)
-    model.save_pretrained(folder / "base")
-    tokenizer.save_pretrained(folder / "base")
+    save_base(model, tokenizer, folder / "base")
     for seed, name in enumerate(["train.txt", "test.txt"]):
         lines = [f"{text} {text} {text}" for text in domain_documents(30, seed)]
         (folder / name).write_text("\n".join(lines), encoding="utf-8")
@@ -54,6 +62,18 @@ def folder(tmp_path_factory):
 def task(model, tokenizer):
     pack = sidevocab.Pack.from_terms(model, tokenizer, ["one day", "apixaban"])
     return baselines.Task(model, pack.tokenizer(tokenizer), domain_documents(10), torch.float32)
+
+
+def test_the_list_of_models_gives_plain_reasons(monkeypatch):
+    results = {("masked", "ibert"): architectures.check_architecture("masked", "ibert")}
+    results["causal", "gpt2"] = architectures.check_architecture("causal", "gpt2", n_head=5)
+    monkeypatch.setattr(shrinking, "_MAX_PARAMETERS", 10)
+    results["causal", "llama"] = architectures.check_architecture("causal", "llama")
+    page = architectures.render_page(results)
+    assert "| ibert (masked) | its token embedding is a QuantEmbedding |" in page
+    assert "| gpt2 (causal) | the shrunk base doesn't run, even without a pack |" in page
+    assert "| llama (causal) | it is still too large when shrunk |" in page
+    assert results["causal", "gpt2"].error.startswith("ValueError")
 
 
 def test_the_starts_weigh_the_pieces_as_published(task):
@@ -70,7 +90,8 @@ def test_the_starts_weigh_the_pieces_as_published(task):
 def test_a_trained_baseline_improves_the_new_rows_alone(task, name):
     start, trained = baselines.piece_mean(task), baselines.TRAINED[name](task, 0.05, seconds=2)
     before, after = (
-        sum(Reading.of(m, task.tokenizer, task.documents, 5).sample_bits) for m in (start, trained)
+        sum(TextScores.of(m, task.tokenizer, task.documents, 5).sample_bits)
+        for m in (start, trained)
     )
     assert after < before
     for old, new in zip(start.parameters(), trained.parameters(), strict=True):
@@ -104,11 +125,11 @@ def test_every_quality_check_reports(folder, capsys):
     assert figures["domain"] == figures["ordinary"] and figures["domain"]["tokens_saved"] > 40
 
 
-def test_writing_is_judged_on_its_text_not_its_tokens(task):
+def test_writing_is_measured_on_its_text_not_its_tokens(task):
     text = " one day" * 8
     merged, spelled = (
-        health.describe_writing([each.encode(text)], task.tokenizer, 16)
-        for each in (task.tokenizer, task.tokenizer.base_tokenizer)
+        health.describe_writing([encoder.encode(text)], task.tokenizer, 16)
+        for encoder in (task.tokenizer, task.tokenizer.base_tokenizer)
     )
     assert merged == spelled | {"steps_saved": 50}
     assert merged["terms_per_kilobyte"] == 125 and merged["repeated_runs"] == 77.78
@@ -117,9 +138,7 @@ def test_writing_is_judged_on_its_text_not_its_tokens(task):
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("encoder"), masked_tokenizer()
-    sizes = {"pad_token_id": 0, "max_position_embeddings": 512}
-    tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, **sizes).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    save_base(tiny_bert(tokenizer, pad_token_id=0, max_position_embeddings=512), tokenizer, folder)
     return folder
 
 

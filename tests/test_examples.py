@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from models import masked_tokenizer, tiny_model, tiny_tokenizer
-from transformers import AutoModelForMaskedLM
+from models import masked_tokenizer, save_base, tiny_bert, tiny_model, tiny_tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -21,13 +20,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 )
 def test_an_example_runs(name, is_masked, expected, tmp_path, capsys):
     tokenizer = masked_tokenizer() if is_masked else tiny_tokenizer("byte_level")
-    model = (
-        tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM)
-        if is_masked
-        else tiny_model("llama", tokenizer)
-    )
-    for part in (tokenizer, model):
-        part.save_pretrained(tmp_path)
+    model = tiny_bert(tokenizer) if is_masked else tiny_model("llama", tokenizer)
+    save_base(model, tokenizer, tmp_path)
     source = (EXAMPLES / name).read_text(encoding="utf-8")
     exec(re.sub(r"(?m)^BASE = .*", f"BASE = {str(tmp_path)!r}", source), {})
     assert re.search(expected, capsys.readouterr().out)

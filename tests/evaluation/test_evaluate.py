@@ -13,7 +13,7 @@ from models import (
     tiny_tokenizer,
     with_bias,
 )
-from scoring import Reading
+from scoring import TextScores
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
@@ -43,7 +43,7 @@ def built():
 
 def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built):
     report = evaluate(model, tokenizer, built, ordinary=ORDINARY)
-    base, vocab = Reading.of(model, tokenizer, TEXTS, 8), sidevocab.wrap(model, tokenizer)
+    base, vocab = TextScores.of(model, tokenizer, TEXTS, 8), sidevocab.wrap(model, tokenizer)
     vocab.load(built)
     expected, domain = base.compare(model, vocab.tokenizer), report.figures["domain"]
     assert [domain.base, domain.pack] == pytest.approx(expected["bits_per_byte"], abs=1e-3)

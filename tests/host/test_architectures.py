@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 import torch
-from architectures import Outcome, Verdict, judge, page
-from tiny_models import tiny_model, tiny_tokenizer
+from architectures import Result, Status, check_architecture, render_page
+from shrinking import character_tokenizer, shrunk_model
 
 import sidevocab
 from sidevocab.errors import UnsupportedModelError
@@ -40,7 +40,7 @@ from sidevocab.teacher.frozen import FrozenModel
     ],
 )
 def test_a_wrapped_model_equals_a_resized_one(kind, model_type, changes):
-    assert judge(kind, model_type, **changes) == Outcome(Verdict.right)
+    assert check_architecture(kind, model_type, **changes) == Result(Status.right)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,12 @@ def test_a_wrapped_model_equals_a_resized_one(kind, model_type, changes):
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused(kind, model_type, changes):
-    assert judge(kind, model_type, **changes).verdict is Verdict.refused
+    assert check_architecture(kind, model_type, **changes).status is Status.refused
 
 
 def test_a_refusal_carries_its_reason_even_to_another_process():
     with pytest.raises(UnsupportedModelError) as caught:
-        ModelView(tiny_model("masked", "ibert"), tiny_tokenizer())
+        ModelView(shrunk_model("masked", "ibert"), character_tokenizer())
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.reason == "its token embedding is a QuantEmbedding"
     assert str(error) == str(caught.value) and error.reason in str(error)
@@ -69,7 +69,7 @@ def test_a_refusal_carries_its_reason_even_to_another_process():
 
 def test_a_second_table_that_is_not_known_is_refused(monkeypatch):
     monkeypatch.setattr(quirks, "_ID_TABLES", ())
-    assert judge("causal", "gemma4_text").verdict is Verdict.refused
+    assert check_architecture("causal", "gemma4_text").status is Status.refused
 
 
 def test_the_sweep_sees_a_fault_that_the_self_check_misses(monkeypatch):
@@ -77,19 +77,21 @@ def test_the_sweep_sees_a_fault_that_the_self_check_misses(monkeypatch):
     monkeypatch.setattr(
         Router, "after_head", lambda self, head, args, out: after_head(self, head, (-args[0],), out)
     )
-    outcome = judge("causal", "llama")
-    assert outcome.verdict is Verdict.wrong
-    assert "| llama (causal) |" in page({("causal", "llama"): outcome}).partition("## Wrong")[2]
+    result = check_architecture("causal", "llama")
+    assert result.status is Status.wrong
+    assert (
+        "| llama (causal) |" in render_page({("causal", "llama"): result}).partition("## Wrong")[2]
+    )
 
 
 def test_a_head_that_does_more_than_multiply_is_not_trained_as_if_it_did_not():
-    FrozenModel(ModelView(tiny_model("causal", "ergo"), tiny_tokenizer()), torch.float32)
+    FrozenModel(ModelView(shrunk_model("causal", "ergo"), character_tokenizer()), torch.float32)
     with pytest.raises(UnsupportedModelError, match="plain matrix product"):
-        FrozenModel(ModelView(tiny_model("causal", "dory"), tiny_tokenizer()), torch.float32)
+        FrozenModel(ModelView(shrunk_model("causal", "dory"), character_tokenizer()), torch.float32)
 
 
 def test_an_outside_bias_keeps_its_shape_and_is_given_back():
-    model, tokenizer = tiny_model("masked", "bart"), tiny_tokenizer()
+    model, tokenizer = shrunk_model("masked", "bart"), character_tokenizer()
     bias = model.final_logits_bias
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]))

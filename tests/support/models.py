@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoTokenizer,
     BertTokenizer,
     TokenizersBackend,
@@ -106,6 +107,15 @@ def tiny_model(model_type, tokenizer, seed=0, auto=AutoModelForCausalLM, **chang
     }
     torch.manual_seed(seed)
     return auto.from_config(AutoConfig.for_model(model_type, **sizes | changes)).eval()
+
+
+def tiny_bert(tokenizer, **changes):
+    return tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, **changes)
+
+
+def save_base(model, tokenizer, folder):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def with_bias(pack, lift=200):

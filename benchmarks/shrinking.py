@@ -1,4 +1,4 @@
-"""Any architecture of transformers, shrunk until it can be made on the spot with random weights."""
+"""Shrink any architecture of transformers until it can be made on the spot, with random weights."""
 
 from typing import Any
 
@@ -81,16 +81,20 @@ _CHANGES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_tokenizer() -> TokenizersBackend:
-    """One token for each ASCII character."""
+class TooLargeError(ValueError):
+    """An architecture has sizes that shrinking doesn't know of."""
+
+
+def character_tokenizer() -> TokenizersBackend:
+    """Return a tokenizer with one token for each printable ASCII character."""
     tokens = ["<pad>", "<s>", "</s>", "<mask>", *map(chr, range(32, 127))]
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
     names = dict(zip(("pad_token", "bos_token", "eos_token", "mask_token"), tokens, strict=False))
     return TokenizersBackend(tokenizer_object=backend, **names)
 
 
-def tiny_model(kind: str, model_type: str, **changes: Any) -> PreTrainedModel:
-    """Every weight is random, so that no bias or norm is neutral and hides a fault."""
+def shrunk_model(kind: str, model_type: str, **changes: Any) -> PreTrainedModel:
+    """Make a small model. Every weight is random, so no neutral bias or norm hides a fault."""
     auto, config_class = KINDS[kind][0], CONFIG_MAPPING[model_type]
     settings = _shrunk(defaults := config_class().to_dict())
     if kind == "causal" and "is_decoder" in defaults:
@@ -98,7 +102,7 @@ def tiny_model(kind: str, model_type: str, **changes: Any) -> PreTrainedModel:
     config = config_class(**_merged(settings, _merged(_CHANGES.get(model_type, {}), changes)))
     with torch.device("meta"):
         if (size := auto.from_config(config).num_parameters()) > _MAX_PARAMETERS:
-            raise ValueError(f"it still has {size:,} parameters")
+            raise TooLargeError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
     biases = (buffer for name, buffer in model.named_buffers() if name.endswith("logits_bias"))
@@ -109,7 +113,7 @@ def tiny_model(kind: str, model_type: str, **changes: Any) -> PreTrainedModel:
 
 
 def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that must change. A config works the others out from them."""
+    """Return the settings that must change. A config works the others out from them."""
     depth = settings.get("num_hidden_layers")
     shrunk = {}
     for name, value in settings.items():
@@ -120,7 +124,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         elif name in _SIZES and ((type(value) is int and value > 0) or name in _NEVER_UNSET):
             shrunk[name] = _SIZES[name]
         elif isinstance(value, list) and len(value) == depth:
-            kinds = [each for at, each in enumerate(value) if each not in value[:at]]
+            kinds = [entry for at, entry in enumerate(value) if entry not in value[:at]]
             shrunk[name] = (kinds * _LAYERS)[:_LAYERS]
     return shrunk
 
