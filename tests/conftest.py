@@ -6,6 +6,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "generated: fails until a generated page is written again")
+
+
 @pytest.fixture
 def tokenizer():
     return tiny_tokenizer("byte_level")

@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
+import api_page
 import pytest
-from models import QUICK, SMOL, domain_documents
+from models import QUICK, SMOL, domain_documents, save_base
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -14,7 +16,7 @@ from sidevocab import building, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    path: path.read_text(encoding="utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
 README, API = PAGES[ROOT / "README.md"], PAGES[ROOT / "docs/api.md"]
 
@@ -23,8 +25,7 @@ README, API = PAGES[ROOT / "README.md"], PAGES[ROOT / "docs/api.md"]
 def new_user(model, tokenizer, tmp_path, monkeypatch):
     """The files that the README speaks of, and a tiny base in a folder of the real one's name."""
     monkeypatch.chdir(tmp_path)
-    for part in (model, tokenizer):
-        part.save_pretrained(SMOL)
+    save_base(model, tokenizer, SMOL)
     for seed, name in enumerate(["abstracts.txt", "new_abstracts.txt"]):
         Path(name).write_text("\n".join(d * 2 for d in domain_documents(40, seed)), "utf-8")
     Path("glossary.csv").write_text("term,definition\napixaban,A drug that thins the blood\n")
@@ -52,31 +53,37 @@ def test_the_readme_runs_from_top_to_bottom(new_user, capsys):
 
 
 def test_the_reference_has_every_public_name_and_command():
-    commands = API.partition("## Commands")[2]
-    for names, text in [(sidevocab.__all__, API), (get_command(cli.app).commands, commands)]:
-        assert not [name for name in names if not re.search(rf"`(sidevocab\.)?{name}\b", text)]
+    grouped = " ".join(api_page.GROUPS.values()).split()
+    assert sorted([*grouped, "SideVocabError"]) == sidevocab.__all__
+    table = API.partition("## Commands")[2].partition("\n## ")[0]
+    commands = get_command(cli.app).commands
+    assert not [name for name in commands if not re.search(rf"`{name}\b", table)]
 
 
-def test_the_members_in_the_reference_exist(model, tokenizer):
-    pack = sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"])
-    vocab, report = (
-        sidevocab.wrap(model, tokenizer),
-        sidevocab.Report(title="", pack_digest="", checks=[]),
-    )
-    tables = re.split(r"(?m)^\| `\w+` ", API.partition("## Classes")[2].partition("## ")[0])[1:]
-    for owner, table in zip(
-        [pack, vocab, vocab.tokenizer, pack.terms[0], report], tables, strict=True
-    ):
-        members = re.findall(
-            r"`(\w+)", " ".join(row.split("|")[-2] for row in table.strip().splitlines())
-        )
-        assert members and not [name for name in members if not hasattr(owner, name)]
+@pytest.mark.generated
+def test_the_reference_follows_the_docstrings():
+    is_current = api_page.updated_page() == API
+    assert is_current, "docs/api.md is out of date. Run: python tests/support/api_page.py"
+
+
+def test_the_architecture_page_names_files_and_bounds_that_exist():
+    page = PAGES[ROOT / "docs/architecture.md"]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", page)
+    roots = ROOT / "sidevocab", ROOT
+    assert paths and [path for path in paths if not any((r / path).exists() for r in roots)] == []
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    bounds = set(re.findall(r"`(\w+>=[^`]+)`", page))
+    assert {text for text in project["dependencies"] if "<" in text} <= bounds
+    assert bounds <= set(project["dependencies"])
 
 
 def test_every_link_leads_somewhere():
     def anchors(path):
         headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(path, ""))
-        return {"", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)}
+        return {
+            "",
+            *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings),
+        }
 
     for page, text in PAGES.items():
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
