@@ -13,13 +13,10 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import regex
 
-from sidevocab.data.corpus_files import (
-    Document,
-    documents_in,
-    read_documents,
-    text_of,
-    with_a_new_line,
-)
+from sidevocab.data.corpus_files import read_documents
+from sidevocab.data.plain_text import documents_in, with_a_new_line
+from sidevocab.data.records import TextColumn
+from sidevocab.data.sources import MANY_SOURCES, Document, find_sources, origin_of
 from sidevocab.errors import CorpusError
 
 MIN_DOCUMENTS = 20
@@ -49,7 +46,7 @@ Documents: TypeAlias = Iterable[str | Mapping[str, object]] | DataFrame | os.Pat
 """A corpus, in any of these shapes.
 
 - Strings, one for each document, such as what `read_documents` returns.
-- Records with a text column: mappings, one split of a `datasets` dataset, or a data frame.
+- Records with a text column or a chat: mappings, one split of a dataset, or a data frame.
 - An open text file, or the `pathlib.Path` of a file or folder. A bare `str` is refused.
 """
 
@@ -84,17 +81,19 @@ class Corpus:
             )
         shift = random.Random(seed).randrange(len(sample))
         block_count = 10 * _HELD_OUT_STRETCHES
-        train: list[str] = []
-        candidates: list[str] = []
-        for index, document in enumerate(sample):
-            # Every tenth block is held out. In a small corpus, each document is a block.
-            block = index
-            if len(sample) > block_count:
-                block = (index + shift) * block_count // len(sample)
-            if block % 10 == 0:
-                candidates.append(document)
-            else:
-                train.append(document)
+        # Every tenth block is held out. In a small corpus, each document is a block.
+        blocks: Sequence[int] = range(len(sample))
+        if len(sample) > block_count:
+            blocks = [(index + shift) * block_count // len(sample) for index in blocks]
+        is_held_out = [block % 10 == 0 for block in blocks]
+        # Without one of very few sources, the rest could pass for a single book.
+        sources = find_sources(sample)[0]
+        trained = set(itertools.compress(sources.numbers, (not held for held in is_held_out)))
+        if len(trained) < sources.needed:
+            pairs = zip(is_held_out, sources.numbers, strict=True)
+            is_held_out = [held and source in trained for held, source in pairs]
+        train = list(itertools.compress(sample, (not held for held in is_held_out)))
+        candidates = list(itertools.compress(sample, is_held_out))
         held_out = _unseen(candidates, train)
         if not held_out:
             raise CorpusError(
@@ -116,9 +115,9 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
     size = 0
     floor = b""  # The largest hash that was dropped.
     positions = itertools.count()
-    for number, record in enumerate(_records(documents)):
-        origin = getattr(record, "origin", (0, number))
-        for document in cut(text_of(record), _DOCUMENT_BYTES):
+    for number, text in enumerate(TextColumn().texts(_records(documents), "The corpus")):
+        origin = origin_of(text, number)
+        for document in cut(text, _DOCUMENT_BYTES):
             key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
             if key > floor and key not in seen:
                 seen.add(key)
@@ -134,16 +133,16 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
 
 
 def source_numbers(documents: Sequence[str]) -> list[int]:
-    """Return a number for each document's source, for counting where a string recurs.
+    """Return a number for each document's file, or among few files its record, or else itself.
 
-    The source is its file, or among few files its record, or among few records the document itself.
-    A string that recurs only within one long record or one file is no less private for that.
+    These are the groups to resample for a standard error, which needs many. What may be mined is
+    decided by the stricter `find_sources`.
     """
-    records = [getattr(document, "origin", (0, index)) for index, document in enumerate(documents)]
+    records = [origin_of(document, index) for index, document in enumerate(documents)]
     files = [record[:1] for record in records]
     for sources in (files, records):
         numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
-        if len(numbers) >= MIN_DOCUMENTS // 2:
+        if len(numbers) >= MANY_SOURCES:
             return [numbers[source] for source in sources]
     return list(range(len(documents)))
 

@@ -7,8 +7,12 @@ from typing import Any
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
 
+Entry = tuple[str, object]
+"""What a message calls a place in a list, and what `term_of` makes a term of."""
+
 _NAMES = {
-    "text": "term|word|text|phrase|token|name|abbreviation|acronym|术语|術語|词语",
+    "text": "term|preferred term|术语|術語|word|text|phrase|token|name|abbreviation|acronym|keyword"
+    "|headword|词语|词条|关键词",
     "definition": "definition|description|meaning|gloss|def|定义|定義|释义",
     "similar": "similar|similar words|synonym|related|related words|近义词|同义词",
     "full_form": "full form|fullform|long form|full name|expansion|stands for|全称",
@@ -18,7 +22,8 @@ _NAMES = {
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split("|")}
 _YES, _NO = {"true", "yes", "y", "1", "x", "✓"}, {"false", "no", "n", "0"}
 _MISSING = "na", "n/a", "#n/a", "nan", "null", "-"
-_WEIGHTED_WORD = re.compile(r"(.+?)\s*[:=]\s*(\d*[.,]?\d+)")
+_WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
+_LONGEST_NAME = 100  # Of a column, and of a number.
 
 
 def field_named(name: object) -> str | None:
@@ -60,6 +65,8 @@ def term_of(entry: Any) -> Term:
 def number(cell: str) -> float | None:
     """Parse a number that may have groups of three digits or a decimal comma, or return None."""
     cell = cell.strip()
+    if len(cell) > _LONGEST_NAME:
+        return None
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", cell):
         cell = cell.replace(",", "")
     elif re.fullmatch(r"[1-9]\d{0,2}(\.\d{3}){2,}|[1-9]\d{0,2}([\s']\d{3})+", cell):
@@ -70,7 +77,7 @@ def number(cell: str) -> float | None:
 
 def _plain(name: object) -> str:
     """Drop case, plural and remark, so that `Full_Forms (English)` gives `full form`."""
-    words = re.sub(r"[\s_-]+|\(.*\)", " ", str(name)).strip().casefold()
+    words = re.sub(r"[\s\ufeff_-]+|\(.*\)", " ", str(name)[:_LONGEST_NAME]).strip().casefold()
     return words if words in _FIELDS else words.removesuffix("s")
 
 

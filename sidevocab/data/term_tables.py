@@ -1,200 +1,235 @@
-"""Lines and tables of terms, as Excel and Notepad save them."""
+"""Tables of terms: which row is the header, and which column holds the terms."""
 
-import csv
-import io
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from pathlib import Path
 
-from sidevocab.data.spreadsheets import DELIMITERS, cells_of, filled, plain
-from sidevocab.data.term_fields import by_field, field_named, number
+from sidevocab.data.spreadsheets import (
+    HEADER_ROWS,
+    Row,
+    column_index,
+    filled,
+    listing,
+    plain,
+    same_name,
+)
+from sidevocab.data.term_fields import Entry, by_field, field_named, number
+from sidevocab.data.term_markup import BULLET
 from sidevocab.errors import TermError
-from sidevocab.terms import MAX_TERMS
+from sidevocab.files import kind_of
 
 logger = logging.getLogger(__name__)
 
-_HEADER_ROWS = 6
-_ROWS_SAMPLED = 200
+PICK_COLUMN = (
+    "Pick the column with the terms with --terms-column (column=): its name, or its number if "
+    "there is no header."
+)
+
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-# As in 1,2-dichloroethane and N,N-dimethylformamide.
-_LOCANTS = re.compile(r"(?:(?:[^,]*\d|[NOS])'?,)+(?:\d+|[NOS])'?-[^\W\d][^,]*")
+_KEY_NAME = re.compile(r"(?i)(?:.*[ _])?(?:id|code)|no\.?|#|index|序号|编号")
+_TOTAL = re.compile(r"(?:(?:Grand )?[Tt]otal|(?:GRAND )?TOTAL|Sum|SUM|合计|总计|合計|總計)[:：]?")
+_DITTO_MARKS = '"', "〃", "″"
+_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+def table_entries(
+    rows: Sequence[Row], path: Path, column: str | int | None, delimiter: str = ""
+) -> Iterator[Entry]:
+    """Yield a record for each row, and log which columns are read.
 
+    Args:
+        rows: The rows that aren't blank. There must be one.
+        path: The file.
+        column: The name or the number of the column with the terms, if the user gave one.
+        delimiter: What parts the cells, in a text file.
 
-def records_in(
-    text: str, kind: str, column: str | int | None
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and record. `kind` is the file's suffix."""
-    delimiters: Sequence[str] = DELIMITERS
-    if stated := re.match(r'"?sep=(.)"?(?=\n)', text):
-        delimiters, text, kind = [stated[1]], text[stated.end() :], ".csv"
-    lines = list(islice(filter(str.strip, io.StringIO(text)), _ROWS_SAMPLED))
-    if column is not None:
-        delimiter = _likeliest(lines, delimiters)
-        rows, names = _rows(text, delimiter), cells_of(lines[0], delimiter)
-        if str(column).isdecimal():
-            return _records(rows, {"text": int(column) - 1}, delimiter)
-        if column not in names:
-            raise TermError(f"There is no column {column!r} among {names}. Check --terms-column.")
-        return _records(rows[1:], by_field(names) | {"text": names.index(str(column))}, delimiter)
-    for delimiter in delimiters:
-        sample = [cells for line in lines if filled(cells := cells_of(line, delimiter))]
-        is_table = kind == ".csv" or delimiter == "\t"
-        if (at := _header_among(sample[:_HEADER_ROWS], is_table)) is not None:
-            return _under_header(_rows(text, delimiter), at, delimiter)
-
-    delimiter = _likeliest(lines, delimiters) if kind == ".csv" else "\t"
-    rows = _rows(text, delimiter) if kind == ".csv" or "\t" in text else _lines(text)
-    for at, row in enumerate(rows[: 1 if kind not in (".csv", ".tsv") else 2]):
-        name = "".join(row.cells).strip().casefold()
-        if name in ("term", "terms") or (kind in (".csv", ".tsv") and _is_column_name(row, at)):
-            return _under_header(rows, at, delimiter)
-    return _without_header(rows, delimiter)
-
-
-def _is_column_name(row: Row, at: int) -> bool:
-    """Below a title, "Word" is a header, and "word" is more likely a term."""
-    name = "".join(row.cells).strip()
-    return field_named(name) == "text" and (at == 0 or not name.islower())
-
-
-def _header_among(sample: list[list[str]], is_table: bool) -> int | None:
-    """Find a row that names two fields, or a first wide row that names one and is short."""
-    wide = [at for at, cells in enumerate(sample) if filled(cells) > 1]
-    for at in wide:
-        fields = by_field(sample[at])
-        is_short = all(len(cell.split()) <= 3 and number(cell) is None for cell in sample[at])
-        if len(fields) > 1 or (fields and is_short and is_table and at == wide[0]):
-            return at
-    return None
-
-
-def _likeliest(lines: list[str], delimiters: Sequence[str]) -> str:
-    """Return the delimiter that comes first in most lines. Definitions are full of the others."""
-    bare = (_LOCANTS.sub("", _QUOTED.sub("", line), count=1) for line in lines)
-    firsts = Counter(next((c for c in line if c in delimiters), "") for line in bare)
-    return max(reversed(delimiters), key=firsts.__getitem__)
-
-
-def _rows(text: str, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> list[Row]:
-    tidy = io.StringIO(re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE))
-    reader = csv.reader(
-        tidy, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
-    )
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            rows += [Row(line, cells)] if filled(cells) else []
-            line = reader.line_num + 1
-            if len(rows) > MAX_TERMS + _HEADER_ROWS:
-                break
-    except csv.Error as error:
-        if delimiter == "\t" and quoting != csv.QUOTE_NONE:  # Many such files never quote a cell.
-            return _rows(text, delimiter, csv.QUOTE_NONE)
-        raise TermError(f"Line {line} opens a quote that doesn't end its cell. Mend it.") from error
-    return rows
-
-
-def _lines(text: str) -> list[Row]:
-    lines = ((at, line.strip()) for at, line in enumerate(io.StringIO(text), 1) if line.strip())
-    return [
-        Row(at, [quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(line)) else line])
-        for at, line in islice(lines, MAX_TERMS + _HEADER_ROWS)
-    ]
-
-
-def _under_header(rows: list[Row], at: int, delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
-    for line, cells in rows[:at]:
-        logger.warning("Line %d is above the header, so it is taken as a title: %r", line, cells[0])
-    names, body = rows[at].cells, rows[at + 1 :]
-    if len(names) == 1:
-        body = [Row(line, [delimiter.join(cells).rstrip(delimiter)]) for line, cells in body]
-    body = _with_whole_locants(body, len(names), delimiter)
-    if long := next((row for row in body if filled(row.cells[len(names) :])), None):
-        raise TermError(
-            f"Line {long.line} has more cells than the header. Quote any {delimiter!r} in a cell."
-        )
-
-    fields = by_field(names)
-    others = [i for i, name in enumerate(names) if name.strip() and i not in fields.values()]
-    if "text" not in fields:
-        candidates = [column for column in others if not _holds_numbers(body, column)]
-        if len(candidates) != 1:
-            raise TermError(
-                f"Can't tell which of {names} holds the terms. Name that column 'term'."
-            )
-        fields["text"] = candidates[0]
-    if unused := [
-        names[i] for i in others if i != fields["text"] and names[i] not in _MINED_COLUMNS
-    ]:
-        logger.warning("The terms are in the column %r. Unused: %r", names[fields["text"]], unused)
-    return _records(body, fields, delimiter)
-
-
-def _without_header(rows: list[Row], delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """The term comes first. Numbers after it are its frequency, and text is its definition."""
-    rows = _with_whole_locants(rows, _usual_width(rows), delimiter)
-    advice = f"Put a header such as term{delimiter}definition above the terms."
-    is_wide = [filled(row.cells) > 1 for row in rows]
-    if any(is_wide[1:_HEADER_ROWS]) and not is_wide[0]:
-        rest = is_wide[is_wide.index(True) :]
-        if len(rest) > 2 and sum(rest) > 0.9 * len(rest):
-            raise TermError(f"Line {rows[0].line} could be a title or a term. {advice}")
-    if any(is_wide) and _holds_numbers(rows, 0) and not _holds_numbers(rows, 1):
-        raise TermError(f"The first column could be terms or row numbers. {advice}")
-
-    fields = {"text": 0}
-    for column in range(1, max((len(row.cells) for row in rows), default=0)):
-        name = "frequency" if _holds_numbers(rows, column) else "definition"
-        if first := next((row for row in rows if filled(row.cells[column : column + 1])), None):
-            if name in fields or (delimiter == "," and _usual_width(rows) <= column):
-                cell = first.cells[column].strip()
-                raise TermError(
-                    f"Can't tell what {cell!r:.40} is, on line {first.line}. {advice} "
-                    "Quote any comma in a cell."
-                )
-            fields[name] = column
+    Raises:
+        TermError: If the table could be read in several ways, or a row doesn't fit it.
+    """
+    at = _find_header(rows, column, is_table=kind_of(path) in (".csv", ".tsv", ".xlsx"))
+    if at is None:
+        fields = _fields_by_position(rows, path, column, delimiter)
+    else:
+        if at:
+            titles = listing([row.cells[0] for row in rows[:at]])
+            logger.warning("%s: skipped what stands above the header: %s.", path, titles)
+        names, rows = rows[at].cells, rows[at + 1 :]
+        fields = _fields_by_name(names, path, column)
+        if len(names) == 1:
+            rows = [Row(line, [delimiter.join(cells).rstrip(delimiter)]) for line, cells in rows]
+        for row in rows if delimiter else ():
+            if filled(row.cells[len(names) :]):
+                advice = f"Quote any {delimiter!r} in a cell."
+                raise TermError(f"Line {row.line} has more cells than the header. {advice}")
+    if rows and _is_total(rows[-1]):
+        logger.warning("%s: skipped the total on line %d.", path, rows[-1].line)
+        rows = rows[:-1]
     return _records(rows, fields, delimiter)
 
 
-def _records(
-    rows: list[Row], fields: dict[str, int], delimiter: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    for line, cells in rows:
-        record = {name: plain(cells[at]) for name, at in fields.items() if at < len(cells)}
+def _find_header(rows: Sequence[Row], column: str | int | None, *, is_table: bool) -> int | None:
+    """Return the index of the header among the first rows, or None if there is none.
+
+    Args:
+        rows: The rows that aren't blank.
+        column: The name or the number of the column with the terms, if the user gave one.
+        is_table: Whether the file's kind is a table. If not, a lone "Word" is a term.
+    """
+    top = rows[:HEADER_ROWS]
+    index = column_index(column)
+    if column is not None and index is None:
+        for at, row in enumerate(top):
+            if any(same_name(cell, column) for cell in row.cells):
+                return at
+        raise TermError(f"There is no column {column!r} in {listing(top[0].cells)}. {PICK_COLUMN}")
+    wide = [at for at, row in enumerate(top) if filled(row.cells) > 1]
+    for at in wide:
+        if len(by_field(top[at].cells)) > 1:
+            return at
+    if index is not None:
+        return 0 if same_name(top[0].cell(index), "term") else None
+    if wide and _is_header(top[wide[0]].cells):
+        return wide[0]
+    for at, row in enumerate(top[: 2 if is_table else 1]):
+        name = "".join(row.cells).strip()
+        # Below a title, "Word" is a header, and "word" is a term.
+        is_name = is_table and field_named(name) == "text" and not (at and name.islower())
+        if filled(row.cells) == 1 and (is_name or name.casefold() in ("term", "terms")):
+            return None if at and name == "term" else at
+    return None
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    """Return whether a row names one known column, and holds neither a number nor a sentence."""
+    is_named = by_field(list(cells)) or any(_KEY_NAME.fullmatch(cell.strip()) for cell in cells[:1])
+    is_short = all(len(cell.split()) <= 3 and number(cell) is None for cell in cells)
+    return bool(is_named) and (is_short or same_name(cells[0], "term"))
+
+
+def _fields_by_name(names: list[str], path: Path, column: str | int | None) -> dict[str, int]:
+    fields = by_field(names)
+    if column is not None:
+        index = column_index(column)
+        if index is None:
+            index = next(at for at, name in enumerate(names) if same_name(name, column))
+        if not 0 <= index < len(names):
+            raise TermError(f"There is no column {column} in {listing(names)}. {PICK_COLUMN}")
+        fields = {field: at for field, at in fields.items() if at != index} | {"text": index}
+    elif "text" not in fields or not _is_unrivalled(names, fields):
+        raise TermError(f"Can't tell which of {listing(names)} holds the terms. {PICK_COLUMN}")
+    if filled(names) > 1 or not same_name(names[fields["text"]], "term"):
+        used = set(fields.values())
+        unused = [name for at, name in enumerate(names) if at not in used and name.strip()]
+        unused = [name for name in unused if name not in _MINED_COLUMNS]
+        skipped = f" Skipped: {listing(unused)}." if unused else ""
+        logger.warning(
+            "%s: the terms are in the column %r.%s", path, names[fields["text"]], skipped
+        )
+    return fields
+
+
+def _is_unrivalled(names: list[str], fields: dict[str, int]) -> bool:
+    """Return whether the column that was found by its name is surely the one with the terms."""
+    name = names[fields["text"]].strip()
+    if name.casefold() in ("term", "terms", "preferred term", "术语", "術語"):
+        return True
+    # "token, smallest unit" could as well be the first entry of a glossary.
+    is_entry = len(fields) == 1 and name.islower() and any(" " in cell.strip() for cell in names)
+    return not is_entry and sum(field_named(other) == "text" for other in names) == 1
+
+
+def _fields_by_position(
+    rows: Sequence[Row], path: Path, column: str | int | None, delimiter: str
+) -> dict[str, int]:
+    """The term comes first. Numbers after it are its frequency, and text is its definition."""
+    columns = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell.strip()})
+    index = column_index(column)
+    if index is not None and index not in columns:
+        raise TermError(f"There is no column {column} in {listing(rows[0].cells)}. {PICK_COLUMN}")
+    fields = {"text": columns[0] if index is None else index}
+    if index is None and len(columns) > 1:
+        _check_no_header(rows, columns[:3])
+        for at in columns[1:]:
+            name = "frequency" if _holds_numbers(rows, at) else "definition"
+            is_ragged = delimiter == "," and 2 * sum(at < len(row.cells) for row in rows) <= len(
+                rows
+            )
+            if name in fields or is_ragged:
+                row = next(row for row in rows if row.cell(at).strip())
+                raise TermError(
+                    f"Can't tell what {row.cell(at).strip()!r:.40} is, on line {row.line}. Give "
+                    f"each term a line of its own, and quote any comma in it. {PICK_COLUMN}"
+                )
+            fields[name] = at
+    if len(columns) > 1 or kind_of(path) in (".csv", ".tsv", ".xlsx"):
+        logger.warning(
+            "%s: read without a header. The terms are in column %d, from %s on.",
+            path,
+            fields["text"] + 1,
+            listing([rows[0].cell(fields["text"])]),
+        )
+    return fields
+
+
+def _check_no_header(rows: Sequence[Row], columns: Sequence[int]) -> None:
+    """Raise `TermError` if the first row or column seems to be of another sort than the rest."""
+    first, body = rows[0], rows[1:]
+    if _holds_numbers(rows, columns[0]) or not any(
+        re.search(r"[^\s.•*–-]", row.cell(columns[0])) for row in body or rows
+    ):
+        raise TermError(f"The first column could be terms or row numbers. {PICK_COLUMN}")
+    if filled(first.cells) == 1:
+        if len(body) > 2 and sum(filled(row.cells) > 1 for row in body) > 0.9 * len(body):
+            raise TermError(f"Line {first.line} could be a title or a term. {PICK_COLUMN}")
+        return
+    styles = {_style(first.cell(at)) for at in columns}
+    is_label = len(styles) == 1 and all(len(cell.split()) <= 3 for cell in first.cells)
+    for at in columns:
+        below = {_style(row.cell(at)) for row in body if row.cell(at).strip()}
+        stands_out = is_label and styles <= {"upper", "capitalised"} and not below & styles
+        if below and (stands_out or (below == {"number"} and _style(first.cell(at)) == "other")):
+            raise TermError(f"Line {first.line} could be a header or a term. {PICK_COLUMN}")
+
+
+def _style(cell: str) -> str:
+    cell = cell.strip()
+    if not cell or number(cell) is not None:
+        return "number"
+    return "upper" if cell.isupper() else "capitalised" if cell[0].isupper() else "other"
+
+
+def _holds_numbers(rows: Sequence[Row], column: int) -> bool:
+    cells = [cell for row in rows if (cell := row.cell(column).strip())]
+    return sum(number(cell.rstrip(".)")) is not None for cell in cells) > len(cells) / 2
+
+
+def _is_total(row: Row) -> bool:
+    """Return whether a row holds "Total" and numbers, as a spreadsheet's last row often does."""
+    label, *rest = filter(None, map(str.strip, row.cells))
+    if not rest:
+        label, *rest = re.split(r"(?<=[:：])\s*(?=\d)", label, maxsplit=1)
+    is_sum = all(number(cell.rstrip("%")) is not None for cell in rest)
+    has_room = bool(rest) or len(row.cells) > 1
+    return label != "total" and bool(_TOTAL.fullmatch(label)) and is_sum and has_room
+
+
+def _records(rows: Sequence[Row], fields: dict[str, int], delimiter: str) -> Iterator[Entry]:
+    above: dict[str, str] = {}
+    for row in rows:
+        record = {name: plain(row.cell(at)) for name, at in fields.items()}
+        for name, cell in above.items():
+            if name != "text" and record[name] in _DITTO_MARKS:
+                record[name] = cell
+        if bullet := BULLET.match(record["text"]):
+            record["text"] = record["text"][bullet.end() :]
+        if _DATE.fullmatch(record["text"]):
+            raise TermError(f"Line {row.line}: Excel made a date of the term. Format it as text.")
         # Semicolons suggest a decimal comma, but don't prove one.
         if delimiter == ";" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", record.get("frequency", "")):
             raise TermError(
-                f"Line {line}: is {record['frequency']} over 1000? Drop the separator, or a digit."
+                f"Line {row.line}: is {record['frequency']} over 1000? Drop the separator, or a "
+                "digit."
             )
-        yield line, record
-
-
-def _usual_width(rows: list[Row]) -> int:
-    return Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
-
-
-def _holds_numbers(rows: list[Row], column: int) -> bool:
-    cells = [cell for row in rows for cell in row.cells[column : column + 1] if cell.strip()]
-    return sum(number(cell) is not None for cell in cells) > len(cells) / 2
-
-
-def _with_whole_locants(rows: list[Row], width: int, delimiter: str) -> list[Row]:
-    """Mend chemical names that an unquoted comma has cut."""
-    is_numbered = _holds_numbers(rows, 0)
-
-    def mended(cells: list[str]) -> list[str]:
-        is_cut = len(cells) > width or (not is_numbered and re.fullmatch(r"\d+|[NOS]", cells[0]))
-        if is_cut and "," not in cells[0] and (found := _LOCANTS.match(",".join(cells))):
-            return [found[0], *cells[found[0].count(",") + 1 :]]
-        return cells
-
-    return [Row(line, mended(cells)) for line, cells in rows] if delimiter == "," else rows
+        yield f"Line {row.line}", record
+        above = record

@@ -1,9 +1,11 @@
 """Abbreviations, and the full forms that a text gives for them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import regex
+
+from sidevocab.data.sources import Sources, recurring
 
 # 2 to 10 characters that start with a letter and hold two capitals.
 _ABBREVIATION = r"(?=[\w-]*\p{Lu}[\w-]*\p{Lu})\p{L}[\w-]{1,9}"
@@ -30,6 +32,34 @@ def full_forms(documents: Iterable[str]) -> dict[str, str]:
             if full_form:
                 counts[abbreviation][full_form] += 1
     return {abbreviation: forms.most_common(1)[0][0] for abbreviation, forms in counts.items()}
+
+
+def without_rare_forms(
+    expansions: dict[str, str], documents: Sequence[str], divisions: Sequence[Sources]
+) -> dict[str, str]:
+    """Return the `expansions` whose full form occurs in as many sources as a mined term must.
+
+    It counts wherever its words occur, with or without the abbreviation.
+    """
+    keys = {form: " ".join(_words(form)) for form in expansions.values()}
+    wanted = set(keys.values())
+    lengths = defaultdict(set)  # Of the forms, in words, by their first word.
+    for key in wanted:
+        lengths[key.partition(" ")[0]].add(key.count(" ") + 1)
+
+    def places() -> Iterator[tuple[int, str]]:
+        for index, words in enumerate(map(_words, documents if wanted else ())):
+            for start, word in enumerate(words):
+                for length in lengths.get(word, ()):
+                    if (phrase := " ".join(words[start : start + length])) in wanted:
+                        yield index, phrase
+
+    widespread = recurring(places(), divisions)
+    return {short: form for short, form in expansions.items() if keys[form] in widespread}
+
+
+def _words(text: str) -> list[str]:
+    return regex.findall(r"\w+", text.casefold())
 
 
 def _full_form_in(text: str, abbreviation: str) -> str | None:

@@ -1,18 +1,16 @@
-"""Every run of whole words that recurs across documents."""
+"""Every run of whole words that recurs across sources."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import regex
 
+from sidevocab.data.sources import warn_of_few_sources
 from sidevocab.mining.text import WindowedText
 from sidevocab.terms import MAX_TERM_CHARACTERS
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import Bools, Ints
-
-MIN_DOCUMENTS = 3
-"""Rarer strings don't recur in new text, and may be private to one document."""
 
 _MIN_USES = 4
 _TOKENS_PER_USE = 100_000  # In a large corpus, a run must also occur once in this many tokens.
@@ -42,13 +40,19 @@ def find_candidates(text: WindowedText, base_encoder: BaseEncoder) -> Iterator[C
     candidates come first.
     """
     symbols, edges = text.stream.symbols, text.stream.edges
-    sources = text.by_token(text.sources)
+    warn_of_few_sources(text.divisions)
+    demands = [
+        (text.by_token(np.array(sources.numbers)[text.documents]), sources.needed)
+        for sources in text.divisions
+    ]
     is_usable, is_blank = _classify_tokens(symbols, base_encoder)
     min_uses = max(_MIN_USES, len(symbols) // _TOKENS_PER_USE)
     symbol_count = symbols.max() + 1
 
     # One entry for each occurrence. Occurrences of the same tokens have the same run id.
     starts = np.flatnonzero(edges & is_usable)
+    smallest_sources, _ = demands[-1]
+    starts = starts[np.argsort(smallest_sources[starts], kind="stable")]  # They may be shuffled.
     run_ids = symbols[starts]
     for length in range(2, _MAX_PIECES + 1):
         can_grow = is_usable[starts + length - 1]
@@ -59,15 +63,15 @@ def find_candidates(text: WindowedText, base_encoder: BaseEncoder) -> Iterator[C
         starts = starts[order]
         run_ids = _starts_group(pairs[order]).cumsum() - 1
 
-        is_frequent = _is_frequent(run_ids, sources[starts], min_uses)
+        is_frequent = _is_frequent(run_ids, starts, demands, min_uses)
         starts, run_ids = starts[is_frequent], run_ids[is_frequent]
 
         # A run that ends inside a word or on a space may grow on, but is no candidate itself.
         whole = np.flatnonzero(edges[starts + length] & ~is_blank[starts + length - 1])
-        whole = whole[_is_frequent(run_ids[whole], sources[starts[whole]], min_uses)]
+        whole = whole[_is_frequent(run_ids[whole], starts[whole], demands, min_uses)]
         group_starts = np.flatnonzero(_starts_group(run_ids[whole]))
         for occurrences in np.split(starts[whole], group_starts)[1:]:
-            yield Candidate(length, occurrences)
+            yield Candidate(length, np.sort(occurrences))
 
 
 def is_readable(text: str) -> bool:
@@ -93,11 +97,19 @@ def _starts_group(values: Ints) -> Bools:
     return np.diff(values, prepend=-1) != 0
 
 
-def _is_frequent(run_ids: Ints, sources: Ints, min_uses: int) -> Bools:
+def _is_frequent(
+    run_ids: Ints, starts: Ints, demands: Sequence[tuple[Ints, int]], min_uses: int
+) -> Bools:
     """Return for each occurrence whether its run has enough uses, in enough sources.
 
-    The occurrences must be sorted by run, and then by position.
+    Args:
+        run_ids: (occurrences,) the run of each. They must be sorted by run, and then by source.
+        starts: (occurrences,) where each is in the stream.
+        demands: Pairs of each symbol's source, and the number of sources that a run needs.
+        min_uses: The fewest occurrences that a run needs.
     """
-    uses = np.bincount(run_ids)
-    source_counts = np.bincount(run_ids, weights=_starts_group(run_ids) | _starts_group(sources))
-    return ((uses >= min_uses) & (source_counts >= MIN_DOCUMENTS))[run_ids]
+    is_frequent = np.bincount(run_ids) >= min_uses
+    for sources, needed in demands:
+        is_new_source = _starts_group(run_ids) | _starts_group(sources[starts])
+        is_frequent &= np.bincount(run_ids, weights=is_new_source) >= needed
+    return is_frequent[run_ids]

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,12 +11,13 @@ from typing import Literal, NamedTuple, get_args
 import regex
 from transformers import PreTrainedTokenizerBase
 
-from sidevocab.data.corpus import Documents, sample_documents, source_numbers
+from sidevocab.data.corpus import Documents, sample_documents
+from sidevocab.data.sources import MIN_SOURCES, Sources, recurring, warn_of_few_sources
 from sidevocab.data.spreadsheets import as_csv
 from sidevocab.errors import CorpusError, SideVocabError
 from sidevocab.files import OutputKind, check_destination, write_file
-from sidevocab.mining.abbreviations import full_forms
-from sidevocab.mining.candidates import MIN_DOCUMENTS, Candidate, find_candidates, is_readable
+from sidevocab.mining.abbreviations import full_forms, without_rare_forms
+from sidevocab.mining.candidates import Candidate, find_candidates, is_readable
 from sidevocab.mining.selection import most_saving
 from sidevocab.mining.specificity import Specificity
 from sidevocab.mining.text import WindowedText
@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
     Attributes:
         term: The term, with its `uses` and `tokens_saved` in the corpus, its uses again as its
-            `frequency`, and any `full_form` that the corpus gives.
+            `frequency`, and any `full_form` that enough sources hold.
         pieces: The text of each base token that it replaces. "␣" stands for a space alone.
         specificity: How much more the corpus uses its words than other text does, as a natural
             logarithm. It is None for a script without spaces, unless `ordinary` text was given.
@@ -153,20 +153,21 @@ def mine(
     expansions = full_forms(sample)
 
     if kind == "characters":
-        found = _recurring(sample, partial(_lacking_characters, base_encoder))
+        found = _recurring(sample, text.divisions, partial(_lacking_characters, base_encoder))
     elif kind == "abbreviations":
-        found = _recurring(sample, partial(_abbreviations, expansions))
+        found = _recurring(sample, text.divisions, partial(_abbreviations, expansions))
     else:
         found = [term.text for term in unknown_terms(text, base_encoder) if is_readable(term.text)]
         found += _recurring_runs(text, base_encoder, size, kind, ranking)
 
+    expansions = without_rare_forms(expansions, sample, text.divisions)
     candidates = [Term(phrase, full_form=expansions.get(phrase, "")) for phrase in found]
     stream = text.with_unknown_characters(base_encoder)
     terms = _best_terms(base_encoder.with_forms(candidates), stream, size, ranking)
     if not terms:
         raise CorpusError(
-            f"The base splits no {kind} that recur in {MIN_DOCUMENTS} documents or more. "
-            "Give more text, or look for another kind."
+            f"The base splits no {kind} that recur in {MIN_SOURCES} {text.divisions[-1].name} or "
+            "more. Give more text, or look for another kind."
         )
     return Survey(
         findings=[_finding(term, base_encoder, specificity) for term in terms],
@@ -187,13 +188,13 @@ def _check_arguments(tokenizer: PreTrainedTokenizerBase, size: int, kind: Kind, 
         raise SideVocabError("Pass mine a tokenizer from AutoTokenizer, and then the documents.")
 
 
-def _recurring(documents: Sequence[str], find: Callable[[str], Iterable[str]]) -> list[str]:
+def _recurring(
+    documents: Sequence[str], divisions: Sequence[Sources], find: Callable[[str], Iterable[str]]
+) -> list[str]:
     """Return the strings that `find` gives for enough different sources, sorted."""
-    sources = defaultdict(set)
-    for source, document in zip(source_numbers(documents), documents, strict=True):
-        for text in find(document):
-            sources[text].add(source)
-    return sorted(text for text in sources if len(sources[text]) >= MIN_DOCUMENTS)
+    warn_of_few_sources(divisions)
+    places = ((index, text) for index, document in enumerate(documents) for text in find(document))
+    return sorted(recurring(places, divisions))
 
 
 def _lacking_characters(base_encoder: BaseEncoder, document: str) -> list[str]:

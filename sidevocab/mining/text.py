@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sidevocab.data.corpus import cut, source_numbers
+from sidevocab.data.corpus import cut
+from sidevocab.data.sources import Sources, find_sources
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import Ints, TokenStream
 
@@ -22,13 +23,13 @@ class WindowedText:
     Attributes:
         windows: The text of each window.
         documents: (windows,) the index of the document that each comes from.
-        sources: (windows,) the number of the whole record or file that each comes from.
+        divisions: The sources of those documents, which a mined term must recur across.
         stream: The base tokens, with one text for each window.
     """
 
     windows: list[str]
     documents: Ints
-    sources: Ints
+    divisions: list[Sources]
     stream: TokenStream
 
     @classmethod
@@ -53,8 +54,8 @@ class WindowedText:
             indices += [index for index, _ in fitted]
             windows += batch
             streams.append(base_encoder.spell(batch).stream)
-        sources = np.array(source_numbers(documents))[indices]
-        return cls(windows, np.array(indices), sources, TokenStream.concatenate(streams))
+        stream = TokenStream.concatenate(streams)
+        return cls(windows, np.array(indices), find_sources(documents), stream)
 
     def with_unknown_characters(self, base_encoder: BaseEncoder) -> TokenStream:
         """Return the stream with unknown tokens split up, so that terms can be found in them."""

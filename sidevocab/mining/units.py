@@ -1,12 +1,13 @@
 """Terms for a masked model: what the base can't spell, and runs that one mask could stand for."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import regex
 
-from sidevocab.mining.candidates import MIN_DOCUMENTS, find_candidates, is_readable
+from sidevocab.data.sources import recurring
+from sidevocab.mining.candidates import find_candidates, is_readable
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.usage import Usage
 from sidevocab.terms import MAX_TERM_CHARACTERS, Term
@@ -22,17 +23,14 @@ _ROUNDS = 4
 
 def unknown_terms(text: WindowedText, base_encoder: BaseEncoder) -> list[Term]:
     """Return the recurring characters and words that are unknown to the base, commonest first."""
-    uses: Counter[str] = Counter()
-    sources = defaultdict(set)
-    for window, span in _unknown_spans(text, base_encoder):
-        uses[span] += 1
-        sources[span].add(text.sources[window])
+    spans = _unknown_spans(text, base_encoder)
+    places = [(int(text.documents[window]), span) for window, span in spans]
+    uses = Counter(span for _, span in places)
+    widespread = recurring(places, text.divisions)
     return [
         Term(span)
         for span, _ in uses.most_common()
-        if len(sources[span]) >= MIN_DOCUMENTS
-        and span.isprintable()
-        and 0 < len(span) <= MAX_TERM_CHARACTERS
+        if span in widespread and span.isprintable() and 0 < len(span) <= MAX_TERM_CHARACTERS
     ]
 
 

@@ -94,7 +94,7 @@ def with_corpus(
     documents: Sequence[str],
     base_encoder: BaseEncoder,
 ) -> tuple[AccountEntry, ...]:
-    """Return `account`, noting the added terms that the corpus lacks or the base mostly blocks.
+    """Return `account`, noting the added terms that the corpus seldom or never uses.
 
     Args:
         account: What became of each term that the user listed.
@@ -102,7 +102,7 @@ def with_corpus(
         documents: The corpus.
         base_encoder: The base tokenizer.
     """
-    usable, present = _count_places(terms, documents, base_encoder)
+    usable, whole, present = _count_places(terms, documents, base_encoder)
     letters: set[str] = set()
     if any(term.is_letter for term in terms):
         letters.update(*map(base_encoder.normalized, documents))
@@ -111,11 +111,14 @@ def with_corpus(
     for index, term in enumerate(terms):
         if term.is_letter and base_encoder.normalized(term.text) in letters:
             continue
-        if not (usable[index] or present[index]):
+        if not (usable[index] or whole[index] or present[index]):
             found[term.text] = AccountEntry(term.text, Outcome.NEVER_FOUND)
-        elif usable[index] < present[index] / 2:
+        elif usable[index] + whole[index] < present[index] / 2:
             detail = f"usable in {usable[index]:,} of {present[index]:,} places"
             found[term.text] = AccountEntry(term.text, Outcome.BLOCKED, detail)
+        elif usable[index] < whole[index]:
+            detail = f"needed in {usable[index]:,} of {usable[index] + whole[index]:,} places"
+            found[term.text] = AccountEntry(term.text, Outcome.MOSTLY_ONE_TOKEN, detail)
     return tuple(
         found.get(entry.term, entry) if entry.outcome is Outcome.ADDED else entry
         for entry in account
@@ -124,19 +127,35 @@ def with_corpus(
 
 def _count_places(
     terms: Sequence[Term], documents: Sequence[str], base_encoder: BaseEncoder
-) -> tuple[Counter[int], Counter[int]]:
-    """Count by term index where its base tokens occur, and where its text does.
+) -> tuple[Counter[int], Counter[int], Counter[int]]:
+    """Count by term index where its forms occur, where it is one base token, and where its text is.
 
-    The first is lower where a base token spans the term's start or end.
+    The first two fall short of the last where a base token spans the term's start or end.
     """
     token_trie = Trie((index, form) for index, term in enumerate(terms) for form in term.forms)
+    whole_trie = Trie(
+        (index, (token_id,))
+        for index, term in enumerate(terms)
+        for token_id in _single_tokens(term.text, base_encoder)
+    )
     text_trie = Trie(enumerate(tuple(base_encoder.normalized(term.text)) for term in terms))
     usable: Counter[int] = Counter()
+    whole: Counter[int] = Counter()
     present: Counter[int] = Counter()
     for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
         batch = documents[start : start + _DOCUMENTS_AT_ONCE]
         tokens = base_encoder.spell(batch, unknown_characters=True).stream
         characters = TokenStream.of_characters([base_encoder.normalized(text) for text in batch])
         usable += count_matches(tokens, token_trie)
+        whole += count_matches(tokens, whole_trie)
         present += count_matches(characters, text_trie)
-    return usable, present
+    return usable, whole, present
+
+
+def _single_tokens(text: str, base_encoder: BaseEncoder) -> Iterator[int]:
+    """Yield the base ids that spell all of `text`, with or without a space before it."""
+    for spaced in (True, False):
+        ids = base_encoder.known_ids(text, spaced=spaced)
+        spelled = base_encoder.bare.decode(ids) if len(ids) == 1 else ""
+        if spelled and base_encoder.normalized(spelled) == base_encoder.normalized(text):
+            yield ids[0]

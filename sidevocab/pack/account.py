@@ -7,6 +7,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from sidevocab.data.spelling import as_in_running_text
 from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
@@ -19,6 +20,7 @@ _EXAMPLES_SHOWN = 5
 _NEVER_FOUND = "never found in the corpus"
 _NO_TEXT = "--tokens left no room for text of its own"
 _BLOCKED = "usually blocked by a base token"
+_MOSTLY_ONE_TOKEN = "usually one token already"
 
 
 class Outcome(StrEnum):
@@ -30,6 +32,8 @@ class Outcome(StrEnum):
         NO_TEXT: It got side ids, but the training budget left no room for text written for it.
         BLOCKED: It got side ids, but in the corpus a base token usually spans one of its edges,
             so it seldom matches.
+        MOSTLY_ONE_TOKEN: It got a side id for a rarer spelling, such as without a space before it.
+            In most places in the corpus, it is one base token.
         ONE_TOKEN: It was left out, because the base already has one token for it.
         DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
         IN_THE_PACK: It was left out, because the pack that is being extended has it.
@@ -41,6 +45,7 @@ class Outcome(StrEnum):
     NEVER_FOUND = f"added, but {_NEVER_FOUND}"
     NO_TEXT = f"added, but {_NO_TEXT}"
     BLOCKED = f"added, but {_BLOCKED}"
+    MOSTLY_ONE_TOKEN = f"added, but {_MOSTLY_ONE_TOKEN}"
     ONE_TOKEN = "left out: already one token"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
@@ -53,6 +58,7 @@ _CAVEATS = {
     Outcome.NEVER_FOUND: _NEVER_FOUND,
     Outcome.NO_TEXT: _NO_TEXT,
     Outcome.BLOCKED: _BLOCKED,
+    Outcome.MOSTLY_ONE_TOKEN: _MOSTLY_ONE_TOKEN,
 }
 
 
@@ -72,7 +78,10 @@ class AccountEntry(NamedTuple):
 
 
 def spell_listed(
-    terms: Terms, base_encoder: BaseEncoder, present: Sequence[Term] = ()
+    terms: Terms,
+    base_encoder: BaseEncoder,
+    present: Sequence[Term] = (),
+    documents: Sequence[str] = (),
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
     """Find the forms of listed terms, and leave out those that need no new side id.
 
@@ -80,6 +89,7 @@ def spell_listed(
         terms: The list, as the user gave it.
         base_encoder: Spells a term in base tokens.
         present: The terms that the pack has already.
+        documents: The corpus, if there is one. The terms follow its way of writing accents.
 
     Returns:
         The terms to add, each with its new forms alone, and an entry for every listed term.
@@ -94,7 +104,7 @@ def spell_listed(
         for form in term.forms
     }
     spelled, account = [], []
-    for term in map(base_encoder.spelled, clean_terms(terms)):
+    for term in map(base_encoder.spelled, as_in_running_text(clean_terms(terms), documents)):
         new_forms = tuple(form for form in term.forms if (term.control, form) not in taken)
         if new_forms:
             for form in new_forms:

@@ -1,5 +1,7 @@
 """`mine`, and the lists that it writes."""
 
+import unicodedata
+
 import pytest
 from models import COMMON, SMOL, domain_documents, real_tokenizer, sentences, tiny_model
 from transformers import AutoModel
@@ -101,6 +103,26 @@ def test_terms_that_the_corpus_lacks_or_the_base_blocks_are_named():
         (Outcome.ADDED, ""),
         (Outcome.BLOCKED, "usable in 1 of 3 places"),
     ]
+
+
+def test_a_term_that_is_one_token_after_a_space_is_not_called_blocked(tokenizer):
+    base_encoder = BaseEncoder(tokenizer)
+    word = next(word for word in COMMON if base_encoder.with_forms([sidevocab.Term(word)]))
+    assert len(tokenizer.tokenize(f" {word}")) == 1
+    terms, account = spell_listed([word], base_encoder)
+    (entry,) = with_corpus(account, terms, [f"{word} x {word} y {word} z {word}"], base_encoder)
+    assert entry[1:] == (Outcome.MOSTLY_ONE_TOKEN, "needed in 1 of 4 places")
+
+
+@pytest.mark.parametrize("corpus_form", ["NFC", "NFD"])
+@pytest.mark.parametrize("listed", ["Sjögren", "Sjo\u0308gren", "Sjö\u00adgren\u200b"])
+def test_a_listed_term_is_spelled_as_the_corpus_spells_it(tokenizer, listed, corpus_form):
+    base_encoder = BaseEncoder(tokenizer)
+    documents = [unicodedata.normalize(corpus_form, document) for document in DOCUMENTS]
+    terms, account = spell_listed([listed], base_encoder, documents=documents)
+    assert with_corpus(account, terms, documents, base_encoder) == (
+        (unicodedata.normalize(corpus_form, "Sjögren"), Outcome.ADDED, ""),
+    )
 
 
 @pytest.mark.parametrize("kind", ["characters", "abbreviations"])

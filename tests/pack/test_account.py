@@ -9,8 +9,9 @@ def test_a_later_outcome_reaches_added_terms_alone_and_keeps_their_caveat():
         "never found in the corpus",
         "--tokens left no room for text of its own",
         "usually blocked by a base token",
+        "usually one token already",
     ]
-    assert changed[4:] == tuple(account[4:])
+    assert changed[5:] == tuple(account[5:])
     assert with_outcome(account, {"another"}, Outcome.NO_TEXT) == tuple(account)
 
 

@@ -1,0 +1,160 @@
+"""Term files as people bring them: each is read rightly, or refused with the option that helps."""
+
+import datetime
+import json
+
+import openpyxl
+import pytest
+
+from sidevocab import SideVocabError, Term, read_terms
+
+DRUGS = ["apixaban", "warfarin", "heparin"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        (tmp_path / name).write_bytes(content.encode())
+        return read_terms(tmp_path / name, **options)
+
+    return read
+
+
+def texts(terms):
+    return [term.text for term in terms]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("a.txt", "•\t{}\n•\t{}\n•\t{}\n"),
+        ("a.txt", "My drugs:\n1. {}\n2) {}\n(3) {}\n"),
+        ("a.txt", "1.\t{}\n2.\t{}\n3.\t{}\n"),
+        ("a.txt", "1、{}\n2、{}\n3、{}\n"),
+        ("a.txt", "# drugs\n{}\n* {}\n\u200b\n{}\nTotal: 3\n"),
+        ("a.txt", "{}\u200b\n\u202a{}\u202c\n\u00ad{}\u200d\n"),
+        ("a.md", "# Glossary\n\nSome prose.\n\n- {}\n  - [x] `{}`\n+ [{}](b.md)\n\n---\n"),
+        ("a.md", "Drugs\n=====\n- **{}**: a drug\n- *{}*\n- **{}** - a drug\n"),
+        ("a.md", "# A\n| Term | Notes |\n|:--|--|\n| **{}** | a \\| b |\n| {} | |\n| {} | c |\n"),
+        ("a.csv", "- {}\n- {}\n- {}\n"),
+        ("a.csv", "term,count\n• {},3\n{},2\n{},1\nTotal,6\n"),
+        ("a.csv", "ID,Preferred Term,count\nC1,{},3\nC2,{},2\nC3,{},1\nGrand Total,,6\n"),
+        ("a.csv", ",{},3\n,{},2\n,{},1\n"),
+        ("a.tsv", "{}\t3\n{}\t2\n{}\t1\n合计\t6\n"),
+        ("a.tsv", 'term\tdefinition\n{}\ta drug\n{}\t"\n{}\t"\n'),
+        ("a.tsv", 'term\tdefinition\n{}\t"a drug\n{}\ta drug\n{}\ta vial of 5"\n'),
+        ("a.tsv", 'term\tdefinition\n{}\t"a\ndrug"\n{}\t"a\tdrug"\n{}\tx\n'),
+        ("a.json", '{{"keywords": ["{}", "{}", "{}"], "version": 2}}'),
+        ("a.json", '{{"drugs": ["{}", "{}", "{}"]}}'),
+        ("a.json", '{{"title": "x", "glossary": {{"{}": "a", "{}": "b", "{}": "c"}}}}'),
+        ("a.json", '{{"term": ["{}", "{}", "{}"], "notes": ["a", "b", "c"]}}'),
+        ("added_tokens.json", '{{"{2}": 902, "{0}": 900, "{1}": 901}}'),
+        ("vocab.txt", "[PAD]\n[unused1]\n[UNK]\n{}\n##ban\n{}\n{}\n"),
+        ("a.vocab", "<unk>\t0\n<0x41>\t0\n▁\t-1\n▁{}\t-2.5\ning\t-3\n▁{}\t-4\n▁{}\t-5\n"),
+    ],
+)
+def test_layout_is_no_part_of_a_term(read, name, layout):
+    assert texts(read(name, layout.format(*DRUGS))) == DRUGS
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        ["1. FC Köln", "#hashtag", "C#", "__init__", "-ase", "*args", "2.5D", "Total"],
+        ["vitamin b", "COVID 19", "Boeing 747", "维生素 B12", "心肌梗死"],
+        ["👩\u200d⚕️", "👨🏽\u200d💻", "❤️\u200d🔥", "می\u200cخواهم", "क्\u200dष", "അവന്\u200d"],
+        ["ភាសា\u200bខ្មែរ", "\uf900", "\u095b", "Star Trek: Voyager"],
+    ],
+)
+def test_what_only_resembles_layout_stays(read, terms):
+    assert texts(read("vocab.txt", "\n".join(terms))) == terms
+
+
+def test_accents_are_composed_and_stray_joiners_dropped(read):
+    listed = "Sjo\u0308gren\n\u1112\u1161\u11ab\nAuf\u200clage\nکتاب\u200c\na\u2009b"
+    assert texts(read("a.txt", listed)) == ["Sjögren", "한", "Auflage", "کتاب", "a b"]
+
+
+def test_what_stands_beside_a_term_is_kept_in_its_field(read):
+    assert read("a.txt", "区块链 8\n阿司匹林 30 nz\n高雄\n布洛芬 nz\nDeep Mind 2 eng\n") == [
+        Term("区块链", frequency=8),
+        Term("阿司匹林", frequency=30),
+        Term("高雄"),
+        Term("布洛芬"),
+        Term("Deep Mind", frequency=2),
+    ]
+    assert read("a.dict", "gpu 8\n") == [Term("gpu", frequency=8)]
+    assert read("added_tokens.json", '{"AF": 900}') == [Term("AF")]
+    assert read("a.md", "- **AF:** a beat") == [Term("AF", definition="a beat")]
+    assert read("a.tsv", 'AF\ta beat\nflutter\t"\n')[1].definition == "a beat"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.csv", "Code,Description\nI48,flutter\n", "description", ["flutter"]),
+        ("a.csv", "Chemical,Meaning\nethanol,a solvent\n", "Chemical", ["ethanol"]),
+        ("a.csv", "ID,Drug,Definition\n7,heparin,x\n", "Drug", ["heparin"]),
+        ("a.csv", "ID,Label\nC1,heparin\n", "Label", ["heparin"]),
+        ("a.csv", "Name,Abbreviation\nflutter,AFL\n", "Abbreviation", ["AFL"]),
+        ("a.csv", "Drug,Indication\nheparin,surgery\n", "Drug", ["heparin"]),
+        ("a.csv", "DRUG;CLASS\nHeparin;Blood\n", "drug", ["Heparin"]),
+        ("a.csv", "drug,sales\nheparin,12\n", "drug", ["heparin"]),
+        ("a.csv", "1,heparin\n2,warfarin\n", 2, ["heparin", "warfarin"]),
+        ("a.tsv", "gloss\tbrief note\nlemma\ta form\n", "1", ["gloss", "lemma"]),
+        ("a.tsv", "token\tsmallest unit\nlemma\ta form\n", 1, ["token", "lemma"]),
+        ("a.txt", "AF: a beat\nMI: a death\n", 1, ["AF: a beat", "MI: a death"]),
+        ("a.txt", "波音 747\n客机\n机场\n", 1, ["波音 747", "客机", "机场"]),
+        ("a.json", '{"drugs": ["heparin"], "signs": ["pain"]}', "signs", ["pain"]),
+        ("a.jsonl", '{"id": 1, "label": "heparin"}', "label", ["heparin"]),
+    ],
+)
+def test_an_ambiguous_file_is_refused_until_the_column_is_picked(
+    read, name, content, column, expected
+):
+    with pytest.raises(SideVocabError, match="--terms-column"):
+        read(name, content)
+    assert texts(read(name, content, column=column)) == expected
+
+
+@pytest.mark.parametrize("column", ["absent", 0, 3])
+@pytest.mark.parametrize("content", ["term,count\nAF,1\n", "AF,1\n"])
+def test_a_column_that_is_not_there_is_refused(read, content, column):
+    with pytest.raises(SideVocabError, match="There is no column"):
+        read("a.csv", content, column=column)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'term,definition\nAF,x\nMI,"\nPE,"\n', "Line 3 opens a quote"),
+        ("a.csv", ",".join(f"drug{number}" for number in range(5000)), "a line of its own"),
+        ("a.json", json.dumps({"0": "heparin", "1": "warfarin"}), "row numbers"),
+        ("vocab.json", json.dumps({"Ġthe": 0, "ing": 1}), "pieces"),
+    ],
+    ids=["dittos", "one line", "numbered", "pieces"],
+)
+def test_what_has_no_right_reading_is_refused(read, name, content, message):
+    with pytest.raises(SideVocabError, match=message):
+        read(name, content)
+
+
+def test_the_column_and_what_was_skipped_are_logged(read, caplog):
+    read("a.csv", "My list\nID,Term,Count\n1,AF,2\nTotal,,2\n")
+    for part in ("'My list'", "column 'Term'. Skipped: 'ID'", "total on line 4"):
+        assert part in caplog.text
+
+
+def test_a_workbook_is_read_as_its_csv_would_be(tmp_path, caplog):
+    workbook, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    for row in (["Title"], [], [None, "Term", "Count"], [None, "007", 3], [None, 747, None]):
+        workbook.active.append(row)
+    workbook.create_sheet("Old").append(["heparin"])
+    workbook.save(path)
+    assert read_terms(path) == [Term("007", frequency=3), Term("747")]
+    assert "Skipped: 'Old'" in caplog.text
+
+    workbook.active.append([None, datetime.datetime(2020, 9, 2)])
+    workbook.save(path)
+    with pytest.raises(SideVocabError, match="Line 6: Excel made a date"):
+        read_terms(path)
