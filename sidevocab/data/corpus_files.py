@@ -125,7 +125,8 @@ def _records_in(file: Path, text_column: TextColumn, encoding: str) -> Iterator[
     if kind == ".parquet":
         yield from _parquet_records(file, text_column)
     elif kind == ".xlsx":
-        yield from _table_records(sheet_rows(file), file, text_column)
+        rows = sheet_rows(file, lambda cells: _names_text(cells, text_column))
+        yield from _table_records(rows, file, text_column)
     else:
         with open_text(file, encoding) as stream:
             if kind in (".csv", ".tsv"):

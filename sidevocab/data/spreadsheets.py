@@ -6,15 +6,18 @@ import io
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from zipfile import BadZipFile
 
 from sidevocab.errors import FileError
+
+if TYPE_CHECKING:
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 logger = logging.getLogger(__name__)
 
@@ -129,11 +132,11 @@ def unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
-def sheet_rows(path: Path) -> Iterator[Row]:
-    """Yield the rows of a workbook's first visible sheet that has any, and log the other sheets.
+def sheet_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+    """Yield the rows of a workbook's only sheet, or of the first with a row that `is_header`.
 
     Raises:
-        FileError: If openpyxl isn't installed, or the file can't be read as a workbook.
+        FileError: If openpyxl isn't installed, the file isn't a workbook, or no sheet stands out.
     """
     try:
         import openpyxl
@@ -143,24 +146,33 @@ def sheet_rows(path: Path) -> Iterator[Row]:
         ) from error
     try:
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
-            for sheet in workbook.worksheets:
-                sheet.reset_dimensions()  # Some programs record them wrongly.
-                rows = (
-                    Row(number, ["" if value is None else str(value) for value in values])
-                    for number, values in enumerate(sheet.iter_rows(values_only=True), 1)
+            sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+            tops = {sheet: list(islice(_rows_of(sheet), HEADER_ROWS)) for sheet in sheets}
+            sheets = [sheet for sheet in sheets if tops[sheet]]
+            headed = [sheet for sheet in sheets if any(is_header(row.cells) for row in tops[sheet])]
+            if len(sheets) > 1 and not headed:
+                raise FileError(
+                    f"{path}: Any of the sheets {listing([sheet.title for sheet in sheets])} could "
+                    "be meant. Name its column with --terms-column or --column, or save it as CSV."
                 )
-                rows = (row for row in rows if filled(row.cells))
-                if sheet.sheet_state == "visible" and (first := next(rows, None)):
-                    if others := [name for name in workbook.sheetnames if name != sheet.title]:
-                        message = "%s: reading the sheet %r. Skipped: %s."
-                        logger.warning(message, path, sheet.title, listing(others))
-                    yield from chain([first], rows)
-                    return
+            for sheet in (headed or sheets)[:1]:
+                if others := [name for name in workbook.sheetnames if name != sheet.title]:
+                    message = "%s: reading the sheet %r. Skipped: %s."
+                    logger.warning(message, path, sheet.title, listing(others))
+                yield from _rows_of(sheet)
     except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
         cause = getattr(error, "strerror", None) or "it isn't an Excel workbook"
         raise FileError(
             f"Can't read {path}: {cause}. Check it, or save it as CSV UTF-8."
         ) from error
+
+
+def _rows_of(sheet: "ReadOnlyWorksheet") -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some programs record them wrongly.
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        cells = ["" if value is None else str(value) for value in values]
+        if filled(cells):
+            yield Row(number, cells)
 
 
 def column_index(column: str | int | None) -> int | None:

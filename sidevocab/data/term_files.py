@@ -14,6 +14,7 @@ from sidevocab.data.spreadsheets import (
     Row,
     csv_rows,
     delimiter_of,
+    same_name,
     sheet_rows,
     unquoted,
 )
@@ -29,6 +30,7 @@ _MAX_LINES = 5 * MAX_TERMS  # Not every line is a term.
 _LINES_SAMPLED = 200
 # As in 1,2-dichloroethane and N,N-dimethylformamide, which a CSV that was typed leaves unquoted.
 _LOCANTS = re.compile(r"^(?:(?:\d{1,2}|[NOS])'?,){1,12}(?:\d{1,2}|[NOS])'?-[^\W\d][^,\n]*", re.M)
+_CODE_FENCE = re.compile(r"\A```\w*$|^```(?=\s*\Z)", re.M)
 _DEFINITION_MARK = re.compile(r"\S(?:: | [-–—=] |：)\S")
 
 Line = TypeVar("Line")
@@ -36,7 +38,13 @@ Line = TypeVar("Line")
 
 def sheet_entries(path: Path, column: str | int | None) -> Iterable[Entry]:
     """Return the entries of an Excel workbook. Raise `TermError` if it is ambiguous."""
-    return _table(_unmarked(_limited(sheet_rows(path)), path, column), path, column)
+
+    def is_header(cells: list[str]) -> bool:
+        if column is None:
+            return "text" in by_field(cells)
+        return any(same_name(cell, column) for cell in cells)
+
+    return _table(_unmarked(_limited(sheet_rows(path, is_header)), path, column), path, column)
 
 
 def text_entries(text: str, path: Path, column: str | int | None) -> Iterable[Entry]:
@@ -51,6 +59,7 @@ def text_entries(text: str, path: Path, column: str | int | None) -> Iterable[En
     Raises:
         TermError: If the text could be read in several ways, or is malformed.
     """
+    text = _CODE_FENCE.sub("", text)
     stripped = ((at, line.strip()) for at, line in enumerate(io.StringIO(text), 1))
     lines = _limited((at, line) for at, line in stripped if visible(line[:100]))
     if column is None and (entries := vocabulary_entries(lines, path)) is not None:
@@ -62,8 +71,12 @@ def text_entries(text: str, path: Path, column: str | int | None) -> Iterable[En
         return _delimited(text[stated.end() :], stated[1], path, column)
     sample = [line for _, line in lines[:_LINES_SAMPLED]]
     delimiter = _header_delimiter(sample[:HEADER_ROWS], column)
-    if delimiter is None and kind_of(path) == ".csv":
-        delimiter = delimiter_of(sample)
+    usual = delimiter_of(sample)
+    is_table = (
+        kind_of(path) == ".tsv" and "\t" not in text and all(usual in line for line in sample)
+    )
+    if delimiter is None and (kind_of(path) == ".csv" or is_table):
+        delimiter = usual
     if delimiter is not None:
         return _delimited(text, delimiter, path, column)
 

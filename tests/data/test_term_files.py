@@ -39,6 +39,8 @@ def texts(terms):
         ("a.csv", "- {}\n- {}\n- {}\n"),
         ("a.csv", "term,count\n• {},3\n{},2\n{},1\nTotal,6\n"),
         ("a.csv", "ID,Preferred Term,count\nC1,{},3\nC2,{},2\nC3,{},1\nGrand Total,,6\n"),
+        ("a.csv", "```csv\nterm,count\n{},3\n{},2\n{},1\n```\n"),
+        ("a.tsv", "{};a drug\n{};a drug\n{};a drug\n"),
         ("a.csv", ",{},3\n,{},2\n,{},1\n"),
         ("a.tsv", "{}\t3\n{}\t2\n{}\t1\n合计\t6\n"),
         ("a.tsv", 'term\tdefinition\n{}\ta drug\n{}\t"\n{}\t"\n'),
@@ -149,12 +151,16 @@ def test_a_workbook_is_read_as_its_csv_would_be(tmp_path, caplog):
     workbook, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
     for row in (["Title"], [], [None, "Term", "Count"], [None, "007", 3], [None, 747, None]):
         workbook.active.append(row)
-    workbook.create_sheet("Old").append(["heparin"])
+    sheet = workbook.active
+    workbook.create_sheet("About", 0).append(["Exported in May"])
     workbook.save(path)
     assert read_terms(path) == [Term("007", frequency=3), Term("747")]
-    assert "Skipped: 'Old'" in caplog.text
+    assert "Skipped: 'About'" in caplog.text
 
-    workbook.active.append([None, datetime.datetime(2020, 9, 2)])
+    with pytest.raises(SideVocabError, match="Any of the sheets"):
+        read_terms(path, column=2)
+
+    sheet.append([None, datetime.datetime(2020, 9, 2)])
     workbook.save(path)
     with pytest.raises(SideVocabError, match="Line 6: Excel made a date"):
         read_terms(path)
