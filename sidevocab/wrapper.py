@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Protocol, Unpack, overload
 
 from torch import Tensor, nn
@@ -22,21 +21,20 @@ from sidevocab.host.patches import ModelPatches
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
+from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
-from sidevocab.runtime.batch import Prompt, PromptBatch, Stack, stacks_by_row
+from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
 from sidevocab.runtime.hooks import RouterHooks, cloned_rows
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import LoadOptions
+from sidevocab.runtime.special_ids import SpecialIds
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-PacksByRow = Stack | Sequence[Stack] | EllipsisType
-"""The packs for all prompts, or for each of them. `...` stands for the active ones."""
 
 
 def wrap(
@@ -105,6 +103,7 @@ class SideVocab(nn.Module):
         scale = view.measure_logit_scale()
         patches = ModelPatches(view, self.tokenizer)
         self._registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
+        self._special_ids = SpecialIds(view.model)
         self.checkpoints = Checkpoints(self._registry)
         self._peft = PeftIntegration(view, self.router, self.checkpoints)
         self._parts: list[_Part] = [  # A part relies only on those before it.
@@ -204,7 +203,7 @@ class SideVocab(nn.Module):
         return name
 
     def use(self, *names: str) -> None:
-        """Make exactly these packs active, in every thread.
+        """Make exactly these packs active, in every thread that isn't in a `using` block.
 
         Args:
             *names: Loaded packs, or none for the plain base. A term that several have belongs to
@@ -218,7 +217,9 @@ class SideVocab(nn.Module):
 
     @contextmanager
     def using(self, *names: str) -> Iterator[None]:
-        """Make these packs active for a block, and then the earlier ones again, in every thread.
+        """Make these packs active for a block, and then the earlier ones again.
+
+        This thread or task keeps them whatever others switch to. Those without a block follow it.
 
         Args:
             *names: Loaded packs, as `use` takes them.
@@ -226,12 +227,9 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: A pack isn't loaded, or the model was unwrapped.
         """
-        earlier = self.active
-        self.use(*names)
-        try:
+        self._check_wrapped()
+        with self._registry.using(names):
             yield
-        finally:
-            self._registry.use([name for name in earlier if name in self._registry.loaded])
 
     def unload(self, name: str) -> None:
         """Remove a pack. The model and the tokenizer then refuse its ids.
@@ -242,7 +240,9 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack of that name is loaded.
         """
+        ids = self.ids(name)
         self._registry.remove(name)
+        self._special_ids.release(ids)
 
     def unwrap(self) -> PreTrainedModel:
         """Unload every pack, and undo all that `wrap` did.
@@ -254,6 +254,7 @@ class SideVocab(nn.Module):
             SideVocabError: It was unwrapped already.
         """
         self._check_wrapped()
+        self._special_ids.release(self.router.side_ids)
         for part in reversed(self._parts):
             part.detach()
         del self.model.sidevocab
@@ -290,7 +291,8 @@ class SideVocab(nn.Module):
             *names: Loaded packs, as `use` takes them.
 
         Returns:
-            A tokenizer that has these packs active, and doesn't follow `use`.
+            A tokenizer that has these packs active, and doesn't follow `use`. It raises an error
+            once one of them is unloaded.
 
         Raises:
             SideVocabError: A pack isn't loaded.
@@ -320,7 +322,8 @@ class SideVocab(nn.Module):
         >>> vocab.generate(["The patient", "The lender", "Hello"], packs=["biomed", "legal", None])
 
         Args:
-            prompts: A text, or a list of prompts. Each is a text or the messages of a chat.
+            prompts: A text, or a list of prompts. Each is a text or the messages of a chat. Control
+                tokens that are typed in a user's or a tool's message stay text.
             packs: One name for all prompts, or a list with an entry for each: a name, a tuple of
                 names to stack, or None for no pack. By default the active packs are used.
             skip_special_tokens: Whether to leave special and control tokens out of the text.
@@ -335,7 +338,8 @@ class SideVocab(nn.Module):
         """
         if not isinstance(prompts, str) and not prompts:
             return []
-        with self._open_batch(prompts, packs) as batch:
+        self._check_wrapped()
+        with open_batch(self._registry, prompts, packs) as batch:
             texts = batch.generate(skip_special_tokens, **options)
         return texts[0] if isinstance(prompts, str) and len(texts) == 1 else texts
 
@@ -361,7 +365,8 @@ class SideVocab(nn.Module):
             SideVocabError: The batch is empty, a text or `packs` is malformed, or a pack isn't
                 loaded or is unloaded during the block.
         """
-        with self._open_batch(texts, packs) as batch:
+        self._check_wrapped()
+        with open_batch(self._registry, texts, packs) as batch:
             yield batch.inputs
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
@@ -387,14 +392,7 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack is trainable.
         """
-        own = set(self.parameters())
-        trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        side_weights = [weight for weight in trainable if weight in own]
-        other_weights = [weight for weight in trainable if weight not in own]
-        if not side_weights:
-            raise SideVocabError("No pack is trainable. Load one with is_trainable=True.")
-        side_group = {"params": side_weights, "lr": side_lr, "weight_decay": 0}
-        return [{"params": other_weights}, side_group] if other_weights else [side_group]
+        return parameter_groups(self.model, self, side_lr)
 
     def extra_repr(self) -> str:
         """List the loaded packs when the model is printed."""
@@ -403,18 +401,6 @@ class SideVocab(nn.Module):
             state = "active" if name in self.active else "inactive"
             entries.append(f"{name!r} ({state}{'' if loaded.pack.trained else ', untrained'})")
         return ", ".join(entries)
-
-    @contextmanager
-    def _open_batch(
-        self, prompts: str | Sequence[Prompt], packs: PacksByRow
-    ) -> Iterator[PromptBatch]:
-        self._check_wrapped()
-        prompt_list = [prompts] if isinstance(prompts, str) else list(prompts)
-        if not prompt_list:
-            raise SideVocabError("The batch is empty. Give at least one text.")
-        stacks = [self.active] * len(prompt_list) if packs is ... else stacks_by_row(prompts, packs)
-        with self._registry.request(stacks) as rows:
-            yield PromptBatch(self._view, self.tokenizer, prompt_list, rows)
 
     def _check_wrapped(self) -> None:
         if getattr(self.model, "sidevocab", None) is not self:

@@ -11,6 +11,7 @@ from transformers.generation import BaseStreamer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.runtime.batch import encode_prompt
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 from sidevocab.wrapper import SideVocab
 
@@ -50,7 +51,8 @@ class Continuation:
         if not self._view.writes_in_order:
             raise SideVocabError("This pack's base is a masked language model. Use fill.")
         self.is_encoder_decoder: bool = vocab.model.config.is_encoder_decoder
-        self._prompt_ids = _encode_prompt(vocab, prompt, chat=chat)
+        messages = [{"role": "user", "content": prompt}]
+        self._prompt_ids = encode_prompt(vocab.tokenizer, messages if chat else prompt)
         self._max_new_tokens = max_new_tokens
 
         lengths = len(self._prompt_ids), max_new_tokens
@@ -134,16 +136,6 @@ class Continuation:
         steps = rearrange(logits, "batch step vocabulary -> step batch vocabulary")
         rows = [process(ids[:, :position], row) for position, row in enumerate(steps, first)]
         return torch.cat(rows).log_softmax(-1).cpu()
-
-
-def _encode_prompt(vocab: SideVocab, prompt: str, *, chat: bool) -> list[int]:
-    tokenizer = vocab.tokenizer
-    if not chat:
-        return tokenizer.encode(prompt) or [start_token_id(tokenizer)]
-    if tokenizer.chat_template is None:
-        raise SideVocabError("This base has no chat template. Leave out --chat.")
-    messages = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def _find_unfinished_terms(vocab: SideVocab, ids: Sequence[int]) -> list[_UnfinishedTerm]:

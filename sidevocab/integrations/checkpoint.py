@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers.utils import CONFIG_NAME
 
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.files import check_destination, write_file
+from sidevocab.files import check_destination
 from sidevocab.host.adapters import adapter_keys, plain_key
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
@@ -30,11 +30,14 @@ from sidevocab.integrations.weight_changes import WeightChanges
 from sidevocab.pack import Pack
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.tokenization import saving
+from sidevocab.tokenization.staging import updating
 
 # These are keys in saved files, so they can't change.
 _SIDE_PREFIX = "sidevocab."
 _TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
 _IS_PARTIAL_KEY = "sidevocab.is_partial"
+
+_CARD = "README.md"
 
 
 class Checkpoints:
@@ -81,7 +84,6 @@ class Checkpoints:
         if push_to_hub:
             self._model.push_to_hub()  # A wrapped model refuses, and says what to do.
         if is_main_process:
-            check_destination(Path(save_directory), CHECKPOINT_FOLDER, overwrite=True)
             self.save(Path(save_directory), state_dict=state_dict)
 
     def save(
@@ -89,14 +91,18 @@ class Checkpoints:
         folder: Path,
         adapters: Sequence[str] = (),
         state_dict: Mapping[str, Tensor] | None = None,
+        save_adapters: Callable[[str], None] | None = None,
     ) -> None:
-        """Write the packs, the tokenizer, the trained weights and last the index.
+        """Write a checkpoint. If that fails, an earlier one in the folder stays whole.
 
         Args:
             folder: Where to write.
-            adapters: The adapters that peft has saved there, the active one first.
+            adapters: The adapters that `save_adapters` writes, the active one first.
             state_dict: The gathered weights of a sharded model.
+            save_adapters: Has peft write its files in the folder that it is given.
         """
+        folder = folder.expanduser()
+        check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
         # Checkpoints get uploaded, and a term may have been removed because it is private.
         packs = {
             name: loaded.snapshot().erase_removed()
@@ -105,15 +111,19 @@ class Checkpoints:
         weights = self._weights_to_save(bool(adapters), state_dict or {})
         index = self._make_index(adapters)
 
-        if not adapters:
-            write_file(folder / CONFIG_NAME, GUARD, overwrite=True)
-        for saved in index.packs:
-            packs[saved.name].save_pretrained(folder / PACKS / saved.folder, overwrite=True)
-        _remove_stale_packs(folder, index)
         tokenizer = self._registry.tokenizer
-        saving.write(folder, tokenizer.without_packs(), tokenizer.backend_tokenizer)
-        save_file(weights, folder / index.weights_name, {"format": "pt"})
-        write_file(folder / INDEX, index.model_dump_json(indent=2), overwrite=True)
+        with updating(folder, whole_folders=[PACKS, saving.FOLDER], index=INDEX) as staged:
+            _copy_what_is_updated(folder, staged)
+            if save_adapters:
+                save_adapters(os.fspath(staged))
+            else:
+                (staged / CONFIG_NAME).write_bytes(GUARD.encode())
+            for saved in index.packs:
+                packs[saved.name].save_pretrained(staged / PACKS / saved.folder, overwrite=True)
+            _remove_stale_packs(folder, staged, index)
+            saving.write(staged, folder, tokenizer.without_packs(), tokenizer.backend_tokenizer)
+            save_file(weights, staged / index.weights_name, {"format": "pt"})
+            (staged / INDEX).write_bytes(index.model_dump_json(indent=2).encode())
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         """Return a checkpoint's trained weights, without changing the model.
@@ -174,7 +184,12 @@ class Checkpoints:
         registry.use([loaded_names[name] for name in index.active if name in loaded_names])
         self._model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
         registry.tokenizer.add_special_tokens(saving.read_terms(folder).special_terms)
-        index.task.apply(self._model)
+        moved_ids = {
+            saved.first_id + offset: token_id
+            for saved in index.packs
+            for offset, token_id in enumerate(registry.get(loaded_names[saved.name]).ids)
+        }
+        index.task.apply(self._model, moved_ids)
 
     def _weights_to_save(
         self, has_adapters: bool, gathered: Mapping[str, Tensor]
@@ -270,8 +285,16 @@ def _exact_states(
     return states if all(states) else []
 
 
-def _remove_stale_packs(folder: Path, index: CheckpointIndex) -> None:
-    """Delete the packs that an earlier checkpoint in `folder` lists and `index` doesn't."""
+def _copy_what_is_updated(folder: Path, staged: Path) -> None:
+    """Stage the earlier packs and peft's card, since saving over them keeps users' edits."""
+    if (folder / PACKS).is_dir():
+        shutil.copytree(folder / PACKS, staged / PACKS, symlinks=True)
+    if (folder / _CARD).is_file():
+        shutil.copy(folder / _CARD, staged)
+
+
+def _remove_stale_packs(folder: Path, staged: Path, index: CheckpointIndex) -> None:
+    """Delete from `staged` the packs that the checkpoint in `folder` lists and `index` doesn't."""
     try:
         earlier = CheckpointIndex.read(folder)
     except PackError:
@@ -279,4 +302,4 @@ def _remove_stale_packs(folder: Path, index: CheckpointIndex) -> None:
     kept = {saved.folder for saved in index.packs}
     for saved in earlier.packs:
         if saved.folder not in kept:
-            shutil.rmtree(folder / PACKS / saved.folder, ignore_errors=True)
+            shutil.rmtree(staged / PACKS / saved.folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -75,15 +76,25 @@ class Task(Record):
         label2id = {label: label_id for label_id, label in self.id2label.items()}
         return {"id2label": self.id2label, "label2id": label2id}
 
-    def apply(self, model: PreTrainedModel) -> None:
-        """Give `model` the settings that were saved, other than the labels."""
+    def apply(self, model: PreTrainedModel, moved_ids: Mapping[int, int]) -> None:
+        """Give `model` the settings that were saved, other than the labels.
+
+        Args:
+            model: The model that the checkpoint is loaded into.
+            moved_ids: The present id of each saved side id, as other packs may hold those.
+        """
         for holder, name in [
             (model.config, "problem_type"),
             (model.config, "pad_token_id"),
             (getattr(model, "generation_config", None), "eos_token_id"),
         ]:
-            if holder is not None and getattr(self, name) is not None:
-                setattr(holder, name, getattr(self, name))
+            value = getattr(self, name)
+            if isinstance(value, list):
+                value = [moved_ids.get(token_id, token_id) for token_id in value]
+            elif isinstance(value, int):
+                value = moved_ids.get(value, value)
+            if holder is not None and value is not None:
+                setattr(holder, name, value)
 
 
 class CheckpointIndex(Record):

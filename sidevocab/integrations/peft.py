@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from sidevocab.errors import SideVocabError
-from sidevocab.files import check_destination
 from sidevocab.host.adapters import check_ends_are_plain
 from sidevocab.host.loading import ACCESS_OPTIONS
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import (
-    CHECKPOINT_FOLDER,
     INDEX,
     CheckpointIndex,
     locate_checkpoint,
@@ -98,15 +96,19 @@ class PeftIntegration:
         self, peft_model: "PeftModel", save_directory: str, *args: Any, **options: Any
     ) -> None:
         """Save the adapters as peft does, and a checkpoint of the packs beside them."""
-        folder = Path(save_directory)
-        check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
         # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
         options["save_embedding_layers"] = False
-        type(peft_model).save_pretrained(peft_model, os.fspath(save_directory), *args, **options)
-        if options.get("is_main_process", True):
-            adapters = options.get("selected_adapters") or list(peft_model.peft_config)
-            active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
-            self._checkpoints.save(folder, active_first)
+
+        def save_adapters(destination: str) -> None:
+            type(peft_model).save_pretrained(peft_model, destination, *args, **options)
+
+        folder = Path(save_directory).expanduser()
+        if not options.get("is_main_process", True):  # It only helps to gather the weights.
+            save_adapters(os.fspath(folder))
+            return
+        adapters = options.get("selected_adapters") or list(peft_model.peft_config)
+        active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
+        self._checkpoints.save(folder, active_first, save_adapters=save_adapters)
 
     def _load_adapter(
         self,

@@ -1,6 +1,8 @@
 """Encoding a batch of prompts, each with its own packs, and generating from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -9,17 +11,48 @@ from transformers import BatchEncoding
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.selection import Selection
+from sidevocab.tokenization.chat import Message, encode_chat
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[Message]
 """A text, or the messages of a chat."""
 
 Stack = str | Sequence[str] | None
 """A pack's name, the names of several to stack, or None for no pack."""
 
 
-def stacks_by_row(
+PacksByRow = Stack | Sequence[Stack] | EllipsisType
+"""The packs for all prompts, or for each of them. `...` stands for the active ones."""
+
+
+@contextmanager
+def open_batch(
+    registry: PackRegistry, prompts: str | Sequence[Prompt], packs: PacksByRow
+) -> Iterator["PromptBatch"]:
+    """Encode each prompt with its packs, and have the model follow them for a block."""
+    prompt_list = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not prompt_list:
+        raise SideVocabError("The batch is empty. Give at least one text.")
+    if packs is ...:
+        stacks = [tuple(registry.active.packs)] * len(prompt_list)
+    else:
+        stacks = _stacks_by_row(prompts, packs)
+    with registry.request(stacks) as rows:
+        yield PromptBatch(registry.view, registry.tokenizer, prompt_list, rows)
+
+
+def encode_prompt(tokenizer: PackTokenizer, prompt: Prompt) -> list[int]:
+    """Return the ids of a text, or of a chat whose messages stay text. There is at least one."""
+    if isinstance(prompt, str):
+        return tokenizer.encode(prompt) or [start_token_id(tokenizer)]
+    if not isinstance(prompt, list):
+        raise SideVocabError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
+    return encode_chat(tokenizer, prompt) or [start_token_id(tokenizer)]
+
+
+def _stacks_by_row(
     prompts: str | Sequence[Prompt], packs: Stack | Sequence[Stack]
 ) -> list[tuple[str, ...]]:
     """Return the names of the packs for each prompt, from `packs` as `generate` takes it."""
@@ -54,7 +87,7 @@ class PromptBatch:
     ) -> None:
         self._view = view
         tokenizers = [tokenizer.with_active(row.term_indexes) for row in rows]
-        self._prompt_ids = list(map(_encode, tokenizers, prompts))
+        self._prompt_ids = list(map(encode_prompt, tokenizers, prompts))
         self._tokenizer = tokenizers[0]  # Any of them decodes the ids of every pack.
         self._pad_id = tokenizer.pad_token_id
         if self._pad_id is None:
@@ -103,13 +136,3 @@ def _names_in(stack: Any) -> tuple[str, ...]:
     if isinstance(stack, list | tuple):
         return tuple(stack)
     return (stack,) if stack else ()
-
-
-def _encode(tokenizer: PackTokenizer, prompt: Prompt) -> list[int]:
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt) or [start_token_id(tokenizer)]
-    if not isinstance(prompt, list):
-        raise SideVocabError(f"A prompt is a text or a list of messages, not {prompt!r:.60}.")
-    if tokenizer.chat_template is None:
-        raise SideVocabError("This base has no chat template. Give the prompt as plain text.")
-    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])

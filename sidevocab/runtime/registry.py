@@ -1,6 +1,7 @@
 """The packs on a model, kept in step with its router, its reported sizes and its tokenizer."""
 
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,8 @@ from sidevocab.runtime.logits_processors import build_processors
 from sidevocab.runtime.request import Request, open_requests
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import LoadedPack, LoadOptions, Selection
+from sidevocab.runtime.switches import Switches
+from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 
@@ -56,7 +59,9 @@ class PackRegistry:
         self.base = BaseFingerprint.of(view)
         self.ranges = IdRanges(view.side_start, capacity)
         self.loaded: Mapping[str, LoadedPack] = {}
-        self.active = Selection({}, router.side_ids)
+        self._switches = Switches(router)
+        tokenizer.backend_tokenizer.get_active = self._switches.active_term_indexes
+        self._freed_forms: dict[int, int] = {}  # The hash of the form that each freed id had.
         self._patches = patches
         self._logit_factor = logit_scale.factor
         self._lock = threading.RLock()
@@ -67,6 +72,13 @@ class PackRegistry:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+        backend = self.tokenizer.backend_tokenizer
+        backend.active, backend.get_active = (), self._switches.active_term_indexes
+
+    @property
+    def active(self) -> Selection:
+        """The packs that are active for this thread or task."""
+        return self._switches.active
 
     def attach(self) -> None:
         """Run the self-check on the hooked model, and then reserve the capacity."""
@@ -117,13 +129,16 @@ class PackRegistry:
                 self.router.add_trainable(part)
             self.loaded = {**self.loaded, name: loaded}
             self._update_model()
+            self._warn_if_reused(loaded.term_index)
 
     def remove(self, name: str) -> None:
         """Unload a pack and free its ids."""
         with self._lock:
             removed = self.get(name)
-            self.use([other for other in self.active.packs if other != name])
             self.loaded = {other: kept for other, kept in self.loaded.items() if other != name}
+            self._switches.select_again(self._select_loaded)
+            for token_id, (_, form) in removed.term_index.entries.items():
+                self._freed_forms[token_id] = hash(form)
             self.tokenizer.backend_tokenizer.remove(removed.term_index)
             self.router.release(removed.ids)
             self.ranges.release(name)
@@ -132,9 +147,19 @@ class PackRegistry:
     def use(self, names: Sequence[str]) -> None:
         """Make exactly these packs active, in the tokenizer and the router together."""
         with self._lock:
-            self.active = self.select(names)
-            self.tokenizer.backend_tokenizer.active = self.active.term_indexes
-            self.router.logit_mask = self.active.logit_mask
+            self._switches.use(self.select(names))
+
+    @contextmanager
+    def using(self, names: Sequence[str]) -> Iterator[None]:
+        """Make exactly these packs active for a block, which other callers' switches leave be."""
+        with self._lock:
+            block = self._switches.begin(self.select(names))
+        try:
+            with open_requests.open(block):
+                yield
+        finally:
+            with self._lock:
+                self._switches.end(block)
 
     def get(self, name: str) -> LoadedPack:
         """Return the loaded pack of that name, or raise an error that lists the loaded ones."""
@@ -146,23 +171,38 @@ class PackRegistry:
 
     def select(self, names: Sequence[str]) -> Selection:
         """Return these packs as a selection, without making them active."""
-        return Selection({name: self.get(name) for name in names}, self.router.side_ids)
+        with self._lock:
+            return Selection({name: self.get(name) for name in names}, self.router.side_ids)
 
     @contextmanager
     def request(self, stacks: Sequence[tuple[str, ...]]) -> Iterator[list[Selection]]:
         """Give each row of a batch the packs that `stacks` names, for this caller and this block.
 
+        The logits keep their present width in the block, whatever is loaded meanwhile.
+
         Yields:
             The selection of each row.
 
         Raises:
-            SideVocabError: One of the packs isn't loaded, or was unloaded during the block.
+            SideVocabError: One of the packs isn't loaded, or was unloaded during the block, or
+                the block failed after a change of width.
         """
         with self._lock:
             selections = {stack: self.select(stack) for stack in dict.fromkeys(stacks)}
+            loaded_before = self.loaded
         rows = [selections[stack] for stack in stacks]
-        with open_requests.open(Request(self.router, rows)):
-            yield rows
+        try:
+            with open_requests.open(Request(self.router, rows)):
+                yield rows
+        except RuntimeError as error:
+            # The width in the config, and that of a bias outside the head, are shared by threads.
+            width_may_differ = self.ranges.capacity is None and self.loaded is not loaded_before
+            if width_may_differ and any(word in str(error) for word in ("shape", "size")):
+                raise SideVocabError(
+                    "Loading or unloading a pack changed the width of the logits during this "
+                    "call. Repeat it, or fix the width with sidevocab.wrap(..., capacity=N)."
+                ) from error
+            raise
         for selection in selections.values():
             for name, loaded in selection.packs.items():
                 if self.loaded.get(name) is not loaded:
@@ -175,6 +215,24 @@ class PackRegistry:
         request = open_requests.current(self.router)
         rows = [self.active] if request is None else request.rows
         return build_processors(rows, self.router, self.tokenizer.backend_tokenizer, config)
+
+    def _select_loaded(self, names: Sequence[str]) -> Selection:
+        return self.select([name for name in names if name in self.loaded])
+
+    def _warn_if_reused(self, term_index: TermIndex) -> None:
+        """Warn if a pack's ids were other terms', since a tensor can't say when it was made."""
+        forms = {token_id: hash(form) for token_id, (_, form) in term_index.entries.items()}
+        if [
+            token_id
+            for token_id, form in forms.items()
+            if self._freed_forms.pop(token_id, form) != form
+        ]:
+            warnings.warn(
+                "This pack takes ids that an unloaded pack had. Don't use tensors or files of ids "
+                "from that pack any more. To keep ids apart, load the next pack before you unload "
+                "the last, or call vocab.expand() on them first.",
+                stacklevel=4,
+            )
 
     def _check_new_name(self, name: str) -> None:
         if not isinstance(name, str):
@@ -213,4 +271,4 @@ class PackRegistry:
         self.router.resize(stop)
         self._patches.set_width(stop if stop > self.ranges.start else None)
         self._patches.set_trainable(bool(self.router.learners))
-        self.use(list(self.active.packs))
+        self._switches.select_again(self._select_loaded)

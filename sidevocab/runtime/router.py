@@ -134,49 +134,57 @@ class Router(nn.Module):
 
         The base columns are only copied, so they stay bit-identical.
         """
-        if len(self.outputs) == 0:
+        # Other threads may load packs meanwhile, so the caller's mask alone sets the width.
+        logit_mask = self._current_mask(len(logits))
+        width = logit_mask.mask.shape[-1]
+        if width == 0:
             return logits
-        outputs, bias = self.outputs, self.bias
+        outputs, bias, anchors = self.outputs, self.bias, self.anchors
+        size = min(width, len(outputs), len(bias), len(anchors))
         for part in self._trainable_packs():
             outputs, bias = part.write(outputs, bias)
         hidden = args[0].to(outputs)
-        logit_mask = self._current_mask()
         is_written = logit_mask.mask_for(logits)
         # A compiled graph computes every id, so that a switch changes a tensor and nothing else.
         is_compiled = torch.compiler.is_compiling()
-        spans = (slice(0, len(outputs)),) if is_compiled else logit_mask.spans
+        if is_compiled:
+            spans = [slice(0, size)]
+        else:
+            spans = [span for span in logit_mask.spans if span.stop <= size]
         any_free = is_compiled or self._has_unanchored_rows
 
         columns = [logits]
         next_slot = logits.shape[-1] - self.side_start  # Negative if the head ends before that.
         for span in spans:
             head = LinearHead(outputs[span], bias[span])
-            side = side_logits(hidden, logits, head, self.anchors[span], any_free=any_free)
+            side = side_logits(hidden, logits, head, anchors[span], any_free=any_free)
             columns.append(_masked_columns(logits, span.start - next_slot))
             columns.append(side.where(is_written[..., span], MASKED))
             next_slot = span.stop
-        columns.append(_masked_columns(logits, len(outputs) - next_slot))
+        columns.append(_masked_columns(logits, width - next_slot))
         return torch.cat(columns, dim=-1)
 
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
-        if len(self.outputs) == 0:
-            return
         if hasattr(output, "logits"):
             logits = output.logits
         else:  # A tuple, which may start with a scalar loss.
             logits = next(tensor for tensor in output if tensor.ndim > 0)
-        is_written = self._current_mask().mask_for(logits)
-        logits[..., self.side_start :].masked_fill_(~is_written, MASKED)
+        width = logits.shape[-1] - self.side_start
+        if width > 0:
+            is_written = self._current_mask(len(logits)).mask_for(logits)
+            is_written = functional.pad(is_written, (0, width - is_written.shape[-1]))
+            logits[..., self.side_start :].masked_fill_(~is_written, MASKED)
 
     def side_part_of(self, base_bias: Tensor) -> Tensor:
         """Return what to append to a bias on the base logits, so each id gets its anchor's."""
-        gap = self.side_start - base_bias.shape[-1] if len(self.anchors) else 0
-        return functional.pad(at_anchors(base_bias, self.anchors.to(base_bias.device)), (gap, 0))
+        width = self._current_mask(batch_size=0).mask.shape[-1]
+        anchors = self.anchors[:width].to(base_bias.device)
+        gap = self.side_start - base_bias.shape[-1] if width else 0
+        return functional.pad(at_anchors(base_bias, anchors), (gap, width - len(anchors)))
 
-    def _current_mask(self) -> LogitMask:
-        request = open_requests.current(self)
-        return self.logit_mask if request is None else request.logit_mask
+    def _current_mask(self, batch_size: int) -> LogitMask:
+        return open_requests.logit_mask(self, self.logit_mask, batch_size)
 
     def _trainable_packs(self) -> list[TrainablePack]:
         return [part for part in self.learners.values() if isinstance(part, TrainablePack)]
@@ -192,7 +200,7 @@ class Router(nn.Module):
         # One entry in front stands for all base ids, and one behind for all ids past the tables.
         is_known = functional.pad(self.owned, (1, 1))
         is_known[0] = True
-        entries = (ids - self.side_start).clamp(-1, len(self.owned)) + 1
+        entries = (ids - self.side_start).clamp(-1, len(is_known) - 2) + 1
         is_unknown = ~is_known[entries] | (ids < 0)
         if is_unknown.any():
             raise UnknownIdError(int(ids[is_unknown][0]))

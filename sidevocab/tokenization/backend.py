@@ -1,16 +1,17 @@
 """A stand-in for the Rust tokenizer that merges terms after the base has run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from tokenizers import Encoding, Tokenizer
 
-from sidevocab.errors import SideVocabError, UnknownIdError
+from sidevocab.errors import SideVocabError
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.batch import MergedBatch
 from sidevocab.tokenization.encoding import LazyEncoding, PostProcessor, make_encoding, pad_batch
+from sidevocab.tokenization.side_vocabulary import SideVocabulary
 from sidevocab.tokenization.term_index import TermIndex, literal_token
 
 InputSequence: TypeAlias = str | Sequence[str]
@@ -34,41 +35,65 @@ class MergingBackend:
         base: The base's Rust tokenizer, which holds the padding and truncation settings.
         base_encoder: Encodes texts as `base` does, without those settings.
         side_start: The first id that can belong to a pack.
-        loaded: The packs whose ids can be decoded.
-        active: The packs whose terms are merged. Of two equal matches, the earlier pack's wins.
+        get_active: What to ask for the active packs, if they depend on the caller.
     """
 
     def __init__(self, base: Tokenizer, base_encoder: BaseEncoder, side_start: int) -> None:
         self.base = base
         self.base_encoder = base_encoder
         self.side_start = side_start
-        self.loaded: tuple[TermIndex, ...] = ()
-        self.active: tuple[TermIndex, ...] = ()
+        self.get_active: Callable[[], tuple[TermIndex, ...]] | None = None
+        self._vocabulary = SideVocabulary()
+        self._active: tuple[TermIndex, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Give a copy the packs that are active for the caller, and no tie to the model."""
+        active = self.get_active() if self.get_active else self._active
+        return vars(self) | {"get_active": None, "_active": active}
 
     # Packs
 
+    @property
+    def loaded(self) -> tuple[TermIndex, ...]:
+        """The packs whose ids can be decoded."""
+        return self._vocabulary.loaded
+
+    @property
+    def active(self) -> tuple[TermIndex, ...]:
+        """The packs whose terms are merged. Of two equal matches, the earlier pack's wins.
+
+        Raises:
+            SideVocabError: This is a view, and one of its packs was unloaded.
+        """
+        if self.get_active:
+            return self.get_active()
+        self._check_not_stale()
+        return self._active
+
+    @active.setter
+    def active(self, term_indexes: Sequence[TermIndex]) -> None:
+        self._active = tuple(term_indexes)
+
     def add(self, terms: Sequence[Term], start: int) -> TermIndex:
         """Load a pack's terms at consecutive ids from `start`, without activating them."""
-        term_index = TermIndex(
-            terms, start, self.base_encoder, lambda token: self.token_to_id(token) is not None
-        )
-        self.loaded += (term_index,)
+        term_index = TermIndex(terms, start, self.base_encoder)
+        self._vocabulary.loaded += (term_index,)
         return term_index
 
     def remove(self, term_index: TermIndex) -> None:
         """Deactivate and unload a pack's terms."""
-        self.active = tuple(other for other in self.active if other is not term_index)
-        self.loaded = tuple(other for other in self.loaded if other is not term_index)
+        self._active = tuple(other for other in self._active if other is not term_index)
+        self._vocabulary.loaded = tuple(other for other in self.loaded if other is not term_index)
 
     def use_only(self, terms: Sequence[Term]) -> None:
         """Replace all packs with `terms`, active, at the ids of a pack that is loaded alone."""
-        self.loaded = ()
+        self._vocabulary.loaded = ()
         self.active = (self.add(terms, self.side_start),)
 
     def with_active(self, active: Sequence[TermIndex]) -> "MergingBackend":
-        """Return a view with these packs active, which later loads and switches don't affect."""
+        """Return a view with these packs active, which follows loading but not switching."""
         view = MergingBackend(self.base, self.base_encoder, self.side_start)
-        view.loaded = self.loaded
+        view._vocabulary = self._vocabulary
         view.active = tuple(active)
         return view
 
@@ -76,7 +101,8 @@ class MergingBackend:
 
     def entry(self, token_id: int) -> tuple[Term, Form]:
         """Return the term and form behind a side id, whether or not its pack is active."""
-        return self._owner(token_id).entries[token_id]
+        self._check_not_stale()
+        return self._vocabulary.owner(token_id).entries[token_id]
 
     def base_ids(self, ids: Iterable[int]) -> list[int]:
         """Return `ids` as the base tokenizer would have them, with its unknown tokens."""
@@ -95,7 +121,7 @@ class MergingBackend:
             if 0 <= token_id < self.side_start:
                 pieces.append(int(token_id))
                 continue
-            term, form = self.entry(int(token_id))
+            term, form = self.entry(token_id if isinstance(token_id, int) else int(token_id))
             if term.control and skip_controls:
                 continue
             if has_unknown(form):
@@ -104,11 +130,10 @@ class MergingBackend:
                 pieces += form
         return pieces
 
-    def _owner(self, token_id: int) -> TermIndex:
-        for term_index in self.loaded:
-            if token_id in term_index.entries:
-                return term_index
-        raise UnknownIdError(token_id)
+    def _check_not_stale(self) -> None:
+        present = tuple(map(self._vocabulary.still_loaded, self._active))
+        if present != self._active:  # A pack was loaded again.
+            self._active = present
 
     # The interface of `tokenizers.Tokenizer`, with its argument names
 
@@ -181,29 +206,27 @@ class MergingBackend:
 
     def token_to_id(self, token: str) -> int | None:
         """Return the id of a token string of the base or of a loaded pack, or else None."""
-        for term_index in self.loaded:
-            if token in term_index.ids_by_name:
-                return term_index.ids_by_name[token]
-        return self.base.token_to_id(token)
+        token_id: int | None = self.base.token_to_id(token)
+        return self._vocabulary.token_to_id(token, self.active) if token_id is None else token_id
 
     def id_to_token(self, id: int) -> str | None:
         """Return an id's token string. A side id of no loaded pack raises `UnknownIdError`."""
         if 0 <= id < self.side_start:
             return self.base.id_to_token(id)
-        return self._owner(id).names[id]
+        return self._vocabulary.id_to_token(id, self.active)
 
     def get_vocab(self, with_added_tokens: bool = True) -> dict[str, int]:
         """Return ids by token string. The loaded packs' terms count as added tokens."""
         vocabulary: dict[str, int] = self.base.get_vocab(with_added_tokens)
         if with_added_tokens:
-            for term_index in self.loaded:
-                vocabulary |= term_index.ids_by_name
+            vocabulary |= self._vocabulary.ids_by_token(self.active)
         return vocabulary
 
     def get_vocab_size(self, with_added_tokens: bool = True) -> int:
-        """Return one more than the highest id, which counts any gaps between packs."""
-        if with_added_tokens and self.loaded:
-            return max(term_index.ids.stop for term_index in self.loaded)
+        """Return the size up to any gap between packs, since collators draw ids from below it."""
+        stop = self._vocabulary.first_gap(self.side_start)
+        if with_added_tokens and stop > self.side_start:
+            return stop
         return self.base.get_vocab_size(with_added_tokens)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,13 +1,14 @@
 """How the base tokenizer spells texts and terms."""
 
+import copy
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import regex
-from tokenizers import Encoding, Tokenizer, decoders
+from tokenizers import AddedToken, Encoding, Tokenizer, decoders
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
@@ -74,11 +75,7 @@ class BaseEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         base = tokenizer.backend_tokenizer
         added = dict(sorted(base.get_added_tokens_decoder().items()))
-        self.bare = Tokenizer(base.model)
-        self.bare.normalizer = base.normalizer
-        self.bare.pre_tokenizer = base.pre_tokenizer
-        self.bare.decoder = base.decoder
-        self.bare.add_tokens(list(added.values()))
+        self.bare = _bare_copy(base, added.values())
 
         self.special_ids = [token_id for token_id, token in added.items() if token.special]
         self.added_tokens = {token.content for token in added.values()}
@@ -88,6 +85,17 @@ class BaseEncoder:
         self._lacks: dict[str, bool] = {}
         is_byte_level = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
         self._byte_counts = _byte_counts(base) if is_byte_level else None
+
+    def reading_as_text(self, tags: Collection[str]) -> "BaseEncoder":
+        """Return a copy that reads special tokens, control terms and added `tags` as text."""
+        added = [token for _, token in sorted(self.bare.get_added_tokens_decoder().items())]
+        for token in added:
+            token.special = token.special or token.content in tags
+        encoder = copy.copy(self)
+        encoder.bare = _bare_copy(self.bare, added)
+        encoder.bare.encode_special_tokens = True
+        encoder._byte_counts = None  # So that tokens may be added to the copy.
+        return encoder
 
     # Encoding texts
 
@@ -254,6 +262,15 @@ class BaseEncoder:
         if self.bare.normalizer:
             text = self.bare.normalizer.normalize_str(text)
         return " ".join(text.replace("▁", " ").split())
+
+
+def _bare_copy(base: Tokenizer, added_tokens: Iterable[AddedToken]) -> Tokenizer:
+    bare = Tokenizer(base.model)
+    bare.normalizer = base.normalizer
+    bare.pre_tokenizer = base.pre_tokenizer
+    bare.decoder = base.decoder
+    bare.add_tokens(list(added_tokens))
+    return bare
 
 
 def _byte_counts(base: Tokenizer) -> Ints:

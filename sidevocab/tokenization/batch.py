@@ -46,10 +46,15 @@ class MergedBatch:
         # Where each text starts among the merged tokens, and where the last one ends.
         self._bounds = self._starts.searchsorted(stream.text_starts).tolist()
 
+        self._id_objects = self._ids.astype(object)
+        for term_index in term_indexes:
+            is_own = (self._ids >= term_index.ids.start) & (self._ids < term_index.ids.stop)
+            self._id_objects[is_own] = term_index.side_ids[self._ids[is_own] - term_index.ids.start]
+
     def ids(self, text_index: int) -> list[int]:
         """Return one text's ids."""
         start, stop = self._bounds[text_index], self._bounds[text_index + 1]
-        return self._ids[start : stop - 1].tolist()  # The last is `END`.
+        return self._id_objects[start : stop - 1].tolist()  # The last is `END`.
 
     def tokens(self, text_index: int) -> list[Token]:
         """Return one text's tokens. Words that a term joins count as one, so no word id skips."""

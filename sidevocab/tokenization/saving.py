@@ -62,11 +62,14 @@ TOKENIZER_FOLDER = OutputKind(
 )
 
 
-def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) -> tuple[str, ...]:
-    """Save a pack tokenizer in `folder`, and return the paths of its files.
+def write(
+    staged: Path, folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend
+) -> None:
+    """Write the files of a pack tokenizer.
 
     Args:
-        folder: A folder that may hold other files, such as a checkpoint's.
+        staged: The place to write in, from `updating(folder)`.
+        folder: Where they are to go. It may hold other files, such as a checkpoint's.
         base: What `PackTokenizer.without_packs` returned. It loses special tokens that are terms.
         backend: The pack tokenizer's backend.
     """
@@ -78,11 +81,10 @@ def write(folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend) 
     active = [backend.loaded.index(term_index) for term_index in backend.active]
     saved = SavedPacks(backend.side_start, loaded, active, _take_special_terms(base, backend))
 
-    written = base.save_pretrained(folder / FOLDER)
-    (folder / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
+    base.save_pretrained(staged / FOLDER)
+    (staged / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
     if not _has_plain_tokenizer(folder):
-        (folder / _PLAIN_FILES[0]).write_text(_GUARD)
-    return *written, str(folder / FOLDER / _PACKS)
+        (staged / _PLAIN_FILES[0]).write_text(_GUARD)
 
 
 def read_terms(folder: Path) -> SavedPacks:
@@ -117,7 +119,12 @@ def _take_special_terms(base: PreTrainedTokenizerBase, backend: MergingBackend) 
         role: None if is_term(token) else token for role, token in named.items()
     }
     base._extra_special_tokens = [token for token in extra if not is_term(token)]
-    return {role: str(token) for role, token in named.items() if is_term(token)}
+    # A role whose pack was unloaded is left unset, as it would make the folder unloadable.
+    return {
+        role: str(token)
+        for role, token in named.items()
+        if is_term(token) and backend.token_to_id(str(token)) is not None
+    }
 
 
 def _has_plain_tokenizer(folder: Path) -> bool:

@@ -1,10 +1,27 @@
 """One pack's terms at their token ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sidevocab.terms import Form, Term, count_forms, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.trie import Trie, number_forms
+
+
+class SideId(int):
+    """A side id that remembers its form, so that it is refused once another term has its number.
+
+    It is a plain `int` again when it is pickled, or put in a tensor.
+    """
+
+    form: Form
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
 
 
 class TermIndex:
@@ -14,7 +31,6 @@ class TermIndex:
         terms: The pack's terms in order, with any that were removed.
         start: The id of the first form. The others follow without a gap.
         base_encoder: The base tokenizer.
-        is_taken: Returns whether a token string already names an id of the base or another pack.
 
     Attributes:
         ids: The pack's side ids.
@@ -24,17 +40,11 @@ class TermIndex:
         controls: The id and form of each control term in use, by its text.
         trie: The forms of the other terms in use.
         has_unknown_characters: Whether a form in use holds a character that the base lacks.
-        names: The token string of each entry.
+        names: The token string of each entry. Another pack may have the same one.
         ids_by_name: The inverse of `names`.
     """
 
-    def __init__(
-        self,
-        terms: Sequence[Term],
-        start: int,
-        base_encoder: BaseEncoder,
-        is_taken: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, terms: Sequence[Term], start: int, base_encoder: BaseEncoder) -> None:
         self.terms = terms
         self.ids = range(start, start + count_forms(terms))
         self.entries = {
@@ -58,10 +68,28 @@ class TermIndex:
         # Entries in use come first, so that they get the plain strings.
         for token_id, (term, form) in (self.in_use | self.entries).items():
             name = _token_string(term, form, base_encoder)
-            while name in self.ids_by_name or is_taken(name):
-                name += f"⟨{token_id}⟩"
+            while name in self.ids_by_name or base_encoder.bare.token_to_id(name) is not None:
+                name = numbered(name, token_id)
             self.ids_by_name[name] = token_id
         self.names = {token_id: name for name, token_id in self.ids_by_name.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cache, so that encoding doesn't change the hash that datasets caches by."""
+        return {name: value for name, value in vars(self).items() if name != "side_ids"}
+
+    @cached_property
+    def side_ids(self) -> NDArray[np.object_]:
+        """A `SideId` for each id in use, by its place in `ids`."""
+        side_ids = np.empty(len(self.ids), dtype=object)
+        for token_id, (_, form) in self.in_use.items():
+            side_ids[token_id - self.ids.start] = side_id = SideId(token_id)
+            side_id.form = form
+        return side_ids
+
+
+def numbered(name: str, token_id: int) -> str:
+    """Return the token string of an id whose plain string names another id."""
+    return f"{name}⟨{token_id}⟩"
 
 
 def literal_token(term: Term, form: Form, base_encoder: BaseEncoder) -> str:

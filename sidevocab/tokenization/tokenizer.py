@@ -14,6 +14,7 @@ from sidevocab.files import check_destination
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.staging import updating
 from sidevocab.tokenization.term_index import TermIndex
 
 
@@ -34,6 +35,7 @@ class PackTokenizer(TokenizersBackend):
     _tokenizer: MergingBackend
     base_tokenizer: PreTrainedTokenizerBase
     _base_class: type
+    _base_special_tokens: list[str]
 
     @staticmethod
     def over(base: PreTrainedTokenizerBase, side_start: int) -> "PackTokenizer":
@@ -50,6 +52,7 @@ class PackTokenizer(TokenizersBackend):
         backend = MergingBackend(own_base.backend_tokenizer, BaseEncoder(own_base), side_start)
         tokenizer = _blank(type(base))
         tokenizer.__dict__.update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
+        tokenizer._base_special_tokens = own_base.all_special_tokens
         return tokenizer
 
     @classmethod
@@ -65,8 +68,9 @@ class PackTokenizer(TokenizersBackend):
         Raises:
             SideVocabError: If the folder holds no whole pack tokenizer.
         """
-        saved = saving.read_terms(Path(folder))
-        tokenizer = PackTokenizer.over(saving.read_base(Path(folder)), saved.side_start)
+        path = Path(folder).expanduser()
+        saved = saving.read_terms(path)
+        tokenizer = PackTokenizer.over(saving.read_base(path), saved.side_start)
         backend = tokenizer._tokenizer
         term_indexes = [backend.add(pack.terms, pack.start) for pack in saved.loaded]
         backend.active = tuple(term_indexes[index] for index in saved.active)
@@ -93,8 +97,11 @@ class PackTokenizer(TokenizersBackend):
         """
         if push_to_hub:
             self.push_to_hub()
-        check_destination(Path(save_directory), saving.TOKENIZER_FOLDER, overwrite=True)
-        return saving.write(Path(save_directory), self.without_packs(), self._tokenizer)
+        folder = Path(save_directory).expanduser()
+        check_destination(folder, saving.TOKENIZER_FOLDER, overwrite=True)
+        with updating(folder, whole_folders=[saving.FOLDER]) as staged:
+            saving.write(staged, folder, self.without_packs(), self._tokenizer)
+        return tuple(map(str, sorted((folder / saving.FOLDER).rglob("*.*"))))
 
     def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse to upload, since a pack brings its own tokenizer.
@@ -105,7 +112,9 @@ class PackTokenizer(TokenizersBackend):
         raise SideVocabError("A pack brings its tokenizer. Upload it with pack.push_to_hub().")
 
     def with_active(self, term_indexes: Sequence[TermIndex]) -> "PackTokenizer":
-        """Make a cheap view that keeps some packs active, whatever is loaded or switched later.
+        """Make a cheap view that keeps some packs active, whatever is switched later.
+
+        Once one of them is unloaded, the view raises an error where it would use side ids.
 
         Args:
             term_indexes: The packs to activate, from `backend_tokenizer.loaded`.
@@ -132,12 +141,12 @@ class PackTokenizer(TokenizersBackend):
     @property
     def all_special_tokens(self) -> list[str]:
         """The base's special tokens, followed by the control terms of the loaded packs."""
-        controls = [
-            term_index.names[token_id]
+        control_ids = [
+            token_id
             for term_index in self._tokenizer.loaded
             for token_id, _ in term_index.controls.values()
         ]
-        return [*super().all_special_tokens, *controls]
+        return [*super().all_special_tokens, *self.convert_ids_to_tokens(control_ids)]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """Join token strings into text, as the base would join the tokens that terms replace.
@@ -191,6 +200,19 @@ class PackTokenizer(TokenizersBackend):
                 "Tokens added here would take the ids of packs. Make a pack of them with "
                 "sidevocab.Pack.from_terms(model, tokenizer, [...]) and pass it to vocab.load()."
             )
+
+    def _convert_token_to_id_with_added_voc(self, token: str) -> int:
+        """Refuse a special token whose pack is gone, where transformers would give the unknown."""
+        is_missing = self._tokenizer.token_to_id(token) is None
+        if is_missing and token not in self._base_special_tokens:
+            roles = self.special_tokens_map.items()
+            role = next((role for role, value in roles if value == token), "extra_special_tokens")
+            if token in super().all_special_tokens:
+                raise SideVocabError(
+                    f"The tokenizer's {role} is set to {token!r}, which neither the base nor a "
+                    f"loaded pack has. Load its pack, or set vocab.tokenizer.{role} anew."
+                )
+        return super()._convert_token_to_id_with_added_voc(token)
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
         # transformers sets padding and truncation on the Rust tokenizer, and then encodes.

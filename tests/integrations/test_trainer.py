@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -290,3 +291,53 @@ def test_a_changed_quantised_weight_is_never_dropped_in_silence(base, tmp_path):
     first.weight = second.weight
     with pytest.raises(SideVocabError, match="before you merge"):
         vocab.model.save_pretrained(tmp_path / "out")
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize("step", ["write_bytes", "rename"])
+def test_a_save_that_fails_half_way_leaves_the_earlier_checkpoint(
+    base, tmp_path, monkeypatch, has_lora, failure, step
+):
+    model = with_lora(base, "wrap first") if has_lora else with_pack(*frozen(base)).model
+    vocab, folder = model.sidevocab, tmp_path / "out"
+    model.save_pretrained(folder)
+    (folder / "optimizer.pt").write_text("Not ours")
+    before = contents_of(folder)
+    for weight in model.parameters():
+        weight.data += 0.1 * weight.requires_grad
+    vocab.load(vocab.packs["desk"], "next")
+    vocab.unload("desk")
+
+    original = getattr(Path, step)
+
+    def fail_on_the_new_index(path, argument):
+        if path.parts[-2:] == ("new", "sidevocab.json"):
+            raise failure
+        return original(path, argument)
+
+    with monkeypatch.context() as patch, pytest.raises((SideVocabError, KeyboardInterrupt)):
+        patch.setattr(Path, step, fail_on_the_new_index)
+        model.save_pretrained(folder)
+    assert contents_of(folder) == before
+
+    (folder / "sidevocab.json").chmod(0o600)
+    model.save_pretrained(folder)
+    assert [path.name for path in (folder / "sidevocab_packs").iterdir()] == ["next"]
+    assert (folder / "optimizer.pt").exists() and not list(folder.glob(".*"))
+    assert (folder / "sidevocab.json").stat().st_mode & 0o777 == 0o600
+    torch.testing.assert_close(logits(sidevocab.from_pretrained(folder, base)), logits(vocab))
+
+
+def test_a_saved_end_token_follows_its_pack_to_other_ids(base, tmp_path):
+    tuned = with_lora(base, "wrap first")
+    tuned.generation_config.eos_token_id = tuned.sidevocab.ids("desk")[-1]
+    tuned.save_pretrained(tmp_path / "out")
+    vocab = sidevocab.wrap(*frozen(base))
+    vocab.load(Pack.from_terms(vocab.model, vocab.tokenizer, ["warfarin", "heparin"]))
+    PeftModel.from_pretrained(vocab.model, tmp_path / "out")
+    assert vocab.tokenizer.decode(vocab.model.generation_config.eos_token_id) == "[TRADE]"

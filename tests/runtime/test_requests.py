@@ -176,3 +176,98 @@ def test_a_compiled_model_follows_switches_and_requests_without_recompiling(voca
 def test_a_bad_request_is_explained(vocab, prompts, packs, message):
     with pytest.raises(SideVocabError, match=message):
         vocab.generate(prompts, packs)
+
+
+def written_by(vocab, model):
+    odds = model(torch.tensor([[5]]), use_cache=False).logits[0, -1].softmax(-1)
+    return [name for name in TERMS if odds[vocab.ids(name)].any()]
+
+
+def seen_by_caller(vocab):
+    ids = vocab.tokenizer.encode("apixaban estoppel")
+    encoded = [name for name in TERMS if set(ids) & set(vocab.ids(name))]
+    assert encoded == written_by(vocab, vocab.model) == list(vocab.active)
+    return encoded
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_overlapping_blocks_in_two_threads_keep_their_own_packs(vocab, first_to_end):
+    names = ["drugs", "hearts"]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        threads, blocks = [first, second], [vocab.using(name) for name in names]
+        for thread, block in zip(threads, blocks, strict=True):
+            thread.submit(block.__enter__).result()
+        vocab.use("legal")
+        assert seen_by_caller(vocab) == ["legal"]
+        for index in (first_to_end, 1 - first_to_end):
+            assert threads[index].submit(seen_by_caller, vocab).result() == [names[index]]
+            threads[index].submit(blocks[index].__exit__, None, None, None).result()
+        for thread in threads:
+            assert thread.submit(seen_by_caller, vocab).result() == ["legal"]
+
+
+def test_overlapping_blocks_in_two_tasks_keep_their_own_packs(vocab):
+    async def answer(name):
+        with vocab.using(name):
+            await asyncio.sleep(0)
+            return seen_by_caller(vocab)
+
+    async def both():
+        return await asyncio.gather(answer("drugs"), answer("hearts"))
+
+    assert asyncio.run(both()) == [["drugs"], ["hearts"]] and seen_by_caller(vocab) == ["legal"]
+
+
+def test_a_block_covers_a_thread_that_it_starts_and_switches_made_inside_it(vocab):
+    with vocab.using("drugs"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(seen_by_caller, vocab).result() == ["drugs"]
+        vocab.use("hearts")
+        with vocab.using():
+            assert seen_by_caller(vocab) == []
+        assert seen_by_caller(vocab) == ["hearts"]
+    assert seen_by_caller(vocab) == ["legal"]
+
+
+def test_a_compiled_model_follows_each_task_across_an_await(vocab):
+    torch.compiler.reset()
+    compiled = torch.compile(vocab.model, fullgraph=True, backend="aot_eager")
+
+    async def answer(name):
+        with vocab.request("we", name):
+            await asyncio.sleep(0)
+            in_loop = written_by(vocab, compiled)
+            return in_loop, await asyncio.to_thread(written_by, vocab, compiled)
+
+    async def without_a_request():
+        return written_by(vocab, compiled)
+
+    async def together():
+        return await asyncio.gather(answer("drugs"), answer("hearts"), without_a_request())
+
+    assert asyncio.run(together()) == [(["drugs"],) * 2, (["hearts"],) * 2, ["legal"]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"bad_words_ids": [[67]]}])
+def test_a_call_keeps_its_width_while_packs_come_and_go_without_a_capacity(vocab, options):
+    pack = vocab.packs["legal"]
+    changes = [
+        lambda: vocab.load(pack, "more"),
+        lambda: vocab.unload("more"),
+        lambda: vocab.unload("legal"),
+    ]
+
+    def change_packs(input_ids, scores):
+        if changes:
+            changes.pop(0)()
+        return scores
+
+    call = PROMPTS[:2], ["drugs", "hearts"]
+    expected = vocab.generate(*call, **GREEDY, **options)
+    assert vocab.generate(*call, **GREEDY, **options, logits_processor=[change_packs]) == expected
+    assert not changes
+
+
+def test_a_loss_after_a_change_of_width_is_explained(vocab):
+    with pytest.raises(SideVocabError, match="capacity=N"), vocab.request("we saw") as inputs:
+        vocab.load(vocab.packs["legal"], "more")
+        vocab.model(**inputs, labels=inputs.input_ids)

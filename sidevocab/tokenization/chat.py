@@ -1,0 +1,168 @@
+"""Encoding a chat so that the text of its messages stays text.
+
+transformers' `sanitize_control_tokens` knows no control terms, treats all roles alike, and misses
+a token that is split over two parts of a message. So it is done here, in three steps:
+
+1. Wherever a control token starts in a message, a marker is put after its first character.
+2. The template is rendered. The markers now show which characters came from a message.
+3. A stretch in which such a character is part of a control token is encoded again, as text.
+"""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import regex
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+
+from sidevocab.errors import SideVocabError, first_line
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.batch import MergedBatch
+from sidevocab.tokenization.respelling import Token
+from sidevocab.tokenization.tokenizer import PackTokenizer
+
+Message = dict[str, Any]
+
+# The application and the model write these turns, and may mean a control term or a tag.
+_OWN_ROLES = "system", "developer", "assistant"
+_TEXT_KEYS = "content", "text"
+
+
+def encode_chat(tokenizer: PackTokenizer, messages: Sequence[Message]) -> list[int]:
+    """Return the ids of a chat, up to where the assistant's answer starts.
+
+    The base's special tokens are text in every message. The active packs' control terms and the
+    template's other tags, such as `<tool_call>`, are text in all but system and assistant turns.
+
+    Raises:
+        SideVocabError: The base has no chat template, or the template can't render the messages.
+    """
+    if tokenizer.chat_template is None:
+        raise SideVocabError(
+            "This base has no chat template. Give the prompt as plain text, without --chat."
+        )
+    if not messages or not all(isinstance(message, Mapping) for message in messages):
+        raise SideVocabError("A chat is a list of messages, each a dict with a role and content.")
+    return _ChatEncoder(tokenizer).encode(messages)
+
+
+class _ChatEncoder:
+    """Encodes one chat with the packs that are active when it is made."""
+
+    def __init__(self, tokenizer: PackTokenizer) -> None:
+        self._active = tokenizer.backend_tokenizer.active
+        self._tokenizer = tokenizer.with_active(self._active)
+        self._base_encoder: BaseEncoder = tokenizer.backend_tokenizer.base_encoder
+        # Digits come through a template's `tojson`, `trim` and `upper` unchanged.
+        self._marker = f"{secrets.randbits(128):040}"
+
+        bare = self._base_encoder.bare
+        self._tags = tokenizer._get_control_tokens(tokenizer.get_chat_template())
+        self._controls = {bare.token_to_id(tag): tag for tag in self._tags}
+        for term_index in self._active:
+            self._controls |= {entry[0]: text for text, entry in term_index.controls.items()}
+        self._any_control = _pattern(self._controls.values())
+        self._any_special = _pattern(list(map(bare.id_to_token, self._base_encoder.special_ids)))
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        """Return the ids of the chat."""
+        marked = [self._mark_message(message) for message in messages]
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                marked, add_generation_prompt=True, tokenize=False
+            )
+        except (TemplateError, TypeError) as error:
+            raise SideVocabError(
+                f"The chat template can't render these messages ({first_line(error)}). Check "
+                "their roles, and whether it takes content as a text or as a list of parts."
+            ) from error
+        pieces = rendered.split(self._marker)
+        typed = [end - 1 for end in accumulate(map(len, pieces[:-1]))]
+        if not typed:
+            return list(self._tokenizer.encode(rendered, add_special_tokens=False))
+        return self._encode_with_text_at("".join(pieces), typed)
+
+    def _mark_message(self, message: Message) -> Message:
+        is_own = message.get("role") in _OWN_ROLES
+        return {
+            key: self._mark(
+                value,
+                self._any_special if is_own and key != "tool_calls" else self._any_control,
+                is_text=key in _TEXT_KEYS,
+            )
+            for key, value in message.items()
+        }
+
+    def _mark(self, value: Any, pattern: regex.Pattern[str], *, is_text: bool = False) -> Any:
+        """Mark the matches in all strings within `value`, and in a text an unfinished one too."""
+        if isinstance(value, Mapping):
+            return {
+                self._mark(key, pattern): self._mark(item, pattern, is_text=key in _TEXT_KEYS)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._mark(item, pattern, is_text=is_text) for item in value]
+        if not isinstance(value, str):
+            return value
+        end = len(value.rstrip())  # A template may trim a text, and then join the next to it.
+        matches = [*pattern.finditer(value, overlapped=True)]
+        if is_text:
+            matches += pattern.finditer(value, endpos=end, overlapped=True, partial=True)
+        cuts = sorted({match.start() + 1 for match in matches if match[0]})
+        spans = zip([0, *cuts], [*cuts, len(value)], strict=True)
+        return self._marker.join(value[start:stop] for start, stop in spans)
+
+    def _encode_with_text_at(self, text: str, typed: Sequence[int]) -> list[int]:
+        """Encode `text`, with no control token that covers one of the sorted offsets `typed`."""
+        with self._base_encoder.settings_lock:
+            self._base_encoder.bare.encode_special_tokens = False
+            tokens = MergedBatch([text], self._base_encoder, self._active).tokens(0)
+
+        ids: list[int] = []
+        stretch: list[int] = []
+        start, has_typed_control = 0, False
+        for token in tokens:
+            if not self._is_control(token, text):
+                stretch.append(token.symbol)
+            elif bisect_left(typed, token.start) < bisect_left(typed, token.end):
+                has_typed_control = True
+            else:
+                ids += self._as_text(text, start, token.start) if has_typed_control else stretch
+                ids.append(token.symbol)
+                stretch, start, has_typed_control = [], token.end, False
+        return ids + (self._as_text(text, start, len(text)) if has_typed_control else stretch)
+
+    def _is_control(self, token: Token, text: str) -> bool:
+        if token.symbol == self._base_encoder.unknown_id:  # It also stands for unknown characters.
+            return text[token.start : token.end].strip() == self._controls.get(token.symbol)
+        return token.symbol in self._controls
+
+    def _as_text(self, text: str, start: int, end: int) -> list[int]:
+        """Return the ids of a stretch between two control tokens, with none inside it."""
+        # Some tokenizers put a space before a whole text, so a later stretch follows a token.
+        anchors = [f"<{self._marker}>"] if start else []
+        batch = MergedBatch(["".join([*anchors, text[start:end]])], self._as_plain, self._active)
+        ids = []
+        for token_id in batch.ids(0)[len(anchors) :]:
+            if token_id in self._controls and token_id != self._base_encoder.unknown_id:
+                # A Unigram model has its special tokens among its pieces too.
+                pieces = map(self._as_plain.bare.model.tokenize, self._controls[token_id])
+                ids += [piece.id for character in pieces for piece in character]
+            else:
+                ids.append(token_id)
+        return ids
+
+    @cached_property
+    def _as_plain(self) -> BaseEncoder:
+        encoder = self._base_encoder.reading_as_text(self._tags)
+        encoder.bare.add_tokens([AddedToken(f"<{self._marker}>", normalized=False)])
+        return encoder
+
+
+def _pattern(tokens: Collection[str]) -> regex.Pattern[str]:
+    """Match any of `tokens` in any case, since the template or the normaliser may change it."""
+    return regex.compile("|".join(map(regex.escape, tokens)) or "(?!)", regex.IGNORECASE)
