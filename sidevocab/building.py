@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -13,6 +12,7 @@ from sidevocab.data.corpus import Corpus, Documents, sample_documents
 from sidevocab.data.term_lists import Terms
 from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError, ConfigError, SideVocabError, UnsupportedModelError
+from sidevocab.files import user_path
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, Mixture, parse
 from sidevocab.initializers.sources import Sources
@@ -91,7 +91,7 @@ def build(
         decomposition: A file of the components of Chinese characters, for the initializer.
         config: The budget, the size and the other options.
         state_file: Where the training state is saved. The same call with the same file goes on
-            from it. The file is removed once the build completes.
+            from it. The file is removed once the finished pack is saved or pushed.
         progress: Whether to show progress on standard error.
         **options: Any fields of `BuildConfig`. They override those of `config`.
 
@@ -110,6 +110,7 @@ def build(
             `state_file` can't be written or is another build's.
     """
     view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
+    decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
     config = resolve_config(_with_options(config, options), view)
     given, account = _given_terms(terms, extend, view, base_encoder)
@@ -120,7 +121,7 @@ def build(
 
     base, show = BaseFingerprint.of(view), progress and distributed.is_main
     job = _job(base, config, given, corpus, ordinary, mixture, decomposition)
-    state = StateFile(Path(state_file) if state_file else None, job, distributed)
+    state = StateFile(state_file, job, distributed)
     checkpoint = state.load()
     dtype = getattr(torch, str(config.precision))
     frozen = FrozenModel(view, dtype, checkpointing=config.gradient_checkpointing)
@@ -162,9 +163,9 @@ def build(
         announce("Checking on held-out text", show=show)
         side.quantize()
         fit = fit_budget(trained.student, validator)
-    if trained.completed:
-        state.delete()
     if fit.failure:
+        if trained.completed:
+            state.delete()
         raise BudgetError(fit.failure if trained.completed else _STOPPED_TOO_SOON)
 
     # 6. Pack: put the kept terms, their weights and their figures after any that were there.
@@ -174,12 +175,13 @@ def build(
         curves=trained.curves,
         had_corpus=text.has_corpus,
         held_out=fit.result.held_out,
-        ordinary=fit.result.ordinary_if_fair,
+        ordinary=fit.result.ordinary,
         ordinary_text=fit.result.ordinary_source,
         listed_terms=fit.fixed_only if given.listed and text.has_corpus else None,
     )
     new = _contents(fit.student, base, initializers_used, training)
-    return Pack(*(history.merged(extend.contents, new) if extend else new), account)
+    contents = history.merged(extend.contents, new) if extend else new
+    return Pack(*contents, account, state.stamps() if trained.completed else ())
 
 
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:

@@ -4,14 +4,15 @@ import ctypes
 import gzip
 import io
 import os
+import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from sidevocab.errors import FileError, SideVocabError
 
@@ -20,6 +21,28 @@ STANDARD_INPUT = Path("-")
 # Arguments of Linux's renameat2.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+
+# What file managers leave in any folder that they show. macOS also adds "._NAME" for each file.
+_CLUTTER = frozenset(
+    {".ds_store", ".localized", "icon\r", "thumbs.db", "ehthumbs.db", "desktop.ini", ".directory"}
+)
+
+# The folders that get shipped whole, and the files by which each is known.
+_SHIPPED = {"a pack": ("pack.json", "terms.jsonl"), "an export": ("sidevocab_export.json",)}
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path that a user gave, with a leading `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on a name like "~a.csv")
+
+
+def names_in(folder: Path) -> set[str]:
+    """Return the names in a folder, less those that a file manager put there."""
+    return {
+        entry.name
+        for entry in folder.iterdir()
+        if entry.is_dir() or not (entry.name.lower() in _CLUTTER or entry.name.startswith("._"))
+    }
 
 
 def kind_of(path: Path) -> str:
@@ -73,6 +96,8 @@ class OutputKind:
             must not be lost, or returns None. A kind without this is a file.
         advice: What to do about such a conflict.
         replaces_folder: Whether the whole folder is replaced, or only some files in it.
+        disposable: The names of files that may be lost when the folder is replaced.
+        is_private: Whether it may quote the user's text, and so stays out of packs and exports.
     """
 
     name: str
@@ -81,6 +106,8 @@ class OutputKind:
     find_conflict: Callable[[Path], str | None] | None = None
     advice: str = "Choose a new or empty folder."
     replaces_folder: bool = True
+    disposable: frozenset[str] = frozenset()
+    is_private: bool = False
 
     @property
     def is_folder(self) -> bool:
@@ -90,6 +117,24 @@ class OutputKind:
 ANY_FILE = OutputKind("a file")
 
 
+class FileStamp(NamedTuple):
+    """A file as it was at one time, so that a later one of its name isn't taken for it."""
+
+    path: Path
+    written_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        """Stamp a file that exists."""
+        return cls(path.parent.resolve() / path.name, path.stat().st_mtime_ns)
+
+    def delete(self) -> None:
+        """Delete the file, unless it is gone or has been written since."""
+        with suppress(OSError):
+            if FileStamp.of(self.path) == self:
+                self.path.unlink()
+
+
 def check_destination(path: Path, kind: OutputKind, *, overwrite: bool) -> None:
     """Raise `kind.error` unless a `kind` may be written at `path`. Call it before long work too."""
     problem = _find_problem(path, kind, overwrite)
@@ -97,11 +142,28 @@ def check_destination(path: Path, kind: OutputKind, *, overwrite: bool) -> None:
         raise kind.error(problem)
 
 
+def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
+    """Raise `FileError` if writing `path` would replace one of `inputs`, by whatever name.
+
+    Args:
+        path: A file or a folder that is to be replaced.
+        inputs: The files and folders that are read, or `-` for standard input.
+    """
+    replaced = _file_identities(path)
+    for source in inputs if replaced else ():
+        if not replaced.isdisjoint(_file_identities(source)):
+            name = "standard input" if source == STANDARD_INPUT else source
+            raise FileError(
+                f"Writing {path} would replace what is read from {name}. Choose another place."
+            )
+
+
 @contextmanager
 def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
     """Yield a place to write a file or a folder, which then takes the place of `path` at once.
 
-    If the block fails, `path` stays as it was. For a folder, the place is an empty one.
+    If the block fails, `path` stays as it was. For a folder, the place is an empty one. What
+    is replaced passes on its permissions.
     """
     path = path.resolve() if kind.is_folder else path
     try:
@@ -111,6 +173,7 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
             if kind.is_folder:
                 staged.mkdir()
             yield staged
+            _copy_permissions(path, staged)
             _move_into_place(staged, path)
     except OSError as error:
         cause = error.strerror or error
@@ -142,6 +205,10 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
     nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if kind.replaces_folder and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         return f"Can't write {path}: {nearest} isn't a writable folder. Choose another."
+    for parent in (path.parent.resolve() / path.name).parents if kind.is_private else ():
+        for shipped, names in _SHIPPED.items():
+            if all(os.path.lexists(parent / name) for name in names):
+                return f"{path} would be shipped with {shipped}. Put it outside {parent}."
     if not os.path.lexists(path):
         return None
 
@@ -154,7 +221,7 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
         if kind.replaces_folder and path.resolve() == Path.cwd():
             name = kind.name.capitalize()
             return f"{name} can't replace the working folder. Name a new one in it."
-        if not any(path.iterdir()):
+        if names_in(path) <= kind.disposable:
             return None
         conflict = kind.find_conflict(path)
         if conflict:
@@ -162,6 +229,38 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
     if overwrite:
         return None
     return f"{path} exists. Choose another place, or replace it with --overwrite (overwrite=True)."
+
+
+def _file_identities(top: Path) -> set[tuple[int, int]]:
+    """Return the device and inode of the file `top`, or of each file under it, through links."""
+    files, folders, pending = set(), set(), [top]
+    while pending:
+        path = pending.pop()
+        with suppress(OSError, ValueError):  # What can't be reached isn't read either.
+            is_piped = path == STANDARD_INPUT
+            status = os.fstat(sys.stdin.fileno()) if is_piped else path.stat()
+            identity = status.st_dev, status.st_ino
+            if is_piped or not path.is_dir():
+                files.add(identity)
+            elif identity not in folders:
+                folders.add(identity)
+                pending += path.iterdir()
+    return files
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new`, and what is in it, the owner, mode and access list of what it replaces."""
+    if not old.exists():
+        return
+    for entry in new.iterdir() if new.is_dir() else ():
+        _copy_permissions(old / entry.name, entry)
+    status = old.stat()
+    for owner in (-1, status.st_uid) if sys.platform != "win32" else ():
+        with suppress(OSError):  # Most users may set the group at most.
+            shutil.chown(new, owner, status.st_gid)
+    with suppress(PermissionError):  # Some file systems have no permissions.
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 def _write_to_disk(path: Path, content: bytes) -> None:
@@ -176,12 +275,16 @@ def _move_into_place(staged: Path, path: Path) -> None:
         staged.replace(path)
     elif not _exchange(staged, path):
         # A rename can't replace a folder that has files, so the old one is moved aside first.
-        old = path.rename(staged.with_name("old"))
+        # It waits outside the scratch folder, which is deleted however the work ends.
+        old = path.with_name(f"{staged.parent.name}.old")
         try:
+            path.rename(old)
             staged.rename(path)
-        except BaseException:
-            old.rename(path)
-            raise
+        finally:
+            if path.exists():
+                shutil.rmtree(old, ignore_errors=True)
+            else:
+                old.rename(path)
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sidevocab import files
+from sidevocab import Report, files
 from sidevocab.errors import FileError, PackError
 from sidevocab.files import (
+    FileStamp,
     OutputKind,
     check_destination,
     kind_of,
@@ -163,3 +164,64 @@ def test_a_failure_between_two_renames_puts_the_old_folder_back(bundle, tmp_path
     with pytest.raises(PackError, match="It is as it was"):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
     assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("presses", [{1}, {2}, {1, 2}])
+def test_ctrl_c_around_either_rename_loses_no_folder(bundle, tmp_path, monkeypatch, presses):
+    rename, calls = Path.rename, iter(range(1, 9))
+
+    def rename_with_ctrl_c(path, target):
+        call = next(calls)
+        if call == 1 or call not in presses:  # The first press lands just after its rename.
+            rename(path, target)
+        if call in presses:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(Path, "rename", rename_with_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
+    (kept,) = tmp_path.iterdir()
+    assert tree(kept) == {"old": b"1"} and (kept == bundle or len(presses) == 2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")
+def test_what_is_replaced_keeps_its_permissions(bundle, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "report").touch()
+    modes = {
+        bundle: 0o700,
+        bundle / "old": 0o640,
+        tmp_path / "empty": 0o750,
+        tmp_path / "report": 0o600,
+    }
+    for path, mode in modes.items():
+        path.chmod(mode)
+    for folder in (bundle, tmp_path / "empty"):
+        write_folder(folder, {"old": b"2"}, FOLDER, overwrite=True)
+    write_file(tmp_path / "report", "new", overwrite=True)
+    assert {path: path.stat().st_mode & 0o777 for path in modes} == modes
+
+
+def test_a_stamp_deletes_only_the_file_that_it_was_taken_of(bundle):
+    stamp = FileStamp.of(bundle / "old")
+    os.utime(bundle / "old", (1, 1))
+    stamp.delete()
+    assert tree(bundle)
+    FileStamp.of(bundle / "old").delete()
+    assert not tree(bundle)
+
+
+def test_a_report_goes_to_the_home_folder_and_never_into_a_pack(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    report = Report(title="", pack_digest="", checks=[])
+    report.save("~/r.json")
+    assert tree(tmp_path).keys() == {"home", "home/r.json"} and Report.load("~/r.json") == report
+
+    write_folder(Path("pack"), {"pack.json": b"", "terms.jsonl": b""}, FOLDER, overwrite=False)
+    Path("link").symlink_to("pack")
+    for path in ("pack/r.json", "link/reports/r.html", "home/../pack/pack.json"):
+        with pytest.raises(FileError, match="shipped with a pack"):
+            report.save(path, overwrite=True)

@@ -12,7 +12,7 @@ import typer
 
 from sidevocab import __version__
 from sidevocab.cli import demo, make, release, run, versions
-from sidevocab.cli.display import printable
+from sidevocab.cli.display import printable, terminal_output
 from sidevocab.errors import SideVocabError
 
 _HELP_PANELS: dict[str, list[Callable[..., None]]] = {
@@ -57,6 +57,7 @@ def _global_options(
 def main() -> None:
     """Run the command in `sys.argv`. A `SideVocabError` ends it with a message and status 1."""
     try:
-        app(prog_name="sidevocab")
+        with terminal_output():
+            app(prog_name="sidevocab")
     except SideVocabError as error:
         sys.exit(f"Error: {printable(str(error))}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import regex
 
-from sidevocab.cli.display import print_piece, print_summary, print_tokens
+from sidevocab.cli.display import print_piece, print_summary, print_tokens, save_trained
 from sidevocab.cli.options import OUT, Overwrite, check_outputs, load_base
 from sidevocab.config import BuildConfig
 
@@ -43,12 +43,12 @@ def demo(out: Annotated[Path | None, OUT] = None, overwrite: Overwrite = False) 
     from sidevocab.inference.generate import Continuation
 
     if out:
-        check_outputs(out, overwrite=overwrite)
+        check_outputs(out, None, [], overwrite=overwrite)
     print(f"Teaching {MODEL} the vocabulary of Python's language reference.\n", flush=True)
     model, tokenizer = load_base(MODEL)
     pack = build(model, tokenizer, language_reference(), config=CONFIG)
     if out:
-        pack.save_pretrained(out, overwrite=overwrite)
+        save_trained(pack, out, overwrite=overwrite)
     print()
     print_summary(pack, out)
 

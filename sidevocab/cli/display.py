@@ -1,6 +1,13 @@
 """Printing. Terms, prompts and a model's words are always text, never markup or escape codes."""
 
+import io
+import logging
 import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sidevocab.data.spreadsheets import as_csv
+from sidevocab.errors import PackError
 from sidevocab.files import write_file
 
 if TYPE_CHECKING:
@@ -18,6 +26,26 @@ if TYPE_CHECKING:
 
 # Control characters but for tab and newline, lone surrogates, and bidirectional overrides.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+class _PlainLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
+@contextmanager
+def terminal_output() -> Iterator[None]:
+    """Print sidevocab's log as plain text, and escape what standard output can't encode."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("sidevocab"), _PlainLog()
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
 
 
 def console() -> Console:
@@ -77,13 +105,13 @@ def report_saved(pack: "Pack", out: Path, account: Path | None, *, overwrite: bo
     """
     from sidevocab.pack.account import tally
 
+    if account:  # Before any printing, which a closed pipe would end.
+        rows = [("term", "outcome", "detail"), *pack.account]
+        write_file(account, as_csv(rows), overwrite=overwrite)
     print_summary(pack, out)
     if pack.account:
         lines = "\n  ".join([f"\nOf {len(pack.account):,} listed terms:", *tally(pack.account)])
         console().print(printable(lines), soft_wrap=True)
-    if account:
-        rows = [("term", "outcome", "detail"), *pack.account]
-        write_file(account, as_csv(rows), overwrite=overwrite)
 
 
 def save_and_report(
@@ -92,6 +120,21 @@ def save_and_report(
     """Save a pack in `out`, and then call `report_saved`."""
     pack.save_pretrained(out, overwrite=overwrite)
     report_saved(pack, out, account, overwrite=overwrite)
+
+
+def save_trained(pack: "Pack", out: Path, *, overwrite: bool) -> None:
+    """Save a pack that took long to make. If `out` fails, say where it can be had from."""
+    try:
+        pack.save_pretrained(out, overwrite=overwrite)
+    except PackError as error:
+        advice = " To save it again, repeat the command with --resume." if pack.state_files else ""
+        try:
+            spare_folder = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
+            # A temporary folder is no safe place, so the training state stays.
+            replace(pack, state_files=()).save_pretrained(spare_folder)
+        except (OSError, PackError):
+            raise PackError(f"{error}{advice}") from error
+        raise PackError(f"{error} The new pack is in {spare_folder} for now.{advice}") from error
 
 
 def print_tokens(tokenizer: "PackTokenizer", text: str) -> None:

@@ -1,6 +1,5 @@
 """The commands that make a pack or its term list: `build`, `mine` and `init`."""
 
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -14,6 +13,7 @@ from sidevocab.cli.display import (
     print_fields,
     report_saved,
     save_and_report,
+    save_trained,
 )
 from sidevocab.cli.options import (
     BUILD_DEFAULTS,
@@ -27,18 +27,20 @@ from sidevocab.cli.options import (
     Out,
     Overwrite,
     TableKind,
+    TermsColumn,
     TermsFile,
+    base_of,
+    check_output,
     check_outputs,
     expand_user,
     load_base,
+    read_listed,
     read_optional_documents,
 )
 from sidevocab.config import BuildConfig, Precision
 from sidevocab.data.corpus import Corpus, sample_documents
 from sidevocab.data.corpus_files import read_documents
-from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.files import check_destination
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack
@@ -78,6 +80,7 @@ def build(
     table: TableKind = BUILD_DEFAULTS.table,
     column: Column = None,
     encoding: Encoding = "utf-8",
+    terms_column: TermsColumn = None,
     terms_encoding: Annotated[
         str | None, typer.Option(help="Beside a corpus, the list is UTF-8 unless this is given.")
     ] = None,
@@ -127,13 +130,14 @@ def build(
     )
     state_file = Path(f"{out.resolve()}.resume")
     _check_state_file(state_file, resume=resume)
-    check_outputs(out, account, overwrite=overwrite)
+    inputs = [model, terms, decomposition, *(corpus or ()), *(ordinary or ())]
+    check_outputs(out, account, inputs, overwrite=overwrite)
     if not (corpus or terms):
         raise SideVocabError("Give a corpus to mine, or --terms, or both.")
 
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
-    listed_terms = read_terms(terms, encoding=terms_encoding) if terms else None
+    listed_terms = read_listed(terms, terms_column, terms_encoding) if terms else None
     extended_pack = Pack.from_pretrained(extend) if extend else None
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)
@@ -142,8 +146,9 @@ def build(
 
     # This comes before the model is loaded, so that each process takes its own GPU.
     distributed = Distributed()
+    base = base_of(extended_pack, model) if extended_pack else (model, None)
     pack = building.build(
-        *load_base(model),
+        *load_base(*base),
         documents,
         terms=listed_terms,
         extend=extended_pack,
@@ -172,12 +177,7 @@ def _save_build(pack: "Pack", out: Path, account: Path | None, *, overwrite: boo
     if pack.interrupted and _holds_finished_pack(out):
         console().print(f"Interrupted. The pack in {out} is as it was.")
         return
-    try:
-        pack.save_pretrained(out, overwrite=overwrite)
-    except PackError as error:
-        spare_folder = Path(tempfile.mkdtemp(prefix="sidevocab-pack-"))
-        pack.save_pretrained(spare_folder)
-        raise PackError(f"{error} The new pack is in {spare_folder} for now.") from error
+    save_trained(pack, out, overwrite=overwrite)
     report_saved(pack, out, account, overwrite=overwrite)
 
 
@@ -195,7 +195,8 @@ def _check_state_file(state_file: Path, *, resume: bool) -> None:
         raise SideVocabError(f"There is no {state_file} to resume from. Leave out --resume.")
     if state_file.exists() and not resume:
         raise SideVocabError(
-            f"{state_file} holds an unfinished build. Go on with --resume, or delete that file."
+            f"{state_file} holds a build that is unfinished or unsaved. "
+            "Go on with --resume, or delete that file."
         )
 
 
@@ -225,7 +226,9 @@ def mine(
     from sidevocab.host.loading import load_tokenizer
     from sidevocab.mining import survey
 
-    check_destination(out, survey.TERM_LIST_FILE, overwrite=overwrite)
+    check_output(
+        out, survey.TERM_LIST_FILE, [model, *corpus, *(ordinary or ())], overwrite=overwrite
+    )
     documents = read_documents(corpus, column=column, encoding=encoding)
     ordinary_documents = read_optional_documents(ordinary, column, encoding)
     found = survey.mine(
@@ -263,6 +266,7 @@ def init(
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
     table: TableKind = BUILD_DEFAULTS.table,
+    terms_column: TermsColumn = None,
     encoding: Encoding = "utf-8",
     account: AccountFile = None,
     overwrite: Overwrite = False,
@@ -270,8 +274,8 @@ def init(
     """Make an untrained pack from a list of terms."""
     from sidevocab.pack import Pack
 
-    check_outputs(out, account, overwrite=overwrite)
-    listed_terms = read_terms(terms, encoding=encoding)
+    check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
+    listed_terms = read_listed(terms, terms_column, encoding)
     pack = Pack.from_terms(
         *load_base(model, needs_head=False),
         listed_terms,

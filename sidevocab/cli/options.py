@@ -1,6 +1,7 @@
 """Arguments and options that several commands share, and the loading that they stand for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,9 +9,11 @@ import typer
 
 from sidevocab.config import BuildConfig, Table
 from sidevocab.data.corpus_files import read_documents
+from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
-from sidevocab.files import ANY_FILE, check_destination
+from sidevocab.files import ANY_FILE, OutputKind, check_destination, check_not_input, user_path
 from sidevocab.progress import announce
+from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -20,10 +23,13 @@ if TYPE_CHECKING:
 
 BUILD_DEFAULTS = BuildConfig()
 
+Inputs = Sequence[Path | str | None]
+"""The files, folders and models that a command reads, less a pack that it may change in place."""
+
 
 def expand_user(path: Path | None) -> Path | None:
     """Expand a `~`, which a shell leaves as it is in `--out=~/pack`."""
-    return None if path is None else path.expanduser()
+    return None if path is None else user_path(path)
 
 
 def _check_decoded(text: str) -> str:
@@ -50,7 +56,10 @@ AllowOtherWeights = Annotated[
 ]
 Column = Annotated[str | None, typer.Option(help="The corpus's column or field with the text.")]
 Encoding = Annotated[str, typer.Option(help="Of the files that are read.")]
-TermsFile = Annotated[Path, typer.Option(help="One term a line, CSV, TSV, JSON or JSON Lines.")]
+TermsFile = Annotated[Path, typer.Option(help="A term list: one a line, a table or JSON.")]
+TermsColumn = Annotated[
+    str | None, typer.Option(help="The column of --terms with the terms: its header or its number.")
+]
 AccountFile = Annotated[
     Path | None,
     typer.Option(
@@ -69,15 +78,30 @@ TableKind = Annotated[
 ]
 
 
-def check_outputs(out: Path, account: Path | None = None, *, overwrite: bool) -> None:
-    """Raise before any long work if the pack or its `--account` file couldn't be written."""
+def check_output(path: Path, kind: OutputKind, inputs: Inputs, *, overwrite: bool) -> None:
+    """Raise before any long work if `path` couldn't be written, or would replace an input."""
+    kind = replace(kind, is_private=not kind.is_folder)
+    # Suggest --overwrite last, and only if it would help.
+    check_destination(path, kind, overwrite=True)
+    check_not_input(path, [user_path(source) for source in inputs if source])
+    check_destination(path, kind, overwrite=overwrite)
+
+
+def check_outputs(out: Path, account: Path | None, inputs: Inputs, *, overwrite: bool) -> None:
+    """Call `check_output` for a pack and for its `--account` file."""
     from sidevocab.pack.io import PACK_FOLDER
 
-    check_destination(out, PACK_FOLDER, overwrite=overwrite)
+    check_output(out, PACK_FOLDER, inputs, overwrite=overwrite)
     if account:
-        check_destination(account, ANY_FILE, overwrite=overwrite)
         if account.suffix.lower() != ".csv" or account.resolve().is_relative_to(out.resolve()):
             raise SideVocabError("--account needs a .csv file outside the pack's folder.")
+        check_output(account, ANY_FILE, inputs, overwrite=overwrite)
+
+
+def read_listed(path: Path, column: str | None, encoding: str) -> list[Term]:
+    """Read `--terms`. A `--terms-column` of digits is a column's number."""
+    chosen = int(column) if column and column.isdecimal() else column
+    return read_terms(path, column=chosen, encoding=encoding)
 
 
 def read_optional_documents(
@@ -91,7 +115,9 @@ def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
     """Return the name and revision of the base to load: `model` if given, or else the pack's."""
     from sidevocab.loading import base_name
 
-    return base_name(pack.manifest.base, model)
+    base = pack.manifest.base
+    name, revision = base_name(base, model)
+    return name, base.revision if name == base.name else revision
 
 
 def load_base(

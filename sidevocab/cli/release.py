@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from sidevocab.cli.display import console, one_line, plain_table, save_and_report
+from sidevocab.cli.display import console, one_line, plain_table, report_saved, save_trained
 from sidevocab.cli.options import (
     BUILD_DEFAULTS,
     CORPUS,
@@ -18,6 +18,7 @@ from sidevocab.cli.options import (
     Overwrite,
     PackName,
     base_of,
+    check_output,
     check_outputs,
     expand_user,
     load_base,
@@ -25,7 +26,7 @@ from sidevocab.cli.options import (
 )
 from sidevocab.data.corpus_files import read_documents
 from sidevocab.evaluation.report import REPORT_FILE, MendMethod, Report
-from sidevocab.files import check_destination
+from sidevocab.files import user_path
 
 _EXIT_CHECK_FAILED = 3
 _TERMS_SHOWN = 8
@@ -56,9 +57,11 @@ def eval(
     from sidevocab.evaluation.evaluate import evaluate
     from sidevocab.pack import Pack
 
-    paths = [path.expanduser() for path in out or []]
+    paths = list(dict.fromkeys(map(user_path, out or ())))
     for path in paths:
-        check_destination(path, REPORT_FILE, overwrite=overwrite)
+        check_output(
+            path, REPORT_FILE, [pack, model, *text, *(ordinary or ())], overwrite=overwrite
+        )
     loaded = Pack.from_pretrained(pack)
     documents = read_documents(text, column=column, encoding=encoding)
     ordinary_documents = read_optional_documents(ordinary, column, encoding)
@@ -70,9 +73,11 @@ def eval(
         passages=passages,
         allow_other_weights=allow_other_weights,
     )
-    _print_report(report)
-    for path in paths:
-        report.save(path, overwrite=overwrite)
+    try:
+        _print_report(report)
+    finally:  # A pipe that was closed, as by `head`, mustn't lose the report.
+        for path in paths:
+            report.save(path, overwrite=overwrite)
     if not report.passed:
         raise typer.Exit(_EXIT_CHECK_FAILED)
 
@@ -118,14 +123,15 @@ def mend(
     from sidevocab import mending
     from sidevocab.pack import Pack
 
-    check_outputs(out, overwrite=overwrite)
+    check_outputs(out, None, [model, report, *(text or ())], overwrite=overwrite)
     loaded = Pack.from_pretrained(pack)
     evaluation = Report.load(report)
     documents = read_optional_documents(text, column, encoding)
     base, tokenizer = (None, None) if how == "prune" else load_base(*base_of(loaded, model))
     mended = mending.mend(base, tokenizer, loaded, evaluation, how, documents, tokens=tokens)
+    save_trained(mended, out, overwrite=overwrite)
     print(f"Terms that scored badly: {len(evaluation.poor_terms):,}\n")
-    save_and_report(mended, out, overwrite=overwrite)
+    report_saved(mended, out, None, overwrite=overwrite)
 
 
 def push(
@@ -159,7 +165,7 @@ def export(
     from sidevocab.exporting import export as exporting
     from sidevocab.pack import Pack
 
-    check_destination(out, exporting.EXPORT_FOLDER, overwrite=overwrite)
+    check_output(out, exporting.EXPORT_FOLDER, [pack, model, *(text or ())], overwrite=overwrite)
     loaded = Pack.from_pretrained(pack)
     documents = read_optional_documents(text, column, encoding)
     comparison = exporting.export(

@@ -22,12 +22,13 @@ from sidevocab.cli.options import (
     Out,
     Overwrite,
     PackName,
+    TermsColumn,
     TermsFile,
     base_of,
     check_outputs,
     load_base,
+    read_listed,
 )
-from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ def add(
     model: LocalModel = None,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
+    terms_column: TermsColumn = None,
     encoding: Encoding = "utf-8",
     account: AccountFile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -132,9 +134,9 @@ def add(
     """Add listed terms to a pack, untrained. To train new terms, use build --extend."""
     from sidevocab.pack import Pack
 
-    check_outputs(out, account, overwrite=overwrite)
+    check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
     loaded = Pack.from_pretrained(pack)
-    listed_terms = read_terms(terms, encoding=encoding)
+    listed_terms = read_listed(terms, terms_column, encoding)
     changed = loaded.add_terms(
         *load_base(*base_of(loaded, model), needs_head=False),
         listed_terms,
@@ -152,6 +154,7 @@ def remove(
     erase: Annotated[
         bool, typer.Option("--erase", help="Leave no trace of any removed term, nor a way back.")
     ] = False,
+    terms_column: TermsColumn = None,
     encoding: Encoding = "utf-8",
     overwrite: Overwrite = False,
 ) -> None:
@@ -160,9 +163,10 @@ def remove(
 
     if not (terms or erase):
         raise SideVocabError("Give --terms to remove, or --erase for those removed before.")
+    check_outputs(out, None, [terms], overwrite=overwrite)
     changed = Pack.from_pretrained(pack)
     if terms:
-        changed = changed.remove_terms(read_terms(terms, encoding=encoding))
+        changed = changed.remove_terms(read_listed(terms, terms_column, encoding))
     if erase:
         changed = changed.erase_removed()
     save_and_report(changed, out, overwrite=overwrite)

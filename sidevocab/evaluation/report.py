@@ -9,9 +9,9 @@ from pydantic import Field
 
 from sidevocab.config import Record
 from sidevocab.errors import FileError
-from sidevocab.files import OutputKind, write_file
+from sidevocab.files import OutputKind, user_path, write_file
 
-REPORT_FILE = OutputKind("a report", suffixes=(".json", ".html"))
+REPORT_FILE = OutputKind("a report", suffixes=(".json", ".html"), is_private=True)
 
 MendMethod = Literal["prune", "pull", "retrain"]
 """What `mend` can do about a report's poor terms."""
@@ -158,7 +158,7 @@ class Report(Record):
             FileError: If the file can't be read, or isn't a report.
         """
         try:
-            return cls.model_validate_json(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+            return cls.model_validate_json(user_path(path).read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise FileError(
                 f"{path} isn't a report. Write one with eval --out FILE.json."
@@ -172,12 +172,12 @@ class Report(Record):
             overwrite: Whether to replace a file that exists.
 
         Raises:
-            FileError: If `path` has another suffix, exists without `overwrite`, or can't be
-                written.
+            FileError: If `path` has another suffix, is in the folder of a pack or an export,
+                exists without `overwrite`, or can't be written.
         """
         is_page = Path(path).suffix.lower() == ".html"
         text = self._as_page() if is_page else self.model_dump_json(indent=1)
-        write_file(Path(path), text, REPORT_FILE, overwrite=overwrite)
+        write_file(user_path(path), text, REPORT_FILE, overwrite=overwrite)
 
     def _as_page(self) -> str:
         template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")

@@ -122,4 +122,4 @@ def _compare_logits(
 def _first_output(view: ModelView, ids: Tensor) -> Tensor:
     """Return the logits, or without a head the hidden states: (length, size)."""
     output: Tensor = view.run(ids[None])[0]
-    return output[0].double()
+    return output[0].cpu().double()  # MPS has no float64.

@@ -18,7 +18,14 @@ from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison, compare_export
 from sidevocab.exporting.model import plain_model
 from sidevocab.exporting.tokenizer import plain_tokenizer
-from sidevocab.files import OutputKind, check_destination, replacing
+from sidevocab.files import (
+    OutputKind,
+    check_destination,
+    check_not_input,
+    names_in,
+    replacing,
+    user_path,
+)
 from sidevocab.host.adapters import adapter_keys
 from sidevocab.host.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
@@ -50,7 +57,7 @@ def _find_conflict(folder: Path) -> str | None:
         own_files = set(json.loads((folder / RECORD).read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
         own_files = set()
-    other_files = {path.name for path in folder.iterdir()} - own_files
+    other_files = names_in(folder) - own_files
     return f"something other than an export ({min(other_files)})" if other_files else None
 
 
@@ -80,7 +87,7 @@ def export(
         model: The pack's base. It must be in memory, not quantised, and have any peft adapter
             merged. If it is wrapped, the packs that it has loaded play no part.
         tokenizer: The base's tokenizer.
-        pack: The pack to export.
+        pack: The pack to export. Its removed terms are erased from the checkpoint.
         folder: Where to write the model and its tokenizer.
         documents: Text from the domain to compare on, and to fit on if the head has no bias.
             Without it, text is made for the terms.
@@ -96,19 +103,22 @@ def export(
             and in memory, or the checkpoint isn't close to the wrapped model.
         UnsupportedModelError: If the architecture has a weight that can't be grown for the terms.
         WrongBaseError: If the pack was built for another model.
+        FileError: If the base was loaded from `folder`.
         CorpusError: If `documents` is empty or can't be read.
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)
+    check_not_input(folder, [Path(view.model.name_or_path)] if view.model.name_or_path else [])
     is_offloaded = any(weight.is_meta for weight in view.model.parameters())
     if getattr(view.model, "is_quantized", False) or is_offloaded or adapter_keys(view.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
 
+    pack = pack.erase_removed()  # An export gets shipped, as a push does.
     passages = [] if documents is None else _sample_passages(documents)
     text_sets = _text_sets(view, pack.terms, passages, show=progress)
     with (

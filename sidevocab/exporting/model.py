@@ -109,11 +109,11 @@ def _constant_row(view: ModelView, windows: Iterable[Tensor]) -> Tensor:
         batches.append(view.head_inputs(ids[None]))
         if sum(map(len, batches)) >= _FITTING_TOKENS_PER_DIMENSION * view.head_width:
             break
-    states = torch.cat(batches).double()
+    states = torch.cat(batches).cpu().double()  # MPS has no float64.
     gram = states.T @ states
-    ridge = _RIDGE * gram.trace() * torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    ridge = _RIDGE * gram.trace() * torch.eye(len(gram), dtype=gram.dtype)
     row: Tensor = torch.linalg.solve(gram + ridge, states.sum(0))
-    return row
+    return row.float().to(batches[0].device)
 
 
 def _resize(base: Tensor, side: Tensor, size: int, padding: Tensor | float = 0) -> Tensor:

@@ -1,11 +1,9 @@
 """Loading a base model by name."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -17,11 +15,13 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import CONFIG_NAME, cached_file
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError, first_line
+from sidevocab.files import user_path
+from sidevocab.host.hub import SNAPSHOT, hub_trouble
 from sidevocab.host.view import looks_both_ways, quietly
 
-HUB_ID = r"^\w[\w.-]*(/\w[\w.-]*)?$"
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 """The options that say how to reach the Hub, and so apply to a pack and its base alike."""
 
@@ -30,7 +30,7 @@ def load_tokenizer(
     name: str, revision: str | None = None, **options: Any
 ) -> PreTrainedTokenizerBase:
     """Load the tokenizer of a Hub id or a folder. Of `options`, only `ACCESS_OPTIONS` are used."""
-    hub_options = _hub_options(revision, options)
+    name, hub_options = _expanded(name), _hub_options(revision, options)
     try:
         AutoConfig.from_pretrained(name, **hub_options)  # Fails unless `name` is a model's.
         return AutoTokenizer.from_pretrained(name, **hub_options)
@@ -62,13 +62,14 @@ def load_model(
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
-    hub_options = _hub_options(revision, options)
+    name, hub_options = _expanded(name), _hub_options(revision, options)
     try:
         config = AutoConfig.from_pretrained(name, **hub_options)
         with quietly():
             model, loading_info = (model_class or _auto_class(config)).from_pretrained(
                 name, output_loading_info=True, **(defaults | options | hub_options)
             )
+        config_file = cached_file(name, CONFIG_NAME, **hub_options | {"local_files_only": True})
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise _not_loaded(name, error) from error
     missing = sorted(loading_info["missing_keys"])  # transformers has filled them in at random.
@@ -79,19 +80,12 @@ def load_model(
                 "Use the checkpoint that it was made from."
             )
         model = model.base_model
+    setattr(model, SNAPSHOT, Path(config_file).parent)
     return model if "device_map" in options else model.to(device)
 
 
-def hub_origin(model: PreTrainedModel) -> tuple[str | None, str | None]:
-    """Return the model's Hub id and revision. A local model has neither: its path stays private."""
-    name = model.config.name_or_path
-    if not re.match(HUB_ID, name) or Path(name).exists():
-        return None, None
-    # transformers forgets which commit it loaded. The cache tells, unless it holds several.
-    cached = try_to_load_from_cache(name, "config.json")
-    snapshots = list(Path(cached).parents[1].iterdir()) if isinstance(cached, str) else []
-    revision = snapshots[0].name if len(snapshots) == 1 else None
-    return name, revision
+def _expanded(name: str) -> str:
+    return str(user_path(name)) if name.startswith("~") else name
 
 
 def _hub_options(revision: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -100,6 +94,9 @@ def _hub_options(revision: str | None, options: dict[str, Any]) -> dict[str, Any
 
 
 def _not_loaded(name: str, error: Exception) -> SideVocabError:
+    trouble = hub_trouble(error)
+    if trouble:
+        return SideVocabError(f"Can't load the model {name!r}, which is no folder here: {trouble}")
     return SideVocabError(
         f"Can't load the model {name!r}. Give a Hub id such as HuggingFaceTB/SmolLM2-135M, or a "
         f"folder with a model's config.json. ({first_line(error)})"

@@ -9,7 +9,16 @@ from sidevocab.terms import Term, count_forms
 CARD_SOURCE = "this pack's folder or Hub id"
 """Stands in the card's example until a push replaces it with the repository's id."""
 
+SUMMARY_LABELS = (
+    *("Base model", "Terms", "State", "Removed terms", "Measured", "Tokens saved", "Bits per byte"),
+    *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
+    "Listed terms",
+)
+"""Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
+
 _TERMS_SHOWN = 20
+_MIN_MASKED_TERMS = 20  # For a percentage.
+_MIN_ORDINARY_USES = 20
 
 
 def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
@@ -123,36 +132,27 @@ def _caveats(manifest: Manifest, all_terms: Sequence[Term], term_count: int) -> 
 
 def _figures(training: Training) -> dict[str, str]:
     held_out, budget = training.held_out, training.settings.max_cost
-    if not held_out.is_telling:
-        verdict = "on too few tokens to judge by"
-    else:
-        verdict = "within" if held_out.cost <= budget else "OVER"
-    loss = f"{_loss_change(held_out)}, {verdict} the budget of {budget:g}%"
+    loss = _loss_change(held_out)
+    if held_out.is_telling:
+        loss += f", {'within' if held_out.cost <= budget else 'OVER'} the budget of {budget:g}%"
 
     lines = {"Tokens saved": f"{held_out.tokens_saved:.1f}% of held-out text"}
     if isinstance(held_out, MaskedMeasure):
         lines["Neighbours' loss"] = loss
-        lines["Terms guessed"] = (
-            f"{held_out.term_accuracy:.1f}% of {held_out.masked_terms:,} masked"
-        )
+        lines["Terms guessed"] = _terms_guessed(held_out)
         if held_out.base_unknowns:
             lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
     else:
         lines["Bits per byte"] = loss
-    lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
-
-    if training.ordinary:
-        ordinary = f"{_loss_change(training.ordinary)}, on text {training.ordinary_text}"
-    elif training.ordinary_text:
-        ordinary = "not measured: too few terms occur in it"
-    else:
-        ordinary = "not measured: none was given"
-    lines["Ordinary text"] = ordinary
+    if held_out.is_telling:
+        lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
+    lines["Ordinary text"] = _ordinary_cost(training)
 
     listed = training.listed_terms
     if listed:
+        cost = f"and cost {listed.cost:+.1f}%" if listed.is_telling else "at an unknown cost"
         lines["Listed terms"] = (
-            f"alone they save {listed.tokens_saved:.1f}% and cost {listed.cost:+.1f}% "
+            f"alone they save {listed.tokens_saved:.1f}% {cost} "
             f"(uses in held-out text: {listed.term_uses:,})"
         )
     return lines
@@ -160,10 +160,31 @@ def _figures(training: Training) -> dict[str, str]:
 
 def _loss_change(measure: AnyMeasure) -> str:
     if isinstance(measure, MaskedMeasure):
+        if not measure.is_telling:
+            return f"unknown: too few tokens were masked ({measure.masked_tokens})"
         before, after = measure.base_loss, measure.pack_loss
     else:
         before, after = measure.base_bits_per_byte, measure.pack_bits_per_byte
-    return f"{before:.3f} -> {after:.3f} ({measure.cost:+.1f}% ± {measure.cost_error:.1f})"
+    return f"{before:.3f} -> {after:.3f} ({measure.cost_text})"
+
+
+def _terms_guessed(measure: MaskedMeasure) -> str:
+    asked = measure.masked_terms
+    if asked >= _MIN_MASKED_TERMS:
+        return f"{measure.term_accuracy:.1f}% of {asked:,} masked"
+    return f"{round(measure.term_accuracy * asked / 100)} of {asked} masked, too few for a rate"
+
+
+def _ordinary_cost(training: Training) -> str:
+    ordinary = training.ordinary
+    if ordinary is None:
+        if training.ordinary_text:
+            return "measured for the budget, but not recorded: few terms occur in it"
+        return "not measured: none was given"
+    line = f"{_loss_change(ordinary)}, on text {training.ordinary_text}"
+    if ordinary.term_uses < _MIN_ORDINARY_USES:
+        line += f", with few uses of terms ({ordinary.term_uses})"
+    return line
 
 
 def _code_span(text: str) -> str:

@@ -3,6 +3,11 @@
 import base64
 import hashlib
 import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from statistics import median_low
 from typing import Annotated, Self
 
 import numpy as np
@@ -14,13 +19,16 @@ from transformers import PreTrainedTokenizerBase
 from sidevocab.config import Record
 from sidevocab.errors import WrongBaseError
 from sidevocab.host.adapters import adapter_keys, plain_key
-from sidevocab.host.loading import HUB_ID, hub_origin
+from sidevocab.host.hub import COMMIT_HASH, HUB_ID, hub_origin
 from sidevocab.host.view import ModelView
 
-_SAMPLED_TENSORS = 6  # Of the norms, and again of the matrices.
-_SAMPLE_SIZE = 128
+_MAX_TENSORS_OF_A_KIND = 128  # Every layer, but not every expert.
+_LONG_SAMPLE = 128  # For the first of each kind: enough values to show that they were rounded.
+_SHORT_SAMPLE = 32
 _CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
 _ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
+_OUTLIER_FACTOR = 8  # Rounding moves a row with one huge value further than the others.
+_NEGLIGIBLE_NORM = 1e-4  # fp16 keeps few digits of anything smaller.
 _PROBE_TEXT = "The Café's 2048 naïve RESULTS: 北京 (ok)."
 _OVERRIDE_ADVICE = (
     " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
@@ -52,12 +60,12 @@ class BaseFingerprint(Record):
         head_width: The input width of its head, or None if that is `embedding_width`.
         layers: Its number of layers, if its config says.
         tokenizer_sha256: A hash of its vocabulary, and of how it tokenizes a probe text.
-        weight_samples: For a few parameters, by name: the start of the middle row, as
-            little-endian fp32 in base 64.
+        weight_samples: For every kind of parameter in every layer, by name: the start of the
+            middle row, as little-endian fp32 in base 64. Format 1 sampled only twelve.
     """
 
     name: str | None = Field(pattern=HUB_ID)
-    revision: str | None = Field(pattern=r"^[0-9a-f]{40}$")
+    revision: str | None = Field(pattern=COMMIT_HASH)
     model_type: str = Field(pattern=r"^[\w.-]*$")
     vocabulary_size: int = Field(gt=0, le=2**24)
     embedding_width: int = Field(gt=0, le=65_536)
@@ -69,11 +77,9 @@ class BaseFingerprint(Record):
     @classmethod
     def of(cls, view: ModelView) -> Self:
         """Take the fingerprint of a model."""
-        name, revision = hub_origin(view.model)
-        config = view.model.config.get_text_config()
         weights = _plain_weights(view)
-        norms = [key for key, weight in weights.items() if weight.ndim == 1 and "bias" not in key]
-        matrices = [key for key, weight in weights.items() if weight.ndim == 2]
+        name, revision = hub_origin(view.model, view.tokenizer, weights)
+        config = view.model.config.get_text_config()
         return cls(
             name=name,
             revision=revision,
@@ -84,8 +90,9 @@ class BaseFingerprint(Record):
             layers=getattr(config, "num_hidden_layers", None),
             tokenizer_sha256=_tokenizer_digest(view.tokenizer),
             weight_samples={
-                key: _encode_sample(_sample(weights[key]))
-                for key in _evenly_spaced(norms) + _evenly_spaced(matrices)
+                key: _encode_sample(_sample(weights[key], _SHORT_SAMPLE if rank else _LONG_SAMPLE))
+                for keys in _by_kind(weights)
+                for rank, key in enumerate(_evenly_spaced(keys))
             },
         )
 
@@ -93,6 +100,16 @@ class BaseFingerprint(Record):
     def label(self) -> str:
         """What messages and cards call the base."""
         return self.name or f"a local {self.model_type} model"
+
+    def with_samples_of(self, other: "BaseFingerprint") -> Self:
+        """Return a copy with, after its own samples, those that only `other` has."""
+        samples = self.weight_samples | other.weight_samples | self.weight_samples
+        return self.model_copy(update={"weight_samples": samples})
+
+    def with_first_samples(self, count: int | None) -> Self:
+        """Return a copy with only the first `count` samples, or with all for None."""
+        samples = dict(islice(self.weight_samples.items(), count))
+        return self.model_copy(update={"weight_samples": samples})
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
         """Raise `WrongBaseError` unless `tokenizer` is this base's."""
@@ -137,8 +154,9 @@ class BaseFingerprint(Record):
 
     def _check_weights(self, samples: dict[str, np.ndarray], *, can_override: bool = True) -> None:
         """Compare the samples that both sides have. Quantised or offloaded weights have none."""
-        for key, encoded in self.weight_samples.items():
-            if key in samples and not _same_weights(_decode_sample(encoded), samples[key]):
+        for keys in _by_kind(key for key in self.weight_samples if key in samples):
+            pairs = {key: (_decode_sample(self.weight_samples[key]), samples[key]) for key in keys}
+            if key := _find_changed(pairs):
                 override = _OVERRIDE_ADVICE if can_override else ""
                 raise WrongBaseError(
                     f"This pack was built for {self.label}, and this model has other weights "
@@ -165,11 +183,20 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _plain_weights(view: ModelView) -> dict[str, Tensor]:
-    """Return the body's parameters that aren't quantised or offloaded, named as without peft."""
-    adapters = adapter_keys(view.model.base_model)
+    """Return the parameters of the body and of any language-modelling head.
+
+    They are named as without peft, and the body's without its prefix. Those that are quantised or
+    offloaded are left out.
+    """
+    model, prefix = view.model, f"{view.model.base_model_prefix}."
+    parameters = dict(model.base_model.named_parameters())
+    if view.head is not None and model.base_model is not model:
+        everything = model.named_parameters(remove_duplicate=False)  # A tied head counts too.
+        parameters |= {key: weight for key, weight in everything if not key.startswith(prefix)}
+    adapters = adapter_keys(model.base_model) | adapter_keys(model)
     return {
         plain_key(key): weight
-        for key, weight in view.model.base_model.named_parameters()
+        for key, weight in parameters.items()
         if type(weight) is nn.Parameter
         and type(weight.data) is Tensor
         and weight.is_floating_point()
@@ -181,23 +208,42 @@ def _plain_weights(view: ModelView) -> dict[str, Tensor]:
     }
 
 
+def _by_kind(keys: Iterable[str]) -> list[list[str]]:
+    """Group the names that differ only in the number of a layer or an expert."""
+    kinds = defaultdict(list)
+    for key in keys:
+        kinds[re.sub(r"\b\d+\b", "", key)].append(key)
+    return list(kinds.values())
+
+
 def _evenly_spaced(keys: list[str]) -> list[str]:
-    positions = np.linspace(0, len(keys) - 1, min(len(keys), _SAMPLED_TENSORS))
+    positions = np.linspace(0, len(keys) - 1, min(len(keys), _MAX_TENSORS_OF_A_KIND))
     return [keys[round(position)] for position in positions]
 
 
-def _sample(weight: Tensor) -> np.ndarray:
-    row = weight[len(weight) // 2] if weight.ndim == 2 else weight
-    return row[:_SAMPLE_SIZE].detach().float().cpu().numpy().astype("<f4")
+def _sample(weight: Tensor, size: int = _LONG_SAMPLE) -> np.ndarray:
+    row = weight.detach()[len(weight) // 2] if weight.ndim > 1 and len(weight) else weight.detach()
+    return row.flatten()[:size].float().cpu().numpy().astype("<f4")
 
 
-def _same_weights(expected: np.ndarray, actual: np.ndarray) -> bool:
-    if expected.shape != actual.shape:
-        return False
-    # Weights that were quantised and expanded again, as from GGUF, take few distinct values.
-    fewer, more = sorted([_count_distinct(expected), _count_distinct(actual)])
-    tolerance = _ROUNDED_TOLERANCE if fewer < 0.75 * more else _CAST_TOLERANCE
-    return bool(np.linalg.norm(expected - actual) <= tolerance * np.linalg.norm(expected))
+def _find_changed(pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> str | None:
+    """Name a tensor that differs by more than rounding, given both samples of each of one kind."""
+    errors, tolerance = {}, _CAST_TOLERANCE
+    for key, (expected, actual) in pairs.items():
+        expected, actual = expected[: len(actual)], actual[: len(expected)]
+        with np.errstate(all="ignore"):
+            error = np.linalg.norm(expected - actual) / (
+                np.linalg.norm(expected) + _NEGLIGIBLE_NORM
+            )
+        errors[key] = float(np.nan_to_num(error, nan=np.inf))
+        # Weights that were quantised and expanded again, as from GGUF, take few distinct values.
+        if errors[key] > _CAST_TOLERANCE and tolerance == _CAST_TOLERANCE:
+            fewer, more = sorted([_count_distinct(expected), _count_distinct(actual)])
+            if 1 < fewer < 0.75 * more:
+                tolerance = _ROUNDED_TOLERANCE
+    typical, worst = median_low(errors.values()), max(errors, key=errors.__getitem__)
+    is_same = typical <= tolerance and errors[worst] <= max(tolerance, _OUTLIER_FACTOR * typical)
+    return None if is_same else worst
 
 
 def _count_distinct(sample: np.ndarray) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sidevocab.errors import PackError, TermError
 from sidevocab.layers.weights import SideWeights
+from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
@@ -17,6 +18,7 @@ class Contents(NamedTuple):
 
     manifest: Manifest
     parts: tuple[Part, ...]
+    card: EditedCard | None = None
 
     @property
     def terms(self) -> list[Term]:
@@ -51,7 +53,7 @@ def extended(old: Contents, new: Part, initializer: str) -> Contents:
     """Append the terms of `new` to the last part, whose networks then serve them too."""
     version = addition(old.terms, new.terms, initializer=initializer)
     *earlier, last = old.parts
-    return Contents(old.manifest.after(version), (*earlier, last.followed_by(new)))
+    return Contents(old.manifest.after(version), (*earlier, last.followed_by(new)), old.card)
 
 
 def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
@@ -68,8 +70,15 @@ def merged(first: Contents, second: Contents) -> Contents:
     check_can_follow(first, second.manifest.anchored, len(second.parts))
     term_offset, id_offset = len(first.terms), count_forms(first.terms)
     _check_room(term_offset + len(second.terms))
-    versions = (_shifted(version, term_offset, id_offset) for version in second.manifest.versions)
-    return Contents(first.manifest.after(*versions), first.parts + second.parts)
+    versions = [_shifted(version, term_offset, id_offset) for version in second.manifest.versions]
+
+    # The merged pack knows its base as well as either did. `second` may have sampled more of it.
+    base = first.manifest.base.with_samples_of(second.manifest.base)
+    if base != first.manifest.base:
+        count = len(first.manifest.base.weight_samples)
+        versions[0] = versions[0].model_copy(update={"samples_before": count})
+    manifest = first.manifest.after(*versions).model_copy(update={"base": base})
+    return Contents(manifest, first.parts + second.parts, first.card or second.card)
 
 
 def without(old: Contents, terms: Iterable[Term]) -> Contents:
@@ -79,7 +88,7 @@ def without(old: Contents, terms: Iterable[Term]) -> Contents:
         index for index, term in enumerate(old.terms) if term.forms in gone and not term.removed
     )
     manifest = old.manifest.after(Version(change="removed", removed=indices))
-    return _as_recorded(manifest, old.parts)
+    return _as_recorded(manifest, old)
 
 
 def without_texts(old: Contents, texts: set[str]) -> Contents:
@@ -98,7 +107,7 @@ def tuned(old: Contents, parts: Sequence[Part]) -> Contents:
     """Put `parts` in place of the old ones, as tuned. Tunings in a row share one version."""
     version = Version(change="tuned", terms=(0, len(old.terms)), ids=(0, count_forms(old.terms)))
     manifest = old.manifest if old.manifest.versions[-1] == version else old.manifest.after(version)
-    return Contents(manifest, tuple(parts))
+    return Contents(manifest, tuple(parts), old.card)
 
 
 def with_weights(old: Contents, weights: Sequence[SideWeights]) -> Contents | None:
@@ -120,7 +129,9 @@ def rolled_back(old: Contents, number: int) -> Contents:
     if not (isinstance(number, int) and 1 <= number <= len(versions)):
         raise PackError(f"There is no version {number!r}. This pack has 1 to {len(versions)}.")
     kept, undone = versions[:number], versions[number:]
-    earlier = _as_recorded(old.manifest.model_copy(update={"versions": kept}), old.parts)
+    counts = (version.samples_before for version in undone if version.samples_before is not None)
+    base = old.manifest.base.with_first_samples(next(counts, None))
+    earlier = _as_recorded(old.manifest.model_copy(update={"versions": kept, "base": base}), old)
     term_count = len(earlier.terms)
     if any(version.change == "tuned" and version.terms[0] < term_count for version in undone):
         raise PackError(f"Training has since changed version {number}'s weights. Use a saved copy.")
@@ -140,16 +151,17 @@ def _shifted(version: Version, term_offset: int, id_offset: int) -> Version:
             "terms": tuple(term_offset + end for end in version.terms),
             "ids": tuple(id_offset + end for end in version.ids),
             "removed": tuple(term_offset + index for index in version.removed),
+            "samples_before": None,
         }
     )
 
 
-def _as_recorded(manifest: Manifest, parts: Sequence[Part]) -> Contents:
-    """Cut `parts` to the terms that the manifest's versions add, and mark those they remove."""
+def _as_recorded(manifest: Manifest, old: Contents) -> Contents:
+    """Cut `old` to the terms that the manifest's versions add, and mark those they remove."""
     removed = {index for version in manifest.versions for index in version.removed}
     term_count = max(version.terms[1] for version in manifest.versions)
     recorded, start = [], 0
-    for part in parts:
+    for part in old.parts:
         if start >= term_count:
             break
         kept = part.only(range(min(len(part.terms), term_count - start)))
@@ -158,4 +170,4 @@ def _as_recorded(manifest: Manifest, parts: Sequence[Part]) -> Contents:
         )
         recorded.append(replace(kept, terms=terms))
         start += len(terms)
-    return Contents(manifest, tuple(recorded))
+    return Contents(manifest, tuple(recorded), old.card)

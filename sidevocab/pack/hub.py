@@ -1,19 +1,25 @@
 """Fetching from the Hugging Face Hub, and pushing to it."""
 
+import logging
 import os
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from huggingface_hub import CommitOperationAdd, HfApi, snapshot_download
+from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 
 from sidevocab.errors import PackError, first_line
-from sidevocab.host.loading import HUB_ID
+from sidevocab.files import user_path
+from sidevocab.host.hub import HUB_ID, hub_trouble
+from sidevocab.pack import card_edits
 from sidevocab.pack.card import CARD_SOURCE
 from sidevocab.pack.manifest import CARD, FILES, MANIFEST
+
+logger = logging.getLogger(__name__)
 
 
 class HubOptions(TypedDict, total=False):
@@ -43,14 +49,15 @@ def locate(source: object, patterns: Sequence[str] = FILES, **options: Unpack[Hu
         **options: How to fetch them.
 
     Raises:
-        PackError: If there is no such folder or repository, or an option is unknown.
+        PackError: If there is no such folder or repository, the Hub can't be reached, or an
+            option is unknown.
     """
     if not isinstance(source, str | os.PathLike):
         raise PackError(f"Give a pack's folder or its Hub id, not {source!r:.60}.")
     unknown = options.keys() - HubOptions.__annotations__.keys()
     if unknown:
         raise PackError(f"There is no option {min(unknown)!r}. Check its spelling.")
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     if os.path.lexists(folder):
         return folder
     missing = f"There is no pack at {folder}"
@@ -59,6 +66,11 @@ def locate(source: object, patterns: Sequence[str] = FILES, **options: Unpack[Hu
     try:
         return Path(str(snapshot_download(source, allow_patterns=list(patterns), **options)))
     except Exception as error:  # The HTTP library's own errors share no base with the Hub's.
+        trouble = hub_trouble(error)
+        if trouble:
+            raise PackError(
+                f"{source} is no folder here, and can't be fetched: {trouble}"
+            ) from error
         raise PackError(
             f"{missing}, and the Hub gave none of that name ({type(error).__name__}). "
             "Check the path, or the id, the revision and your access to it."
@@ -69,38 +81,51 @@ def push(
     files: Mapping[str, bytes],
     repo_id: str,
     *,
+    brings_card: bool,
+    has_removed: bool,
     private: bool,
     overwrite: bool,
     token: str | bool | None,
     commit_message: str,
 ) -> str:
-    """Upload `files` in one commit, and return its hash. `Pack.push_to_hub` explains the rest."""
+    """Upload a pack's files in one commit, and return its hash.
+
+    Args:
+        files: The pack's files, by name.
+        repo_id: The repository.
+        brings_card: Whether the card in `files` was edited, and so replaces one on the Hub.
+        has_removed: Whether the pack has removed terms, which earlier revisions may hold.
+        private: As for `Pack.push_to_hub`, and so are the rest.
+    """
     api = HfApi(token=token)
     try:
-        repo_id = _prepare_repository(api, repo_id, private=private, overwrite=overwrite)
-        card = files[CARD].replace(CARD_SOURCE.encode(), repo_id.encode())
-        contents = {**files, CARD: card}
+        info = _prepare_repository(api, repo_id, private=private, overwrite=overwrite)
+        card = _card_to_push(api, info, files[CARD].decode(errors="replace"), brings_card)
+        contents = {**files, CARD: card.replace(CARD_SOURCE, info.id).encode()}
         uploads = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        return api.create_commit(repo_id, uploads, commit_message=commit_message).oid
+        # The parent makes the commit fail if the repository is no longer what was checked.
+        commit = api.create_commit(
+            info.id, uploads, commit_message=commit_message, parent_commit=info.sha
+        )
     except PackError:
         raise
     except Exception as error:
-        cause = first_line(error)
-        raise PackError(
-            f"Can't push to {repo_id} ({cause}). Check the id, and that your token may write there."
-        ) from error
+        raise PackError(f"Can't push to {repo_id}: {_why_not_pushed(error)}") from error
+    if has_removed and MANIFEST in _names(info):
+        logger.warning("Earlier revisions of %s may still hold the removed terms.", info.id)
+    return commit.oid
 
 
-def _prepare_repository(api: HfApi, repo_id: str, *, private: bool, overwrite: bool) -> str:
-    """Create the repository, or check that it is safe to write to, and return its full id."""
+def _prepare_repository(api: HfApi, repo_id: str, *, private: bool, overwrite: bool) -> ModelInfo:
+    """Create the repository if there is none, check that it is safe to write to, and return it."""
     try:
-        return api.create_repo(repo_id, private=private).repo_id
+        repo_id = api.create_repo(repo_id, private=private).repo_id
     except HfHubHTTPError as error:
         # A token that may write to one repository may not be allowed to create any.
         if error.response.status_code not in (HTTPStatus.CONFLICT, HTTPStatus.FORBIDDEN):
             raise
     info = api.model_info(repo_id if "/" in repo_id else api.get_full_repo_name(repo_id))
-    names = {file.rfilename for file in info.siblings or ()} - {".gitattributes"}
+    names = _names(info)
     if private and not info.private:
         raise PackError(f"{info.id} is public. To publish the pack, pass private=False (--public).")
     if names - {CARD} and MANIFEST not in names:
@@ -109,4 +134,36 @@ def _prepare_repository(api: HfApi, repo_id: str, *, private: bool, overwrite: b
         raise PackError(
             f"{info.id} isn't empty. To replace its files, use --overwrite (overwrite=True)."
         )
-    return info.id
+    return info
+
+
+def _names(info: ModelInfo) -> set[str]:
+    return {file.rfilename for file in info.siblings or ()} - {".gitattributes"}
+
+
+def _card_to_push(api: HfApi, info: ModelInfo, card: str, brings_card: bool) -> str:
+    """Return `card` with what was written in the repository's own README, where that is kept."""
+    if CARD not in _names(info):
+        return card
+    with tempfile.TemporaryDirectory() as cache:
+        path = api.hf_hub_download(info.id, CARD, revision=info.sha, cache_dir=cache)
+        readme = Path(str(path)).read_text(encoding="utf-8-sig", errors="replace")
+    if MANIFEST not in _names(info):
+        return card_edits.joined(readme, card)
+    if not brings_card:
+        return card_edits.refreshed(readme, card) if readme.strip() else card
+    if set(card_edits.own_lines(readme)) - set(card_edits.own_lines(card)):
+        logger.warning(
+            "The pack's edited README.md replaces one with other text, which stays in revision %s.",
+            info.sha,
+        )
+    return card
+
+
+def _why_not_pushed(error: Exception) -> str:
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+    if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
+        return "somebody else has just changed it. Look at their commit, and push again."
+    return hub_trouble(error) or (
+        f"{first_line(error).rstrip('.')}. Check the id, and that your token may write there."
+    )

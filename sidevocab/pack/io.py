@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from torch import Tensor
 
 from sidevocab.errors import PackError, TermError
-from sidevocab.files import OutputKind
+from sidevocab.files import OutputKind, names_in
 from sidevocab.pack import limits
-from sidevocab.pack.manifest import FILES, MANIFEST, TERMS, WEIGHTS, Manifest
+from sidevocab.pack.manifest import CARD, FILES, MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part, fill_in_zeros
 from sidevocab.terms import Term
 
@@ -30,15 +31,21 @@ _FORMAT_1_DEFAULTED = frozenset(
 _TERM_SCHEMA = TypeAdapter(Term)
 
 
-def _find_conflict(folder: Path) -> str | None:
-    names = {entry.name for entry in folder.iterdir()}
+def pack_folder(disposable: frozenset[str] = frozenset()) -> OutputKind:
+    """Describe a pack's folder as a destination, in which the `disposable` files may be lost."""
+    find_conflict = partial(_find_conflict, disposable)
+    return OutputKind("a pack", PackError, find_conflict=find_conflict, disposable=disposable)
+
+
+def _find_conflict(disposable: frozenset[str], folder: Path) -> str | None:
+    names = names_in(folder) - disposable
     if names <= set(FILES) and {MANIFEST, TERMS} <= names:
         return None
     foreign = names - set(FILES)
     return f"something other than a pack ({min(foreign or names)})"
 
 
-PACK_FOLDER = OutputKind("a pack", PackError, find_conflict=_find_conflict)
+PACK_FOLDER = pack_folder()
 
 
 def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
@@ -97,6 +104,14 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
         raise _damaged(folder, file, "its entries are missing or of the wrong kind") from error
     except (ValueError, TermError, safetensors.SafetensorError) as error:
         raise _damaged(folder, file, str(error)) from error
+
+
+def read_card(folder: Path) -> str:
+    """Return the model card in `folder`, or "" if there is none that is safe to read."""
+    try:
+        return limits.read(folder, CARD).decode(errors="surrogateescape")
+    except (OSError, RuntimeError, ValueError):
+        return ""
 
 
 def _serialise(version: int, content: JsonValue, parts: Sequence[Part]) -> dict[str, bytes]:

@@ -9,11 +9,11 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 from sidevocab.errors import TermError
-from sidevocab.pack.manifest import MANIFEST, TERMS, WEIGHTS, Manifest
+from sidevocab.pack.manifest import CARD, MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part
 from sidevocab.terms import INNER, MAX_TERM_CHARACTERS, MAX_TERMS, Form, Term, check_text
 
-MAX_BYTES = {MANIFEST: 4_000_000, TERMS: 64_000_000, WEIGHTS: 500_000_000}
+MAX_BYTES = {MANIFEST: 4_000_000, TERMS: 64_000_000, WEIGHTS: 500_000_000, CARD: 4_000_000}
 MAX_VALUES = 500_000_000
 MAX_PARTS = 64
 

@@ -30,7 +30,7 @@ class Measure(Record):
         term_uses: How many times the pack's terms occur in it.
         tokens_saved: How many fewer tokens the pack needs for it, in percent.
         cost: The relative rise in the loss, in percent.
-        cost_error: The standard error of `cost`.
+        cost_error: The standard error of `cost`. It is 0 if the sample is too small to have one.
         read_only_cost: The same rise when terms are read but only base tokens are predicted.
     """
 
@@ -45,6 +45,13 @@ class Measure(Record):
     def is_telling(self) -> bool:
         """Whether the sample is large enough for its cost and error to decide anything."""
         return True
+
+    @property
+    def cost_text(self) -> str:
+        """The cost with its standard error, as in "+1.2% ± 0.3"."""
+        if self.cost and not self.cost_error:
+            return f"{self.cost:+.1f}%, with an unknown error"
+        return f"{self.cost:+.1f}% ± {self.cost_error:.{1 if self.cost_error >= 0.1 else 2}f}"
 
 
 class CausalMeasure(Measure):
@@ -103,8 +110,8 @@ class Training(Record):
         completed: False if training was interrupted.
         had_corpus: False if all of the text, held-out text included, was written for the terms.
         held_out: The figures on held-out text from the domain.
-        ordinary: The figures on text from outside the domain. None if there was none, or if too
-            few terms occurred in it for a fair figure.
+        ordinary: The figures on text from outside the domain. None if there was none. Format 1
+            also left them out if few terms occurred in it.
         ordinary_text: Where that text came from: "given", "written by the base", or None.
         listed_terms: The figures on held-out text for the terms that the user listed, without any
             mined ones. None if none were listed, or there was no corpus.
@@ -134,6 +141,8 @@ class Version(Record):
         table: The kind of side table, if the added terms have networks of their own and so begin
             a part. None if they joined the last part, or none were added.
         training: The record of the build, or None unless `sidevocab.build` made the terms.
+        samples_before: If this version added to the fingerprint's weight samples, how many there
+            were before.
     """
 
     change: Literal["added", "removed", "tuned"]
@@ -143,6 +152,7 @@ class Version(Record):
     initializer: str | None = Field(default=None, max_length=600, pattern=r"^[a-z0-9_ ,.=()]+$")
     table: Table | None = None
     training: Training | None = None
+    samples_before: int | None = Field(default=None, ge=0)
 
 
 class Manifest(Record):

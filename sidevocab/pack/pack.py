@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Unpack
@@ -13,14 +13,15 @@ from sidevocab.config import BuildConfig, Table
 from sidevocab.data.corpus import Documents
 from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import PackError, WrongBaseError
-from sidevocab.files import write_folder
+from sidevocab.files import FileStamp, user_path, write_folder
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, parse
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
-from sidevocab.pack import card, history, hub, io, untrained
+from sidevocab.pack import card, card_edits, erasing, history, hub, io, untrained
 from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
+from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
@@ -43,13 +44,17 @@ class Pack:
     Attributes:
         manifest: Its base's fingerprint, its versions and what was measured.
         parts: Its terms and stored weights, in runs that share their networks.
+        edited_card: The model card that it was read with, if somebody had edited that.
         account: What became of each term that was listed in the call that made this pack. It
             isn't saved.
+        state_files: The training state of the finished build that made it. Saving deletes them.
     """
 
     manifest: Manifest
     parts: tuple[Part, ...]
+    edited_card: EditedCard | None = None
     account: tuple[AccountEntry, ...] = ()
+    state_files: tuple[FileStamp, ...] = ()
 
     @classmethod
     def from_terms(
@@ -85,6 +90,7 @@ class Pack:
             SideVocabError: If an option is wrong, or the initialiser gives no term a row.
         """
         BuildConfig(table=table)  # Raises if there is no such table.
+        decomposition = decomposition and user_path(decomposition)
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         spelled, account = spell_listed(terms, sources.base_encoder)
@@ -106,7 +112,8 @@ class Pack:
         Raises:
             PackError: If it is missing, damaged, over a limit or in a newer format.
         """
-        return cls(*io.from_folder(hub.locate(source, **options)))
+        folder = hub.locate(source, **options)
+        return cls(*io.from_folder(folder))._with_card_from(folder)
 
     @classmethod
     def merge(cls, packs: Iterable["Pack"]) -> "Pack":
@@ -126,7 +133,8 @@ class Pack:
         packs = list(packs)
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
             raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
-        return cls(*reduce(history.merged, (pack.contents for pack in packs)))
+        contents = reduce(history.merged, (pack.contents for pack in packs))
+        return cls(*contents, state_files=sum((pack.state_files for pack in packs), ()))
 
     @cached_property
     def all_terms(self) -> tuple[Term, ...]:
@@ -200,12 +208,14 @@ class Pack:
             PackError: If the pack would have too many terms or versions.
             SideVocabError: If the initialiser is unknown, or gives no term a row.
         """
+        decomposition = decomposition and user_path(decomposition)
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
         spelled, account = spell_listed(terms, sources.base_encoder, self.terms)
         warn_of_surprises(account)
-        return Pack(*untrained.extended_contents(self.contents, spelled, mixture, sources), account)
+        contents = untrained.extended_contents(self.contents, spelled, mixture, sources)
+        return self._with(contents, account)
 
     def remove_terms(self, terms: Terms) -> "Pack":
         """Remove terms. Their ids are still read, but never again encoded or generated.
@@ -221,15 +231,17 @@ class Pack:
             PackError: If the pack would have too many versions.
         """
         texts = {term.text for term in clean_terms(terms)}
-        return Pack(*history.without_texts(self.contents, texts))
+        return self._with(history.without_texts(self.contents, texts))
 
     def erase_removed(self) -> "Pack":
         """Erase the text and the rows that removed terms leave behind for `rollback`.
 
+        A term whose similar words or full form hold that text loses them, and its seed row.
+
         Returns:
             A pack in which their ids stay reserved, but can no longer be decoded.
         """
-        return Pack(self.manifest, tuple(part.with_removed_erased() for part in self.parts))
+        return self._with(erasing.erased(self.contents))
 
     def rollback(self, version: int) -> "Pack":
         """Go back to an earlier version.
@@ -248,6 +260,8 @@ class Pack:
     def save_pretrained(self, folder: Source, *, overwrite: bool = False) -> None:
         """Save the pack atomically, so that a failure leaves `folder` as it was.
 
+        Edits to the model card are kept: those that the pack was read with, or else the folder's.
+
         Args:
             folder: A new or empty folder.
             overwrite: Replace a pack that is there. Anything else is never replaced.
@@ -255,7 +269,13 @@ class Pack:
         Raises:
             PackError: If the folder is taken or can't be written, or a file would be too large.
         """
-        write_folder(Path(folder).expanduser(), self.files(), io.PACK_FOLDER, overwrite=overwrite)
+        folder = user_path(folder)
+        place = folder.resolve()
+        brings_card = self.edited_card and self.edited_card.folder != place
+        files = (self if brings_card else self._with_card_from(folder)).files()
+        states = frozenset(path.name for path, _ in self.state_files if path.parent == place)
+        write_folder(folder, files, io.pack_folder(states), overwrite=overwrite)
+        self._delete_state_files()
 
     def push_to_hub(
         self,
@@ -268,10 +288,13 @@ class Pack:
     ) -> str:
         """Upload the pack to the Hugging Face Hub in one commit, with removed terms erased.
 
+        Edits to the model card are kept: those that the pack was read with, or else the Hub's.
+
         Args:
             repo_id: The repository, as owner/name. It is created if it doesn't exist.
             private: Only False creates a public repository, or writes to one.
-            overwrite: Replace a pack or a lone README that is there. Nothing else is replaced.
+            overwrite: Replace a pack that is there, or add to a lone README. Nothing else is
+                replaced.
             token: An access token that may write there. By default it is the saved one.
             commit_message: The message of the commit.
 
@@ -282,14 +305,18 @@ class Pack:
             PackError: If the repository is public or taken against these options, or the upload
                 fails.
         """
-        return hub.push(
+        revision = hub.push(
             self.erase_removed().files(),
             repo_id,
+            brings_card=self.edited_card is not None,
+            has_removed=any(term.removed for term in self.all_terms),
             private=private is not False,
             overwrite=overwrite,
             token=token,
             commit_message=commit_message,
         )
+        self._delete_state_files()
+        return revision
 
     def files(self) -> dict[str, bytes]:
         """Serialise the pack in memory.
@@ -300,8 +327,11 @@ class Pack:
         Raises:
             PackError: If a file would be too large to open again.
         """
+        text = card.model_card(self.manifest, self.all_terms, self.terms)
+        if self.edited_card:
+            text = card_edits.refreshed(self.edited_card.text, text)
         files = io.to_files(self.manifest, self.parts)
-        return files | {CARD: card.model_card(self.manifest, self.all_terms, self.terms).encode()}
+        return files | {CARD: text.encode(errors="surrogateescape")}
 
     def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
         """Make the pack's tokenizer, without a model.
@@ -327,8 +357,8 @@ class Pack:
 
     @property
     def contents(self) -> history.Contents:
-        """The manifest and the parts, as the functions of `history` take them."""
-        return history.Contents(self.manifest, self.parts)
+        """What the pack saves, as the functions of `history` take them."""
+        return history.Contents(self.manifest, self.parts, self.edited_card)
 
     def slots(self, term: Term) -> range:
         """Return the ids of one of `terms`, one for each form, counted from the pack's first."""
@@ -364,7 +394,23 @@ class Pack:
             PackError: If a weight isn't finite.
         """
         tuned = history.with_weights(self.contents, weights)
-        return self if tuned is None else Pack(*tuned, self.account)
+        return self if tuned is None else self._with(tuned, self.account)
+
+    def _with(self, contents: history.Contents, account: tuple[AccountEntry, ...] = ()) -> "Pack":
+        """Return a later version, which still holds the build that `state_files` are for."""
+        return Pack(*contents, account, self.state_files)
+
+    def _with_card_from(self, folder: Path) -> "Pack":
+        text = io.read_card(folder)
+        if not text:
+            return self
+        generated = card.model_card(self.manifest, self.all_terms, self.terms)
+        is_edited = card_edits.is_edited(text, generated)
+        return replace(self, edited_card=EditedCard(text, folder.resolve()) if is_edited else None)
+
+    def _delete_state_files(self) -> None:
+        for state_file in self.state_files:
+            state_file.delete()
 
     @cached_property
     def _first_slots(self) -> dict[Term, int]:

@@ -22,6 +22,8 @@ _BY_FORM = ("bias", "projected")
 _BY_CLUSTER = ("inputs.cluster_table", "outputs.cluster_table")
 _NOT_SHARED = (*_BY_TERM, *_BY_FORM, "seeds")
 
+_ERASED_SEED_SHARE = 1e-6  # A share of 0 would change the shape of `seeds`.
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -128,6 +130,18 @@ class Part:
                 stored[name] = tensor.index_fill(0, erased_rows, 0)
         terms = tuple(term.erased() if term.removed else term for term in self.terms)
         return Part(terms, self.table, stored)
+
+    def without_seeds(self, indices: Sequence[int]) -> "Part":
+        """Return the part with the terms at `indices` read from their own pieces, with no seed."""
+        terms = torch.tensor(indices)
+        seed_rows = self._rows_of(terms)["seeds"]
+        stored = dict(self.stored)
+        for name in ("seeds", "seeds" + _SCALE):
+            stored[name] = stored[name].index_fill(0, seed_rows, 0)
+        shares = stored["seed_shares"]
+        lowered = shares[terms].clamp(max=_ERASED_SEED_SHARE)
+        stored["seed_shares"] = shares.index_copy(0, terms, lowered)
+        return Part(self.terms, self.table, stored)
 
     def _rows_of(self, indices: Tensor) -> dict[str, Tensor]:
         """Return, by tensor name, the rows that belong to the terms at `indices`."""

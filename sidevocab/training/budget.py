@@ -9,7 +9,7 @@ from typing import Generic
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.pack.manifest import AnyMeasure, CausalMeasure, OrdinaryText
+from sidevocab.pack.manifest import AnyMeasure, OrdinaryText
 from sidevocab.training.data import TrainingData, WindowT
 from sidevocab.training.student import Student
 
@@ -22,7 +22,6 @@ _SYNTHETIC_TEXT_MARGIN = 1.25
 """Real text is more varied than what the base writes, which the head has also trained on."""
 
 _READ_ONLY_COST_RECOVERED = 0.4  # About what joint training goes on to win back.
-_FEWEST_ORDINARY_USES = 20
 _UNKNOWN_EXCESS = 100.0
 _CLOSE_ENOUGH = 0.2
 _QUICK_STRIDE = 3
@@ -35,13 +34,6 @@ class ValidationResult:
     held_out: AnyMeasure
     ordinary: AnyMeasure | None
     ordinary_source: OrdinaryText
-
-    @property
-    def ordinary_if_fair(self) -> AnyMeasure | None:
-        """`ordinary`, unless too few of a causal pack's terms occur in that text to tell."""
-        if isinstance(self.ordinary, CausalMeasure):
-            return self.ordinary if self.ordinary.term_uses >= _FEWEST_ORDINARY_USES else None
-        return self.ordinary
 
     def excess(self, config: BuildConfig) -> float:
         """Return how far the worse of the two costs may lie over its limit, in points."""
@@ -185,7 +177,7 @@ def _why_nothing_fits(result: ValidationResult, count: int, config: BuildConfig)
             "more text from the domain, or list the terms yourself."
         )
     costs = " and ".join(
-        f"{measure.cost:+.1f}% ± {measure.cost_error:.1f} on {text} text"
+        f"{measure.cost_text} on {text} text"
         for measure, text in ((result.held_out, "held-out"), (result.ordinary, "ordinary"))
         if measure
     )

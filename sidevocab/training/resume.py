@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sidevocab.distributed import Distributed
 from sidevocab.errors import FileError, SideVocabError
-from sidevocab.files import ANY_FILE, replacing
+from sidevocab.files import ANY_FILE, FileStamp, replacing, user_path
 
 
 class Checkpoint(NamedTuple):
@@ -35,10 +35,15 @@ class StateFile:
         distributed: The processes that share the build.
     """
 
-    def __init__(self, path: Path | None, job: Iterable[str], distributed: Distributed) -> None:
-        self._path = (
-            path if path is None or distributed.is_main else Path(f"{path}.{distributed.rank}")
+    def __init__(
+        self, path: str | os.PathLike[str] | None, job: Iterable[str], distributed: Distributed
+    ) -> None:
+        suffixes = ["", *(f".{rank}" for rank in range(1, distributed.size))]
+        self._all_paths = (
+            [Path(f"{user_path(path)}{suffix}") for suffix in suffixes] if path else []
         )
+        self._path = self._all_paths[distributed.rank] if path else None
+        self._distributed = distributed
         digest = hashlib.sha256(str(distributed.size).encode())
         for part in job:
             digest.update(f"{len(part)}:{part}".encode())
@@ -52,7 +57,9 @@ class StateFile:
         """
         if self._path is None:
             return None
-        if not os.path.lexists(self._path):
+        # The main process decides: it can't delete a finished build's files on other machines.
+        exists = os.path.lexists(self._path)
+        if not (self._distributed.gather(exists)[0] and exists):
             self.save(Checkpoint({}, {}, {}))  # A bad path should show before the work.
             self.delete()
             return None
@@ -80,6 +87,10 @@ class StateFile:
             raise FileError(
                 f"Can't write the build's state to {self._path}. Check the path and the disk space."
             ) from error
+
+    def stamps(self) -> tuple[FileStamp, ...]:
+        """Return the files of all processes as they are now, to delete once the pack is saved."""
+        return tuple(FileStamp.of(path) for path in self._all_paths if path.exists())
 
     def delete(self) -> None:
         """Remove the file, if there is one."""

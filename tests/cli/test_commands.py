@@ -1,3 +1,6 @@
+import io
+import logging
+import os
 import re
 import shutil
 import signal
@@ -7,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models import domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
+from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
@@ -117,7 +120,126 @@ def test_a_build_whose_folder_is_taken_meanwhile_is_not_lost(run, monkeypatch, t
     monkeypatch.setattr(Distillation, "step", lambda *_: Path("new").write_text("mine"))
     error, _ = run("build", "base", "corpus.txt", "--out", "new", *QUICKLY)
     assert Pack.from_pretrained(re.search(r"pack is in (\S+)", error)[1]).trained
-    assert Path("new").read_text() == "mine"
+    assert Path("new").read_text() == "mine" and Path("new.resume").exists()
+
+
+def test_a_build_that_meets_a_full_disk_is_saved_on_resuming(run, monkeypatch, tmp_path):
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    command = "build", "base", "corpus.txt", "--out", "new", *QUICKLY
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        patch.setattr(os, "fsync", disk_full)
+        assert re.search("No space.*--resume", run(*command)[0])
+    monkeypatch.delattr(Distillation, "step")  # Nothing is trained again.
+    assert run(*command, "--resume")[0] == 0
+    assert Pack.from_pretrained("new").trained and not Path("new.resume").exists()
+
+
+def test_from_python_the_state_lasts_until_the_pack_is_saved(run):
+    vocab = sidevocab.from_pretrained("pack", "base")
+    model, tokenizer = vocab.unwrap(), vocab.tokenizer.base_tokenizer
+    documents = sidevocab.read_documents("corpus.txt")
+    pack = sidevocab.build(model, tokenizer, documents, state_file="~/new/state", **QUICK)
+    with pytest.raises(sidevocab.SideVocabError):
+        pack.save_pretrained("base")
+    assert Path("new/state").exists()
+    pack.remove_terms(pack.terms[:1]).save_pretrained("~/new")
+    assert {path.name for path in Path("new").iterdir()} == pack.files().keys()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mine base corpus.txt --out corpus.txt",
+        "mine base link.txt --out corpus.txt",
+        "mine base hard.txt --out=~/base/../corpus.txt",
+        "mine base short.txt --ordinary ~/corpus.txt --out corpus.txt",
+        "mine base linked --out notes/g.csv",
+        "mine base - --out corpus.txt",
+        "init base --terms notes/g.csv --account linked/notes/g.csv --out new",
+        "init base --terms pack/terms.jsonl --out pack",
+        "build base notes --account notes/g.csv --out new",
+        "build base pack/README.md --out pack",
+        "add pack --terms short.txt --decomposition notes/g.csv --account notes/g.csv --out new",
+        "remove pack --terms pack/terms.jsonl --out pack",
+        "eval pack corpus.txt --model base --out base/config.json",
+        "mend pack r.json --how retrain --text pack --out pack",
+    ],
+)
+def test_no_command_replaces_its_own_input(run, command, monkeypatch):
+    Path("notes").mkdir()
+    Path("notes/g.csv").write_text("term\nheparin\n")
+    Path("linked").mkdir()
+    Path("linked/notes").symlink_to("../notes")
+    Path("link.txt").symlink_to("corpus.txt")
+    os.link("corpus.txt", "hard.txt")
+    before = snapshot()
+    with Path("corpus.txt").open() as redirected:
+        monkeypatch.setattr(sys, "stdin", redirected)
+        assert "would replace what is read" in run(*command.split(), "--overwrite")[0]
+    assert snapshot() == before
+
+
+def test_what_a_file_manager_left_blocks_no_overwrite(run):
+    Path("plain").mkdir()
+    for out, command in [
+        ("pack", "rollback pack 1 --overwrite"),
+        ("plain", "export cloze --model=~/encoder"),
+        ("plain", "export cloze --model=~/encoder --overwrite"),
+    ]:
+        for name in (".DS_Store", "._pack.json", "Thumbs.db", "desktop.ini"):
+            Path(out, name).touch()
+        assert run(*command.split(), "--out", out)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "inspect han --all",
+        "inspect han",
+        "diff pack han",
+        "tokenize han 心肌梗死 --model base",
+        "generate han 心肌梗死 --model base --max-new-tokens 2",
+        "mine base corpus.txt --out 心.csv",
+        "add han --terms han.txt --model base --out 心",
+    ],
+)
+def test_a_pipe_in_a_legacy_encoding_gets_escapes(run, command, monkeypatch):
+    Path("han.txt").write_text("心肌梗死\n", "utf-8")
+    run(*"init base --terms han.txt --out han".split())
+    Path("han.txt").write_text("心肌梗死\nheparin\n", "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert run(*command.split())[0] == 0
+    pipe.flush()
+    assert b"\\u5fc3" in pipe.buffer.getvalue()
+
+
+@pytest.mark.parametrize("column", ["brand", "2"])
+def test_every_command_with_terms_takes_their_column(run, column):
+    Path("g.csv").write_text("term,brand\nheparin,Eliquis\n")
+    for command, expected in [
+        ("init base --out a", ["Eliquis"]),
+        ("build base --tokens 1000 --out b", ["Eliquis"]),
+        ("add pack --model base --out c", ["apixaban", "[red]x[/red]", "Eliquis"]),
+        ("remove c --out d", ["apixaban", "[red]x[/red]"]),
+    ]:
+        assert run(*command.split(), "--terms", "g.csv", "--terms-column", column)[0] == 0
+        assert [term.text for term in Pack.from_pretrained(command[-1]).terms] == expected
+
+
+def test_what_a_reader_logs_reaches_the_terminal_as_text(run, monkeypatch):
+    def read_and_log(*args, **options):
+        logging.getLogger("sidevocab.data.reader").warning("Skipped %s.", "[red]\x1b[2J")
+        return ["apixaban"]
+
+    monkeypatch.setattr(cli.options, "read_terms", read_and_log)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal := io.StringIO())
+        assert run(*"remove pack --terms short.txt --out new".split())[0] == 0
+    assert terminal.getvalue() == "Skipped [red]\\x1b[2J.\n"
 
 
 def test_init_makes_a_pack_that_says_it_is_untrained(run):
@@ -149,6 +271,8 @@ def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
         ("build base corpus.txt --out new --terms empty.txt", "empty.txt is empty"),
         ("build base corpus.txt --out=~/base", "something other than a pack"),
         ("generate pack caf\udce9 --model base", "UTF-8"),
+        ("eval pack corpus.txt --model base --out pack/r.html", "shipped with a pack"),
+        ("mine base corpus.txt --out pack/terms.csv", "shipped with a pack"),
         ("inspect base", "isn't a pack"),
         ("generate pack hello", "--model"),
         ("generate cloze hello --model encoder", "Use fill"),

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import SMOL, domain_documents, masked_tokenizer, real_tokenizer, tiny_model, with_bias
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 import sidevocab
@@ -152,3 +153,38 @@ def test_a_token_that_spans_two_characters_blocks_a_match_in_both():
     ids = merging(blocked + free).input_ids
     assert [max(row) >= len(base) for row in ids] == [False] * 3 + [True] * 2
     assert plain_tokenizer(merging)(blocked + free).input_ids == ids
+
+
+class NoFloat64OffTheCpu(TorchFunctionMode):
+    """Refuses float64, as MPS does, for any tensor that wasn't moved with `cpu()`."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.Tensor.cpu:
+            result = result.view_as(result)
+            result.is_moved = True
+        assert function is not torch.Tensor.double or hasattr(args[0], "is_moved")
+        return result
+
+
+def test_an_export_needs_no_float64_on_the_device_and_keeps_no_removed_row(tokenizer, tmp_path):
+    model = with_offsets(tiny_model("gpt2", tokenizer))
+    pack = pack_for(model, tokenizer)
+    with NoFloat64OffTheCpu():
+        sidevocab.export(model, tokenizer, pack, tmp_path / "out")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(pack.rollback(1))
+    ids = torch.tensor(vocab.tokenizer.encode("apixaban gone"))
+    gaps = (exported.get_input_embeddings()(ids) - model.get_input_embeddings()(ids)).norm(dim=1)
+    assert gaps[0] < 1e-4 and gaps[1] > 0.1
+
+
+def test_an_export_never_replaces_the_base_that_it_is_made_from(tokenizer, tmp_path):
+    model = with_offsets(tiny_model("gpt2", tokenizer))
+    sidevocab.export(model, tokenizer, pack_for(model, tokenizer), tmp_path)
+    base, tokenizer = (auto.from_pretrained(tmp_path) for auto in (AutoModel, AutoTokenizer))
+    pack = Pack.from_terms(base, tokenizer, ["heparin"])
+    with pytest.raises(sidevocab.SideVocabError, match="would replace what is read"):
+        sidevocab.export(base, tokenizer, pack, tmp_path, overwrite=True)

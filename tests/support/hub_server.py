@@ -14,6 +14,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.failure = None
+        """The status with which to answer every request."""
         self.private = {}
         self.commits = {}
         """By repository, and then by revision: its files."""
@@ -34,6 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         repo = "/".join(self.path.split("/")[3:5])
+        if hub.failure:
+            return self._send({}, hub.failure)
         if not self._has_token():
             return self._send({"error": "Invalid credentials"}, 401)
         if self.path == "/api/repos/create":
@@ -51,7 +55,9 @@ class _Handler(BaseHTTPRequestHandler):
             mode = {"uploadMode": "regular", "shouldIgnore": False}
             return self._send({"files": [file | mode for file in json.loads(body)["files"]]})
         if "/commit/" in self.path:
-            entries = (line["value"] for line in map(json.loads, body.splitlines()))
+            entries = [line["value"] for line in map(json.loads, body.splitlines())]
+            if entries[0].get("parentCommit", hub.head(repo)) != hub.head(repo):
+                return self._send({"error": "A commit has happened since"}, 412)
             files = {e["path"]: base64.b64decode(e["content"]) for e in entries if "path" in e}
             oid = hub.commit(repo, files)
             return self._send({"commitOid": oid, "commitUrl": f"{hub.url}/{repo}/commit/{oid}"})
@@ -59,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if hub.failure:
+            return self._send({}, hub.failure)
         pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         found = re.fullmatch(pattern, path)
         repo, action, revision, name = found.groups() if found else [None] * 4

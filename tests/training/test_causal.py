@@ -143,8 +143,10 @@ def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
     )
     with pytest.raises(SideVocabError, match="another model, corpus or settings"):
         build(model, tokenizer, state_file=state, seed=1)
-    assert build(model, tokenizer, state_file=state).files() == built.files()
-    assert not list(tmp_path.iterdir())
+    resumed = build(model, tokenizer, state_file=state)
+    assert resumed.files() == built.files() and state.exists()
+    resumed.save_pretrained(tmp_path / "pack")
+    assert list(tmp_path.iterdir()) == [tmp_path / "pack"]
 
 
 @pytest.mark.parametrize("damage", [50.0, math.nan])
@@ -188,9 +190,8 @@ def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
     assert alone.manifest.training.listed_terms.tokens_saved > 5
     assert [entry.outcome for entry in alone.account] == [Outcome.ADDED, Outcome.NEVER_FOUND]
     assert alone.parts[0].stored["inputs.table"][1].any()  # It was trained on written text.
-    assert (
-        alone.manifest.training.ordinary is None and b"not measured" in alone.files()["README.md"]
-    )
+    assert alone.manifest.training.ordinary.term_uses < 20
+    assert b"with few uses of terms" in alone.files()["README.md"]
 
     both = build(model, tokenizer, terms=listed, size=5, ordinary=sentences(COMMON, 30, seed=3))
     training = both.manifest.training
