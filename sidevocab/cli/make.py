@@ -34,12 +34,12 @@ from sidevocab.cli.options import (
     check_outputs,
     expand_user,
     load_base,
-    read_listed,
     read_optional_documents,
 )
 from sidevocab.config import BuildConfig, Precision
 from sidevocab.data.corpus import Corpus, sample_documents
 from sidevocab.data.corpus_files import read_documents
+from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import PackError, SideVocabError
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ def build(
 
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
-    listed_terms = read_listed(terms, terms_column, terms_encoding) if terms else None
+    listed_terms = read_terms(terms, column=terms_column, encoding=terms_encoding) if terms else None
     extended_pack = Pack.from_pretrained(extend) if extend else None
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)
@@ -275,7 +275,7 @@ def init(
     from sidevocab.pack import Pack
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
-    listed_terms = read_listed(terms, terms_column, encoding)
+    listed_terms = read_terms(terms, column=terms_column, encoding=encoding)
     pack = Pack.from_terms(
         *load_base(model, needs_head=False),
         listed_terms,

@@ -9,11 +9,9 @@ import typer
 
 from sidevocab.config import BuildConfig, Table
 from sidevocab.data.corpus_files import read_documents
-from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
 from sidevocab.files import ANY_FILE, OutputKind, check_destination, check_not_input, user_path
 from sidevocab.progress import announce
-from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -96,12 +94,6 @@ def check_outputs(out: Path, account: Path | None, inputs: Inputs, *, overwrite:
         if account.suffix.lower() != ".csv" or account.resolve().is_relative_to(out.resolve()):
             raise SideVocabError("--account needs a .csv file outside the pack's folder.")
         check_output(account, ANY_FILE, inputs, overwrite=overwrite)
-
-
-def read_listed(path: Path, column: str | None, encoding: str) -> list[Term]:
-    """Read `--terms`. A `--terms-column` of digits is a column's number."""
-    chosen = int(column) if column and column.isdecimal() else column
-    return read_terms(path, column=chosen, encoding=encoding)
 
 
 def read_optional_documents(

@@ -27,8 +27,8 @@ from sidevocab.cli.options import (
     base_of,
     check_outputs,
     load_base,
-    read_listed,
 )
+from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def add(
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
     loaded = Pack.from_pretrained(pack)
-    listed_terms = read_listed(terms, terms_column, encoding)
+    listed_terms = read_terms(terms, column=terms_column, encoding=encoding)
     changed = loaded.add_terms(
         *load_base(*base_of(loaded, model), needs_head=False),
         listed_terms,
@@ -166,7 +166,7 @@ def remove(
     check_outputs(out, None, [terms], overwrite=overwrite)
     changed = Pack.from_pretrained(pack)
     if terms:
-        changed = changed.remove_terms(read_listed(terms, terms_column, encoding))
+        changed = changed.remove_terms(read_terms(terms, column=terms_column, encoding=encoding))
     if erase:
         changed = changed.erase_removed()
     save_and_report(changed, out, overwrite=overwrite)

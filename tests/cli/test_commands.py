@@ -1,5 +1,4 @@
 import io
-import logging
 import os
 import re
 import shutil
@@ -230,16 +229,14 @@ def test_every_command_with_terms_takes_their_column(run, column):
         assert [term.text for term in Pack.from_pretrained(command[-1]).terms] == expected
 
 
-def test_what_a_reader_logs_reaches_the_terminal_as_text(run, monkeypatch):
-    def read_and_log(*args, **options):
-        logging.getLogger("sidevocab.data.reader").warning("Skipped %s.", "[red]\x1b[2J")
-        return ["apixaban"]
-
-    monkeypatch.setattr(cli.options, "read_terms", read_and_log)
+def test_what_a_reader_skips_reaches_the_terminal_as_text(run, monkeypatch):
+    Path("notes").mkdir()
+    shutil.copy("corpus.txt", "notes")
+    Path("notes/[red]\x1b[2J.pdf").touch()
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", terminal := io.StringIO())
-        assert run(*"remove pack --terms short.txt --out new".split())[0] == 0
-    assert terminal.getvalue() == "Skipped [red]\\x1b[2J.\n"
+        assert run(*"mine base notes --out terms.csv".split())[0] == 0
+    assert "[red]\\x1b[2J.pdf" in terminal.getvalue() and "\x1b" not in terminal.getvalue()
 
 
 def test_init_makes_a_pack_that_says_it_is_untrained(run):
