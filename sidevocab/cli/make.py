@@ -137,7 +137,9 @@ def build(
 
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
-    listed_terms = read_terms(terms, column=terms_column, encoding=terms_encoding) if terms else None
+    listed_terms = (
+        read_terms(terms, column=terms_column, encoding=terms_encoding) if terms else None
+    )
     extended_pack = Pack.from_pretrained(extend) if extend else None
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)

@@ -216,9 +216,9 @@ def test_a_pipe_in_a_legacy_encoding_gets_escapes(run, command, monkeypatch):
     assert b"\\u5fc3" in pipe.buffer.getvalue()
 
 
-@pytest.mark.parametrize("column", ["brand", "2"])
-def test_every_command_with_terms_takes_their_column(run, column):
-    Path("g.csv").write_text("term,brand\nheparin,Eliquis\n")
+@pytest.mark.parametrize(("column", "header"), [("brand", "term,brand\n"), ("2", "")])
+def test_every_command_with_terms_takes_their_column(run, column, header):
+    Path("g.csv").write_text(f"{header}heparin,Eliquis\n")
     for command, expected in [
         ("init base --out a", ["Eliquis"]),
         ("build base --tokens 1000 --out b", ["Eliquis"]),

@@ -12,9 +12,25 @@ import sidevocab
 
 # These have no underscore because other modules use them, but they are not for users.
 INTERNAL = {
-    "BaseFingerprint": {"of", "check", "check_tokenizer", "check_same_base", "with_samples_of", "with_first_samples"},
+    "BaseFingerprint": {
+        "of",
+        "check",
+        "check_tokenizer",
+        "check_same_base",
+        "with_samples_of",
+        "with_first_samples",
+    },
     "Manifest": {"after"},
-    "Pack": {"parts", "edited_card", "state_files", "contents", "slots", "unpack", "rows", "with_weights"},
+    "Pack": {
+        "parts",
+        "edited_card",
+        "state_files",
+        "contents",
+        "slots",
+        "unpack",
+        "rows",
+        "with_weights",
+    },
     "PackTokenizer": {"over", "with_active"},
     "SideVocab": {"router", "extra_repr"},
     "Sources": {"base_encoder"},
