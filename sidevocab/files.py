@@ -1,10 +1,8 @@
 """Opening the files that users bring, and writing those that they ask for."""
 
-import ctypes
 import gzip
 import io
 import os
-import shutil
 import sys
 import tempfile
 import zlib
@@ -15,12 +13,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from sidevocab.errors import FileError, SideVocabError
+from sidevocab.staging import move_into_place
 
 STANDARD_INPUT = Path("-")
-
-# Arguments of Linux's renameat2.
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
 
 # What file managers leave in any folder that they show. macOS also adds "._NAME" for each file.
 _CLUTTER = frozenset(
@@ -173,8 +168,7 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
             if kind.is_folder:
                 staged.mkdir()
             yield staged
-            _copy_permissions(path, staged)
-            _move_into_place(staged, path)
+            move_into_place(staged, path)
     except OSError as error:
         cause = error.strerror or error
         raise kind.error(f"Can't write {path}: {cause}. It is as it was.") from error
@@ -248,50 +242,8 @@ def _file_identities(top: Path) -> set[tuple[int, int]]:
     return files
 
 
-def _copy_permissions(old: Path, new: Path) -> None:
-    """Give `new`, and what is in it, the owner, mode and access list of what it replaces."""
-    if not old.exists():
-        return
-    for entry in new.iterdir() if new.is_dir() else ():
-        _copy_permissions(old / entry.name, entry)
-    status = old.stat()
-    for owner in (-1, status.st_uid) if sys.platform != "win32" else ():
-        with suppress(OSError):  # Most users may set the group at most.
-            shutil.chown(new, owner, status.st_gid)
-    with suppress(PermissionError):  # Some file systems have no permissions.
-        shutil.copystat(old, new)
-        os.utime(new)
-
-
 def _write_to_disk(path: Path, content: bytes) -> None:
     with path.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _move_into_place(staged: Path, path: Path) -> None:
-    if not (staged.is_dir() and path.exists()):
-        staged.replace(path)
-    elif not _exchange(staged, path):
-        # A rename can't replace a folder that has files, so the old one is moved aside first.
-        # It waits outside the scratch folder, which is deleted however the work ends.
-        old = path.with_name(f"{staged.parent.name}.old")
-        try:
-            path.rename(old)
-            staged.rename(path)
-        finally:
-            if path.exists():
-                shutil.rmtree(old, ignore_errors=True)
-            else:
-                old.rename(path)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders atomically. Return False where the system can't."""
-    if sys.platform != "linux":
-        return False
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    if renameat2 is None:
-        return False
-    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sidevocab import Report, files
+from sidevocab import Report, files, staging
 from sidevocab.errors import FileError, PackError
 from sidevocab.files import (
     FileStamp,
@@ -128,7 +128,7 @@ def test_an_empty_folder_needs_no_overwrite(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_folder_is_replaced_whole(bundle, tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
     write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
     assert tree(tmp_path) == {"bundle": True, "bundle/new": b"2"}
 
@@ -159,7 +159,7 @@ def test_a_failure_between_two_renames_puts_the_old_folder_back(bundle, tmp_path
             raise OSError(5, "Input/output error")
         return rename(path, target)
 
-    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_all_but_the_new_folder)
     with pytest.raises(PackError, match="It is as it was"):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
@@ -177,7 +177,7 @@ def test_ctrl_c_around_either_rename_loses_no_folder(bundle, tmp_path, monkeypat
         if call in presses:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
+    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_with_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)

@@ -29,8 +29,8 @@ from sidevocab.integrations.checkpoint_index import (
 from sidevocab.integrations.weight_changes import WeightChanges
 from sidevocab.pack import Pack
 from sidevocab.runtime.registry import PackRegistry
+from sidevocab.staging import updating
 from sidevocab.tokenization import saving
-from sidevocab.tokenization.staging import updating
 
 # These are keys in saved files, so they can't change.
 _SIDE_PREFIX = "sidevocab."

@@ -11,10 +11,10 @@ from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
 from sidevocab.files import check_destination
+from sidevocab.staging import updating
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.staging import updating
 from sidevocab.tokenization.term_index import TermIndex
 
 

@@ -1,15 +1,40 @@
-"""Replacing some of the files in a folder, either all of them or none."""
+"""Putting finished files in the place of earlier ones, either all of them or none."""
 
+import ctypes
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from sidevocab.errors import FileError, first_line
+
+# Arguments of Linux's renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def move_into_place(staged: Path, path: Path) -> None:
+    """Replace the whole file or folder at `path` with `staged`, which takes its permissions."""
+    _copy_permissions(path, staged)
+    if not (staged.is_dir() and path.exists()):
+        staged.replace(path)
+    elif not _exchange(staged, path):
+        # A rename can't replace a folder that has files, so the old one is moved aside first.
+        # It waits outside the scratch folder, which is deleted however the work ends.
+        old = path.with_name(f"{staged.parent.name}.old")
+        try:
+            path.rename(old)
+            staged.rename(path)
+        finally:
+            if path.exists():
+                shutil.rmtree(old, ignore_errors=True)
+            else:
+                old.rename(path)
 
 
 @contextmanager
@@ -51,7 +76,7 @@ def _finish(file: Path, earlier: Path) -> None:
     with file.open("r+b") as written:
         os.fsync(written.fileno())
     if earlier.is_file():
-        shutil.copymode(earlier, file)
+        _copy_permissions(earlier, file)
 
 
 def _swap(names: list[Path], staged: Path, folder: Path) -> None:
@@ -71,3 +96,28 @@ def _swap(names: list[Path], staged: Path, folder: Path) -> None:
 def _move_back(target: Path, source: Path) -> None:
     if not os.path.lexists(source):
         target.rename(source)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new`, and what is in it, the owner, mode and access list of what it replaces."""
+    if not old.exists():
+        return
+    for entry in new.iterdir() if new.is_dir() else ():
+        _copy_permissions(old / entry.name, entry)
+    status = old.stat()
+    for owner in (-1, status.st_uid) if sys.platform != "win32" else ():
+        with suppress(OSError):  # Most users may set the group at most.
+            shutil.chown(new, owner, status.st_gid)
+    with suppress(PermissionError):  # Some file systems have no permissions.
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders atomically. Return False where the system can't."""
+    if sys.platform != "linux":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
