@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers.utils import CONFIG_NAME
 
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.files import check_destination
+from sidevocab.files import check_destination, user_path
 from sidevocab.host.adapters import adapter_keys, plain_key
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
@@ -28,6 +28,7 @@ from sidevocab.integrations.checkpoint_index import (
 )
 from sidevocab.integrations.weight_changes import WeightChanges
 from sidevocab.pack import Pack
+from sidevocab.pack.erasing import erased_state
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.staging import updating
 from sidevocab.tokenization import saving
@@ -38,6 +39,9 @@ _TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
 _IS_PARTIAL_KEY = "sidevocab.is_partial"
 
 _CARD = "README.md"
+
+# Seeds aren't trained, and a checkpoint's may be erased, so a loaded pack keeps its own.
+_SEED_KEYS = "seeds", "seed_shares"
 
 
 class Checkpoints:
@@ -101,7 +105,7 @@ class Checkpoints:
             state_dict: The gathered weights of a sharded model.
             save_adapters: Has peft write its files in the folder that it is given.
         """
-        folder = folder.expanduser()
+        folder = user_path(folder)
         check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
         # Checkpoints get uploaded, and a term may have been removed because it is private.
         packs = {
@@ -110,6 +114,9 @@ class Checkpoints:
         }
         weights = self._weights_to_save(bool(adapters), state_dict or {})
         index = self._make_index(adapters)
+        for saved in index.packs:
+            first_slot = saved.first_id - self._registry.ranges.start
+            weights |= _erased_weights(packs[saved.name], first_slot, weights)
 
         tokenizer = self._registry.tokenizer
         with updating(folder, whole_folders=[PACKS, saving.FOLDER], index=INDEX) as staged:
@@ -237,7 +244,8 @@ class Checkpoints:
             parts = registry.get(name).trainable_parts
             if parts and states:  # In place, as an optimiser may hold the weights.
                 for part, state in zip(parts, states, strict=True):
-                    part.weights.load_state_dict(state)
+                    seeds = {key: part.weights.get_buffer(key) for key in _SEED_KEYS}
+                    part.weights.load_state_dict(state | seeds)
                 return name
             registry.remove(name)
         elif extra_adapter or saved.name in registry.loaded:
@@ -252,7 +260,9 @@ class Checkpoints:
 
     def _name_if_loaded(self, pack: Pack, first_id: int) -> str | None:
         for name, loaded in self._registry.loaded.items():
-            if loaded.ids.start == first_id and loaded.pack.terms == pack.terms:
+            if loaded.ids.start == first_id and (
+                loaded.pack.terms == pack.terms or loaded.pack.erase_removed().terms == pack.terms
+            ):
                 return name
         return None
 
@@ -260,6 +270,9 @@ class Checkpoints:
         self, model: nn.Module, state: dict[str, Tensor], prefix: str, *unused: object
     ) -> None:
         self._is_loading_partial = state.pop(prefix + _IS_PARTIAL_KEY, None) is not None
+        for key, buffer in model.named_buffers() if self._is_loading_partial else ():
+            if key.startswith(_TRAINABLE_PACKS_KEY) and key.endswith(_SEED_KEYS):
+                state[prefix + key] = buffer
 
     def _after_load_state_dict(self, model: nn.Module, result: Any) -> None:
         """Don't report the frozen weights as missing, as `Trainer` would when it resumes."""
@@ -276,13 +289,30 @@ def _exact_states(
     pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
 ) -> list[dict[str, Tensor]]:
     """Return the unrounded state dict of each part of `pack`, or none if it wasn't trainable."""
-    states = []
-    for version in pack.versions:
-        if version.table:
-            prefix = f"{_TRAINABLE_PACKS_KEY}.{first_slot + version.ids[0]}.weights."
-            keys = [key for key in weights if key.startswith(prefix)]
-            states.append({key.removeprefix(prefix): weights[key] for key in keys})
+    states = [_state_under(prefix, weights) for prefix in _part_prefixes(pack, first_slot)]
     return states if all(states) else []
+
+
+def _erased_weights(
+    pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return those of `weights` that are `pack`'s, with zeros where it was erased."""
+    states = _exact_states(pack, first_slot, weights)
+    parts = zip(_part_prefixes(pack, first_slot), pack.parts, states, strict=False)
+    return {
+        prefix + name: tensor
+        for prefix, part, state in parts
+        for name, tensor in erased_state(part, state).items()
+    }
+
+
+def _part_prefixes(pack: Pack, first_slot: int) -> list[str]:
+    starts = (version.ids[0] for version in pack.versions if version.table)
+    return [f"{_TRAINABLE_PACKS_KEY}.{first_slot + start}.weights." for start in starts]
+
+
+def _state_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
 
 
 def _copy_what_is_updated(folder: Path, staged: Path) -> None:

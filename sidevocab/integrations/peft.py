@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from sidevocab.errors import SideVocabError
+from sidevocab.files import user_path
 from sidevocab.host.adapters import check_ends_are_plain
 from sidevocab.host.loading import ACCESS_OPTIONS
 from sidevocab.host.patches import MethodOverrides
@@ -102,7 +103,7 @@ class PeftIntegration:
         def save_adapters(destination: str) -> None:
             type(peft_model).save_pretrained(peft_model, destination, *args, **options)
 
-        folder = Path(save_directory).expanduser()
+        folder = user_path(save_directory)
         if not options.get("is_main_process", True):  # It only helps to gather the weights.
             save_adapters(os.fspath(folder))
             return

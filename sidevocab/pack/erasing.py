@@ -3,8 +3,10 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+
+from torch import Tensor
 
 from sidevocab.pack import card_edits
 from sidevocab.pack.history import Contents
@@ -61,6 +63,15 @@ def erased(old: Contents) -> Contents:
     if old.card and any(map(texts.occur_in, card_edits.own_lines(old.card.text))):
         logger.warning("What was written by hand in README.md still holds an erased term's text.")
     return new
+
+
+def erased_state(part: Part, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the unrounded state dict of a part, less the rows that `erased` took from `part`."""
+    on_cpu = {name: tensor.cpu() for name, tensor in state.items()}
+    kept = dict(replace(part, stored=on_cpu).with_removed_erased().stored)
+    kept["seeds"] = kept["seeds"].where(part.stored["seeds"].any(1, keepdim=True), 0)
+    kept["seed_shares"] = part.stored["seed_shares"].clone()
+    return kept
 
 
 def _without_mentions(part: Part, texts: _Texts) -> Part:

@@ -341,3 +341,51 @@ def test_a_saved_end_token_follows_its_pack_to_other_ids(base, tmp_path):
     vocab.load(Pack.from_terms(vocab.model, vocab.tokenizer, ["warfarin", "heparin"]))
     PeftModel.from_pretrained(vocab.model, tmp_path / "out")
     assert vocab.tokenizer.decode(vocab.model.generation_config.eos_token_id) == "[TRADE]"
+
+
+def with_removed_term(base):
+    model, tokenizer = frozen(base)
+    terms = [Term("Jane Doe", similar="day"), Term("JD", full_form="Jane Doe")]
+    pack = Pack.from_terms(model, tokenizer, [*terms, Term("apixaban", similar="one")])
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(pack.remove_terms(["Jane Doe"]), "desk", is_trainable=True)
+    return vocab
+
+
+def side_weights(vocab):
+    return {key: value for key, value in vocab.model.state_dict().items() if "learners" in key}
+
+
+def test_a_checkpoints_unrounded_weights_hold_nothing_of_a_removed_term(base, tmp_path):
+    vocab = with_removed_term(base)
+    for weight in vocab.model.parameters():
+        weight.data += 0.01 * weight.requires_grad
+    before = copy.deepcopy(side_weights(vocab))
+    vocab.model.save_pretrained(tmp_path / "out")
+    saved = load_file(tmp_path / "out" / "model.safetensors")
+
+    def rows_kept(name):
+        (weight,) = (saved[key] for key in saved if key.endswith(f".weights.{name}"))
+        return weight.any(1).tolist()
+
+    assert rows_kept("inputs.table") == rows_kept("outputs.table") == [False, True, True]
+    assert rows_kept("seeds") == [False, False, True]
+    torch.testing.assert_close(side_weights(vocab), before, atol=0, rtol=0)
+    reloaded = sidevocab.from_pretrained(tmp_path / "out", base)
+    untouched = [*range(vocab.ids("desk").start), *vocab.ids("desk")[-2:]]
+    torch.testing.assert_close(logits(reloaded)[..., untouched], logits(vocab)[..., untouched])
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_resuming_keeps_a_loaded_pack_that_the_checkpoint_erased_from(base, tmp_path, has_lora):
+    def start():
+        vocab = with_removed_term(base)
+        torch.manual_seed(0)
+        return vocab, get_peft_model(vocab.model, lora()) if has_lora else vocab.model
+
+    (whole, first), (resumed, second) = start(), start()
+    trainer(first, tmp_path / "whole").train()
+    trainer(second, tmp_path / "resumed").train(str(tmp_path / "whole" / "checkpoint-2"))
+    assert list(resumed.packs) == ["desk"] and torch.equal(logits(resumed), logits(whole))
+    seeds = [vocab.packs["desk"].parts[0].stored["seeds"] for vocab in (resumed, whole)]
+    assert torch.equal(*seeds)
