@@ -113,10 +113,10 @@ def build(
     decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
     config = resolve_config(_with_options(config, options), view)
-    given, account = _given_terms(terms, extend, view, base_encoder)
+    corpus = None if documents is None else Corpus.split(documents, config.seed)
+    given, account = _given_terms(terms, extend, corpus, view, base_encoder)
     if documents is None and (not given.listed or config.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
-    corpus = None if documents is None else Corpus.split(documents, config.seed)
     ordinary = None if ordinary is None else sample_documents(ordinary, config.seed)
 
     base, show = BaseFingerprint.of(view), progress and distributed.is_main
@@ -207,7 +207,11 @@ def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildCon
 
 
 def _given_terms(
-    terms: Terms | None, extend: Pack | None, view: ModelView, base_encoder: BaseEncoder
+    terms: Terms | None,
+    extend: Pack | None,
+    corpus: Corpus | None,
+    view: ModelView,
+    base_encoder: BaseEncoder,
 ) -> tuple[GivenTerms, tuple[AccountEntry, ...]]:
     """Check `terms` and `extend`, and return them with what became of each listed term."""
     if extend is not None:
@@ -217,7 +221,8 @@ def _given_terms(
         history.check_can_follow(extend.contents, view.writes_in_order, 1)
     if terms is None:
         return GivenTerms([], extend), ()
-    listed, account = spell_listed(terms, base_encoder, extend.terms if extend else ())
+    documents = corpus.train if corpus else ()
+    listed, account = spell_listed(terms, base_encoder, extend.terms if extend else (), documents)
     for term in listed:
         if term.control:
             raise SideVocabError(

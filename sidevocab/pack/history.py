@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from sidevocab.data.spelling import visible
 from sidevocab.errors import PackError, TermError
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack.card_edits import EditedCard
@@ -94,10 +95,18 @@ def without(old: Contents, terms: Iterable[Term]) -> Contents:
 def without_texts(old: Contents, texts: set[str]) -> Contents:
     """Mark the terms that a user named as removed. Raise `TermError` unless that can be done."""
     in_use = [term for term in old.terms if not term.removed]
-    missing = texts - {term.text for term in in_use}
+    controls = {term.text for term in in_use if term.control}
+    others = {visible(term.text) for term in in_use if not term.control}
+    missing = {text for text in texts - controls if visible(text) not in others}
     if missing:
         raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
-    rest = without(old, [term for term in in_use if term.text in texts])
+    looks = set(map(visible, texts))
+    named = [
+        term
+        for term in in_use
+        if (term.text in texts if term.control else visible(term.text) in looks)
+    ]
+    rest = without(old, named)
     if not texts or all(term.removed for term in rest.terms):
         raise TermError("Name at least one term to remove, and leave at least one.")
     return rest

@@ -93,7 +93,7 @@ class Pack:
         decomposition = decomposition and user_path(decomposition)
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
-        spelled, account = spell_listed(terms, sources.base_encoder)
+        spelled, account = spell_listed(terms, sources.base_encoder, documents=sources.documents)
         warn_of_surprises(account)
         return cls(*untrained.new_contents(spelled, mixture, sources, table), account)
 
@@ -212,7 +212,7 @@ class Pack:
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
-        spelled, account = spell_listed(terms, sources.base_encoder, self.terms)
+        spelled, account = spell_listed(terms, sources.base_encoder, self.terms, sources.documents)
         warn_of_surprises(account)
         contents = untrained.extended_contents(self.contents, spelled, mixture, sources)
         return self._with(contents, account)
@@ -221,7 +221,8 @@ class Pack:
         """Remove terms. Their ids are still read, but never again encoded or generated.
 
         Args:
-            terms: The terms to remove, with their text as in `pack.terms`.
+            terms: The terms to remove, with their text as in `pack.terms`. Invisible characters
+                and the form of accents matter only in a control term.
 
         Returns:
             A pack with one more version. It holds their text and rows until `erase_removed`.

@@ -1,3 +1,8 @@
+import unicodedata
+
+from models import QUICK, domain_documents
+
+from sidevocab import Pack, build
 from sidevocab.pack.account import AccountEntry, Outcome, tally, with_outcome
 
 
@@ -23,3 +28,15 @@ def test_the_tally_gives_a_few_examples_of_each_surprise():
         "1 added, but never found in the corpus ('x')",
         "6 left out: already one token ('a', 'b', 'c', 'd', 'e', ...)",
     ]
+
+
+def test_listed_terms_follow_a_corpus_with_decomposed_accents(model, tokenizer):
+    documents = [unicodedata.normalize("NFD", document) for document in domain_documents(40)]
+    earlier = Pack.from_terms(model, tokenizer, ["apixaban"])
+    for pack in (
+        Pack.from_terms(model, tokenizer, ["Sjögren"], documents=documents),
+        earlier.add_terms(model, tokenizer, ["Sjögren"], documents=documents),
+        build(model, tokenizer, documents, terms=["Sjögren"], **QUICK | {"size": None}),
+    ):
+        assert pack.account == (AccountEntry("Sjo\u0308gren", Outcome.ADDED),)
+        assert max(pack.tokenizer(tokenizer).encode("in Sjo\u0308gren")) >= len(tokenizer)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import torch
 
 from sidevocab import Pack, Term
@@ -47,3 +49,20 @@ def test_what_cant_be_erased_is_pointed_out(model, tokenizer, tmp_path, caplog):
         card.write("With thanks to Jane Doe.")
     Pack.from_pretrained(tmp_path).remove_terms(["Jane Doe"]).erase_removed()
     assert "'Jane Doe has'" in caplog.text and "README.md" in caplog.text
+
+
+def test_a_term_is_removed_by_how_it_looks(model, tokenizer, tmp_path):
+    pack = Pack.from_terms(model, tokenizer, ["warfarin", "Sjögren", "heparin", "aspirin"])
+    stored = ["war\u200bfarin", "Sjo\u0308gren", "heparin", "hepa\u00adrin"]
+    terms = tuple(replace(term, text=text) for term, text in zip(pack.terms, stored, strict=True))
+    old = replace(pack, parts=(replace(pack.parts[0], terms=terms),))
+    (tmp_path / "gone.txt").write_text("war\u200bfarin\nSjögren\n", encoding="utf-8")
+    assert [term.text for term in old.remove_terms(tmp_path / "gone.txt").terms] == stored[2:]
+    assert [term.text for term in old.remove_terms(["heparin"]).terms] == stored[:2]
+
+
+def test_a_control_term_is_removed_only_by_its_exact_text(model, tokenizer):
+    controls = [Term("[T]", control=True), Term("[T]\u200b", control=True)]
+    pack = Pack.from_terms(model, tokenizer, controls)
+    for gone, kept in (controls, controls[::-1]):
+        assert [term.text for term in pack.remove_terms([gone.text]).terms] == [kept.text]
