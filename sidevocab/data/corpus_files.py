@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -24,7 +25,7 @@ from sidevocab.data.spreadsheets import (
     sheet_rows,
 )
 from sidevocab.errors import CorpusError
-from sidevocab.files import STANDARD_INPUT, kind_of, open_text
+from sidevocab.files import STANDARD_INPUT, kind_of, open_text, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _RECORD_KINDS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"
 _KINDS = ".txt", ".md", *_RECORD_KINDS
 _NOT_TEXT = ".zip", ".tar", ".tgz", ".pdf", ".docx", ".xls", ".bz2", ".xz", ".zst", ".arrow"
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)\.(md|txt)")
 
 
 def read_documents(
@@ -60,7 +62,7 @@ def read_documents(
         FileError: While reading, if a file can't be opened, or isn't in this encoding.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [file for path in listed for file in _files_at(Path(path).expanduser())]
+    files = [file for path in listed for file in _files_at(user_path(path))]
     text_column = TextColumn(column)
     return with_a_new_line(
         document for file in files for document in _documents_of(file, text_column, encoding)
@@ -98,6 +100,13 @@ def _files_in(top: Path) -> list[Path]:
                 skipped.append(path.relative_to(top))
     if not files:
         raise CorpusError(f"{top} holds no {', '.join(_KINDS)} files. Name the files to read.")
+    # As a source of its own, a README would have to hold every term that is mined.
+    notices = [
+        path for path in files if path.parent == top and _ABOUT_THE_DATA.fullmatch(path.name)
+    ]
+    if len(notices) < len(files):
+        files = [path for path in files if path not in notices]
+        skipped += [path.relative_to(top) for path in notices]
     if skipped:
         logger.warning("%s: skipped %s. To read a file, name it.", top, listing(skipped))
     return sorted(files)

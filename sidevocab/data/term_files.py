@@ -31,6 +31,11 @@ _LINES_SAMPLED = 200
 # As in 1,2-dichloroethane and N,N-dimethylformamide, which a CSV that was typed leaves unquoted.
 _LOCANTS = re.compile(r"^(?:(?:\d{1,2}|[NOS])'?,){1,12}(?:\d{1,2}|[NOS])'?-[^\W\d][^,\n]*", re.M)
 _CODE_FENCE = re.compile(r"\A```\w*$|^```(?=\s*\Z)", re.M)
+_LEFTOVER_MARK = re.compile(
+    r"^(?:\d+(?:\.\d+)+|(?:[a-z]|[ivx]{2,5}|[IVX]{2,5})[.)]|>) |\w[,;，；、]$"
+)
+_JSON_START = re.compile(r'[\[{]\s*(?:["{]|$)')
+_ONE_LINE_LIST = re.compile(_JSON_START.pattern + r"|(?:[^,;，；、]+(?:[,;] |[，；、])){2}")
 _DEFINITION_MARK = re.compile(r"\S(?:: | [-–—=] |：)\S")
 
 Line = TypeVar("Line")
@@ -85,6 +90,7 @@ def text_entries(text: str, path: Path, column: str | int | None) -> Iterable[En
         return _delimited(text, "\t", path, column)
     if column is None:
         _check_no_definitions(items)
+        _check_no_notation(items)
     rows = [Row(at, [unquoted(cell) for cell in line.split("\t")]) for at, line in items]
     return _table(rows, path, column, "\t")
 
@@ -131,6 +137,21 @@ def _check_no_definitions(items: Sequence[tuple[int, str]]) -> None:
         raise TermError(
             f"Line {defined[0][0]} could be one term, or a term and its definition. Put a tab "
             "between those, or pass --terms-column 1 (column=1) for whole lines."
+        )
+
+
+def _check_no_notation(items: Sequence[tuple[int, str]]) -> None:
+    """Refuse JSON, terms in a row, and lines that mostly start or end with a list's marks."""
+    cells = [(at, line.split("\t")[0]) for at, line in items]
+    marked = [(at, cell) for at, cell in cells if _LEFTOVER_MARK.search(cell)]
+    if len(marked) <= max(1, len(cells) / 2):
+        pattern = _ONE_LINE_LIST if len(cells) == 1 else _JSON_START
+        marked = [(at, cell) for at, cell in cells[:1] if pattern.match(cell)]
+    if marked:
+        at, cell = marked[0]
+        raise TermError(
+            f"Line {at} seems to hold more than a term: {cell!r:.60}. Give each term a line of its "
+            "own, name a JSON file .json, or pass --terms-column 1 (column=1) for whole lines."
         )
 
 

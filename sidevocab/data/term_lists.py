@@ -16,14 +16,14 @@ from sidevocab.data.spreadsheets import listing, same_name
 from sidevocab.data.term_fields import Entry, by_field, field_named, term_of
 from sidevocab.data.term_files import sheet_entries, text_entries
 from sidevocab.errors import TermError
-from sidevocab.files import kind_of, open_text
+from sidevocab.files import kind_of, open_text, user_path
 from sidevocab.terms import MAX_TERMS, Term, checked
 
 logger = logging.getLogger(__name__)
 
 MAX_FILE_CHARACTERS = 200_000_000
 
-_OTHER_FORMATS = ".xls", ".ods", ".numbers", ".docx", ".pdf", ".parquet", ".obo", ".xml", ".model"
+_OTHER_FORMATS = ".xls .ods .numbers .doc .docx .rtf .html .pdf .parquet .obo .xml .model".split()
 _LIST_KEYS = "terms", "glossary", "keywords", "words", "phrases", "tokens", "vocabulary", "vocab"
 _PICK_KEY = "Pick the key with the terms with --terms-column (column=)."
 
@@ -69,7 +69,7 @@ def read_terms(
             be used. The message names the line where it can.
         FileError: If the file can't be opened, or isn't in this encoding.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if kind_of(path) in _OTHER_FORMATS:
         raise TermError(f"Can't read terms from a {kind_of(path)} file. Save {path} as CSV UTF-8.")
     try:

@@ -26,8 +26,13 @@ PICK_COLUMN = (
     "there is no header."
 )
 
+_SURE_NAMES = "term", "terms", "preferred term", "术语", "術語"
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"
 _KEY_NAME = re.compile(r"(?i)(?:.*[ _])?(?:id|code)|no\.?|#|index|序号|编号")
+_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?")
+_USUAL_LABEL = re.compile(
+    r"(?i)category|class|type|label|notes?|comments?|类别|分类|类型|备注|说明"
+)
 _TOTAL = re.compile(r"(?:(?:Grand )?[Tt]otal|(?:GRAND )?TOTAL|Sum|SUM|合计|总计|合計|總計)[:：]?")
 _DITTO_MARKS = '"', "〃", "″"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
@@ -88,6 +93,8 @@ def _find_header(rows: Sequence[Row], column: str | int | None, *, is_table: boo
         if len(by_field(top[at].cells)) > 1:
             return at
     if index is not None:
+        if wide and _is_sure_header(top[wide[0]], top[wide[0] + 1 :], index):
+            return wide[0]
         return 0 if same_name(top[0].cell(index), "term") else None
     if wide and _is_header(top[wide[0]].cells):
         return wide[0]
@@ -98,6 +105,20 @@ def _find_header(rows: Sequence[Row], column: str | int | None, *, is_table: boo
         if filled(row.cells) == 1 and (is_name or name.casefold() in ("term", "terms")):
             return None if at and name == "term" else at
     return None
+
+
+def _is_sure_header(row: Row, below: Sequence[Row], picked: int) -> bool:
+    """Return whether a row names a column of terms, or of ids beside the `picked` one."""
+    names = {at: cell.strip().casefold() for at, cell in enumerate(row.cells)}
+    return any(
+        (name in _SURE_NAMES or (name == "id" and at != picked)) and not _recurs(row, below, at)
+        for at, name in names.items()
+    )
+
+
+def _recurs(row: Row, below: Sequence[Row], column: int) -> bool:
+    """Return whether a cell comes again in its column, as a value may and a header doesn't."""
+    return any(other.cell(column) == row.cell(column) for other in below)
 
 
 def _is_header(cells: Sequence[str]) -> bool:
@@ -132,7 +153,7 @@ def _fields_by_name(names: list[str], path: Path, column: str | int | None) -> d
 def _is_unrivalled(names: list[str], fields: dict[str, int]) -> bool:
     """Return whether the column that was found by its name is surely the one with the terms."""
     name = names[fields["text"]].strip()
-    if name.casefold() in ("term", "terms", "preferred term", "术语", "術語"):
+    if name.casefold() in _SURE_NAMES:
         return True
     # "token, smallest unit" could as well be the first entry of a glossary.
     is_entry = len(fields) == 1 and name.islower() and any(" " in cell.strip() for cell in names)
@@ -179,6 +200,9 @@ def _check_no_header(rows: Sequence[Row], columns: Sequence[int]) -> None:
         re.search(r"[^\s.•*–-]", row.cell(columns[0])) for row in body or rows
     ):
         raise TermError(f"The first column could be terms or row numbers. {PICK_COLUMN}")
+    has_codes = len(body) > 1 and all(_CODE.fullmatch(row.cell(columns[0]).strip()) for row in body)
+    if has_codes and not _holds_numbers(rows, columns[1]):
+        raise TermError(f"The first column could be terms or codes. {PICK_COLUMN}")
     if filled(first.cells) == 1:
         if len(body) > 2 and sum(filled(row.cells) > 1 for row in body) > 0.9 * len(body):
             raise TermError(f"Line {first.line} could be a title or a term. {PICK_COLUMN}")
@@ -188,7 +212,9 @@ def _check_no_header(rows: Sequence[Row], columns: Sequence[int]) -> None:
     for at in columns:
         below = {_style(row.cell(at)) for row in body if row.cell(at).strip()}
         stands_out = is_label and styles <= {"upper", "capitalised"} and not below & styles
-        if below and (stands_out or (below == {"number"} and _style(first.cell(at)) == "other")):
+        heads_numbers = below == {"number"} and _style(first.cell(at)) == "other"
+        is_usual = at != columns[0] and _USUAL_LABEL.fullmatch(first.cell(at).strip())
+        if below and (stands_out or heads_numbers or (is_usual and not _recurs(first, body, at))):
             raise TermError(f"Line {first.line} could be a header or a term. {PICK_COLUMN}")
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 import regex
@@ -15,7 +14,7 @@ from sidevocab.data.corpus import Documents, sample_documents
 from sidevocab.data.sources import MIN_SOURCES, Sources, recurring, warn_of_few_sources
 from sidevocab.data.spreadsheets import as_csv
 from sidevocab.errors import CorpusError, SideVocabError
-from sidevocab.files import OutputKind, check_destination, write_file
+from sidevocab.files import OutputKind, check_destination, user_path, write_file
 from sidevocab.mining.abbreviations import full_forms, without_rare_forms
 from sidevocab.mining.candidates import Candidate, find_candidates, is_readable
 from sidevocab.mining.selection import most_saving
@@ -37,7 +36,7 @@ _WORD = regex.compile(r"[\p{L}\p{M}]+(?:[-'’][\p{L}\p{M}]+)*")
 _COLUMNS = "term", "count", "pieces", "tokens saved", "specificity", "full form"
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 
-TERM_LIST_FILE = OutputKind("a term list", suffixes=tuple(_DELIMITERS))
+TERM_LIST_FILE = OutputKind("a term list", suffixes=tuple(_DELIMITERS), is_private=True)
 
 
 class Finding(NamedTuple):
@@ -89,10 +88,10 @@ class Survey:
             overwrite: Whether to replace a file that exists.
 
         Raises:
-            FileError: If the path has another suffix, exists without `overwrite`, or can't be
-                written.
+            FileError: If the path has another suffix, exists without `overwrite`, lies in a pack
+                or an export, or can't be written.
         """
-        path = Path(path)
+        path = user_path(path)
         check_destination(path, TERM_LIST_FILE, overwrite=overwrite)
         rows: list[Sequence[object]] = [_COLUMNS]
         for term, pieces, specificity in self.findings:

@@ -4,13 +4,12 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NoReturn
 
 from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
-from sidevocab.files import check_destination
+from sidevocab.files import check_destination, user_path
 from sidevocab.staging import updating
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
@@ -68,7 +67,7 @@ class PackTokenizer(TokenizersBackend):
         Raises:
             SideVocabError: If the folder holds no whole pack tokenizer.
         """
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         saved = saving.read_terms(path)
         tokenizer = PackTokenizer.over(saving.read_base(path), saved.side_start)
         backend = tokenizer._tokenizer
@@ -97,7 +96,7 @@ class PackTokenizer(TokenizersBackend):
         """
         if push_to_hub:
             self.push_to_hub()
-        folder = Path(save_directory).expanduser()
+        folder = user_path(save_directory)
         check_destination(folder, saving.TOKENIZER_FOLDER, overwrite=True)
         with updating(folder, whole_folders=[saving.FOLDER]) as staged:
             saving.write(staged, folder, self.without_packs(), self._tokenizer)

@@ -102,6 +102,16 @@ def test_what_stands_beside_a_term_is_kept_in_its_field(read):
         ("a.csv", "Drug,Indication\nheparin,surgery\n", "Drug", ["heparin"]),
         ("a.csv", "DRUG;CLASS\nHeparin;Blood\n", "drug", ["Heparin"]),
         ("a.csv", "drug,sales\nheparin,12\n", "drug", ["heparin"]),
+        ("a.csv", "drug,class\nheparin,blood\n", "drug", ["heparin"]),
+        ("a.csv", "药品,类别\n布洛芬,镇痛\n", "药品", ["布洛芬"]),
+        ("a.csv", "SKU,Product\nA-1,Red pen\nA-2,Ink\n", "Product", ["Red pen", "Ink"]),
+        ("a.csv", "I48,flutter\nI50.1,edema\nR52,pain\n", 2, ["flutter", "edema", "pain"]),
+        ("a.txt", "1.1 flutter\n1.2 pain\n", 1, ["1.1 flutter", "1.2 pain"]),
+        ("a.txt", "i. flutter\nii. pain\n", 1, ["i. flutter", "ii. pain"]),
+        ("a.txt", "flutter,\nedema,\npain\n", 1, ["flutter,", "edema,", "pain"]),
+        ("a.txt", "flutter, edema, pain\n", 1, ["flutter, edema, pain"]),
+        ("a.txt", '["flutter", "pain"]', 1, ['["flutter", "pain"]']),
+        ("a.txt", "[\n1\n]", 1, ["[", "1", "]"]),
         ("a.csv", "1,heparin\n2,warfarin\n", 2, ["heparin", "warfarin"]),
         ("a.tsv", "gloss\tbrief note\nlemma\ta form\n", "1", ["gloss", "lemma"]),
         ("a.tsv", "token\tsmallest unit\nlemma\ta form\n", 1, ["token", "lemma"]),
@@ -164,3 +174,37 @@ def test_a_workbook_is_read_as_its_csv_would_be(tmp_path, caplog):
     workbook.save(path)
     with pytest.raises(SideVocabError, match="Line 6: Excel made a date"):
         read_terms(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("term,brand\napixaban,Eliquis\n", ["Eliquis"]),
+        ("My drugs\nPreferred Term,Brand\napixaban,Eliquis\n", ["Eliquis"]),
+        ("ID,术语\n7,布洛芬\n", ["布洛芬"]),
+        ("ID,Drug\n7,heparin\n", ["heparin"]),
+        ("term,lemma\nterm,affix\n", ["lemma", "affix"]),
+        ("code,代码\nword,词\n", ["代码", "词"]),
+    ],
+)
+def test_a_column_that_is_picked_by_number_leaves_out_a_sure_header(read, content, expected):
+    assert texts(read("a.csv", content, column=2)) == expected
+
+
+def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~drugs.txt").write_text("heparin")
+    assert texts(read_terms("~drugs.txt")) == ["heparin"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "E. coli\nS. aureus\n1.5 T scanner\n", ["E. coli", "S. aureus", "1.5 T scanner"]),
+        ("a.txt", "[TRADE]\n{name}\n", ["[TRADE]", "{name}"]),
+        ("a.csv", "TP53,9\nCD4,7\nIL6,2\n", ["TP53", "CD4", "IL6"]),
+        ("a.csv", "int,type\nbool,type\n", ["int", "bool"]),
+    ],
+)
+def test_terms_that_only_resemble_notation_are_read(read, name, content, expected):
+    assert texts(read(name, content)) == expected

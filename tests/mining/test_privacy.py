@@ -158,3 +158,14 @@ def test_holding_out_never_leaves_one_source_to_pass_for_a_book(tmp_path):
 def test_few_sources_are_logged(tokenizer, tmp_path, caplog):
     sidevocab.mine(tokenizer, files(tmp_path, notes(2)))
     assert "only 2 files" in caplog.text
+
+
+def test_a_folders_readme_and_licence_are_no_sources(tokenizer, tmp_path, caplog):
+    write(tmp_path, ["What this data set holds."], "README.md")
+    assert list(read_documents(tmp_path)) == ["What this data set holds."]
+    write(tmp_path, ["Use it freely."], "License.txt")
+    write(tmp_path, ["\n".join(notes(1)[0])])
+    assert "apixaban" in str(sidevocab.mine(tokenizer, tmp_path).terms)
+    assert "'License.txt', 'README.md'" in caplog.text
+    write(tmp_path, ["A page of the corpus."], "part/README.md")
+    assert "A page of the corpus." in read_documents(tmp_path)

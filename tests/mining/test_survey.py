@@ -129,3 +129,15 @@ def test_a_listed_term_is_spelled_as_the_corpus_spells_it(tokenizer, listed, cor
 def test_finding_nothing_is_explained(tokenizer, kind):
     with pytest.raises(SideVocabError, match=f"no {kind} that recur"):
         sidevocab.mine(tokenizer, sentences(COMMON, 10), kind=kind)
+
+
+def test_a_list_is_saved_in_the_home_folder_and_never_in_a_pack(
+    model, tokenizer, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    survey = sidevocab.mine(tokenizer, DOCUMENTS, size=2)
+    survey.save("~/terms.csv")
+    assert len(sidevocab.read_terms(tmp_path / "terms.csv")) == 2
+    Pack.from_terms(model, tokenizer, ["apixaban"]).save_pretrained("~/pack")
+    with pytest.raises(SideVocabError, match="shipped with a pack"):
+        survey.save("~/pack/terms.csv")
