@@ -17,6 +17,7 @@ import typer
 from ablations import VARIANTS
 from baselines import STARTS, TRAINED, TUNING_SHARE, Task, add_tokens, tuned_rate
 from chart import draw
+from health import recall
 from scoring import TextScores, encode, passages, percent, read_lines
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -32,10 +33,15 @@ Row = dict[str, Any]
 Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
+def score(model: Base, terms: list[str], base: TextScores) -> Row:
+    """Return what a model and its tokenizer save and cost, and how many `terms` they recall."""
+    return base.compare(*model) | {"recalled": recall(*model, terms, len(base.sample))}
+
+
 def score_pack(pack: Pack, base_model: Base, base: TextScores) -> Row:
     vocab = sidevocab.wrap(*base_model)
     vocab.load(pack)
-    figures = base.compare(vocab.model, vocab.tokenizer)
+    figures = score((vocab.model, vocab.tokenizer), [term.text for term in pack.terms], base)
     vocab.unwrap()
     return {"terms": len(pack.terms), **figures}
 
@@ -43,7 +49,7 @@ def score_pack(pack: Pack, base_model: Base, base: TextScores) -> Row:
 def run_sidevocab(
     base_model: Base, documents: list[str], base: TextScores, **options: Any
 ) -> Iterator[tuple[Pack, Row]]:
-    """Build and score a pack with no budget, so that every variant keeps the same terms."""
+    """Build and score a pack with no budget, so that the variants keep about the same terms."""
     for name, variant in VARIANTS.items():
         with variant():
             began = time.monotonic()
@@ -55,7 +61,7 @@ def run_sidevocab(
 
 def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> Iterator[Row]:
     for name, start in STARTS.items():
-        yield {"method": name, **base.compare(start(task), task.tokenizer)}
+        yield {"method": name, **score((start(task), task.tokenizer), terms, base)}
 
     corpus = Corpus.split(task.documents)
     held_out, count = passages(corpus.held_out), len(base.sample) // 6
@@ -66,12 +72,13 @@ def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> 
 
     for name, train in TRAINED.items():
         rate, tries = tuned_rate(partial(held_out_bits, train))
-        figures = base.compare(train(task, rate, budget), task.tokenizer)
+        figures = score((train(task, rate, budget), task.tokenizer), terms, base)
         yield {"method": name, "seconds": budget, **figures, "rate": rate, "tuning_bits": tries}
 
     resized, extended = add_tokens(task, [term for term in terms if term.isalpha()])
     intact = sum(extended.decode(encode(extended, text)) == text for text in base.texts)
-    figures = base.compare(resized, extended) | {"round_trip": percent(intact / len(base.texts))}
+    figures = score((resized, extended), terms, base)
+    figures["round_trip"] = percent(intact / len(base.texts))
     yield {"method": "add_tokens, single words", **figures}
 
 
@@ -99,6 +106,7 @@ def main(
     for built, row in run_sidevocab(base_model, documents, base, size=size, tokens=tokens):
         record(row)
         terms = [term.text for term in built.terms]
+    result["base_recalled"] = recall(*base_model, terms, count)
     dtype = getattr(torch, built.manifest.training.settings.precision)
     task = Task(base_model[0], built.tokenizer(base_model[1]), documents, dtype)
     for row in run_peers(task, terms, base, budget=result["rows"][0]["seconds"]):

@@ -1,48 +1,80 @@
-"""Whether a model with a pack still copies from its prompt, and writes as the base does."""
+"""Whether a model with a pack still copies and recalls its prompt, and writes as the base does."""
 
 import random
 from collections.abc import Sequence
+from itertools import cycle
 
 import torch
-from scoring import encode, percent
+from scoring import encode, evenly, percent
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab import SideVocab
 from sidevocab.host.view import start_token_id
 
 _REPEAT_TOKENS = 8
+_ANSWER_TOKENS = 24
+
+# No build trains or validates on these wordings.
+_RECALL_PROMPTS = (
+    "Subject: snow\nThe letter concerns snow\n\nSubject: {}\nThe letter concerns",
+    "Ann studies wild geese. Tom studies {}. Ann wrote a book on wild geese, and Tom one on",
+    "Search: rye\nShowing results for rye\nSearch: oak\nShowing results for oak\n"
+    "Search: {}\nShowing results for",
+)
 
 
 def continue_all(
-    vocab: SideVocab, prompts: Sequence[list[int]], tokens: int, *, sample: bool = False
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    tokens: int,
+    *,
+    sample: bool = False,
 ) -> list[list[int]]:
-    start = start_token_id(vocab.tokenizer)
+    start = start_token_id(tokenizer)
     ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left")
-    ids = ids.to(vocab.model.device)
+    ids = ids.to(model.device)
     torch.manual_seed(0)
-    written = vocab.model.generate(
+    written = model.generate(
         input_ids=ids.masked_fill(ids < 0, start),
         attention_mask=(ids >= 0).long(),
         max_new_tokens=tokens,
         do_sample=sample,
         pad_token_id=start,
     )
-    special = set(vocab.tokenizer.all_special_ids)
+    special = set(tokenizer.all_special_ids)
     return [[i for i in row if i not in special] for row in written[:, ids.shape[1] :].tolist()]
 
 
-def copying(vocab: SideVocab, terms: Sequence[str], count: int) -> float:
+def copying(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, terms: Sequence[str], count: int
+) -> float:
     """Show a list of terms and then its start again. Return how often the next term is exact."""
-    rng, tokenizer = random.Random(0), vocab.tokenizer
+    rng = random.Random(0)
     lists = [rng.sample(terms, 4) for _ in range(count)]
     prompts = [f"Terms: {'; '.join(listed)}.\nTerms: {'; '.join(listed[:2])};" for listed in lists]
-    longest = max(len(encode(tokenizer.base_tokenizer, f" {listed[2]}")) for listed in lists)
-    start = start_token_id(tokenizer)
-    written = continue_all(vocab, [[start, *encode(tokenizer, p)] for p in prompts], longest)
-    texts = (text.lstrip() for text in tokenizer.batch_decode(written))
-    hits = sum(text.startswith(listed[2]) for text, listed in zip(texts, lists, strict=True))
-    return percent(hits / count)
+    return _share_answered(model, tokenizer, prompts, [listed[2] for listed in lists])
+
+
+def recall(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, terms: Sequence[str], count: int
+) -> float:
+    """Name a term, and ask for it in other words. Return how often it is given back exactly."""
+    asked = evenly([term for term in terms if term[0].isalpha()], count)
+    prompts = [wording.format(term) for term, wording in zip(asked, cycle(_RECALL_PROMPTS))]
+    return _share_answered(model, tokenizer, prompts, asked)
+
+
+def _share_answered(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str],
+    answers: Sequence[str],
+) -> float:
+    ids = [[start_token_id(tokenizer), *encode(tokenizer, prompt)] for prompt in prompts]
+    texts = tokenizer.batch_decode(continue_all(model, tokenizer, ids, _ANSWER_TOKENS))
+    hits = sum(text.lstrip().startswith(term) for text, term in zip(texts, answers, strict=True))
+    return percent(hits / len(answers))
 
 
 def describe_writing(

@@ -4,14 +4,14 @@ Costs, savings and rates are percentages. docs/benchmarks.md says what each chec
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from health import continue_all, copying, describe_writing
+from health import continue_all, copying, describe_writing, recall
 from scoring import TextScores, bits, encode, evenly, passages, percent, read_lines, rise
 
 import sidevocab
@@ -20,7 +20,7 @@ from sidevocab.host.view import start_token_id
 
 _LONG_PASSAGE_TOKENS = 1500
 _WRITTEN_TOKENS = 64
-_WAYS_OF_WRITING = [*product(["base", "pack"], ["greedy", "sampled"]), ("unrestrained", "sampled")]
+_WAYS_OF_WRITING = list(product(["base", "pack"], ["greedy", "sampled"]))
 _COPIED_PIECES = 8
 _REQUEST = "Write the next paragraph of this text, in its language:\n\n"
 
@@ -31,6 +31,7 @@ class Check(StrEnum):
     read_only = "read_only"
     long = "long"
     copying = "copying"
+    recall = "recall"
     writing = "writing"
 
 
@@ -65,12 +66,10 @@ class QualityChecks:
         return {"passage_bytes": size, **self.on(passages([text], size), self._count // 8)}
 
     def copying(self) -> dict[str, Any]:
-        terms = [term.text for term in self._pack.terms if len(term.forms[0]) <= _COPIED_PIECES]
-        rates = {}
-        for name in ("base", "pack", "read-only"):
-            self._use(name)
-            rates[name] = copying(self._vocab, terms, self._count)
-        return rates
+        return self._by_use(copying)
+
+    def recall(self) -> dict[str, Any]:
+        return self._by_use(recall)
 
     def writing(self) -> dict[str, Any]:
         vocab, figures = self._vocab, {}
@@ -78,10 +77,20 @@ class QualityChecks:
         for name, way in _WAYS_OF_WRITING:
             self._use(name)
             prompts = list(map(self._prompt, prompt_texts))
-            written = continue_all(vocab, prompts, _WRITTEN_TOKENS, sample=way == "sampled")
+            written = continue_all(
+                vocab.model, vocab.tokenizer, prompts, _WRITTEN_TOKENS, sample=way == "sampled"
+            )
             self._use("pack")  # Terms are counted in every text, whoever wrote it.
             figures[f"{name}, {way}"] = describe_writing(written, vocab.tokenizer, _WRITTEN_TOKENS)
         return figures
+
+    def _by_use(self, measure: Callable[..., float]) -> dict[str, Any]:
+        vocab, rates = self._vocab, {}
+        terms = [term.text for term in self._pack.terms if len(term.forms[0]) <= _COPIED_PIECES]
+        for name in ("base", "pack", "read-only"):
+            self._use(name)
+            rates[name] = measure(vocab.model, vocab.tokenizer, terms, self._count)
+        return rates
 
     def _second_halves(self, name: str) -> dict[str, Any]:
         """Return the cost of a passage's second half, when its first half is the prompt."""
@@ -122,7 +131,8 @@ def main(
     vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
     vocab.load(loaded, "pack")
     vocab.load(loaded, "read-only", read_only=True)
-    vocab.load(loaded, "unrestrained", restrain=False)
+    if loaded.read_only:  # The others score text in merged tokens, which it never writes.
+        check = check or [Check.read_only, Check.copying, Check.recall, Check.writing]
     checks = QualityChecks(vocab, read_lines(test), count, chat=chat)
     for name in check or Check:
         if name is not Check.ordinary:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.host.view import start_token_id
 
@@ -39,9 +39,16 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 @torch.no_grad()
 def bits(model: PreTrainedModel, context: list[int], ids: list[int]) -> float:
-    """Return the negative log-likelihood of `ids` after `context`, in bits."""
+    """Return the negative log-likelihood of `ids` after `context`, in bits.
+
+    A wrapped model is scored after its logits processors, a step at a time as `generate` runs them.
+    """
     inputs = torch.tensor([context + ids], device=model.device)
     logits = model(input_ids=inputs, use_cache=False).logits[0, len(context) - 1 : -1].float()
+    if hasattr(model, "sidevocab"):
+        process = model.sidevocab.logits_processors(GenerationConfig())
+        for step, row in enumerate(logits.split(1)):
+            row.copy_(process(inputs[:, : len(context) + step], row))
     return float(cross_entropy(logits, inputs[0, len(context) :], reduction="sum")) / math.log(2)
 
 

@@ -30,7 +30,15 @@ _EXPORTS = {
     "pack": ["Pack"],
     "pack.account": ["AccountEntry", "Outcome"],
     "pack.fingerprint": ["BaseFingerprint"],
-    "pack.manifest": ["Manifest", "Version", "Training", "CausalMeasure", "MaskedMeasure"],
+    "pack.manifest": [
+        "Manifest",
+        "Version",
+        "Training",
+        "CausalMeasure",
+        "MaskedMeasure",
+        "Fidelity",
+        "Rate",
+    ],
     "terms": ["Term"],
     "tokenization.tokenizer": ["PackTokenizer"],
     "wrapper": ["wrap", "SideVocab"],
@@ -60,8 +68,10 @@ if TYPE_CHECKING:  # The same names for type checkers, to which `as` marks an ex
     from sidevocab.pack.account import Outcome as Outcome
     from sidevocab.pack.fingerprint import BaseFingerprint as BaseFingerprint
     from sidevocab.pack.manifest import CausalMeasure as CausalMeasure
+    from sidevocab.pack.manifest import Fidelity as Fidelity
     from sidevocab.pack.manifest import Manifest as Manifest
     from sidevocab.pack.manifest import MaskedMeasure as MaskedMeasure
+    from sidevocab.pack.manifest import Rate as Rate
     from sidevocab.pack.manifest import Training as Training
     from sidevocab.pack.manifest import Version as Version
     from sidevocab.terms import Term as Term

@@ -32,7 +32,7 @@ from sidevocab.progress import announce
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.training.budget import Validator, fit_budget
+from sidevocab.training.budget import Validator
 from sidevocab.training.causal.recipe import CausalRecipe
 from sidevocab.training.data import GivenTerms
 from sidevocab.training.encoder.recipe import MaskedRecipe
@@ -41,8 +41,6 @@ from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
-
-_DEFAULT_SIZE = 4000
 
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
 _NOTHING_TO_MINE = (
@@ -113,6 +111,8 @@ def build(
     decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
     config = resolve_config(_with_options(config, options), view)
+    if config.read_only and not view.is_causal:
+        raise ConfigError("read_only is for causal models. Leave it out for a masked one.")
     corpus = None if documents is None else Corpus.split(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
     if documents is None and (not given.listed or config.size):
@@ -141,7 +141,7 @@ def build(
 
     # 3. Mine: fill the room that the listed terms leave.
     announce("Choosing terms", show=show)
-    room = (config.size or (0 if given.listed else _DEFAULT_SIZE)) - len(given.listed)
+    room = (config.size or (0 if given.listed else recipe.default_size)) - len(given.listed)
     mined = recipe.mine(text, teacher_pass, given, room) if room > 0 else []
     if not (given.listed or mined):
         raise BudgetError(_NOTHING_TO_MINE)
@@ -151,7 +151,13 @@ def build(
     sources = Sources(frozen.view, base_encoder, corpus.train if corpus else (), decomposition)
     counted = with_usage(candidates, text.stream) if corpus else candidates
     weights, initializers_used = initial_weights(
-        counted, mixture, sources, config.table, config.seed, len(given.inherited)
+        counted,
+        mixture,
+        sources,
+        config.table,
+        config.seed,
+        len(given.inherited),
+        copying=view.is_causal,
     )
     side = SideModel(frozen, candidates, weights, given)
     plan = recipe.plan_training(text, teacher_pass, side)
@@ -162,7 +168,7 @@ def build(
         # 5. Budget: keep as many terms as fit, measured with the weights as they will be saved.
         announce("Checking on held-out text", show=show)
         side.quantize()
-        fit = fit_budget(trained.student, validator)
+        fit = recipe.fit_budget(trained.student, validator, teacher_pass)
     if fit.failure:
         if trained.completed:
             state.delete()
@@ -178,6 +184,9 @@ def build(
         ordinary=fit.result.ordinary,
         ordinary_text=fit.result.ordinary_source,
         listed_terms=fit.fixed_only if given.listed and text.has_corpus else None,
+        long=fit.result.long,
+        fidelity=fit.fidelity,
+        read_only_terms=fit.read_only_terms,
     )
     new = _contents(fit.student, base, initializers_used, training)
     contents = history.merged(extend.contents, new) if extend else new

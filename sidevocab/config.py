@@ -24,6 +24,8 @@ class BuildOptions(TypedDict, total=False):
     size: int | None
     max_cost: float
     max_ordinary_cost: float
+    fidelity: bool
+    read_only: bool
     tokens: int | None
     table: Table
     seed: int
@@ -41,9 +43,15 @@ class BuildConfig(Record):
 
     Args:
         size: The most terms to keep. Listed terms count towards it, but are never dropped. By
-            default it is 4,000, or with listed terms, those alone.
+            default it is 7,500 for a causal model and 4,000 for a masked one, or with listed terms,
+            those alone.
         max_cost: The most that the pack may cost on held-out text from the domain.
         max_ordinary_cost: The most that it may cost on text from outside the domain.
+        fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
+            use, and copy, recall and write its terms about as the base does. False trades these
+            for savings.
+        read_only: Whether a causal pack only shortens prompts. Its cost is then that of the text
+            after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
             device.
         table: What each term has for itself: a `"full"` row of the side table, an offset from a
@@ -61,6 +69,8 @@ class BuildConfig(Record):
     size: int | None = Field(default=None, gt=0, le=50_000)
     max_cost: float = Field(default=2.0, ge=0)
     max_ordinary_cost: float = Field(default=2.0, ge=0)
+    fidelity: bool = True
+    read_only: bool = False
     tokens: int | None = Field(default=None, ge=1_000)
     table: Table = "full"
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -161,7 +161,7 @@ class SideVocab(nn.Module):
         name: str | None = None,
         *,
         activate: bool = True,
-        read_only: bool = False,
+        read_only: bool | None = None,
         restrain: bool = True,
         is_trainable: bool = False,
         allow_other_weights: bool = False,
@@ -174,9 +174,11 @@ class SideVocab(nn.Module):
             name: What to call it. By default it is the last part of the folder or Hub id, or
                 "default" for a `Pack`.
             activate: Whether to make it the only active pack.
-            read_only: Whether it only shortens prompts, so that the model writes base tokens.
-            restrain: Whether sampling uses terms as often as the base would. Otherwise it uses them
-                as the domain does.
+            read_only: Whether it only shortens prompts, so that the model writes base tokens. It
+                then merges just the terms that fit the budget in that use. By default it is as the
+                pack was built.
+            restrain: Whether sampling holds back the terms of a pack that was built in format 1,
+                to use them as often as the base would. Later packs need no such correction.
             is_trainable: Whether its weights are to be among the model's parameters.
             allow_other_weights: Whether to accept a model that is a fine-tune of the pack's base.
             **hub_options: `revision`, `token`, `cache_dir`, `local_files_only` and
@@ -188,7 +190,8 @@ class SideVocab(nn.Module):
         Raises:
             PackError: The pack is missing or damaged.
             WrongBaseError: It was made for another base.
-            SideVocabError: The name is taken, the capacity is used up, or the model was unwrapped.
+            SideVocabError: The name is taken, the capacity is used up, the model was unwrapped, or
+                `read_only` is False for a pack that was built read-only.
         """
         self._check_wrapped()
         pack = source if isinstance(source, Pack) else Pack.from_pretrained(source, **hub_options)
@@ -196,7 +199,7 @@ class SideVocab(nn.Module):
             name = "default" if isinstance(source, Pack) else Path(source).absolute().name
         registry = self._registry
         pack.manifest.base.check(self._view, registry.base, allow_other_weights=allow_other_weights)
-        options = LoadOptions(read_only=read_only, restrain=restrain, is_trainable=is_trainable)
+        options = LoadOptions.of(pack, read_only, restrain=restrain, is_trainable=is_trainable)
         registry.add(name, pack, options)
         if activate:
             self.use(name)

@@ -20,6 +20,7 @@ import pytest
 import quality
 import serving
 import shrinking
+import tasks
 import torch
 from models import (
     QUICK,
@@ -123,6 +124,24 @@ def test_every_quality_check_reports(folder, capsys):
     figures = {name: value for line in lines for name, value in line.items()}
     assert list(figures) == list(quality.Check)
     assert figures["domain"] == figures["ordinary"] and figures["domain"]["tokens_saved"] > 40
+
+
+def test_the_tasks_take_their_answers_from_the_documents(model, tokenizer):
+    text = "We saw atrial fibrillation. It was not one day. They had apixaban for it."
+    (question,), (summary,) = tasks.questions([text]), tasks.summaries([text])
+    assert question.answer == "atrial fibrillation" and question.request.endswith("We saw ____.")
+    assert f"{summary.document} {summary.answer}" == text
+    assert tasks.rouge_1("They had it.", summary.answer) == 0.75
+
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    vocab, seen = sidevocab.wrap(model, tokenizer), []
+    vocab.load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]), "pack")
+    model.register_forward_pre_hook(
+        lambda _, args, inputs: seen.append(inputs["input_ids"].shape[1]), with_kwargs=True
+    )
+    figures = tasks.run(vocab, [question], lambda reply, answer: 0.5)
+    whole, merged, cut = (length for length in seen if length > 1)
+    assert whole > merged == cut and figures["cut"] == {"score": 50, "gap": [0, 0]}
 
 
 def test_writing_is_measured_on_its_text_not_its_tokens(task):

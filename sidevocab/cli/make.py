@@ -75,6 +75,12 @@ def build(
         list[Path] | None,
         typer.Option(help="Such text. Repeat for more. A causal base can write it."),
     ] = None,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Only shorten prompts, for which more terms fit.")
+    ] = BUILD_DEFAULTS.read_only,
+    fidelity: Annotated[
+        bool, typer.Option(help="Budget for long passages, copying and recall too.")
+    ] = BUILD_DEFAULTS.fidelity,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
     table: TableKind = BUILD_DEFAULTS.table,
@@ -121,6 +127,8 @@ def build(
         size=size,
         max_cost=max_cost,
         max_ordinary_cost=max_ordinary_cost,
+        fidelity=fidelity,
+        read_only=read_only,
         table=table,
         seed=seed,
         tokens=tokens,

@@ -48,7 +48,7 @@ def generate(
         bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
     ] = False,
     restrain: Annotated[
-        bool, typer.Option(help="Sample terms about as seldom as the base would write them.")
+        bool, typer.Option(help="Hold back a format 1 pack's terms when sampling.")
     ] = True,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:

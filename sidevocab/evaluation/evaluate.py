@@ -7,26 +7,23 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.data.corpus import Documents, sample_documents
 from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.evaluation import checks
+from sidevocab.evaluation import budget, checks
 from sidevocab.evaluation.figures import (
     PROMPT_COUNT,
     generation_figures,
     passage_figures,
     token_figures,
 )
-from sidevocab.evaluation.passages import (
-    PassageScore,
-    PassageScorer,
-    evenly_spaced,
-    select_passages,
-)
-from sidevocab.evaluation.report import Report
+from sidevocab.evaluation.passages import PassageScore, PassageScorer, select_passages
+from sidevocab.evaluation.predictor import WrappedPredictor
+from sidevocab.evaluation.report import Check, Report
+from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.evaluation.terms import report_terms
 from sidevocab.host.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.progress import announce, track
 from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.teacher.synthetic import write_ordinary
+from sidevocab.teacher.synthetic import write_continuations, write_ordinary
 from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
 
@@ -61,7 +58,7 @@ def evaluate(
         ordinary: Text from outside the domain. Without it, a causal base writes some, and for a
             masked base that check is skipped.
         passages: How many passages of each kind of text the model reads. Each has at most 256
-            tokens.
+            tokens. The numbers of long passages, quotes and terms to recall follow from it.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
 
@@ -91,9 +88,12 @@ def evaluate(
 
     ordinary_texts = [] if ordinary is None else sample_documents(ordinary)
     is_synthetic = ordinary is None and view.is_causal
-    if is_synthetic:
-        count = max(PROMPT_COUNT, passages // 2)
-        ordinary_texts = _synthetic_ordinary_text(view, domain_texts, count, show=progress)
+    writer = _writer(view, is_needed=is_synthetic) if view.is_causal else None
+    count, continuations = max(PROMPT_COUNT, passages // 2), []
+    if writer and is_synthetic:
+        ordinary_texts = write_ordinary(writer, domain_texts, count, show=progress)
+    if writer and not pack.read_only:
+        continuations = write_continuations(writer, domain_texts, count, show=progress)
 
     with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
         round_trip = checks.round_trip(vocab.tokenizer, domain_texts)
@@ -102,7 +102,14 @@ def evaluate(
 
         figures = token_figures(vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts)
         figures |= passage_figures(domain_scores, ordinary_scores, is_causal=view.is_causal)
+        budget_checks: list[Check] = []
         if view.is_causal:
+            announce("Reading long passages, copying and recalling", show=progress)
+            predictor = WrappedPredictor(vocab)
+            long = budget.long_figure(predictor, domain_texts, passages)
+            rates = budget.fidelity_rates(predictor, pack, domain_texts, continuations, passages)
+            figures |= {"long": long} | budget.fidelity_figures(rates)
+            budget_checks = budget.budget_checks(pack, figures.get("domain"), long, rates)
             announce("Writing with both", show=progress)
             figures |= generation_figures(vocab, domain_scores, ordinary_scores)
 
@@ -122,6 +129,7 @@ def evaluate(
             round_trip.check,
             finite_rows,
             checks.base_unchanged(checks.sample_logits(view), wrapped_logits),
+            *budget_checks,
             checks.ordinary_cost(figures.get("ordinary"), is_synthetic=is_synthetic),
             checks.near_related_words(terms),
         ],
@@ -133,16 +141,16 @@ def evaluate(
     )
 
 
-def _synthetic_ordinary_text(
-    view: ModelView, domain_texts: Sequence[str], count: int, *, show: bool
-) -> list[str]:
+def _writer(view: ModelView, *, is_needed: bool) -> FrozenModel | None:
+    """Return the base as it writes text, or None if it can't and ordinary text was given."""
     try:
-        frozen = FrozenModel(view, view.model.dtype)
+        return FrozenModel(view, view.model.dtype)
     except UnsupportedModelError as error:
-        raise SideVocabError(
-            "This base can't write ordinary text as it is loaded. Give some with --ordinary."
-        ) from error
-    return write_ordinary(frozen, domain_texts, count, show=show)
+        if is_needed:
+            raise SideVocabError(
+                "This base can't write ordinary text as it is loaded. Give some with --ordinary."
+            ) from error
+        return None
 
 
 def _score(

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sidevocab.data.corpus import cut
-from sidevocab.evaluation.passages import PassageScore, evenly_spaced
+from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Figure
-from sidevocab.evaluation.scoring import PairedLoss, percent
+from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced, percent
 from sidevocab.host.view import evaluating, start_token_id
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab

@@ -5,16 +5,17 @@ import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import GenerationConfig
 
 from sidevocab.data.corpus import cut, source_numbers
-from sidevocab.errors import SideVocabError
-from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.evaluation.fidelity import TokenScores, compare
+from sidevocab.evaluation.predictor import WrappedPredictor, check_finite
+from sidevocab.evaluation.scoring import evenly_spaced
+from sidevocab.host.view import ModelView
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
@@ -28,8 +29,6 @@ _NO_TERM = -1
 _ORDINARY_MASK_RATE = 0.15
 _NEIGHBOUR_MASK_RATE = 0.6
 _TERM_MASK_RATE = 0.3
-
-T = TypeVar("T")
 
 
 class Passage(NamedTuple):
@@ -91,12 +90,6 @@ class _TokenScores(NamedTuple):
     seconds: float
 
 
-def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
-    """Return up to `count` of `items`, at even steps from the first."""
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
-
-
 def select_passages(vocab: SideVocab, texts: Sequence[str], count: int) -> list[Passage]:
     """Return up to `count` passages from all over `texts`, each short enough for the model."""
     context_length = ModelView(vocab.model, vocab.tokenizer).context_length
@@ -136,6 +129,7 @@ class PassageScorer:
         self._vocab = vocab
         self._view = ModelView(vocab.model, vocab.tokenizer)
         self._backend = vocab.tokenizer.backend_tokenizer
+        self._predictor = WrappedPredictor(vocab) if self._view.is_causal else None
         (pack,) = vocab.packs.values()
         untrained_ids = [
             token_id
@@ -146,25 +140,30 @@ class PassageScorer:
 
     def score(self, passage: Passage, *, is_ordinary: bool) -> PassageScore:
         """Score one passage. `is_ordinary` says that it is from outside the domain."""
-        if self._view.is_causal:
-            return self._score_causal(passage)
+        if self._predictor:
+            return self._score_causal(passage, self._predictor)
         return self._score_masked(passage, is_ordinary=is_ordinary)
 
-    def _score_causal(self, passage: Passage) -> PassageScore:
-        tokenizer = self._vocab.tokenizer
-        text_ids = tokenizer.encode(passage.text, add_special_tokens=False)
-        ids = torch.tensor([start_token_id(tokenizer), *text_ids])
+    def _score_causal(self, passage: Passage, predictor: WrappedPredictor) -> PassageScore:
+        """Score all of a passage, or for a read-only pack its second half."""
+        ((lengths, base, pack, all_lengths),) = compare(predictor, [passage.text])
+        ids = torch.tensor(predictor.encode(passage.text))[-len(lengths) :]
         is_term = ids >= self._view.side_start
-        base, pack = self._run_both(ids, is_masked=None)
 
-        owners = _attribute_to_terms(is_term, _CAUSAL_OFFSETS)
+        # A read-only pack's terms lie in the prompt, so no loss falls near them.
+        owners = _attribute_to_terms(is_term & (not predictor.read_only), _CAUSAL_OFFSETS)
         # An untrained term is quiet by design, which is no fault of its own or of the one before.
         owners[torch.isin(ids, self._untrained_ids)] = _NO_TERM
+
+        def total(scores: TokenScores, *, with_pack: bool) -> ModelScore:
+            guessed = int(scores.is_correct[is_term].sum())
+            return ModelScore(float(scores.nll.sum()), predictor.seconds[with_pack], guessed)
+
         return PassageScore(
             passage,
-            base=_total(base, base.is_correct[is_term]),
-            pack=_total(pack, pack.is_correct[is_term]),
-            size=len(passage.text.encode()),
+            base=total(base, with_pack=False),
+            pack=total(pack, with_pack=True),
+            size=round(len(passage.text.encode()) * int(lengths.sum()) / int(all_lengths.sum())),
             terms_asked=int(is_term.sum()),
             uses=_term_uses(ids, pack.nll - base.nll, owners),
         )
@@ -198,40 +197,32 @@ class PassageScorer:
             uses=_term_uses(ids, pack.nll - base.nll, owners.where(is_masked, _NO_TERM)),
         )
 
-    def _run_both(self, ids: Tensor, is_masked: Tensor | None) -> tuple[_TokenScores, _TokenScores]:
+    def _run_both(self, ids: Tensor, is_masked: Tensor) -> tuple[_TokenScores, _TokenScores]:
         return (
             self._run(ids, is_masked, with_pack=False),
             self._run(ids, is_masked, with_pack=True),
         )
 
-    def _run(self, ids: Tensor, is_masked: Tensor | None, *, with_pack: bool) -> _TokenScores:
+    def _run(self, ids: Tensor, is_masked: Tensor, *, with_pack: bool) -> _TokenScores:
         """Score merged tokens. The base's loss on a term is the sum of those on its pieces.
 
         Args:
             ids: The merged ids: (length,).
-            is_masked: Which of them to mask and predict: (length,). With None, each token is
-                predicted from those before it.
+            is_masked: Which of them to mask and predict: (length,).
             with_pack: Whether the pack reads `ids`, or the base reads their pieces.
         """
         tokens, merged_index = (ids, torch.arange(len(ids))) if with_pack else self._expand(ids)
-        if is_masked is None:
-            scored = torch.arange(1, len(tokens))
-            inputs, logit_positions = tokens, scored - 1
-        else:
-            scored = is_masked[merged_index].nonzero().flatten()
-            inputs = tokens.index_fill(0, scored, self._view.tokenizer.mask_token_id)
-            logit_positions = scored
+        scored = is_masked[merged_index].nonzero().flatten()
+        inputs = tokens.index_fill(0, scored, self._view.tokenizer.mask_token_id)
 
         packs = self._vocab.active if with_pack else ()
         with self._vocab.using(*packs):
             started = time.perf_counter()
-            logits = self._view.run(inputs[None]).logits[0, logit_positions].cpu()
+            logits = self._view.run(inputs[None]).logits[0, scored].cpu()
             seconds = time.perf_counter() - started
 
         targets = tokens[scored]
         nll = functional.cross_entropy(logits.float(), targets, reduction="none")
-        if with_pack and is_masked is None:
-            logits = self._with_logits_processors(ids, logits)
         is_wrong = logits.argmax(-1) != targets
         if self._view.tokenizer.unk_token_id is not None:
             is_wrong |= targets == self._view.tokenizer.unk_token_id  # That spells no term.
@@ -246,15 +237,6 @@ class PassageScorer:
         pieces = [self._backend.base_ids([token_id]) for token_id in ids.tolist()]
         base_ids = torch.tensor([base_id for run in pieces for base_id in run])
         return base_ids, torch.repeat_interleave(torch.tensor([len(run) for run in pieces]))
-
-    def _with_logits_processors(self, ids: Tensor, logits: Tensor) -> Tensor:
-        """Return `logits` (length - 1, vocabulary) as greedy search sees them before each term."""
-        process = self._vocab.logits_processors(GenerationConfig(do_sample=False))
-        processed = logits.clone()
-        for position in (ids >= self._view.side_start).nonzero().flatten().tolist():
-            row = processed[None, position - 1].float()
-            processed[position - 1] = process(ids[None, :position], row)[0]
-        return processed
 
 
 def _attribute_to_terms(is_term: Tensor, offsets: Sequence[int]) -> Tensor:
@@ -279,8 +261,5 @@ def _term_uses(ids: Tensor, extra_nll: Tensor, owners: Tensor) -> list[TermUse]:
 
 
 def _total(scores: _TokenScores, is_guessed: Tensor) -> ModelScore:
-    if not scores.nll.isfinite().all():
-        raise SideVocabError(
-            "The model's loss isn't finite, as happens in float16. Load it in another dtype."
-        )
+    check_finite(scores.nll)
     return ModelScore(float(scores.nll.sum()), scores.seconds, int(is_guessed.sum()))

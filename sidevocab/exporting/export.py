@@ -1,6 +1,7 @@
 """Exporting a pack: write a checkpoint, load it again, compare, and only then put it in place."""
 
 import json
+import logging
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,8 @@ from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
+
+logger = logging.getLogger(__name__)
 
 RECORD = "sidevocab_export.json"
 """The file that keeps an export's comparison, and lists the files that belong to it."""
@@ -99,8 +102,8 @@ def export(
         How the checkpoint differs from the wrapped model.
 
     Raises:
-        ExportError: If `pack` isn't a pack, the folder can't be written, the base isn't plain
-            and in memory, or the checkpoint isn't close to the wrapped model.
+        ExportError: If `pack` isn't a pack or is read-only, the folder can't be written, the base
+            isn't plain and in memory, or the checkpoint isn't close to the wrapped model.
         UnsupportedModelError: If the architecture has a weight that can't be grown for the terms.
         WrongBaseError: If the pack was built for another model.
         FileError: If the base was loaded from `folder`.
@@ -108,6 +111,11 @@ def export(
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
+    if pack.read_only:
+        raise ExportError(
+            "A read-only pack needs sidevocab's logits processor to spell its terms back, and an "
+            "export has none. Build the pack without --read-only."
+        )
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
     folder = user_path(folder)
@@ -140,6 +148,10 @@ def export(
         record = asdict(comparison) | {"files": [RECORD, *(path.name for path in staged.iterdir())]}
         (staged / RECORD).write_text(json.dumps(record, indent=2))
         check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)  # It may have changed since.
+    if any(part.pointer.output.any() for part in pack.parts):
+        logger.warning(
+            "An export has no pointer, so it copies and recalls terms much less well than the pack."
+        )
     return comparison
 
 

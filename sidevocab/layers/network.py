@@ -9,6 +9,7 @@ from sidevocab.config import Table
 from sidevocab.layers.pieces import VIEWS
 
 _ADAPTER_WIDTH = 128
+_CONTRAST_RANK = 512
 _OFFSET_WIDTH = 8  # Of a term's own row, where its cluster has the full one.
 
 _TERMS_PER_CLUSTER = 16
@@ -31,6 +32,24 @@ class Projection(nn.Module):
         return functional.linear(values, self.weight, self.bias)
 
 
+class Contrast(nn.Module):
+    """A linear map of a form's first piece less its last. It starts at zero.
+
+    A row must read like the last piece, and yet be copied as the first. The model looks in other
+    directions for each, so this map can put the first piece into just those that it copies.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        rank = min(width, _CONTRAST_RANK)
+        self.down = Projection(width, rank, bias=False)
+        self.up = Projection(rank, width, bias=False)
+
+    def forward(self, views: Tensor) -> Tensor:
+        first, last = (views[:, VIEWS.index(name)] for name in ("first", "last"))
+        return self.up(self.down(first - last))
+
+
 class RowNetwork(nn.Module):
     """Computes a form's row: a mix of its views, plus an MLP over them, plus its term's table row.
 
@@ -44,6 +63,9 @@ class RowNetwork(nn.Module):
         width: The width of a view, which is that of the base's embedding.
         table_width: The width of a table row, before it is projected to `row_width`.
         row_width: The width of the result.
+
+    Attributes:
+        contrast: Its `Contrast`, which only the input network of a causal build has.
     """
 
     def __init__(
@@ -58,6 +80,7 @@ class RowNetwork(nn.Module):
         self.table = nn.Parameter(torch.zeros(terms, own_width)) if own_width else None
         self.cluster_table = nn.Parameter(torch.zeros(clusters, table_width)) if clusters else None
         self.table_out = Projection(table_width, row_width, bias=False) if own_width else None
+        self.contrast: Contrast | None = None
 
     @property
     def tables(self) -> list[nn.Parameter]:
@@ -77,6 +100,8 @@ class RowNetwork(nn.Module):
             parameter.uniform_(-bound, bound, generator=generator)
         for weight in self.table_projection:
             weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
+        if self.contrast:
+            nn.init.orthogonal_(self.contrast.down.weight, generator=generator)
 
     def forward(self, views: Tensor, terms: Tensor, clusters: Tensor) -> Tensor:
         """Return a row for each form.
@@ -94,6 +119,8 @@ class RowNetwork(nn.Module):
         if self.mix.numel():
             weighted = views * self.mix.to(views)
             rows = rows + reduce(weighted, "forms views width -> forms width", "sum")
+        if self.contrast:
+            rows = rows + self.contrast(views)
         if self.table is None or self.table_out is None:
             return rows
         table_rows = functional.embedding(terms, self.table)

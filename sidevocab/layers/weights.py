@@ -1,4 +1,4 @@
-"""The only weights that are trained: two small tables, two adapters and a bias."""
+"""The only weights that are trained: two small tables, two adapters, a bias and a pointer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidevocab.config import Table
-from sidevocab.layers.network import RowNetwork, cluster
+from sidevocab.layers.network import Contrast, RowNetwork, cluster
 from sidevocab.layers.pieces import Embed, Pieces, Start
+from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.rows import Rows
 from sidevocab.terms import Term, count_forms
 
@@ -28,6 +29,7 @@ class Sizes:
         table: What each term has for itself.
         seeds: How many terms have a seed row.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
+        copying: Whether there is a contrast and a pointer, which a causal build trains.
     """
 
     width: int
@@ -35,6 +37,7 @@ class Sizes:
     table: Table
     seeds: int = 0
     clusters: int = 0
+    copying: bool = False
 
 
 class SideWeights(nn.Module):
@@ -55,6 +58,7 @@ class SideWeights(nn.Module):
         seeds: (seeded terms, width), as in `Start`.
         seed_shares: (terms,), as in `Start`.
         clusters: (terms,), each term's row in the cluster tables.
+        pointer_hidden: With `pointer_output`, the matrices of the `pointer`.
     """
 
     embedding_mean: Tensor
@@ -65,6 +69,8 @@ class SideWeights(nn.Module):
     seeds: Tensor
     seed_shares: Tensor
     clusters: Tensor
+    pointer_hidden: Tensor
+    pointer_output: Tensor
 
     def __init__(self, terms: Sequence[Term], sizes: Sizes) -> None:
         super().__init__()
@@ -80,6 +86,16 @@ class SideWeights(nn.Module):
         self.register_buffer("seeds", torch.zeros(sizes.seeds, sizes.width))
         self.register_buffer("seed_shares", torch.zeros(len(terms)))
         self.register_buffer("clusters", torch.zeros(len(terms), dtype=torch.int32))
+        if sizes.copying:
+            self.inputs.contrast = Contrast(sizes.width)
+            # Buffers, since no gradient from the model's own loss ever reaches them.
+            for name, matrix in Pointer.zeros()._asdict().items():
+                self.register_buffer(f"pointer_{name}", matrix)
+
+    @property
+    def pointer(self) -> Pointer:
+        """The network that corrects logits in `generate`, if there is one."""
+        return Pointer(self.pointer_hidden, self.pointer_output)
 
     @classmethod
     @torch.no_grad()
@@ -92,6 +108,8 @@ class SideWeights(nn.Module):
         head_width: int,
         table: Table = "full",
         seed: int = 0,
+        *,
+        copying: bool = False,
     ) -> "SideWeights":
         """Create the weights from which training starts.
 
@@ -103,6 +121,7 @@ class SideWeights(nn.Module):
             head_width: The input width of the base's head.
             table: What each term has for itself.
             seed: Seeds the clustering and the random initialisation.
+            copying: As in `Sizes`.
         """
         generator = torch.Generator().manual_seed(seed)
         if table == "clusters":
@@ -111,8 +130,8 @@ class SideWeights(nn.Module):
         else:
             clusters = torch.zeros(len(terms), dtype=torch.int32)
             cluster_count = 0
-        sizes = Sizes(base_rows.shape[1], head_width, table, len(start.seeds), cluster_count)
-        weights = cls(terms, sizes)
+        shape = base_rows.shape[1], head_width, table, len(start.seeds), cluster_count
+        weights = cls(terms, Sizes(*shape, copying))
         weights.inputs.draw(generator)
         weights.outputs.draw(generator)
         weights.inputs.mix.copy_(rearrange(torch.tensor(start.mix), "views -> views 1"))

@@ -22,7 +22,9 @@ _STRANDED_NATS = 0.45  # The first piece's own logit may not change, so it keeps
 _NATS_PER_PIECE = 0.1
 _INEXPERIENCE_NATS = 4.1  # Falls with the root of the number of examples.
 _TYPICAL_GAIN = -0.3
+_COPYING_REACH = 1000  # In tokens.
 _PRIOR_USES = 2
+_AFTER_PROMPT_SHARE = 0.1  # Most of the cost of reading falls on the merged text itself.
 _NATS_PER_ORDINARY_USE = 3.0
 
 
@@ -38,12 +40,14 @@ class CostModel:
         nll: (symbols,) the base's loss on each token of the stream, or NaN where it didn't read it.
         expected: (vocabulary,) how often the base expects each token in the whole text.
         ordinary: The base ids of some text from outside the domain.
+        read_only: Whether terms will only be read, and are charged for the text after a prompt.
     """
 
     text: WindowedText
     nll: NDArray[np.float64]
     expected: NDArray[np.float64]
     ordinary: list[int]
+    read_only: bool = False
 
     @cached_property
     def total_nats(self) -> float:
@@ -57,8 +61,13 @@ class CostModel:
     def per_use(self, starts: Ints, length: int) -> float:
         """Return the nats that each use of a run would cost as a term. It can be negative."""
         inexperience = _INEXPERIENCE_NATS / math.sqrt(len(starts) * self._share_read + 0.5)
+        if self.read_only:
+            return _AFTER_PROMPT_SHARE * (_NATS_PER_PIECE * length + inexperience)
         overhead = _STRANDED_NATS + _NATS_PER_PIECE * length + inexperience
-        return overhead - self._gain(starts, length)
+        gain = self._gain(starts, length)
+        # In a long text the base copies a repeated term at no loss, so only a first use can gain.
+        repeats = np.count_nonzero(np.diff(starts) < _COPYING_REACH) / max(1, len(starts))
+        return overhead - gain + repeats * max(0.0, gain - _TYPICAL_GAIN)
 
     def nll_after_first(self, starts: Ints, length: int) -> NDArray[np.float64]:
         """Return the base's loss on all of a run but its first token, for each use that it read."""
@@ -70,7 +79,7 @@ class CostModel:
         run = self.text.stream.symbols[start : start + length].tolist()
         positions = self._ordinary_bigrams.get((run[0], run[1]), ())
         uses = sum(self.ordinary[position : position + length] == run for position in positions)
-        if not uses:
+        if not uses or self.read_only:
             return 0
         return _NATS_PER_ORDINARY_USE * uses * len(self.nll) / len(self.ordinary)
 

@@ -12,7 +12,8 @@ CARD_SOURCE = "this pack's folder or Hub id"
 SUMMARY_LABELS = (
     *("Base model", "Terms", "State", "Removed terms", "Measured", "Tokens saved", "Bits per byte"),
     *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
-    "Listed terms",
+    *("Listed terms", "Long passages", "Terms copied", "Terms recalled", "Terms sampled"),
+    "Read-only use",
 )
 """Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
 
@@ -131,11 +132,8 @@ def _caveats(manifest: Manifest, all_terms: Sequence[Term], term_count: int) -> 
 
 
 def _figures(training: Training) -> dict[str, str]:
-    held_out, budget = training.held_out, training.settings.max_cost
-    loss = _loss_change(held_out)
-    if held_out.is_telling:
-        loss += f", {'within' if held_out.cost <= budget else 'OVER'} the budget of {budget:g}%"
-
+    held_out = training.held_out
+    loss = _loss_against(held_out, training.settings.max_cost)
     lines = {"Tokens saved": f"{held_out.tokens_saved:.1f}% of held-out text"}
     if isinstance(held_out, MaskedMeasure):
         lines["Neighbours' loss"] = loss
@@ -144,7 +142,8 @@ def _figures(training: Training) -> dict[str, str]:
             lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
     else:
         lines["Bits per byte"] = loss
-    if held_out.is_telling:
+        lines |= _fidelity(training)
+    if held_out.is_telling and not training.fidelity:
         lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
     lines["Ordinary text"] = _ordinary_cost(training)
 
@@ -156,6 +155,31 @@ def _figures(training: Training) -> dict[str, str]:
             f"(uses in held-out text: {listed.term_uses:,})"
         )
     return lines
+
+
+def _fidelity(training: Training) -> dict[str, str]:
+    """Return the lines on long passages, copying, recall and read-only use."""
+    settings, rates, lines = training.settings, training.fidelity, {}
+    if rates is None:
+        return {"Terms recalled": "not measured, and likely poor: build this format 1 pack again"}
+    if training.long:
+        lines["Long passages"] = _loss_against(training.long, settings.max_cost)
+    for label, (name, rate) in zip(("copied", "recalled", "sampled"), rates, strict=True):
+        if rate.trials:
+            remark = ", which is OUTSIDE the budget" if rates.verdicts[name] is False else ""
+            lines[f"Terms {label}"] = f"{rate}{remark}"
+    if settings.read_only:
+        lines["Read-only use"] = "built for it, so losses are on the text after a prompt"
+    elif training.read_only_terms is not None:
+        lines["Read-only use"] = (
+            f"merges the {training.read_only_terms:,} terms that fit its budget"
+        )
+    return lines
+
+
+def _loss_against(measure: AnyMeasure, budget: float) -> str:
+    verdict = f", {'within' if measure.cost <= budget else 'OVER'} the budget of {budget:g}%"
+    return _loss_change(measure) + (verdict if measure.is_telling else "")
 
 
 def _loss_change(measure: AnyMeasure) -> str:

@@ -19,6 +19,10 @@ FILES = (MANIFEST, TERMS, WEIGHTS, CARD)
 
 MAX_VERSIONS = 1000
 
+_MAX_COPYING_DROP = 5.0
+_MIN_RECALL_RATIO = 0.75
+_MAX_TERM_RATE_RATIO = 1.5
+_MIN_CASES = 15
 _MIN_MASKED_TOKENS = 50
 
 
@@ -60,8 +64,8 @@ class CausalMeasure(Measure):
     Attributes:
         base_bits_per_byte: The loss without the pack.
         pack_bits_per_byte: The loss with it.
-        lead: How much likelier the pack finds terms than the base finds their pieces, in nats for
-            each token saved.
+        lead: What sampling takes off a term's logit for each token that it saves, in nats. It is 0
+            unless the pack was built in format 1, which had no pointer.
     """
 
     base_bits_per_byte: float
@@ -96,6 +100,61 @@ class MaskedMeasure(Measure):
         return self.masked_tokens >= _MIN_MASKED_TOKENS
 
 
+class Rate(Record):
+    """How often something happens with the base and with the pack.
+
+    Attributes:
+        base: The percentage without the pack.
+        pack: The percentage with it.
+        trials: How many cases both are of.
+    """
+
+    base: float
+    pack: float
+    trials: int
+
+    @property
+    def most_hits(self) -> float:
+        """In how many cases it happened, on the side where it happened most."""
+        return max(self.base, self.pack) * self.trials / 100
+
+    def __str__(self) -> str:
+        return f"{self.pack:.1f}% of {self.trials:,}, against the base's {self.base:.1f}%"
+
+
+class Fidelity(Record):
+    """Whether a causal model with a pack can still say what it read.
+
+    Attributes:
+        copied: The terms that greedy search gets right when it repeats a passage.
+        recalled: The terms that it gives back when it is asked for them in other words.
+        written: The tokens that are terms, in text that the base wrote. The pack's figure is the
+            probability that it gave to terms there.
+    """
+
+    copied: Rate
+    recalled: Rate
+    written: Rate
+
+    @property
+    def verdicts(self) -> dict[str, bool | None]:
+        """By field: whether the rate is within the budget, or None if it has too few cases.
+
+        A pack may copy 5 points less often than its base, must have three quarters of its recall,
+        and may write terms 1.5 times as often as the base spells them.
+        """
+        copied, recalled, written = self.copied, self.recalled, self.written
+        cases_and_verdicts = {
+            "copied": (copied.trials, copied.pack >= copied.base - _MAX_COPYING_DROP),
+            "recalled": (recalled.most_hits, recalled.pack >= _MIN_RECALL_RATIO * recalled.base),
+            "written": (written.most_hits, written.pack <= _MAX_TERM_RATE_RATIO * written.base),
+        }
+        return {
+            name: verdict if cases >= _MIN_CASES else None
+            for name, (cases, verdict) in cases_and_verdicts.items()
+        }
+
+
 AnyMeasure = CausalMeasure | MaskedMeasure
 
 OrdinaryText = Literal["given", "written by the base"] | None
@@ -115,6 +174,10 @@ class Training(Record):
         ordinary_text: Where that text came from: "given", "written by the base", or None.
         listed_terms: The figures on held-out text for the terms that the user listed, without any
             mined ones. None if none were listed, or there was no corpus.
+        long: The figures on long passages of the held-out text, for a causal pack.
+        fidelity: How well a causal model copies, recalls and writes the terms.
+        read_only_terms: How many of the terms fit the budget in read-only use, which merges those
+            leading ones alone. None stands for all.
         curves: The training loss of each stage from start to end, by the stage's label.
     """
 
@@ -125,6 +188,9 @@ class Training(Record):
     ordinary: AnyMeasure | None
     ordinary_text: OrdinaryText
     listed_terms: AnyMeasure | None
+    long: AnyMeasure | None = None
+    fidelity: Fidelity | None = None
+    read_only_terms: int | None = Field(default=None, ge=0)
     curves: dict[str, list[float]] = Field(default_factory=dict)
 
 

@@ -175,6 +175,11 @@ class Pack:
         """Whether its latest build was stopped before training ended."""
         return self.manifest.training is not None and not self.manifest.training.completed
 
+    @property
+    def read_only(self) -> bool:
+        """Whether any of it was built for read-only use, so that it loads that way."""
+        return any(each.training.settings.read_only for each in self.versions if each.training)
+
     def add_terms(
         self,
         model: PreTrainedModel,

@@ -8,6 +8,7 @@ from einops import reduce
 from torch import Tensor
 
 from sidevocab.config import Table
+from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.terms import Term
@@ -48,6 +49,12 @@ class Part:
         on_cpu = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
         return cls(kept, table, compress(on_cpu))
 
+    @property
+    def pointer(self) -> Pointer:
+        """The network that corrects logits in `generate`. It is zeros unless a build trained it."""
+        zeros = Pointer.zeros()._asdict()
+        return Pointer(*(self.stored.get(f"pointer_{name}", zeros[name]) for name in zeros))
+
     def blank(self, base: BaseFingerprint) -> SideWeights:
         """Return weights of the right shapes on the meta device, where they take no memory."""
         # While a pack is being read, its tensors of zeros are still missing.
@@ -59,6 +66,7 @@ class Part:
             self.table,
             seeds=int(seed_shares.count_nonzero()),
             clusters=int(clusters.max()) + 1 if self.table == "clusters" else 0,
+            copying="inputs.contrast.down.weight" in self.stored,
         )
         with torch.device("meta"):
             return SideWeights(self.terms, sizes)
@@ -81,7 +89,8 @@ class Part:
     def shares_networks_with(self, other: "Part") -> bool:
         """Return whether both parts have the same weights, apart from each term's own."""
         shared = (name for name in self.stored if name.removesuffix(_SCALE) not in _NOT_SHARED)
-        return self.table == other.table and all(
+        is_same_kind = self.table == other.table and self.stored.keys() == other.stored.keys()
+        return is_same_kind and all(
             torch.equal(self.stored[name], other.stored[name]) for name in shared
         )
 

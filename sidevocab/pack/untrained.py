@@ -75,6 +75,7 @@ def initial_weights(
     skipped: int = 0,
     *,
     pieces_label: str | None = None,
+    copying: bool = False,
 ) -> tuple[SideWeights, str]:
     """Run the initialisers, and create weights that give their rows.
 
@@ -86,6 +87,7 @@ def initial_weights(
         seed: Seeds the clustering and the random initialisation.
         skipped: How many of the first terms need no initialiser, because they have rows already.
         pieces_label: What the description calls any mix of pieces, in place of its own name.
+        copying: Whether the weights have a contrast and a pointer.
 
     Returns:
         The weights, and a description of the initialisers for `Version.initializer`.
@@ -94,7 +96,7 @@ def initial_weights(
     start = replace(start, shares=torch.nn.functional.pad(start.shares, (skipped, 0)))
     view = sources.view
     weights = SideWeights.starting(
-        terms, start, sources.table, view.embed, view.head_width, table, seed
+        terms, start, sources.table, view.embed, view.head_width, table, seed, copying=copying
     )
     return weights, description
 

@@ -1,14 +1,15 @@
 """Corrections for `generate` that the forward pass can't make, as it must keep base logits."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from sidevocab.layers.rows import NO_ANCHOR
+from sidevocab.layers.context import Context, TermTable
+from sidevocab.layers.pointer import Pointer
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import Selection
 from sidevocab.terms import Form
@@ -16,8 +17,6 @@ from sidevocab.tokenization.backend import MergingBackend
 
 Expand = Callable[[Sequence[int]], list[int | str]]
 """Turns ids into base ids. A term that the base can't spell gives a token string."""
-
-_MIN_SHARE = 0.05  # A base token always keeps this much, so that no text becomes impossible.
 
 
 def build_processors(
@@ -44,17 +43,10 @@ def _processors_of(
     if not selection.packs:
         return processors
 
-    ids_by_pack, restraints_by_pack = [], []
-    for loaded in selection.packs.values():
-        is_steered = loaded.is_steered & selection.logit_mask.mask[router.slots(loaded.ids)]
-        ids_by_pack.append(loaded.ids.start + is_steered.nonzero()[:, 0])
-        restraints_by_pack.append(loaded.restraints[is_steered])
-    steered_ids = torch.cat(ids_by_pack)
-    if len(steered_ids):
-        restraints = torch.cat(restraints_by_pack)
-        if not config.do_sample:
-            restraints = torch.zeros_like(restraints)
-        processors.append(TermLogitsProcessor(router, steered_ids, restraints, backend.expand))
+    if selection.pointer:
+        table = selection.term_table(router.inputs.device)
+        restraints = selection.restraints() if config.do_sample else None
+        processors.append(TermLogitsProcessor(table, selection.pointer, restraints))
 
     banned = list(config.bad_words_ids or [])
     banned += [[token_id] for token_id in config.suppress_tokens or []]
@@ -81,70 +73,35 @@ class PerRowProcessor(LogitsProcessor):
 
 
 class TermLogitsProcessor(LogitsProcessor):
-    """Shares probability between terms and the base tokens that would spell them.
+    """Has a pack's pointer share probability among terms, their pieces and the context.
 
     Args:
-        router: The model's router, which knows each term's first piece.
-        ids: (terms,) The side ids to correct.
-        restraints: (terms,) The nats by which to make each of them less likely.
-        expand: Turns ids into base ids.
+        table: The terms of the packs in use.
+        pointer: The pointer.
+        restraints: (table size,) The nats to take off each id's logit first, if any.
     """
 
-    def __init__(self, router: Router, ids: Tensor, restraints: Tensor, expand: Expand) -> None:
-        slots = ids.to(router.anchors.device) - router.side_start
-        is_anchored = router.anchors[slots] != NO_ANCHOR
-        slots = slots[is_anchored]
-        self._term_ids = router.side_start + slots
-        self._restraints = restraints.to(slots.device)[is_anchored]
-        # Terms with the same first piece form a group. `_groups` indexes `_first_pieces`.
-        self._first_pieces, self._groups = router.anchors[slots].unique(return_inverse=True)
-        self._side_start = router.side_start
-        self._expand = expand
-        self._min_width = int(ids.max()) + 1
+    def __init__(self, table: TermTable, pointer: Pointer, restraints: Tensor | None) -> None:
+        device = table.written_ids.device
+        self.table = table
+        self.pointer = Pointer(*(matrix.to(device) for matrix in pointer))
+        self._restraints = None if restraints is None else restraints.to(device)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if scores.shape[1] < self._min_width:  # These are an assistant model's scores.
-            return scores
-        return self._copy_whole_terms(input_ids, self._share_first_pieces(scores))
-
-    def _share_first_pieces(self, scores: Tensor) -> Tensor:
-        """Take each term's probability out of its first piece's.
-
-        The base still expects to spell the term out. Left alone, it would be counted twice.
-        """
-        term_ids = self._term_ids.to(scores.device)
-        pieces = self._first_pieces.to(scores.device)
-        groups = self._groups.to(scores.device)
-        base_total = scores[:, : self._side_start].logsumexp(-1, keepdim=True)
-        total = base_total.logaddexp(scores[:, self._side_start :].logsumexp(-1, keepdim=True))
-
-        # Terms keep their probability among all ids, and base tokens get theirs among base ids.
-        term_scores = scores.index_select(1, term_ids) + (base_total - total)
-        term_scores -= self._restraints.to(scores)
-        piece_scores = scores.index_select(1, pieces)
-        shares = (term_scores - piece_scores.index_select(1, groups)).exp().nan_to_num(0)
-        share_taken = torch.zeros_like(piece_scores).index_add_(1, groups, shares)
-        share_left = (1 - share_taken).clamp(min=_MIN_SHARE)
-
-        scores = scores.index_copy(1, term_ids, term_scores)
-        scores.index_copy_(1, pieces, piece_scores + share_left.log())
-        return scores.add_(total - scores.logsumexp(-1, keepdim=True))  # Beams compare totals.
-
-    def _copy_whole_terms(self, ids: Tensor, scores: Tensor) -> Tensor:
-        """Where the last two ids have led to a term before, give it the probability of its pieces.
-
-        A term's row reads much like its last piece, so the model would copy that piece alone.
-        """
-        is_same_pair = (ids[:, :-2] == ids[:, -2:-1]) & (ids[:, 1:-1] == ids[:, -1:])
-        next_ids = ids[:, 2:]
-        rows, positions = (is_same_pair & (next_ids >= self._side_start)).nonzero(as_tuple=True)
-        latest_by_row = dict(zip(rows.tolist(), next_ids[rows, positions].tolist(), strict=True))
-        for row, term_id in latest_by_row.items():
-            if term_id in self._term_ids:
-                pieces = [piece for piece in set(self._expand([term_id])) if isinstance(piece, int)]
-                scores[row, term_id] = scores[row, [term_id, *pieces]].logsumexp(0)
-                scores[row, pieces] += math.log(_MIN_SHARE)
-        return scores
+        if scores.shape[1] < self.table.size or input_ids.shape[1] == 0:
+            return scores  # They are an assistant model's, or the prompt was given as embeddings.
+        device = self.table.written_ids.device
+        logits = scores.to(device, torch.float32)
+        total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
+        if self._restraints is None:
+            log_probs = logits - total
+        else:
+            padding = (0, logits.shape[1] - len(self._restraints))
+            log_probs = (logits - functional.pad(self._restraints, padding)).log_softmax(1)
+        ids = input_ids.to(device)
+        last = ids.new_full((len(ids),), ids.shape[1] - 1)
+        candidates = Context(self.table, ids).candidates(last, log_probs)
+        return self.pointer.correct(candidates, log_probs, self.table).add_(total).to(scores)
 
 
 class BadWordsProcessor(LogitsProcessor):

@@ -122,7 +122,8 @@ class PackRegistry:
             self._check_new_name(name)
             ids = self.ranges.claim(name, len(rows.bias), first_id)
             trainable = self._make_trainable(parts, ids, writes) if options.is_trainable else []
-            loaded = LoadedPack(pack, backend.add(pack.all_terms, ids.start), options, trainable)
+            term_index = backend.add(options.terms_of(pack), ids.start)
+            loaded = LoadedPack(pack, term_index, options, trainable)
             self.router.resize(self.ranges.stop)
             self.router.place(ids, rows)
             for part in trainable:

@@ -4,15 +4,20 @@ A slot is a side id less the first side id, and so an index into the router's ta
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sidevocab.config import Record
+from sidevocab.errors import SideVocabError
+from sidevocab.layers.context import TermTable
+from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.trainable import TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import CausalMeasure
+from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.term_index import TermIndex
 
 
@@ -23,6 +28,29 @@ class LoadOptions(Record):
     restrain: bool = True
     is_trainable: bool = False
 
+    @classmethod
+    def of(
+        cls, pack: Pack, read_only: bool | None, *, restrain: bool, is_trainable: bool
+    ) -> "LoadOptions":
+        """Return the options for `pack`, which by default is used as it was built."""
+        if pack.read_only and read_only is False and not is_trainable:
+            raise SideVocabError(
+                "This pack was built read-only, so it hasn't learned to write its terms. Leave "
+                "out read_only=False, or build it again without --read-only."
+            )
+        read_only = pack.read_only if read_only is None else read_only
+        return cls(read_only=read_only, restrain=restrain, is_trainable=is_trainable)
+
+    def terms_of(self, pack: Pack) -> list[Term]:
+        """Return all of a pack's terms, with those that don't fit this use marked as removed."""
+        terms = list(pack.all_terms)
+        for version in pack.versions if self.read_only and not self.is_trainable else ():
+            if version.training and version.training.read_only_terms is not None:
+                start, stop = version.terms
+                unfit = slice(start + version.training.read_only_terms, stop)
+                terms[unfit] = [replace(term, removed=True) for term in terms[unfit]]
+        return terms
+
 
 class LoadedPack:
     """A pack on a model. Its tensors have one entry per id, computed once so switching is quick.
@@ -32,7 +60,8 @@ class LoadedPack:
         keys: What its terms match, to find those that another pack has too.
         trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
         is_written: Whether the model may generate the id.
-        is_steered: Whether `TermLogitsProcessor` corrects the id, as it does if it was built.
+        is_built: Whether the id is from a causal build, so that the pointer corrects it.
+        pointer: That of its latest causal build, if it has one.
         restraints: How many nats sampling takes off the id's logit.
     """
 
@@ -52,15 +81,19 @@ class LoadedPack:
         self.is_written = torch.tensor([token_id in term_index.in_use for token_id in self.ids])
         self.is_written &= not options.read_only
 
-        self.is_steered = torch.zeros(len(self.ids), dtype=torch.bool)
+        self.is_built = torch.zeros(len(self.ids), dtype=torch.bool)
         self.restraints = torch.zeros(len(self.ids))
+        self.pointer: Pointer | None = None
+        parts = iter(pack.parts)
         forms = [form for term in pack.all_terms for form in term.forms]
         tokens_saved = torch.tensor([len(form) - 1 for form in forms])
         for version in pack.versions:
+            part = next(parts) if version.table else None
             measure = version.training.held_out if version.training else None
-            if isinstance(measure, CausalMeasure):
+            if part and isinstance(measure, CausalMeasure):
+                self.pointer = part.pointer
                 span = slice(*version.ids)
-                self.is_steered[span] = True
+                self.is_built[span] = True
                 if options.restrain:
                     self.restraints[span] = tokens_saved[span] * max(0.0, measure.lead)
 
@@ -109,6 +142,8 @@ class Selection:
 
     def __init__(self, packs: Mapping[str, LoadedPack], side_ids: range) -> None:
         self.packs = packs
+        self._side_start = side_ids.start
+        self._term_tables: dict[torch.device, TermTable] = {}
         stack = list(packs.values())
         self.term_indexes = tuple(loaded.term_index for loaded in stack)
 
@@ -123,3 +158,31 @@ class Selection:
             if not loaded.options.read_only:
                 spans.append(slots)
         self.logit_mask = LogitMask(mask, tuple(sorted(spans, key=lambda span: span.start)))
+
+    @property
+    def pointer(self) -> Pointer | None:
+        """The pointer that serves all these packs. As in a merged pack, it is the last one."""
+        pointers = [loaded.pointer for loaded in self.packs.values() if loaded.pointer]
+        return pointers[-1] if pointers else None
+
+    def term_table(self, device: torch.device) -> TermTable:
+        """Return the pointer's table of these packs' terms. It is made on first use."""
+        if device not in self._term_tables:
+            forms, written = {}, []
+            for loaded in self.packs.values():
+                start = loaded.ids.start - self._side_start
+                is_offered = self.logit_mask.mask[start : start + len(loaded.ids)]
+                is_written = (loaded.is_built & is_offered).tolist()
+                for token_id, (term, form) in loaded.term_index.entries.items():
+                    if not (term.control or has_unknown(form)) and len(form) > 1:
+                        forms[token_id] = list(map(int, form))
+                        written += [token_id] if is_written[token_id - loaded.ids.start] else []
+            self._term_tables[device] = TermTable(forms, written, device)
+        return self._term_tables[device]
+
+    def restraints(self) -> Tensor | None:
+        """Return the nats that sampling takes off each id up to these packs' last, if any."""
+        restraints = torch.zeros(max(loaded.ids.stop for loaded in self.packs.values()))
+        for loaded in self.packs.values():
+            restraints[loaded.ids.start : loaded.ids.stop] = loaded.restraints
+        return restraints if restraints.any() else None

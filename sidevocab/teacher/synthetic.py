@@ -21,8 +21,10 @@ from sidevocab.tokenization.scripts import starts_unspaced
 TEXT_TOKENS = 96
 """The length of an ordinary text."""
 
+TOP_K = 100
+"""Each token is sampled from this many of the likeliest."""
+
 _TEXTS_AT_ONCE = 64
-_TOP_K = 100
 _COMMON_PAIRS = 100
 _DISTINCT_PROMPTS = 16
 _EVALUATION_SEED = 2**32 - 1
@@ -79,6 +81,27 @@ def write_ordinary(
     prompts = _neutral_prompts(frozen, documents, count)
     distributed = distributed or Distributed(alone=True)
     return _complete(frozen, prompts, seed, distributed, "Writing ordinary text", show=show)
+
+
+def write_continuations(
+    frozen: FrozenModel,
+    documents: Sequence[str],
+    count: int,
+    seed: int = _EVALUATION_SEED,
+    distributed: Distributed | None = None,
+    *,
+    show: bool,
+) -> list[str]:
+    """Have a causal base go on from the openings of `documents`, which make a third of each text.
+
+    The arguments are as for `write_ordinary`.
+    """
+    tokenizer, chosen = frozen.view.tokenizer, random.Random(seed).choices(documents, k=count)
+    encoded = tokenizer(chosen, add_special_tokens=False, verbose=False).input_ids
+    openings = tokenizer.batch_decode([ids[: TEXT_TOKENS // 3] for ids in encoded])
+    prompts = [opening.rstrip("\ufffd") for opening in openings]
+    distributed = distributed or Distributed(alone=True)
+    return _complete(frozen, prompts, seed, distributed, "Writing on in the domain", show=show)
 
 
 def write_for(
@@ -179,7 +202,7 @@ def _sample(
     def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
         """Leave one drawn token for greedy search, which is much quicker than `do_sample`."""
         scores[:, special_ids] = -torch.inf
-        top = scores.topk(min(_TOP_K, scores.shape[1]))
+        top = scores.topk(min(TOP_K, scores.shape[1]))
         drawn = top.values.softmax(-1).cpu().multinomial(1, generator=generator)
         return scores.scatter_(1, top.indices.gather(1, drawn.to(scores.device)), torch.inf)
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic
+from typing import Any, Generic
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.pack.manifest import AnyMeasure, OrdinaryText
-from sidevocab.training.data import TrainingData, WindowT
+from sidevocab.pack.manifest import AnyMeasure, Fidelity, OrdinaryText
+from sidevocab.training.data import PassageT, TrainingData
 from sidevocab.training.student import Student
 
 logger = logging.getLogger(__name__)
@@ -34,12 +34,15 @@ class ValidationResult:
     held_out: AnyMeasure
     ordinary: AnyMeasure | None
     ordinary_source: OrdinaryText
+    long: AnyMeasure | None = None
 
     def excess(self, config: BuildConfig) -> float:
-        """Return how far the worse of the two costs may lie over its limit, in points."""
+        """Return how far the worst of the costs may lie over its limit, in points."""
         if not self.held_out.is_telling:
             return _UNKNOWN_EXCESS
         excess = _upper_bound(self.held_out) - config.max_cost
+        if self.long and config.fidelity:
+            excess = max(excess, _upper_bound(self.long) - config.max_cost)
         if self.ordinary is None:
             return excess
         margin = 1 if self.ordinary_source == "given" else _SYNTHETIC_TEXT_MARGIN
@@ -53,29 +56,32 @@ class ValidationResult:
 
 
 @dataclass(frozen=True)
-class Validator(Generic[WindowT]):
+class Validator(Generic[PassageT]):
     """Measures students on the held-out windows of `data`, and changes none of them.
 
     With `quick`, it reads a part of the domain's: enough to compare two states of the same terms.
     """
 
-    data: TrainingData[WindowT]
+    data: TrainingData[Any, PassageT]
     config: BuildConfig
     distributed: Distributed
 
-    def held_out(self, student: Student[WindowT], *, quick: bool = False) -> AnyMeasure:
+    def held_out(self, student: Student[PassageT], *, quick: bool = False) -> AnyMeasure:
         """Return the student's figures on text from the domain."""
         return self._measure(student, self.data.held_out[:: _QUICK_STRIDE if quick else 1])
 
-    def validate(self, student: Student[WindowT], *, quick: bool = False) -> ValidationResult:
+    def validate(self, student: Student[PassageT], *, quick: bool = False) -> ValidationResult:
         """Return the student's figures on text from the domain and on ordinary text."""
         held_out, source = self.held_out(student, quick=quick), self.data.ordinary_source
         ordinary = self._measure(student, self.data.ordinary_held_out) if source else None
-        result = ValidationResult(held_out, ordinary, source)
+        long = None
+        if not quick and any(self.distributed.gather(bool(self.data.long_held_out))):
+            long = self._measure(student, self.data.long_held_out)
+        result = ValidationResult(held_out, ordinary, source, long)
         logger.info("With %d terms: %s", student.count, result)
         return result
 
-    def _measure(self, student: Student[WindowT], windows: list[WindowT]) -> AnyMeasure:
+    def _measure(self, student: Student[PassageT], windows: list[PassageT]) -> AnyMeasure:
         return student.measure(windows, self.config.micro_batch_tokens, self.distributed)
 
 
@@ -88,12 +94,16 @@ class BudgetFit:
         result: Its figures.
         fixed_only: The held-out figures of the fixed terms alone, if there are any.
         failure: If no new term fits, why not and what to do.
+        fidelity: How a causal student copies, recalls and writes its terms.
+        read_only_terms: How many of its new terms fit the budget in read-only use, if not all do.
     """
 
     student: Student
     result: ValidationResult
     fixed_only: AnyMeasure | None
     failure: str | None = None
+    fidelity: Fidelity | None = None
+    read_only_terms: int | None = None
 
 
 def fit_budget(student: Student, validator: Validator) -> BudgetFit:
@@ -176,11 +186,8 @@ def _why_nothing_fits(result: ValidationResult, count: int, config: BuildConfig)
             "Terms occur too seldom in the held-out text for their cost to be measured. Give "
             "more text from the domain, or list the terms yourself."
         )
-    costs = " and ".join(
-        f"{measure.cost_text} on {text} text"
-        for measure, text in ((result.held_out, "held-out"), (result.ordinary, "ordinary"))
-        if measure
-    )
+    texts = {"held-out": result.held_out, "long": result.long, "ordinary": result.ordinary}
+    costs = ", ".join(f"{each.cost_text} on {name} text" for name, each in texts.items() if each)
     return (
         f"No terms fit the budget of {config.max_cost:g}%, with a margin for error. The "
         f"{count:,} best would save {result.held_out.tokens_saved:.1f}% of tokens, at {costs}. "

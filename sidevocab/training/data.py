@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from sidevocab.terms import Term, by_importance
 from sidevocab.tokenization.stream import Ints, TokenStream
 
 WindowT = TypeVar("WindowT")
+PassageT = TypeVar("PassageT")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class TrainingText:
         ordinary: Documents from outside the domain. There may be none.
         ordinary_source: Where those came from.
         synthetic: Documents written for the listed terms that `train` hardly holds.
+        continuations: What a causal base wrote after openings from the domain, with the openings.
         has_corpus: False if `train` and `held_out` were written for the listed terms too.
         terms_without_text: The listed terms that needed synthetic text, and got none.
     """
@@ -67,21 +69,23 @@ class TrainingText:
     ordinary: Sequence[str]
     ordinary_source: OrdinaryText
     synthetic: Sequence[str]
+    continuations: Sequence[str] = ()
     has_corpus: bool
     terms_without_text: Sequence[Term]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingData(Generic[WindowT]):
-    """This process's share of the chosen windows, each in the form that a recipe needs.
+class TrainingData(Generic[WindowT, PassageT]):
+    """This process's share of the windows to train on and the passages to validate on.
 
     The `synthetic` ones teach the model to read rare terms, but not when to write them.
     """
 
     train: list[WindowT]
-    held_out: list[WindowT]
+    held_out: list[PassageT]
+    long_held_out: list[PassageT] = field(default_factory=list)
     ordinary_train: list[WindowT]
-    ordinary_held_out: list[WindowT]
+    ordinary_held_out: list[PassageT]
     ordinary_source: OrdinaryText
     synthetic: list[WindowT]
 

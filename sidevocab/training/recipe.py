@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from sidevocab.config import BuildConfig
 from sidevocab.data.corpus import Corpus
@@ -16,12 +16,14 @@ from sidevocab.teacher.synthetic import terms_without_text, write_for
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import TokenStream
+from sidevocab.training.budget import BudgetFit, Validator, fit_budget
 from sidevocab.training.data import GivenTerms, TrainingText, training_tokens
-from sidevocab.training.student import SideModel
+from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import TrainingPlan
 
-# Tokens times parameters: about ten minutes of two cores. A clock would spoil the seed.
-_CPU_WORK = {"bfloat16": 1.5e13, "float32": 0.7e13}
+# Tokens times parameters: under a quarter of an hour on two cores. A clock would spoil the seed.
+_CPU_WORK = {"bfloat16": 1.35e13, "float32": 0.55e13}
+_READ_ONLY_WORK = 1.5  # With no head to train, there is time for more text.
 _CPU_TOKENS = 20_000, 250_000
 _STORED_STATE_BYTES = 4e9
 
@@ -41,7 +43,8 @@ def resolve_config(config: BuildConfig, view: ModelView) -> BuildConfig:
     tokens = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
     if device.type == "cpu":
         fewest, most = _CPU_TOKENS
-        tokens = min(tokens, most, max(fewest, _CPU_WORK[precision] / view.model.num_parameters()))
+        work = _CPU_WORK[precision] * (_READ_ONLY_WORK if config.read_only else 1)
+        tokens = min(tokens, most, max(fewest, work / view.model.num_parameters()))
     return config.replace(precision=precision, tokens=config.tokens or int(round(tokens, -3)))
 
 
@@ -58,6 +61,8 @@ class Recipe(ABC, Generic[TeacherPassT]):
         distributed: The processes that share the build.
         show: Whether to show progress.
     """
+
+    default_size: ClassVar[int] = 4000
 
     frozen: FrozenModel
     base_encoder: BaseEncoder
@@ -104,6 +109,12 @@ class Recipe(ABC, Generic[TeacherPassT]):
         self, text: TrainingText, teacher_pass: TeacherPassT, side: SideModel
     ) -> TrainingPlan:
         """Fit the units of the side head to the base's states, and return how to train `side`."""
+
+    def fit_budget(
+        self, student: Student, validator: Validator, teacher_pass: TeacherPassT
+    ) -> BudgetFit:
+        """Find the terms of the trained `student` that fit the budget."""
+        return fit_budget(student, validator)
 
     @abstractmethod
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:

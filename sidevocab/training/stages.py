@@ -79,6 +79,8 @@ class Stage(ABC, Generic[StudentT, DataT]):
             for optimizer in self.optimizers:
                 optimizer.step()
         self.side.weights.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def _draw_batches(
         self,
@@ -129,12 +131,13 @@ def input_optimizers(weights: SideWeights, lr_scale: float = 1.0) -> list[Optimi
     """Return the optimizers of the network that makes input rows."""
     network = weights.inputs
     matrices = [network.adapter_in.weight, network.adapter_out.weight]
+    matrices += network.contrast.parameters() if network.contrast else ()
     others = [network.adapter_in.bias, network.adapter_out.bias, *network.table_projection]
     # With only a few hundred steps, Muon takes the adapter much further than Adam does.
     muon = torch.optim.Muon(
         matrices, lr=5e-3 * lr_scale, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
     )
-    adam = _adamw(
+    adam = adamw(
         {"params": network.tables, "lr": 4e-2 * lr_scale},
         {"params": [network.mix], "lr": 1e-2 * lr_scale},
         {"params": others, "lr": 2e-3 * lr_scale},
@@ -146,7 +149,7 @@ def head_optimizer(weights: SideWeights) -> Optimizer:
     """Return the optimizer of the network that makes output rows, and of the bias."""
     network = weights.outputs
     adapter = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
-    return _adamw(
+    return adamw(
         {"params": network.tables, "lr": 8e-3, "weight_decay": 2.0},
         {"params": [network.mix], "lr": 1e-2},
         {"params": [*adapter, *network.table_projection], "lr": 1e-3},
@@ -154,7 +157,8 @@ def head_optimizer(weights: SideWeights) -> Optimizer:
     )
 
 
-def _adamw(*groups: dict[str, Any]) -> Optimizer:
+def adamw(*groups: dict[str, Any]) -> Optimizer:
+    """Return AdamW over parameter groups, with no weight decay unless a group asks for it."""
     return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, Self
 
@@ -21,10 +21,10 @@ from sidevocab.pack import Pack
 from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.pack.part import Part, compress, expand
 from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.terms import Term, count_forms
+from sidevocab.terms import Form, Term, count_forms
 from sidevocab.tokenization.stream import Ints, TokenStream
-from sidevocab.tokenization.trie import Trie, merge
-from sidevocab.training.data import GivenTerms, WindowT
+from sidevocab.tokenization.trie import Trie, merge, number_forms
+from sidevocab.training.data import GivenTerms, PassageT
 
 _UNSEEN_USES = 0.05
 
@@ -135,7 +135,7 @@ class SideModel:
 
 
 @dataclass(frozen=True, eq=False)
-class Student(ABC, Generic[WindowT]):
+class Student(ABC, Generic[PassageT]):
     """A side model that uses only its first `count` terms. A recipe adds how it reads a window.
 
     It is a value: `with_first` gives another, which shares the same weights.
@@ -144,11 +144,13 @@ class Student(ABC, Generic[WindowT]):
         side: The weights.
         stream: The whole training text.
         count: How many of the side model's terms are in use.
+        dropped: The indices of any among those that are left out all the same.
     """
 
     side: SideModel
     stream: TokenStream
     count: int
+    dropped: frozenset[int] = field(default=frozenset(), kw_only=True)
 
     def with_first(self, count: int) -> Self:
         """Return a student that uses the first `count` terms."""
@@ -158,9 +160,22 @@ class Student(ABC, Generic[WindowT]):
     def terms(self) -> Sequence[Term]:
         return self.side.terms[: self.count]
 
+    @property
+    def new_indices(self) -> list[int]:
+        """The indices of the terms that this build would add to a pack."""
+        indices = range(self.side.inherited_count, self.count)
+        return [index for index in indices if index not in self.dropped]
+
+    @cached_property
+    def entries(self) -> list[tuple[int, tuple[Term, Form]]]:
+        """The id, term and form of every form in use."""
+        dropped = {self.side.terms[index] for index in self.dropped}
+        entries = number_forms(self.terms, self.side.side_start)
+        return [(token_id, entry) for token_id, entry in entries if entry[0] not in dropped]
+
     @cached_property
     def trie(self) -> Trie:
-        return Trie.of(self.terms, self.side.side_start)
+        return Trie.over(self.entries)
 
     @cached_property
     def counts(self) -> TokenCounts:
@@ -182,14 +197,19 @@ class Student(ABC, Generic[WindowT]):
 
     def to_part(self, table: Table, *, record_usage: bool) -> Part:
         """Return the terms in use that aren't inherited, with their weights as a pack has them."""
-        terms = with_usage(self.terms, self.stream) if record_usage else self.terms
+        terms = list(self.terms)
+        if record_usage:
+            in_use = [index for index in range(self.count) if index not in self.dropped]
+            counted = with_usage([terms[index] for index in in_use], self.stream)
+            for index, term in zip(in_use, counted, strict=True):
+                terms[index] = term
         state = self.side.weights.state_dict()
         state["bias"] = state["bias"][: len(self.starting_bias)] + self.starting_bias
-        return Part.of(terms, table, state).only(range(self.side.inherited_count, self.count))
+        return Part.of(terms, table, state).only(self.new_indices)
 
     @abstractmethod
     def measure(
-        self, windows: Sequence[WindowT], batch_tokens: int, distributed: Distributed
+        self, windows: Sequence[PassageT], batch_tokens: int, distributed: Distributed
     ) -> AnyMeasure:
         """Compare the student with the base on every process's `windows` together."""
 

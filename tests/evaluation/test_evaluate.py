@@ -55,7 +55,7 @@ def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built)
     nats = (domain.pack - domain.base) * math.log(2) * len("".join(TEXTS).encode())
     assert by_term + report.nats_elsewhere == pytest.approx(nats, abs=0.5)
     assert report.curves == built.manifest.training.curves
-    assert [curve[-1] < curve[0] for curve in report.curves.values()] == [True] * 3
+    assert [curve[-1] < curve[0] for curve in report.curves.values()] == [True] * 4
     shown = ["".join(token for tokens, _ in spans for token in tokens) for spans in report.samples]
     assert [text.replace("…", "") for text in shown] == [TEXTS[0], TEXTS[2], TEXTS[5]]
 

@@ -13,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
+from scoring import TextScores
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import sidevocab
@@ -25,6 +26,7 @@ from sidevocab.pack.account import Outcome
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.training.budget import ValidationResult, Validator, largest_within
 from sidevocab.training.causal import stages
+from sidevocab.training.causal.pointer_stage import PointerFit
 
 DOCUMENTS = domain_documents(40)
 
@@ -39,16 +41,9 @@ def built():
     return build(tiny_model("llama", tokenizer), tokenizer)
 
 
-@torch.no_grad()
 def bits_per_byte(model, tokenizer, texts):
-    nats = 0
-    for text in texts:
-        ids = torch.tensor(
-            [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]
-        )
-        logits = model(ids[None]).logits[0, :-1]
-        nats += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item()
-    return nats / math.log(2) / len("".join(texts).encode())
+    total = sum(TextScores.of(model, tokenizer, texts, len(texts)).sample_bits)
+    return total / len("".join(texts).encode())
 
 
 @pytest.mark.parametrize(
@@ -124,7 +119,9 @@ def test_accumulating_and_checkpointing_change_only_the_rounding(model, tokenize
     assert next(costs) == pytest.approx(next(costs), abs=0.2)
 
 
-@pytest.mark.parametrize("stage", [stages.HeadFit, stages.Distillation, stages.JointTraining])
+@pytest.mark.parametrize(
+    "stage", [stages.HeadFit, stages.Distillation, stages.JointTraining, PointerFit]
+)
 def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
     model, tokenizer, built, tmp_path, monkeypatch, stage
 ):

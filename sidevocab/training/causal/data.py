@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -79,15 +80,21 @@ class Example:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalData(TrainingData[Window]):
+class CausalData(TrainingData[Window, str]):
     """This process's windows, and statistics over all processes' that are the same on each.
 
     Attributes:
+        reserved: Long passages of the training text that only the pointer learns from.
+        synthetic_reserved: Text that the base wrote, which only the pointer learns from.
+        continuations: Text that the base wrote in the domain, which nothing learns from.
         cost_model: Predicts what a term will cost.
         sample_final: (n, width), some of the teacher's final states, to set the head's units by.
         middle_std: (width,), the `normalized_std` of the teacher's middle states.
     """
 
+    reserved: list[str]
+    synthetic_reserved: list[str]
+    continuations: list[str]
     cost_model: CostModel
     sample_final: Tensor
     middle_std: Tensor
@@ -125,7 +132,7 @@ def fit_cost_model(
     frozen: FrozenModel,
     text: WindowedText,
     windows: Sequence[Window],
-    ordinary_windows: Sequence[Window],
+    ordinary: Sequence[str],
     distributed: Distributed,
 ) -> CostModel:
     """Return the cost model of `text`, from every process's `windows` of it."""
@@ -144,8 +151,8 @@ def fit_cost_model(
     # Where the base expected a token half as often as it came, so it will in the unread text.
     expected = np.maximum(overall, 1.0)
     expected[frequent] *= (masses + 1) / (seen[frequent] + 1)
-    ordinary = distributed.join([window.base_ids.tolist() for window in ordinary_windows])
-    return CostModel(text, nll, expected, list(chain.from_iterable(ordinary)))
+    encode = partial(frozen.view.tokenizer.encode, add_special_tokens=False, verbose=False)
+    return CostModel(text, nll, expected, list(chain.from_iterable(map(encode, ordinary))))
 
 
 def _expected_counts(frozen: FrozenModel, windows: Sequence[Window], ids: Ints) -> Tensor:

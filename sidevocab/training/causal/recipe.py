@@ -5,60 +5,99 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sidevocab.data.corpus import Corpus
+from sidevocab.evaluation.fidelity import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTES
 from sidevocab.mining.selection import rank_terms, select_terms
 from sidevocab.mining.text import WindowedText
-from sidevocab.teacher.synthetic import TEXT_TOKENS, write_ordinary
+from sidevocab.teacher.synthetic import TEXT_TOKENS, write_continuations, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import TokenStream
+from sidevocab.training.budget import BudgetFit, Validator
+from sidevocab.training.causal.budget import fit_causal_budget
 from sidevocab.training.causal.data import CausalData, fit_cost_model, read_splits, sample_states
+from sidevocab.training.causal.pointer_stage import PointerFit
 from sidevocab.training.causal.stages import Distillation, HeadFit, JointTraining
 from sidevocab.training.causal.student import CausalStudent, InputOnlyStudent
-from sidevocab.training.data import GivenTerms, TrainingText, choose_windows, training_tokens
+from sidevocab.training.data import (
+    GivenTerms,
+    TrainingText,
+    choose_windows,
+    take_tokens,
+    training_tokens,
+    windows_holding,
+)
 from sidevocab.training.recipe import Recipe
 from sidevocab.training.stages import normalized_std
-from sidevocab.training.student import SideModel
+from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import TrainingPlan
 
 _WINDOW_TOKENS = 256
-_HELD_OUT_WINDOW_TOKENS = 512  # Longer, so that a loss of reach over long passages shows.
-_HELD_OUT_SHARE = 0.22  # These two are shares of `BuildConfig.tokens`, and come on top of it.
-_ORDINARY_SHARE = 0.17
+_MINING_SLACK = 3.5  # In points. Mining only predicts costs, and terms can't be added later.
+
+# Shares of `BuildConfig.tokens`, which come on top of it.
+_HELD_OUT_SHARE = 0.15
+_LONG_HELD_OUT_SHARE = 0.27
+_ORDINARY_SHARE = 0.12  # And as much again for the base's continuations.
+_RESERVED_SHARE = 0.3
+
+_MIN_HELD_OUT_TOKENS = 1500
+_LONG_PASSAGES = 7
 _MIN_ORDINARY_TEXTS = 12
-_MINING_SLACK = 1.8  # In points. Mining only predicts costs, and terms can't be added later.
+_FIRST_WINDOWS = 8  # For each listed term.
+_WINDOW_FILL = 0.85  # Cutting leaves a window about this full.
+_MOST_RESERVED = 0.2  # Of the corpus.
 
 
 class CausalRecipe(Recipe[CausalData]):
-    """Mines by predicted cost, then trains the head, the input rows, and both together."""
+    """Mines by predicted cost, then trains the head, the input rows, both, and the pointer."""
+
+    default_size = 7500  # As many as keep a pack under 4 MB, for a base of SmolLM2-135M's width.
 
     def prepare_text(
         self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]
     ) -> TrainingText:
-        """Prepare the text, and have the base write ordinary text if none is given."""
+        """Prepare the text. The base writes some in the domain, and any missing ordinary text."""
         text = super().prepare_text(corpus, ordinary, listed)
-        if ordinary is not None:
-            return text
         count, seed = int(self._ordinary_tokens / TEXT_TOKENS), self.config.seed
-        ordinary = write_ordinary(
-            self.frozen, text.train.windows, count, seed, self.distributed, show=self.show
-        )
-        return replace(text, ordinary=ordinary, ordinary_source="written by the base")
+        writing = self.frozen, text.train.windows, count, seed, self.distributed
+        if ordinary is None:
+            ordinary = write_ordinary(*writing, show=self.show)
+            text = replace(text, ordinary=ordinary, ordinary_source="written by the base")
+        if not self.config.read_only:
+            text = replace(text, continuations=write_continuations(*writing, show=self.show))
+        return text
 
     def run_teacher(self, text: TrainingText, listed: Sequence[Term]) -> CausalData:
-        """Choose the windows, store the base's states and losses on them, and fit a cost model."""
-        frozen, distributed = self.frozen, self.distributed
-        splits, batch_tokens = self._choose_splits(text, listed), self.config.micro_batch_tokens
-        train, held_out, ordinary_train, ordinary_held_out, synthetic = read_splits(
-            frozen, splits, batch_tokens, distributed, show=self.show
+        """Choose the text, store the base's states on what is trained on, and fit a cost model."""
+        frozen, distributed, share = self.frozen, self.distributed, self.distributed.share
+        rng = random.Random(self.config.seed)
+        reserved = self._reserve(text, rng)
+        ordinary = self._sample(text.ordinary, _WINDOW_TOKENS, self._ordinary_tokens, rng)
+        held_out_ordinary, ordinary = _first_third(ordinary)
+        held_out_continuations, continuations = _first_third(text.continuations)
+        pointer_ordinary, ordinary = ordinary[: len(ordinary) // 4], ordinary[len(ordinary) // 4 :]
+        splits = [
+            (text.train, self._training_indices(text, listed, reserved, rng)),
+            *(self._all_windows(text, part) for part in (ordinary, text.synthetic)),
+        ]
+        train, ordinary_train, synthetic = read_splits(
+            frozen, splits, self.config.micro_batch_tokens, distributed, show=self.show
         )
+        cost_model = fit_cost_model(frozen, text.train, train, ordinary, distributed)
         sample_middle, sample_final = sample_states(train, distributed)
+        short, long = self._held_out_passages(text, random.Random(self.config.seed))
+        passages = [" ".join(text.train.windows[index] for index in run) for run in reserved]
         return CausalData(
             train=train,
-            held_out=held_out,
+            held_out=list(share(short)),
+            long_held_out=list(share(long)),
             ordinary_train=ordinary_train,
-            ordinary_held_out=ordinary_held_out,
+            ordinary_held_out=list(share(held_out_ordinary)),
             ordinary_source=text.ordinary_source,
             synthetic=synthetic,
-            cost_model=fit_cost_model(frozen, text.train, train, ordinary_train, distributed),
+            reserved=list(share(passages)),
+            synthetic_reserved=list(share(pointer_ordinary + continuations)),
+            continuations=list(share(held_out_continuations)),
+            cost_model=replace(cost_model, read_only=self.config.read_only),
             sample_final=sample_final,
             middle_std=normalized_std(sample_middle).to(frozen.device),
         )
@@ -78,12 +117,19 @@ class CausalRecipe(Recipe[CausalData]):
         self, text: TrainingText, teacher_pass: CausalData, side: SideModel
     ) -> TrainingPlan:
         side.weights.set_head_units(teacher_pass.sample_final)
-        arguments = side, text.stream, len(side.terms), teacher_pass.cost_model
-        if text.has_corpus:
-            stages = HeadFit, Distillation, JointTraining
+        read_only, cost_model = self.config.read_only, teacher_pass.cost_model
+        arguments = side, text.stream, len(side.terms), cost_model, self.base_encoder, read_only
+        if text.has_corpus and not read_only:
+            stages = HeadFit, Distillation, JointTraining, PointerFit
             return TrainingPlan(CausalStudent(*arguments), teacher_pass, stages)
         # Synthetic text is thick with terms. A head fitted to it would offer them everywhere.
-        return TrainingPlan(InputOnlyStudent(*arguments), teacher_pass, [Distillation])
+        return TrainingPlan(InputOnlyStudent(*arguments), teacher_pass, [Distillation, PointerFit])
+
+    def fit_budget(
+        self, student: Student, validator: Validator, teacher_pass: CausalData
+    ) -> BudgetFit:
+        assert isinstance(student, CausalStudent)
+        return fit_causal_budget(student, validator, teacher_pass)
 
     @property
     def _ordinary_tokens(self) -> float:
@@ -94,20 +140,73 @@ class CausalRecipe(Recipe[CausalData]):
         text = self._cut(documents, _WINDOW_TOKENS)
         return text, text.stream
 
-    def _choose_splits(
-        self, text: TrainingText, listed: Sequence[Term]
-    ) -> list[tuple[WindowedText, Sequence[int]]]:
-        """Return the text and the windows of each split, in the order of `TrainingData`."""
-        rng, tokens = random.Random(self.config.seed), training_tokens(self.config)
-        held_out = self._cut(text.held_out, _HELD_OUT_WINDOW_TOKENS)
-        ordinary = self._cut(text.ordinary, _WINDOW_TOKENS)
-        synthetic = self._cut(text.synthetic, _WINDOW_TOKENS) if text.synthetic else None
-        ordinary_windows = sorted(choose_windows(ordinary.stream, self._ordinary_tokens, rng))
-        third = max(1, len(ordinary_windows) // 3)
-        return [
-            (text.train, choose_windows(text.stream, tokens, rng, favoured=listed)),
-            (held_out, sorted(choose_windows(held_out.stream, _HELD_OUT_SHARE * tokens, rng))),
-            (ordinary, ordinary_windows[third:]),
-            (ordinary, ordinary_windows[:third]),
-            (synthetic, range(len(synthetic.windows))) if synthetic else (text.train, []),
-        ]
+    def _reserve(self, text: TrainingText, rng: random.Random) -> list[range]:
+        """Set aside runs of neighbouring windows, as long passages for the pointer."""
+        if not text.has_corpus:
+            return []
+        count = len(text.train.windows)
+        window_tokens = text.stream.token_count / count
+        longest = max(1, int(self._passage_tokens(text, LONG_PASSAGE_BYTES) / window_tokens))
+        left = min(
+            _RESERVED_SHARE * training_tokens(self.config) / window_tokens, _MOST_RESERVED * count
+        )
+        runs = []
+        for start in rng.sample(range(0, count, longest), len(range(0, count, longest))):
+            run = range(start, min(start + rng.randint(1 + longest // 3, longest), count))
+            left -= len(run)
+            if left < 0:
+                break
+            runs.append(run)
+        return runs
+
+    def _training_indices(
+        self, text: TrainingText, listed: Sequence[Term], reserved: list[range], rng: random.Random
+    ) -> list[int]:
+        """Return the windows to train on. A reserved one is taken only for a listed term in it."""
+        taken = {index for run in reserved for index in run}
+        taken -= set(windows_holding(listed, text.stream)[: _FIRST_WINDOWS * len(listed)])
+        order = choose_windows(text.stream, text.stream.token_count, rng, favoured=listed)
+        free = [index for index in order if index not in taken]
+        return take_tokens(free, text.stream, training_tokens(self.config))
+
+    def _held_out_passages(
+        self, text: TrainingText, rng: random.Random
+    ) -> tuple[list[str], list[str]]:
+        """Return short passages, and long ones unless the model's context has no room for them."""
+        tokens = max(_HELD_OUT_SHARE * training_tokens(self.config), _MIN_HELD_OUT_TOKENS)
+        short_tokens = self._passage_tokens(text, SHORT_PASSAGE_BYTES)
+        long_tokens = self._passage_tokens(text, LONG_PASSAGE_BYTES)
+        short = self._sample(text.held_out, short_tokens, tokens, rng)
+        if long_tokens <= short_tokens or not text.has_corpus:
+            return short, []
+        tokens = min(
+            _LONG_HELD_OUT_SHARE * training_tokens(self.config), _LONG_PASSAGES * long_tokens
+        )
+        return short, self._sample([" ".join(text.held_out)], long_tokens, tokens, rng)
+
+    def _passage_tokens(self, text: TrainingText, size: int) -> int:
+        """Return a limit in tokens at which passages come to about `size` bytes, if they fit."""
+        byte_count = sum(len(window.encode()) for window in text.train.windows)
+        tokens = size * text.stream.token_count / byte_count / _WINDOW_FILL
+        return min(int(tokens), self.frozen.max_window_tokens)
+
+    def _sample(
+        self, documents: Sequence[str], max_tokens: int, tokens: float, rng: random.Random
+    ) -> list[str]:
+        """Return random passages of `documents` that make up `tokens`, in their order."""
+        text = self._cut(documents, max_tokens)
+        return [text.windows[index] for index in sorted(choose_windows(text.stream, tokens, rng))]
+
+    def _all_windows(
+        self, text: TrainingText, documents: Sequence[str]
+    ) -> tuple[WindowedText, Sequence[int]]:
+        if not documents:
+            return text.train, []
+        windowed = self._cut(documents, _WINDOW_TOKENS)
+        return windowed, range(len(windowed.windows))
+
+
+def _first_third(texts: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split `texts` into a third to validate on, and the rest."""
+    third = max(1, len(texts) // 3)
+    return list(texts[:third]), list(texts[third:])

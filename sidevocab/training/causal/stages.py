@@ -1,4 +1,4 @@
-"""The three stages of training for a causal model."""
+"""The stages that train the input rows and the side head of a causal model."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
 from sidevocab.teacher.outputs import batch_by_length
 from sidevocab.training.causal.data import CausalData, Example
+from sidevocab.training.causal.drills import Drill
 from sidevocab.training.causal.student import CausalStudent
 from sidevocab.training.stages import (
     BATCH_TOKENS,
@@ -24,6 +25,7 @@ from sidevocab.training.stages import (
 from sidevocab.training.student import SideHead
 
 _MAX_EPOCHS = 2
+_DRILLS_PER_STEP = 4
 
 _HEAD_BATCH = 1024
 _HEAD_EPOCHS = 3
@@ -115,11 +117,16 @@ class HeadFit(Stage[CausalStudent, CausalData]):
 
 
 class Distillation(Stage[CausalStudent, CausalData]):
-    """Trains the input rows alone, so that the middle states match the teacher's."""
+    """Trains the input rows alone, so that the middle states match the teacher's.
+
+    That alone makes a row read like its term's last piece, which is then what the model copies. So
+    each step also drills the rows until the model copies the first piece.
+    """
 
     label = "Teaching the model to read terms"
     _share_of_tokens = 0.9
     _input_lr_scale = 1.0
+    _drill_weight = 0.02
 
     def __init__(
         self,
@@ -136,7 +143,23 @@ class Distillation(Stage[CausalStudent, CausalData]):
     def step(self, index: int) -> None:
         for batch in batch_by_length(self._batches[index], len, self.config.micro_batch_tokens):
             self._backward(self._compute_loss(batch) / BATCH_TOKENS)
+        if self.config.fidelity:
+            rng = random.Random(f"{self.config.seed} {self.distributed.rank} {self.label} {index}")
+            drills = [self.student.drills.pairs(rng) for _ in range(_DRILLS_PER_STEP)]
+            self._drill(drills)
         self._optimizer_step(linear_schedule(index, self.steps))
+
+    def _drill(self, drills: Sequence[Drill]) -> None:
+        """Add the gradient of the mean loss on the first piece of each answer."""
+        side, length = self.side, self.side.frozen.max_window_tokens
+        answers = [answer for answer in drills[0].answers if answer < length]
+        all_ids = torch.tensor([drill.ids[:length] for drill in drills])
+        for ids in all_ids.split(max(1, self.config.micro_batch_tokens // all_ids.shape[1])):
+            rows = side.input_rows(ids[:, :-1].flatten())
+            states = side.frozen.states_before(list(ids), rows).final.unflatten(0, ids.shape)
+            first_pieces = side.pieces.anchors[ids[:, answers].flatten() - side.side_start]
+            nll = side.frozen.head.nll(states[:, answers].flatten(0, 1), first_pieces)
+            self._backward(self._drill_weight * nll.sum() / max(1, len(answers) * len(drills)))
 
     def _examples(self) -> list[Example]:
         data = self.data
@@ -164,8 +187,8 @@ class JointTraining(Distillation):
     label = "Training both sides together"
     trims_first = True
     _share_of_tokens = 0.45
-    _input_lr_scale = 0.3
-    _head_lr_scale = 0.3
+    _input_lr_scale = _head_lr_scale = 0.3
+    _drill_weight = 0.1
     _distillation_weight = 0.5
 
     def __init__(
@@ -194,11 +217,14 @@ class JointTraining(Distillation):
         return self._head_fit.examples
 
     def _compute_loss(self, batch: list[Example]) -> Tensor:
+        middle, final = self.student.states(batch)
+        distillation = self._distillation_weight * self._distillation_loss(batch, middle)
+        return self._next_token_loss(batch, final) + distillation
+
+    def _next_token_loss(self, batch: list[Example], final: Tensor) -> Tensor:
         with torch.no_grad():
             head = self._head_fit.head()
-        middle, final = self.student.states(batch)
         log_normalizer = self.side.frozen.head.log_normalizer(final)
         self._head_fit.store(batch, final, log_normalizer)
         ids = torch.cat([example.ids for example in batch]).to(final.device)
-        nll = self.side.nll(head, final, log_normalizer, ids).sum()
-        return nll + self._distillation_weight * self._distillation_loss(batch, middle)
+        return self.side.nll(head, final, log_normalizer, ids).sum()

@@ -2,39 +2,60 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from sidevocab.distributed import Distributed
+from sidevocab.evaluation.fidelity import Comparison, compare
 from sidevocab.mining.cost_model import CostModel
 from sidevocab.mining.usage import Usage
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.teacher.frozen import HiddenStates
-from sidevocab.teacher.outputs import batch_by_length
+from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.training.causal.data import Example, Window
+from sidevocab.training.causal.drills import Drills
+from sidevocab.training.causal.predictor import BaseScores, StudentPredictor
 from sidevocab.training.scores import WindowScore, sum_scores, summarize
-from sidevocab.training.student import SideHead, Student
+from sidevocab.training.student import Student
 
 _HIGHEST_STARTING_BIAS = -0.1
 _HIGHEST_INPUT_ONLY_BIAS = -1.0
 _NATS_PER_UNSEEN_PIECE = 4.0
-
-
-@dataclass(frozen=True)
-class _CausalScore(WindowScore):
-    lead_nats: float
-    """How much lower the pack's loss on the terms is than the base's on their pieces."""
+_STRETCH_TOKENS = 200
 
 
 @dataclass(frozen=True, eq=False)
-class CausalStudent(Student[Window]):
-    """A student that predicts the next token. Its starting biases come from `cost_model`."""
+class CausalStudent(Student[str]):
+    """A student that predicts the next token.
+
+    Args:
+        cost_model: Gives its starting biases.
+        base_encoder: The base tokenizer.
+        read_only: Whether it reads terms and writes base tokens.
+        base_scores: What the base scored on held-out text. All its copies share these.
+    """
 
     cost_model: CostModel
+    base_encoder: BaseEncoder
+    read_only: bool
+    base_scores: BaseScores = field(default_factory=dict)
+
+    @cached_property
+    def drills(self) -> Drills:
+        """Drills on the terms that this build trains."""
+        side, uses = self.side, self.counts.by_form
+        return Drills(self.terms, uses, self.base_encoder, side.side_start, side.inherited_count)
+
+    def predictor(self, batch_tokens: int, *, read_only: bool | None = None) -> StudentPredictor:
+        """Return what scores text with the weights as they are now, by default in its own mode."""
+        mode = self.read_only if read_only is None else read_only
+        return StudentPredictor(
+            self, self.base_encoder, self.base_scores, batch_tokens, read_only=mode
+        )
 
     def examples(self, windows: Sequence[Window]) -> list[Example]:
         """Return `windows` with this student's terms merged."""
@@ -49,49 +70,17 @@ class CausalStudent(Student[Window]):
         rows = self.side.input_rows(torch.cat([example.ids[:-1] for example in batch]))
         return self.side.frozen.states_before([example.ids for example in batch], rows, final=final)
 
-    @torch.no_grad()
     def measure(
-        self, windows: Sequence[Window], batch_tokens: int, distributed: Distributed
+        self, windows: Sequence[str], batch_tokens: int, distributed: Distributed
     ) -> CausalMeasure:
-        head, examples = self.head(), self.examples(windows)
-        states = {
-            example: (example.teacher_final, example.teacher_log_normalizer) for example in examples
-        }
-        for batch in batch_by_length(list(filter(self.reads_a_term, examples)), len, batch_tokens):
-            final, lengths = self.states(batch).final, [len(example) for example in batch]
-            log_normalizers = self.side.frozen.head.log_normalizer(final).split(lengths)
-            own_states = zip(final.split(lengths), log_normalizers, strict=True)
-            states.update(zip(batch, own_states, strict=True))
-
-        own_scores = [self._score(head, example, *states[example]) for example in examples]
-        scores = distributed.join(own_scores)
+        comparisons = compare(self.predictor(batch_tokens), windows)
+        own_scores = list(map(_stretch_scores, windows, comparisons))
+        scores = [score for stretches in distributed.join(own_scores) for score in stretches]
         total = sum_scores(scores)
         return CausalMeasure(
             **summarize(scores).model_dump(),
-            base_bits_per_byte=round(total.base_nll / math.log(2) / total.bytes, 4),
-            pack_bits_per_byte=round(total.pack_nll / math.log(2) / total.bytes, 4),
-            lead=round(total.lead_nats / max(1, total.base_tokens - total.pack_tokens), 3),
-        )
-
-    def _score(
-        self, head: SideHead, example: Example, hidden: Tensor, log_normalizer: Tensor
-    ) -> _CausalScore:
-        frozen, window, base_nll = self.side.frozen, example.window, example.window.teacher.nll
-        hidden, log_normalizer = hidden.to(frozen.device), log_normalizer.to(frozen.device)
-        first_pieces = window.base_ids[example.starts]
-        read_only_nll = frozen.head.nll(hidden, first_pieces, log_normalizer)
-        pack_nll = self.side.nll(head, hidden, log_normalizer, example.ids.to(frozen.device)).cpu()
-        is_term = example.ids >= self.side.side_start
-        outside_terms = float(base_nll[example.starts[~is_term]].sum())
-        return _CausalScore(
-            bytes=len(window.text.windows[window.index].encode()),
-            base_tokens=len(base_nll),
-            pack_tokens=len(example),
-            term_uses=int(is_term.sum()),
-            base_nll=float(base_nll.sum()),
-            pack_nll=float(pack_nll.sum()),
-            read_only_excess=float(read_only_nll.sum()) - float(base_nll[example.starts].sum()),
-            lead_nats=float(base_nll.sum() - pack_nll[is_term].sum()) - outside_terms,
+            base_bits_per_byte=round(total.base_nll / math.log(2) / max(1, total.bytes), 4),
+            pack_bits_per_byte=round(total.pack_nll / math.log(2) / max(1, total.bytes), 4),
         )
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
@@ -113,3 +102,29 @@ class InputOnlyStudent(CausalStudent):
             nll = seen.mean() if len(seen) else _NATS_PER_UNSEEN_PIECE * (len(term.forms[0]) - 1)
             bias += [min(-nll, _HIGHEST_INPUT_ONLY_BIAS)] * len(term.forms)
         return np.array(bias)
+
+
+def _stretch_scores(text: str, comparison: Comparison) -> list[WindowScore]:
+    """Score a passage in stretches, so that a few long passages still give a standard error."""
+    lengths, base, pack, all_lengths = comparison
+    stretch_count = max(1, round(len(lengths) / _STRETCH_TOKENS))
+    scores = [
+        WindowScore(
+            bytes=0,
+            base_tokens=0,
+            pack_tokens=0,
+            term_uses=0,
+            base_nll=float(base.nll[stretch].sum()),
+            pack_nll=float(pack.nll[stretch].sum()),
+            read_only_excess=float((pack.first_piece_nll - base.first_piece_nll)[stretch].sum()),
+        )
+        for stretch in torch.arange(len(lengths)).tensor_split(stretch_count)
+    ]
+    scores[0] = replace(
+        scores[0],
+        bytes=round(len(text.encode()) * int(lengths.sum()) / int(all_lengths.sum())),
+        base_tokens=int(all_lengths.sum()),
+        pack_tokens=len(all_lengths),
+        term_uses=int((all_lengths > 1).sum()),
+    )
+    return scores

@@ -25,7 +25,7 @@ class TextWindow(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaskedData(TrainingData[TextWindow]):
+class MaskedData(TrainingData[TextWindow, TextWindow]):
     """This process's windows, and the `normalized_std` of the teacher's middle states."""
 
     middle_std: Tensor

@@ -1,0 +1,114 @@
+"""The part of a causal pack's budget that isn't a loss: copying, recall and the rate of terms."""
+
+import logging
+import math
+from dataclasses import replace
+
+from sidevocab.evaluation import fidelity
+from sidevocab.pack.manifest import Fidelity, Rate
+from sidevocab.training.budget import BudgetFit, Validator, fit_budget
+from sidevocab.training.causal.data import CausalData
+from sidevocab.training.causal.student import CausalStudent
+
+logger = logging.getLogger(__name__)
+
+_QUOTES = 32
+_RECALLED_TERMS = 96
+_RECALL_MARGIN = 0.94
+_MAX_QUIETINGS = 3
+_MOST_NATS_AT_ONCE = 2.0
+_SHRINK = 0.6
+
+
+def fit_causal_budget(student: CausalStudent, validator: Validator, data: CausalData) -> BudgetFit:
+    """Keep the terms that fit every limit, and find how many of them fit read-only use too."""
+    fit = _fit_one_mode(student, validator, data)
+    if fit.failure or student.read_only or not validator.config.fidelity:
+        return fit
+    assert isinstance(fit.student, CausalStudent)
+    # Reading costs most just after the prompt, so short passages are the harder test.
+    short_only = replace(data, long_held_out=[], ordinary_source=None)
+    reader = replace(fit.student, read_only=True)
+    reading = _fit_one_mode(reader, replace(validator, data=short_only), data, may_change=False)
+    count = student.side.inherited_count if reading.failure else reading.student.count
+    return replace(fit, read_only_terms=len(reader.with_first(count).new_indices))
+
+
+def _fit_one_mode(
+    student: CausalStudent, validator: Validator, data: CausalData, *, may_change: bool = True
+) -> BudgetFit:
+    """Fit the costs, and then mend what else is outside the budget, until all of it holds.
+
+    With `may_change` False, the only means is to leave out the dearest terms.
+    """
+    fixed, may_drop, quietings = student.side.fixed_count, may_change, may_change * _MAX_QUIETINGS
+    while True:
+        fit = fit_budget(student, validator)
+        if fit.failure:
+            return fit
+        student = student.with_first(fit.student.count)
+        measured = _measure(student, validator, data)
+        fit, verdicts = replace(fit, fidelity=measured), _verdicts(measured)
+        if not validator.config.fidelity:
+            return fit
+        if verdicts["written"] is False and quietings:
+            quietings -= 1
+            _quieten(student, measured.written)
+        elif student.count == fixed or False not in verdicts.values():
+            return fit
+        elif verdicts["recalled"] is False and may_drop:
+            student, may_drop = replace(student, dropped=_unrecalled(student, validator)), False
+        else:
+            student = student.with_first(fixed + int(_SHRINK * (student.count - fixed)))
+        if not student.new_indices:
+            return replace(fit, failure=_why_not(measured))
+
+
+def _quieten(student: CausalStudent, written: Rate) -> None:
+    """Lower every term's bias by about as much as the pack writes terms too often."""
+    ratio = written.pack / written.base if written.base else math.inf
+    student.side.weights.bias.data -= min(math.log(ratio), _MOST_NATS_AT_ONCE)
+
+
+def _measure(student: CausalStudent, validator: Validator, data: CausalData) -> Fidelity:
+    distributed = validator.distributed
+    predictor = student.predictor(validator.config.micro_batch_tokens)
+    quotes = max(1, _QUOTES // distributed.size)
+    terms = [student.terms[index] for index in student.new_indices]
+    asked = distributed.share(fidelity.terms_to_recall(terms, _RECALLED_TERMS))
+    copied = fidelity.copying_trials(predictor, data.held_out, quotes)
+    recalled = fidelity.recall_trials(predictor, asked)
+    written = [] if student.read_only else fidelity.term_rate_trials(predictor, data.continuations)
+    measured = Fidelity(
+        copied=fidelity.rate_of(distributed.join(copied)),
+        recalled=fidelity.rate_of(distributed.join(recalled)),
+        written=fidelity.rate_of(distributed.join(written)),
+    )
+    logger.info("With %d terms: %s", len(terms), measured)
+    return measured
+
+
+def _verdicts(measured: Fidelity) -> dict[str, bool | None]:
+    """Judge with a margin on recall, since a user will ask in other words."""
+    recalled = measured.recalled.model_copy(
+        update={"pack": _RECALL_MARGIN * measured.recalled.pack}
+    )
+    return measured.model_copy(update={"recalled": recalled}).verdicts
+
+
+def _unrecalled(student: CausalStudent, validator: Validator) -> frozenset[int]:
+    """Return the indices of the mined terms that the base recalls and the student doesn't."""
+    indices = validator.distributed.share(range(student.side.fixed_count, student.count))
+    predictor = student.predictor(validator.config.micro_batch_tokens)
+    # Each term gets another wording than the one that it is then measured with.
+    trials = fidelity.recall_trials(predictor, [student.terms[i] for i in indices], first_prompt=1)
+    lost = [i for i, (base, pack) in zip(indices, trials, strict=True) if base and not pack]
+    return frozenset(validator.distributed.join(lost))
+
+
+def _why_not(measured: Fidelity) -> str:
+    return (
+        f"No terms keep the model's fidelity: it copies {measured.copied}, recalls "
+        f"{measured.recalled}, and writes terms as {measured.written}. More text or more --tokens "
+        "would help. To trade these for savings, pass --no-fidelity (fidelity=False)."
+    )
