@@ -21,8 +21,10 @@ from sidevocab.host.patches import ModelPatches
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
+from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
+from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
 from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
@@ -105,14 +107,16 @@ class SideVocab(nn.Module):
         self._registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
         self._special_ids = SpecialIds(view.model)
         self.checkpoints = Checkpoints(self._registry)
-        self._peft = PeftIntegration(view, self.router, self.checkpoints)
+        self.head_access = HeadAccess(view, self.router)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),
             self._registry,
             GenerationIntegration(self._registry),
             self.checkpoints,
-            self._peft,
+            PeftIntegration(view, self.router, self.checkpoints),
+            self.head_access,
+            TrlIntegration(self._registry),
         ]
         with ExitStack() as undo_on_error:
             for part in self._parts:
@@ -129,7 +133,7 @@ class SideVocab(nn.Module):
     @property
     def peft_model(self) -> "PeftModel | None":
         """The `PeftModel` around the model, if it has one."""
-        return self._peft.peft_model
+        return self._view.peft_model
 
     @property
     def packs(self) -> dict[str, Pack]:
@@ -395,7 +399,7 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack is trainable.
         """
-        return parameter_groups(self.model, self, side_lr)
+        return parameter_groups(self.peft_model or self.model, self, side_lr)
 
     def extra_repr(self) -> str:
         """List the loaded packs when the model is printed."""

@@ -1,3 +1,7 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl reports each trainer. Read on the Hub's import.
+
 import pytest
 from hypothesis import settings
 from models import tiny_model, tiny_tokenizer

@@ -1,6 +1,7 @@
 """Telling what peft has added to a model from the model itself, without importing peft."""
 
 import sys
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -9,6 +10,10 @@ from sidevocab.errors import UnsupportedModelError
 
 # Where peft's wrappers keep the module that they wrap: for LoRA, and for `modules_to_save`.
 _WRAPPED_NAMES = "base_layer", "original_module"
+_ENDS_ADVICE = (
+    "Leave both out of target_modules, modules_to_save and trainable_token_indices, and list the "
+    "tokens to train in sidevocab.Pack.from_terms."
+)
 
 
 def is_peft_model(model: object) -> bool:
@@ -39,10 +44,31 @@ def check_ends_are_plain(model: PreTrainedModel) -> None:
     if _is_wrapper(model.get_input_embeddings()) or _is_wrapper(model.get_output_embeddings()):
         raise UnsupportedModelError(
             "peft has an adapter on the embedding or the output head, which a pack needs as they "
-            "are. Reload the model, and leave both out of target_modules, modules_to_save and "
-            "trainable_token_indices: the pack trains the new tokens."
+            f"are. Reload the model. {_ENDS_ADVICE}"
+        )
+
+
+def check_config_spares_ends(model: PreTrainedModel, config: Any) -> None:
+    """Raise `UnsupportedModelError` if a peft config names the embedding or the output head."""
+    from peft.tuners.tuners_utils import check_target_module_exists  # Imported by now.
+
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    paths = [path for path, module in model.named_modules(remove_duplicate=False) if module in ends]
+    indices = getattr(config, "trainable_token_indices", None)
+    names = list(getattr(config, "modules_to_save", None) or ())
+    if indices is not None or config.peft_type == "TRAINABLE_TOKENS":
+        names += indices if isinstance(indices, dict) else paths
+    is_targeted = getattr(config, "target_modules", None) and any(
+        check_target_module_exists(config, path) for path in paths
+    )
+    if is_targeted or any(path.endswith(tuple(names)) for path in paths):
+        raise UnsupportedModelError(
+            "This would put an adapter on the embedding or the output head, which a pack needs as "
+            f"they are. The model is unchanged. {_ENDS_ADVICE}"
         )
 
 
 def _is_wrapper(module: object) -> bool:
-    return isinstance(module, nn.Module) and any(name in module._modules for name in _WRAPPED_NAMES)
+    return isinstance(module, nn.Module) and any(
+        name in module._modules for name in (*_WRAPPED_NAMES, "token_adapter")
+    )

@@ -54,7 +54,7 @@ class ModelView:
     Attributes:
         model: The transformers model, without those wrappers.
         tokenizer: The base tokenizer.
-        peft_model: The `PeftModel` that was passed, if any.
+        peft_model: The latest `PeftModel` around the model, if any.
         sentence_module: What holds the model in a `SentenceTransformer`, if one was passed.
         embedding: The input embedding.
         head: The language-modelling head, or None for a bare model or one with a task's head.
@@ -100,6 +100,12 @@ class ModelView:
         self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
         self.head_width: int = head.in_features if head else embedding.embedding_dim
         self.outside_bias = OutsideBias.find(model, head, self.head_rows) if head else None
+
+    @property
+    def generator(self) -> PreTrainedModel:
+        """What to call `generate` on. A learned prompt, unlike LoRA, is outside the model."""
+        has_prompt = self.peft_model and self.peft_model.active_peft_config.is_prompt_learning
+        return self.peft_model if has_prompt else self.model
 
     @property
     def head_rows(self) -> int:

@@ -1,9 +1,8 @@
-"""Having peft keep a pack trainable, and save and load it with an adapter, in either order.
-
-peft has no place to register this, so a few methods are overridden on its objects as they are made.
-"""
+"""Having peft keep a pack trainable, and save and load it with an adapter, in either order."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from torch import nn
 
 from sidevocab.errors import SideVocabError
 from sidevocab.files import user_path
-from sidevocab.host.adapters import check_ends_are_plain
+from sidevocab.host.adapters import check_config_spares_ends, check_ends_are_plain
 from sidevocab.host.loading import ACCESS_OPTIONS
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.host.view import ModelView
@@ -22,76 +21,55 @@ from sidevocab.integrations.checkpoint_index import (
     CheckpointIndex,
     locate_checkpoint,
 )
-from sidevocab.integrations.peft_watcher import peft_watcher
+from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
 from sidevocab.runtime.router import Router
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
+_patches = LibraryPatches()
 
-class PeftIntegration:
-    """Adopts the `PeftModel` around one wrapped model, whether it was made before or after.
 
-    Attributes:
-        peft_model: The latest `PeftModel` around the model, if it has one.
-    """
+class PeftIntegration(LibraryIntegration):
+    """Adopts the `PeftModel` around one wrapped model, whether it was made before or after."""
+
+    patches = _patches
 
     def __init__(self, view: ModelView, router: Router, checkpoints: Checkpoints) -> None:
-        self.peft_model: PeftModel | None = view.peft_model
-        self._model = view.model
+        super().__init__(view.model)
+        self.view = view
         self._router = router
         self._checkpoints = checkpoints
         self._overrides = MethodOverrides()
-        self._is_attached = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Have a copy of a wrapped model notice peft too."""
-        vars(self).update(state)
-        if self._is_attached:
-            peft_watcher.add(self)
 
     def attach(self) -> None:
         """Adopt the present `PeftModel`, if any, and watch for later ones."""
-        if self.peft_model is not None:
-            self._adopt_peft_model(self.peft_model)
-            self._adopt_tuner(self.peft_model.base_model)
-        self._is_attached = True
-        peft_watcher.add(self)
+        if self.view.peft_model is not None:
+            self.adopt(self.view.peft_model)
+        super().attach()
 
     def detach(self) -> None:
         """Stop watching, and give peft's objects their own methods back."""
-        self._is_attached = False
-        peft_watcher.remove(self)
+        super().detach()
         self._overrides.restore()
 
-    def on_new_tuner(self, tuner: nn.Module, model: nn.Module) -> None:
-        """Adopt a tuner that is about to add adapters, if `model` is ours."""
-        if _innermost(model) is self._model:
-            self._adopt_tuner(tuner)
-
-    def on_new_peft_model(self, peft_model: "PeftModel", model: nn.Module) -> None:
-        """Adopt a new `PeftModel`, if `model` is ours."""
-        if _innermost(model) is self._model:
-            self._adopt_peft_model(peft_model)
-
-    def _adopt_peft_model(self, peft_model: "PeftModel") -> None:
-        self.peft_model = peft_model
+    def adopt(self, peft_model: "PeftModel") -> None:
+        """Have `peft_model` save and load the packs with its adapters."""
+        self.view.peft_model = peft_model
         override = partial(self._overrides.set, peft_model)
         override("save_pretrained", partial(self._save_pretrained, peft_model))
         override("load_adapter", partial(self._load_adapter, peft_model))
         override("push_to_hub", partial(_push_to_hub, peft_model))
 
-    def _adopt_tuner(self, tuner: nn.Module) -> None:
-        name = "_mark_only_adapters_as_trainable"
-        if hasattr(type(tuner), name):
-            self._overrides.set(tuner, name, partial(self._freeze_all_but_packs, tuner))
-
-    def _freeze_all_but_packs(self, tuner: Any, model: nn.Module) -> None:
-        check_ends_are_plain(self._model)
+    @contextmanager
+    def adding_adapter(self, config: Any) -> Iterator[None]:
+        """Refuse an adapter that a pack can't be used with, and don't let peft freeze the packs."""
+        check_config_spares_ends(self._model, config)
         trainable = [weight for weight in self._router.parameters() if weight.requires_grad]
-        type(tuner)._mark_only_adapters_as_trainable(tuner, model)
+        yield
         for weight in trainable:
             weight.requires_grad_(True)
+        check_ends_are_plain(self._model)  # Some methods choose their targets themselves.
 
     def _save_pretrained(
         self, peft_model: "PeftModel", save_directory: str, *args: Any, **options: Any
@@ -138,14 +116,52 @@ class PeftIntegration:
         return result
 
 
-def _innermost(module: nn.Module) -> nn.Module:
-    """Return the model inside whatever peft and `torch.compile` have put around it."""
-    is_from_peft = type(module).__module__.startswith("peft.")
-    names = ("base_model", "model") if is_from_peft else ("_orig_mod",)
-    for name, child in module.named_children():
-        if name in names:
-            return _innermost(child)
-    return module
+@_patches.around("peft.peft_model", "PeftModel.__init__")
+def _init_peft_model(
+    original: Callable[..., None],
+    peft_model: "PeftModel",
+    model: nn.Module,
+    peft_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    integration = PeftIntegration.of(model)
+    with integration.adding_adapter(peft_config) if integration else nullcontext():
+        original(peft_model, model, peft_config, *args, **kwargs)
+    if integration:
+        integration.adopt(peft_model)
+
+
+@_patches.around("peft.peft_model", "BaseTuner.inject_adapter")
+def _inject_adapter(
+    original: Callable[..., None],
+    tuner: Any,
+    model: nn.Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Further adapters come this way, as do those of transformers' own `add_adapter`."""
+    integration = PeftIntegration.of(model)
+    config = tuner.peft_config[adapter_name]
+    with integration.adding_adapter(config) if integration else nullcontext():
+        original(tuner, model, adapter_name, *args, **kwargs)
+
+
+@_patches.around("peft.peft_model", "PeftModel._setup_prompt_encoder")
+def _setup_prompt_encoder(original: Callable[..., None], peft_model: Any, name: str) -> None:
+    """peft takes for the embedding the weight with `vocab_size` rows, and that counts packs."""
+    integration = PeftIntegration.of(peft_model)
+    if integration is None:
+        original(peft_model, name)
+        return
+    config = integration.view.model.config.get_text_config()
+    width, config.vocab_size = config.vocab_size, integration.view.embedding.num_embeddings
+    try:
+        with integration.adding_adapter(peft_model.peft_config[name]):
+            original(peft_model, name)
+    finally:
+        config.vocab_size = width
 
 
 def _push_to_hub(peft_model: "PeftModel", *args: Any, **options: Any) -> object:

@@ -109,7 +109,7 @@ class PromptBatch:
             raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
         model, inputs = self._view.model, self.inputs
         options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
-        output = model.generate(**inputs, **options)
+        output = self._view.generator.generate(**inputs, **options)
         sequences = getattr(output, "sequences", output)
 
         continues_prompt = not model.config.is_encoder_decoder

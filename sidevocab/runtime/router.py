@@ -7,7 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.errors import UnknownIdError
-from sidevocab.layers.rows import NO_ANCHOR, LinearHead, Rows, at_anchors, side_logits
+from sidevocab.layers.rows import (
+    NO_ANCHOR,
+    LinearHead,
+    Rows,
+    at_anchors,
+    fold_anchors,
+    side_logits,
+)
 from sidevocab.layers.trainable import TrainablePack
 from sidevocab.runtime.request import open_requests
 from sidevocab.runtime.selection import LogitMask
@@ -164,12 +171,30 @@ class Router(nn.Module):
         columns.append(_masked_columns(logits, width - next_slot))
         return torch.cat(columns, dim=-1)
 
+    def whole_head(self, base: LinearHead) -> LinearHead:
+        """Return the plain head that gives what `after_head` makes of the logits of `base`."""
+        outputs, bias = self.outputs.float(), self.bias.float()
+        for part in self._trainable_packs():
+            outputs, bias = part.write(outputs, bias)
+        device, gap = base.weight.device, self.side_start - len(base.weight)
+        own = LinearHead(outputs.to(device), bias.to(device))
+        side = fold_anchors(base, own, self.anchors.to(device))
+        is_written = self._current_mask(batch_size=0).mask.to(device)
+        rows = functional.pad(side.weight * is_written[:, None], (0, 0, gap, 0))
+        bias = functional.pad(side.bias.where(is_written, MASKED), (gap, 0), value=MASKED)
+        return LinearHead(
+            torch.cat([base.weight, rows.to(base.weight)]),
+            torch.cat([base.bias, bias.to(base.bias)]),
+        )
+
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
         if hasattr(output, "logits"):
             logits = output.logits
-        else:  # A tuple, which may start with a scalar loss.
+        elif isinstance(output, tuple):  # It may start with a scalar loss.
             logits = next(tensor for tensor in output if tensor.ndim > 0)
+        else:  # A fused loss builds no logits.
+            return
         width = logits.shape[-1] - self.side_start
         if width > 0:
             is_written = self._current_mask(len(logits)).mask_for(logits)

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -389,3 +391,47 @@ def test_resuming_keeps_a_loaded_pack_that_the_checkpoint_erased_from(base, tmp_
     assert list(resumed.packs) == ["desk"] and torch.equal(logits(resumed), logits(whole))
     seeds = [vocab.packs["desk"].parts[0].stored["seeds"] for vocab in (resumed, whole)]
     assert torch.equal(*seeds)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(trainable_token_indices=[1, 2]),
+        lora(trainable_token_indices={"embed_tokens": [1]}),
+        lora(modules_to_save=["embed_tokens"]),
+        lora(target_modules=r".*(q_proj|embed_tokens)"),
+        peft.TrainableTokensConfig(token_indices=[1]),
+    ],
+)
+def test_training_rows_with_peft_is_refused_in_either_order(base, config):
+    vocab = with_pack(*frozen(base))
+    before = {name: weight.requires_grad for name, weight in vocab.model.named_parameters()}
+    for add in (partial(get_peft_model, vocab.model), vocab.model.add_adapter):
+        with pytest.raises(UnsupportedModelError, match="from_terms"):
+            add(copy.deepcopy(config))
+    assert {name: weight.requires_grad for name, weight in vocab.model.named_parameters()} == before
+    model, tokenizer = frozen(base)
+    with pytest.raises(UnsupportedModelError, match="trainable_token_indices"):
+        sidevocab.wrap(get_peft_model(model, copy.deepcopy(config)), tokenizer)
+
+
+@pytest.mark.parametrize("order", ["wrap first", "peft first"])
+@pytest.mark.parametrize("kind", ["PromptTuning", "PrefixTuning", "PromptEncoder"])
+def test_a_learned_prompt_trains_with_a_pack_and_comes_back(base, tmp_path, kind, order):
+    config = getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, tokenizer = frozen(base)
+    if order == "wrap first":
+        with_pack(model, tokenizer)
+    tuned = get_peft_model(model, config)
+    vocab = model.sidevocab if order == "wrap first" else with_pack(tuned, tokenizer)
+    groups = vocab.parameter_groups(side_lr=1e-2)
+    assert groups[0]["params"] == list(tuned.prompt_encoder.parameters())
+    trainer(tuned, tmp_path / "run", optimizer=torch.optim.Adam(groups, 1e-2)).train()
+    assert vocab.packs["desk"].trained
+
+    reloaded = sidevocab.from_pretrained(tmp_path / "run" / "checkpoint-4", base)
+    inputs, greedy = vocab.tokenizer(TEXTS[0], return_tensors="pt"), {"max_new_tokens": 6}
+    expected = tuned.eval()(**inputs).logits
+    torch.testing.assert_close(reloaded.peft_model(**inputs).logits, expected)
+    written = tuned.generate(**inputs, **greedy)[0, -6:]
+    assert reloaded.generate(TEXTS[0], **greedy) == vocab.tokenizer.decode(written, True)

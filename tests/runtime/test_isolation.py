@@ -35,8 +35,8 @@ def our_finders():
     return [finder for finder in sys.meta_path if "sidevocab" in type(finder).__module__]
 
 def is_peft_patched():
-    classes = peft.PeftModel, peft.tuners.tuners_utils.BaseTuner
-    return any(hasattr(cls.__init__, "__wrapped__") for cls in classes)
+    methods = peft.PeftModel.__init__, peft.tuners.tuners_utils.BaseTuner.inject_adapter
+    return any(hasattr(method, "__wrapped__") for method in methods)
 
 load().unwrap()
 assert not hooks and not our_finders()
@@ -55,7 +55,7 @@ peft.PeftModel.from_pretrained(bare.model, f"{sys.argv[1]}/lora")
 assert bare.active == ("desk",)
 
 vocab.unwrap()
-assert is_peft_patched() and not hooks and not our_finders()
+assert is_peft_patched() and not hooks
 del bare
 gc.collect()
 assert not is_peft_patched() and not our_finders()

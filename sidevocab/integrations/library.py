@@ -1,0 +1,126 @@
+"""Wrapping functions of peft, trl and sentence-transformers, while a wrapped model is alive.
+
+Those libraries have no hooks for what a pack needs. None of them is imported for this, and every
+wrapper leaves other models alone.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any, ClassVar, Self, TypeVar
+
+from transformers import PreTrainedModel
+
+from sidevocab.host.quirks import SentenceModule
+from sidevocab.imports import Callback, import_hooks
+
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
+
+
+class LibraryPatches:
+    """Wrappers that are in place while there are users, which are held weakly."""
+
+    def __init__(self) -> None:
+        self._users: set[weakref.ref[Any]] = set()
+        self._installers: list[tuple[str, Callback]] = []
+        self._originals: list[tuple[object, str, object]] = []
+        self._lock = threading.RLock()  # The garbage collector may call `_forget` at any time.
+
+    def around(self, module: str, path: str) -> Callable[[Wrapper], Wrapper]:
+        """Have a function stand in for `path` in `module`. It gets the original first."""
+
+        def register(wrapper: Wrapper) -> Wrapper:
+            self._installers.append((module, partial(self._install, path, wrapper)))
+            return wrapper
+
+        return register
+
+    @property
+    def users(self) -> list[Any]:
+        """The users that are alive."""
+        users = (reference() for reference in self._users.copy())
+        return [user for user in users if user is not None]
+
+    def add(self, user: object) -> None:
+        """Keep the wrappers in place until `user` is removed or collected."""
+        with self._lock:
+            reference = weakref.ref(user, self._forget)
+            self._users.add(reference)
+            for module, install in self._installers if len(self._users) == 1 else ():
+                import_hooks.when_imported(module, install)
+
+    def remove(self, user: object) -> None:
+        """Give the library its own functions back, if `user` was the last."""
+        self._forget(weakref.ref(user))
+
+    def _forget(self, reference: weakref.ref[Any]) -> None:
+        with self._lock:
+            self._users.discard(reference)
+            if self._users or sys.is_finalizing():
+                return
+            for _, install in self._installers:
+                import_hooks.cancel(install)
+            while self._originals:
+                setattr(*self._originals.pop())
+
+    def _install(self, path: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
+        class_name, _, name = path.rpartition(".")
+        holder = getattr(module, class_name, None) if class_name else module
+        original = getattr(holder, "__dict__", {}).get(name)
+        if original is None:  # Another version of the library.
+            return
+        function = getattr(original, "__func__", original)
+
+        @wraps(function)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(function, *args, **kwargs)
+
+        self._originals.append((holder, name, original))
+        setattr(holder, name, patched if function is original else type(original)(patched))
+
+
+class LibraryIntegration:
+    """What one wrapped model needs of a library. Its class's `patches` find it with `of`."""
+
+    patches: ClassVar[LibraryPatches]
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._is_attached = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Serve a copy of a wrapped model too."""
+        vars(self).update(state)
+        if self._is_attached:
+            self.patches.add(self)
+
+    @classmethod
+    def of(cls, model: object) -> Self | None:
+        """Return the integration of `model`, or of the one inside it, if that is wrapped."""
+        model = _innermost(model)
+        return next((user for user in cls.patches.users if user._model is model), None)
+
+    def attach(self) -> None:
+        """Put the patches in place."""
+        self._is_attached = True
+        self.patches.add(self)
+
+    def detach(self) -> None:
+        """Let go of the patches."""
+        self._is_attached = False
+        self.patches.remove(self)
+
+
+def _innermost(model: object) -> object:
+    """Return the model inside whatever peft, sentence-transformers and `torch.compile` add."""
+    if sentence_module := SentenceModule.find(model):
+        return _innermost(sentence_module.model)
+    is_from_peft = type(model).__module__.startswith("peft.")
+    children = getattr(model, "_modules", {})
+    for name in ("base_model", "model") if is_from_peft else ("_orig_mod",):
+        if name in children:
+            return _innermost(children[name])
+    return model
