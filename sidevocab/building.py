@@ -115,6 +115,7 @@ def build(
         raise ConfigError("read_only is for causal models. Leave it out for a masked one.")
     corpus = None if documents is None else Corpus.split(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
+    base_encoder = base_encoder.cutting_at(given.fixed)
     if documents is None and (not given.listed or config.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
     ordinary = None if ordinary is None else sample_documents(ordinary, config.seed)
@@ -237,7 +238,8 @@ def _given_terms(
             raise SideVocabError(
                 f"The base can't teach the control term {term.text!r}. {_OWN_LOOP}"
             )
-        if view.is_causal and any(map(has_unknown, term.forms)):
+        is_dropped = not base_encoder.base_ids(term, term.forms[0])
+        if is_dropped or (view.is_causal and any(map(has_unknown, term.forms))):
             raise SideVocabError(
                 f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )

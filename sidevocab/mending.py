@@ -85,7 +85,7 @@ def mend(
     poor_texts = set(report.poor_terms)
     poor_terms = [term for term in pack.terms if term.text in poor_texts]
     if how == "retrain":  # The base can't teach a control term.
-        poor_terms = [term for term in poor_terms if not term.control]
+        poor_terms = [term for term in poor_terms if not term.control and term.base_id is None]
     if not poor_terms:
         return pack
     if how == "prune" and len(poor_terms) == len(pack.terms):

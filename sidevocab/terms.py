@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,12 @@ INNER = "##"
 Form = tuple[Piece, ...]
 """One way in which the base spells a term, such as with or without a leading space."""
 
+Key = Form | str
+"""What a side id matches: its form, or its text if the term is an added token."""
+
+_TAG = re.compile(r"<\S(.*\S)?>|\[\S+\]")
+_WHITE_SPACE_CONTROLS = re.compile("[\t\n\r]")
+
 
 @dataclass(frozen=True)
 class Term:
@@ -32,7 +38,9 @@ class Term:
 
     >>> Term("AF", full_form="atrial fibrillation", similar={"arrhythmia": 2, "flutter": 1})
 
-    Give the first six fields. A pack fills in the rest, and ignores any values that are given.
+    >>> Term("ATG", anywhere=True)
+
+    A pack fills in the fields from `forms` to `base_id`, and ignores any values that are given.
 
     Attributes:
         text: The word or phrase, of 1 to 200 characters.
@@ -48,6 +56,14 @@ class Term:
         tokens_saved: How many tokens it saved there.
         is_letter: Whether it is a letter that the base lacks, which matches inside words too.
         removed: Whether it was removed from its pack. It keeps its ids, but is never used.
+        base_id: The id that it keeps, if it is a token of the base that was listed to be trained.
+        anywhere: Whether it matches wherever its text stands, even inside a word, and decodes as
+            it is written. By default only white space and tags such as `<think>` and `[E1]` do.
+        single_word: As in transformers' `AddedToken`, whether it then needs a word's edge on both
+            sides. This and the next three fields imply `anywhere`.
+        lstrip: Whether it takes in the white space before it.
+        rstrip: Whether it takes in the white space after it.
+        normalized: Whether its case and accents follow the base's normaliser.
 
     Raises:
         TermError: If `similar` has another shape, or a weight that is negative or not finite.
@@ -64,6 +80,13 @@ class Term:
     tokens_saved: int = 0
     is_letter: bool = False
     removed: bool = False
+    _: KW_ONLY
+    base_id: int | None = None
+    anywhere: bool | None = None
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
 
     if TYPE_CHECKING:  # `similar` accepts more shapes than the one that is stored.
 
@@ -80,6 +103,13 @@ class Term:
             tokens_saved: int = 0,
             is_letter: bool = False,
             removed: bool = False,
+            *,
+            base_id: int | None = None,
+            anywhere: bool | None = None,
+            single_word: bool = False,
+            lstrip: bool = False,
+            rstrip: bool = False,
+            normalized: bool = False,
         ) -> None: ...
 
     def __post_init__(self) -> None:
@@ -93,9 +123,29 @@ class Term:
             return (*self.similar, (self.full_form, 1.0))
         return self.similar
 
+    @property
+    def is_added_token(self) -> bool:
+        """Whether it is found in the raw text and has one id, as with `add_tokens`."""
+        return bool(self.control or self.anywhere)
+
     def erased(self) -> "Term":
         """Return a removed term that takes up as many ids as this one, and says nothing of it."""
         return Term("", forms=((),) * len(self.forms), removed=True)
+
+
+def key_of(term: Term, form: Form) -> Key:
+    """Return what one of a term's forms matches. Of two ids with one key, only one is used."""
+    return term.text if term.is_added_token else form
+
+
+def keys_of(term: Term) -> tuple[Key, ...]:
+    """Return the key of each of a term's forms."""
+    return tuple(key_of(term, form) for form in term.forms)
+
+
+def has_base_rows(term: Term) -> bool:
+    """Return whether a term is a token of the base whose side rows start as its rows there."""
+    return term.forms == ((term.base_id,),)
 
 
 def has_unknown(form: Form) -> bool:
@@ -122,9 +172,9 @@ def checked(term: Term) -> Term:
     texts = [term.text, term.definition, term.full_form]
     if not all(isinstance(text, str) for text in texts):
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
-    text = re.sub("[ \u00a0\u202f\u3000]+", " ", term.text.replace("\ufeff", "").strip())
+    text, anywhere = _text_and_reach(term)
     term = replace(term, definition=_tidy(term.definition), full_form=_tidy(term.full_form))
-    check_text(text)
+    check_text(text, anywhere=bool(anywhere))
     for words, _ in term.related:
         check_text(words)
     if term.frequency is not None and not _is_amount(term.frequency):
@@ -132,21 +182,52 @@ def checked(term: Term) -> Term:
     if len(term.similar) > MAX_SIMILAR:
         raise TermError(f"{text!r} has over {MAX_SIMILAR} similar words. Keep the best.")
     frequency = None if term.frequency is None else float(term.frequency)
-    return Term(text, bool(term.control), term.definition, term.similar, term.full_form, frequency)
+    return Term(
+        text,
+        bool(term.control),
+        term.definition,
+        term.similar,
+        term.full_form,
+        frequency,
+        anywhere=anywhere,
+        single_word=bool(term.single_word),
+        lstrip=bool(term.lstrip),
+        rstrip=bool(term.rstrip),
+        normalized=bool(term.normalized),
+    )
 
 
-def check_text(text: str) -> None:
-    """Raise `TermError` if a term's text is empty, too long, or holds a control character."""
+def check_text(text: str, *, anywhere: bool = False) -> None:
+    """Raise `TermError` if a term's text is empty, too long, or holds a control character.
+
+    A term that matches `anywhere` may hold tabs and line breaks.
+    """
     if not 0 < len(text) <= MAX_TERM_CHARACTERS:
         raise TermError(
             f"A term must have 1 to {MAX_TERM_CHARACTERS} characters, but {text[:40]!r} "
             f"has {len(text)}. Change or remove it."
         )
-    if not text.isprintable() and any(map(_is_control_or_surrogate, text)):
+    rest = _WHITE_SPACE_CONTROLS.sub("", text) if anywhere else text
+    if not rest.isprintable() and any(map(_is_control_or_surrogate, rest)):
         raise TermError(
             f"The term {text!r} holds a tab, line break or other unprintable character. "
             "List each term alone, as plain text."
         )
+
+
+def _text_and_reach(term: Term) -> tuple[str, bool | None]:
+    """Return a user's term's text, tidied unless its white space is meant, and its `anywhere`."""
+    has_options = term.single_word or term.lstrip or term.rstrip or term.normalized
+    if has_options and term.anywhere is False:
+        raise TermError(f"{term.text!r} has options of an added token. Leave out anywhere=False.")
+    # One space alone is more likely a blank entry, and would cut every word off from its space.
+    is_white_space = term.text.isspace() and term.text != " " and term.anywhere is None
+    if term.anywhere or has_options or is_white_space:
+        return term.text, True
+    text = re.sub("[ \u00a0\u202f\u3000]+", " ", term.text.replace("\ufeff", "").strip())
+    if term.anywhere is None:
+        return text, True if _TAG.fullmatch(text) and not term.control else None
+    return text, False
 
 
 def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:

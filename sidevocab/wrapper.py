@@ -100,7 +100,12 @@ class SideVocab(nn.Module):
             )
         self._view = view
         self.tokenizer = PackTokenizer.over(view.tokenizer, view.side_start)
-        self.router = Router(view.side_start, cloned_rows(view, []))
+        self.router = Router(
+            view.side_start,
+            cloned_rows(view, []),
+            view.embedding.num_embeddings,
+            view.tokenizer.pad_token_id,
+        )
 
         scale = view.measure_logit_scale()
         patches = ModelPatches(view, self.tokenizer)

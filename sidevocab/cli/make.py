@@ -19,6 +19,7 @@ from sidevocab.cli.options import (
     BUILD_DEFAULTS,
     CORPUS,
     AccountFile,
+    Anywhere,
     Column,
     Decomposition,
     Encoding,
@@ -87,6 +88,7 @@ def build(
     column: Column = None,
     encoding: Encoding = "utf-8",
     terms_column: TermsColumn = None,
+    anywhere: Anywhere = False,
     terms_encoding: Annotated[
         str | None, typer.Option(help="Beside a corpus, the list is UTF-8 unless this is given.")
     ] = None,
@@ -146,7 +148,9 @@ def build(
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
     listed_terms = (
-        read_terms(terms, column=terms_column, encoding=terms_encoding) if terms else None
+        read_terms(terms, column=terms_column, encoding=terms_encoding, anywhere=anywhere)
+        if terms
+        else None
     )
     extended_pack = Pack.from_pretrained(extend) if extend else None
     documents = _read_sample(corpus, column, encoding, seed)
@@ -277,6 +281,7 @@ def init(
     decomposition: Decomposition = None,
     table: TableKind = BUILD_DEFAULTS.table,
     terms_column: TermsColumn = None,
+    anywhere: Anywhere = False,
     encoding: Encoding = "utf-8",
     account: AccountFile = None,
     overwrite: Overwrite = False,
@@ -285,7 +290,7 @@ def init(
     from sidevocab.pack import Pack
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
-    listed_terms = read_terms(terms, column=terms_column, encoding=encoding)
+    listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
     pack = Pack.from_terms(
         *load_base(model, needs_head=False),
         listed_terms,

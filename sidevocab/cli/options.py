@@ -58,6 +58,9 @@ TermsFile = Annotated[Path, typer.Option(help="A term list: one a line, a table 
 TermsColumn = Annotated[
     str | None, typer.Option(help="The column of --terms with the terms: its header or its number.")
 ]
+Anywhere = Annotated[
+    bool, typer.Option("--anywhere", help="Match the listed terms inside words too, as tags are.")
+]
 AccountFile = Annotated[
     Path | None,
     typer.Option(

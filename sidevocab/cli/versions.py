@@ -11,10 +11,18 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from sidevocab.cli.display import console, plain_table, print_summary, printable, save_and_report
+from sidevocab.cli.display import (
+    console,
+    one_line,
+    plain_table,
+    print_summary,
+    printable,
+    save_and_report,
+)
 from sidevocab.cli.options import (
     AccountFile,
     AllowOtherWeights,
+    Anywhere,
     Decomposition,
     Encoding,
     InitializerName,
@@ -50,7 +58,7 @@ def inspect(
         for term in loaded.all_terms:
             if term.text:  # An erased term has none.
                 related_words = dict(term.related).keys()
-                print(*map(printable, [term.text, *related_words]), sep="\t")
+                print(*map(one_line, [term.text, *related_words]), sep="\t")
         return
 
     print_summary(loaded)
@@ -86,7 +94,7 @@ def _terms_table(pack: "Pack", count: int) -> Table:
     table = plain_table("Term", "Pieces", *usage_headers)
     for term in most_saving(pack.terms, count):
         usage = [f"{term.uses:,}", f"{term.tokens_saved:,}"] if has_usage else []
-        table.add_row(Text(printable(term.text)), str(len(term.forms[0])), *usage)
+        table.add_row(Text(one_line(term.text)), str(len(term.forms[0])), *usage)
     return table
 
 
@@ -126,6 +134,7 @@ def add(
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
     terms_column: TermsColumn = None,
+    anywhere: Anywhere = False,
     encoding: Encoding = "utf-8",
     account: AccountFile = None,
     allow_other_weights: AllowOtherWeights = False,
@@ -136,7 +145,7 @@ def add(
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
     loaded = Pack.from_pretrained(pack)
-    listed_terms = read_terms(terms, column=terms_column, encoding=encoding)
+    listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
     changed = loaded.add_terms(
         *load_base(*base_of(loaded, model), needs_head=False),
         listed_terms,

@@ -37,7 +37,7 @@ def visible(text: str) -> str:
 def as_in_running_text(terms: Iterable[Term], documents: Sequence[str] = ()) -> list[Term]:
     """Return the terms made `visible`, with their accents decomposed if the documents' mostly are.
 
-    A control term stays as it is, and so does an invisible character that is a term by itself.
+    An added token stays as it is, and so does an invisible character that is a term by itself.
     """
     is_decomposed = (
         sum(
@@ -51,6 +51,6 @@ def as_in_running_text(terms: Iterable[Term], documents: Sequence[str] = ()) -> 
         text = visible(term.text)
         if is_decomposed:
             text = unicodedata.normalize("NFD", text)
-        is_usable = not term.control and 0 < len(text) <= MAX_TERM_CHARACTERS
+        is_usable = not term.is_added_token and 0 < len(text) <= MAX_TERM_CHARACTERS
         respelled.append(replace(term, text=text) if is_usable and text != term.text else term)
     return respelled

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tokenizers import AddedToken
+
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
 
@@ -18,8 +20,10 @@ _NAMES = {
     "full_form": "full form|fullform|long form|full name|expansion|stands for|全称",
     "frequency": "frequency|freq|count|importance|weight|uses|频率|词频",
     "control": "control|control token|is control|special",
+    "anywhere": "anywhere|match anywhere",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split("|")}
+_FLAGS = {"control": "is a control token", "anywhere": "matches anywhere"}
 _YES, _NO = {"true", "yes", "y", "1", "x", "✓"}, {"false", "no", "n", "0"}
 _MISSING = "na", "n/a", "#n/a", "nan", "null", "-"
 _WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
@@ -38,16 +42,26 @@ def by_field(names: list[Any]) -> dict[str, int]:
 
 
 def term_of(entry: Any) -> Term:
-    """Make a `Term` from a string, a record, or a pair of a term and what is known of it."""
+    """Make a `Term` from a string, an `AddedToken`, a record, or a term and what is known of it."""
     if isinstance(entry, Term):
         return entry
     if isinstance(entry, str):
         return Term(entry)
+    if isinstance(entry, AddedToken):
+        return Term(
+            entry.content,
+            control=entry.special,
+            anywhere=True,
+            single_word=entry.single_word,
+            lstrip=entry.lstrip,
+            rstrip=entry.rstrip,
+            normalized=entry.normalized,
+        )
     if isinstance(entry, tuple | list) and len(entry) == 2:
         entry = {**_as_fields(entry[1]), "term": entry[0]}
     if not isinstance(entry, Mapping):
         raise TermError(
-            f"A term must be a string, a record or a sidevocab.Term, not {entry!r:.60}."
+            f"A term must be a string, a record, a Term or an AddedToken, not {entry!r:.60}."
         )
     values = list(entry.values())
     fields = {field: values[at] for field, at in by_field(list(entry)).items()}
@@ -58,7 +72,8 @@ def term_of(entry: Any) -> Term:
         fields["similar"] = _similar(fields["similar"])
     if isinstance(cell := fields.get("frequency"), str):
         fields["frequency"] = None if cell.casefold() in _MISSING else _required_number(cell)
-    fields["control"] = _flag(fields.get("control", False))
+    for name in fields.keys() & _FLAGS:
+        fields[name] = _flag(fields[name], _FLAGS[name])
     return Term(**fields)
 
 
@@ -105,9 +120,9 @@ def _required_number(cell: str) -> float:
     return value
 
 
-def _flag(value: object) -> bool:
+def _flag(value: object, meaning: str) -> bool:
     if (word := str(value).strip().casefold()) not in _YES | _NO:
-        raise TermError(f"Whether a term is a control token is yes or no, not {value!r:.40}.")
+        raise TermError(f"Whether a term {meaning} is yes or no, not {value!r:.40}.")
     return word in _YES
 
 

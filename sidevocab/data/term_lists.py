@@ -10,6 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from tokenizers import AddedToken
+
+from sidevocab.data.added_tokens import added_tokens_in
 from sidevocab.data.corpus import DataFrame
 from sidevocab.data.spelling import visible
 from sidevocab.data.spreadsheets import listing, same_name
@@ -28,7 +31,7 @@ _LIST_KEYS = "terms", "glossary", "keywords", "words", "phrases", "tokens", "voc
 _PICK_KEY = "Pick the key with the terms with --terms-column (column=)."
 
 Terms: TypeAlias = (
-    Iterable[str | Term | Mapping[str, object] | Sequence[object]]
+    Iterable[str | Term | AddedToken | Mapping[str, object] | Sequence[object]]
     | Mapping[str, object]
     | DataFrame
     | os.PathLike[str]
@@ -38,13 +41,18 @@ Terms: TypeAlias = (
 - Strings, `Term`s, records such as `{"term": "AF", "definition": "..."}`, or pairs of a term and
   its definition, frequency, similar words or record.
 - A mapping from each term to the second half of such a pair.
+- transformers' `AddedToken`s, or the mapping that `add_special_tokens` takes.
 - A table, as a data frame or as a mapping from column names to lists.
 - The `pathlib.Path` of a file that `read_terms` reads. A bare `str` is refused.
 """
 
 
 def read_terms(
-    path: str | os.PathLike[str], *, column: str | int | None = None, encoding: str = "utf-8"
+    path: str | os.PathLike[str],
+    *,
+    column: str | int | None = None,
+    encoding: str = "utf-8",
+    anywhere: bool = False,
 ) -> list[Term]:
     """Read a list, a CSV, TSV or Excel table, JSON, JSON Lines, or another tool's vocabulary.
 
@@ -55,10 +63,11 @@ def read_terms(
 
     Args:
         path: The file. A table's header can name the columns "term", "definition", "similar",
-            "full form", "frequency" and "control".
+            "full form", "frequency", "control" and "anywhere".
         column: The column with the terms: its name, or its number from 1 if there is no header.
             In JSON, the key of each record's term, or of the list.
         encoding: The file's encoding.
+        anywhere: Whether terms match inside words too, unless the file says otherwise for one.
 
     Returns:
         The terms in the order of the file, with tidy white space, composed accents and no stray
@@ -78,10 +87,13 @@ def read_terms(
         raise TermError(f"{path}: {error}") from error
     if not terms:
         raise TermError(f"{path} is empty. List one term on each line.")
-    return [
-        term if term.control else replace(term, text=visible(term.text) or term.text)
+    terms = [
+        term if term.is_added_token else replace(term, text=visible(term.text) or term.text)
         for term in terms
     ]
+    if anywhere:
+        return [replace(term, anywhere=term.anywhere is not False) for term in terms]
+    return terms
 
 
 def clean_terms(terms: Terms) -> list[Term]:
@@ -107,7 +119,7 @@ def _entries_of(terms: Any) -> Iterator[Entry]:
     if isinstance(terms, DataFrame):  # Iterating over it would give its column names.
         terms = terms.to_dict("records")
     if isinstance(terms, Mapping):
-        terms = _listed_in(terms)
+        terms = added_tokens_in(terms) or _listed_in(terms)
     if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
         raise TermError(f"Pass terms as a list of strings, not as {terms!r:.60}.")
     return ((f"Term {number}", entry) for number, entry in enumerate(terms, 1))
@@ -164,6 +176,8 @@ def _inside(
     value: dict[str, Any], path: Path, column: str | int | None
 ) -> tuple[object, str | int | None]:
     """Return what holds the terms in a JSON object, and `column` unless that picked it."""
+    if column is None and (tokens := added_tokens_in(value)):
+        return tokens, None
     if path.name.lower().endswith("added_tokens.json") and set(map(type, value.values())) == {int}:
         return sorted(value, key=value.__getitem__), column  # The numbers are ids, not frequencies.
     if set(map(type, value.values())) == {int} and any(key[:1] in ("Ġ", "▁") for key in value):

@@ -40,7 +40,7 @@ def round_trip(tokenizer: PackTokenizer, texts: Sequence[str]) -> RoundTrip:
     literal_ids = {
         token_id
         for token_id, (term, form) in tokenizer.backend_tokenizer.active[0].in_use.items()
-        if term.control or has_unknown(form)
+        if term.is_added_token or has_unknown(form)
     }
     base_counts: Counter[int] = Counter()
     pack_counts: Counter[int] = Counter()

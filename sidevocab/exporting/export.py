@@ -42,6 +42,7 @@ RECORD = "sidevocab_export.json"
 """The file that keeps an export's comparison, and lists the files that belong to it."""
 
 _PASSAGE_COUNT = 500
+_ADDED_TOKEN_PASSAGES = 50
 _PASSAGE_BYTES = 1000
 _WINDOW_TOKENS = 128
 _COMPARED_WINDOWS = 8
@@ -53,6 +54,7 @@ _CHAT_QUESTION_CHARACTERS = 100
 _TERMS_PER_TEMPLATE_PASSAGE = 12
 _SPACED_TEMPLATES = " {} ", " {} ", " {}, ", " {}. ", " ({}) ", "\n{} "
 _UNSPACED_TEMPLATES = "{}", "{}，", "的{}。"
+_ADDED_TOKEN_TEMPLATES = "{}", " {}", "{} ", " {} ", "\n\n{}\n"
 
 
 def _find_conflict(folder: Path) -> str | None:
@@ -140,6 +142,10 @@ def export(
         plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
 
         compared_passages = passages or _template_passages(pack.terms)
+        if added := [term for term in pack.terms if term.is_added_token]:  # A corpus may lack them.
+            compared_passages = (
+                compared_passages + _template_passages(added)[:_ADDED_TOKEN_PASSAGES]
+            )
         comparison = compare_export(staged, vocab, compared_passages, held_out)
         if not comparison.is_close:
             raise ExportError(
@@ -170,10 +176,13 @@ def _template_passages(terms: Sequence[Term]) -> list[str]:
     filler_words = SAMPLE_TEXT.split()
 
     def phrase() -> str:
-        term = rng.choice(terms).text
+        chosen = rng.choice(terms)
+        term = chosen.text
         start = rng.randrange(len(filler_words))
         template = " {} "
-        if term[0].isalnum() and term[-1].isalnum():
+        if chosen.is_added_token:
+            template = "{}" if term.isspace() else rng.choice(_ADDED_TOKEN_TEMPLATES)
+        elif term[0].isalnum() and term[-1].isalnum():
             templates = _UNSPACED_TEMPLATES if starts_unspaced(term) else _SPACED_TEMPLATES
             template = rng.choice(templates)
         return template.format(term) + " ".join(filler_words[start : start + rng.randint(1, 6)])

@@ -33,6 +33,8 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
     """
     size = view.side_start + len(router.inputs)
     embedding = _resize(view.embedding.weight, _undo_embedding_scale(router.inputs, view), size)
+    alias_ids, base_ids = _aliases(router)
+    embedding[base_ids] = embedding[alias_ids]
     head_weight, head_bias = _resize_head(view, router, windows, size)
 
     config = copy.deepcopy(view.model.config)
@@ -65,6 +67,12 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
     return model
 
 
+def _aliases(router: Router) -> tuple[Tensor, Tensor]:
+    """Return the side ids that hold the rows of base tokens, and the ids of those tokens."""
+    slots, base_ids = router.aliases.in_use(router.logit_mask.mask)
+    return router.side_start + slots, base_ids
+
+
 def _undo_embedding_scale(rows: Tensor, view: ModelView) -> Tensor:
     """Divide out the factor by which some embedding modules scale the rows that they look up."""
     ids = torch.arange(min(_SCALE_PROBE_ROWS, view.embedding.num_embeddings))
@@ -90,10 +98,13 @@ def _resize_head(
     side_weight = side.weight.where(rearrange(is_allowed, "ids -> ids 1"), mean_row)
     weight = _resize(base_weight, side_weight, size, padding=mean_row)
     bias = _resize(base_bias, side.bias.where(is_allowed, mask_bias), size, padding=mask_bias)
+    alias_ids, base_ids = _aliases(router)
+    weight[base_ids], bias[base_ids] = weight[alias_ids], bias[alias_ids]
+    weight[alias_ids], bias[alias_ids] = mean_row, mask_bias
     if own_bias is not None:
         return weight, bias
 
-    new_ids = slice(len(base_weight), None)
+    new_ids = bias != 0
     weight[new_ids] += rearrange(bias[new_ids], "ids -> ids 1") * _constant_row(view, windows)
     return weight, None
 

@@ -177,6 +177,11 @@ class _TokenBoundaries:
         ]
 
 
+def whole(text: str) -> str:
+    """Return a pattern that matches `text` only where it is the whole string."""
+    return rf"\A{''.join(map(_escape, text))}\z"
+
+
 def _byte_symbols(character: str) -> str:
     """Return the symbols by which byte-level BPE writes the UTF-8 bytes of `character`."""
     symbols, _ = _BYTE_LEVEL.pre_tokenize_str(character)[0]

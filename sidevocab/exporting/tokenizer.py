@@ -1,7 +1,8 @@
 """A plain `tokenizer.json` that gives a pack's ids.
 
 Its normaliser puts brackets around each term, and each bracketed form is an added token. A form's
-"surface" is its text as the base's own normaliser leaves it.
+"surface" is its text as the base's own normaliser leaves it. Control terms and those that match
+anywhere are added tokens as they stand, so a pack of those alone leaves the normaliser as it is.
 """
 
 from collections.abc import Collection
@@ -10,13 +11,16 @@ import regex
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
 from transformers import TokenizersBackend
 
-from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, TermPatterns
+from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, TermPatterns, whole
 from sidevocab.terms import Form, Term, has_unknown
+from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _PUNCTUATION = regex.compile(r"[\p{P}!-/:-@\[-`{-~]")
+_SPACE_AFTER_BREAK = r"(?<=[\t\n\r]) "
+_SPACE_BESIDE_BREAK = rf"{_SPACE_AFTER_BREAK}| (?=[\t\n\r])"
 _KEPT_SETTINGS = (
     "chat_template",
     "model_max_length",
@@ -37,7 +41,7 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     base_encoder = tokenizer.backend_tokenizer.base_encoder
     ids_by_surface: dict[str, int] = {}
     for token_id, (term, form) in term_index.in_use.items():
-        surface = None if term.control else _surface(term, form, base_encoder)
+        surface = None if term.is_added_token else _surface(term, form, base_encoder)
         if surface:
             ids_by_surface.setdefault(surface, token_id)
     entries = {surface: term_index.in_use[token_id] for surface, token_id in ids_by_surface.items()}
@@ -51,9 +55,11 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.base.to_str())
     backend.no_padding()
     backend.no_truncation()
-    backend.normalizer = _normalizer(backend, base_encoder, entries.keys(), letters)
-    backend.decoder = _decoder(backend, base_encoder, literals)
-    backend.add_tokens(_added_tokens(backend.get_vocab_size(), term_index, ids_by_surface))
+    if entries:
+        backend.normalizer = _normalizer(backend, base_encoder, entries.keys(), letters)
+        backend.decoder = _decoder(backend, base_encoder, literals)
+    backend.decoder = _as_written(backend, base_encoder, term_index.added_tokens.values())
+    backend.add_tokens(_added_tokens(backend, term_index, ids_by_surface))
     settings = {name: getattr(tokenizer, name) for name in _KEPT_SETTINGS}
     return TokenizersBackend(tokenizer_object=backend, **settings, **tokenizer.special_tokens_map)
 
@@ -119,17 +125,38 @@ def _decoder(
     )
 
 
+def _as_written(
+    base: Tokenizer, base_encoder: BaseEncoder, terms: Collection[Term]
+) -> decoders.Decoder | None:
+    """Return the decoder of `base`, with any steps that added tokens need to decode as written."""
+    if base.decoder is None:
+        return None
+    # Byte-level decoding would take the "é" in a tag for a byte, unless the tag is bracketed.
+    garbled = [term.text for term in terms if base.decoder.decode([term.text]) != term.text]
+    before = [decoders.Replace(Regex(whole(text)), OPEN + text + CLOSE) for text in garbled]
+    after = [decoders.Replace(Regex(ANY_BRACKET), "")] if garbled else []
+    spacing = base_encoder.spacing
+    if spacing.collapses and any(term.text != term.text.strip() for term in terms):
+        spaces = _SPACE_AFTER_BREAK if spacing.prefix else _SPACE_BESIDE_BREAK
+        after += [decoders.Fuse(), decoders.Replace(Regex(spaces), "")]
+    return decoders.Sequence([*before, base.decoder, *after]) if after else base.decoder
+
+
 def _added_tokens(
-    first_id: int, term_index: TermIndex, ids_by_surface: dict[str, int]
+    base: Tokenizer, term_index: TermIndex, ids_by_surface: dict[str, int]
 ) -> list[AddedToken]:
-    """Return a token for every id from `first_id` on. Placeholders keep the terms at their ids."""
+    """Return a token for every id past the base's. Placeholders keep the terms at their ids."""
     tokens = {
         token_id: AddedToken(f"<unused side id {token_id}>", normalized=False, special=True)
-        for token_id in range(first_id, term_index.ids.stop)
+        for token_id in range(base.get_vocab_size(), term_index.ids.stop)
     }
     for surface, token_id in ids_by_surface.items():
         tokens[token_id] = AddedToken(OPEN + surface + CLOSE, normalized=True)
-    for token_id, (term, _) in term_index.in_use.items():
-        if term.control:
-            tokens[token_id] = AddedToken(term.text, normalized=False, special=True)
+    own = base.get_added_tokens_decoder()
+    for token_id, term in term_index.added_tokens.items():
+        if token_id not in own:  # One that is in the base's vocabulary keeps its id there.
+            tokens[token_id] = as_added_token(term)
+        elif term.control:
+            tokens[token_id] = own[token_id]
+            tokens[token_id].special = True
     return list(tokens.values())

@@ -21,6 +21,9 @@ from sidevocab.host.quirks import OutsideBias, SentenceModule
 BASE_ROWS = "sidevocab_base_rows"
 """The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
 
+AS_THE_BASE = "sidevocab_as_the_base"
+"""Marks a tensor of ids whose base tokens are to get their own rows, whatever is active."""
+
 PROBE_TOKENS = 12  # Funnel pools its input, and fails on fewer.
 
 SAMPLE_TEXT = (
@@ -164,7 +167,9 @@ class ModelView:
     @torch.no_grad()
     def embed(self, ids: Tensor) -> Tensor:
         """Return fp32 input rows, with any scaling that the module does: (...) -> (..., width)."""
-        rows: Tensor = self.embedding(ids.to(self.device))
+        ids = ids.to(self.device, copy=True)
+        setattr(ids, AS_THE_BASE, True)
+        rows: Tensor = self.embedding(ids)
         return rows.float()
 
     def sample_rows(self) -> Tensor:

@@ -19,7 +19,7 @@ from sidevocab.errors import SideVocabError
 from sidevocab.initializers import contextual, han, words
 from sidevocab.initializers.sources import Sources, blend
 from sidevocab.layers.pieces import PLAIN_MIX, WEIGHTED_MIX, Start
-from sidevocab.terms import Term, has_unknown
+from sidevocab.terms import Term, has_base_rows, has_unknown
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ _DEFAULT_UNKNOWN: Mixture = {
     "components": 1,
     "unicode_name": 1,
 }
+_DEFAULT_BASE_TOKEN: Mixture = {"weighted_pieces": 1, "full_form": 4, "similar": 4}
 _ENOUGH_USES = 8  # With this many ahead of it in training, a term needs no seed from the model.
 
 _NEEDS = {
@@ -182,6 +183,8 @@ def _as_mixture(initializer: Initializer) -> Mixture:
 
 
 def _default_mixture(term: Term, is_masked: bool) -> Mixture:
+    if has_base_rows(term):  # Its one piece is its old row, which may well be a trained one.
+        return _DEFAULT_BASE_TOKEN
     if any(map(has_unknown, term.forms)):
         return _DEFAULT_UNKNOWN
     return _DEFAULT_MASKED if is_masked and term.uses < _ENOUGH_USES else _DEFAULT

@@ -81,7 +81,9 @@ class HeadAccess:
             return False
         # Where nothing is trained, old inputs go on giving old outputs.
         ids = self._inference_ids
-        return ids is None or bool((ids >= self._router.side_start).any())
+        if ids is None or len(self._router.aliases):
+            return True
+        return bool((ids >= self._router.side_start).any())
 
     def _after_body(
         self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any

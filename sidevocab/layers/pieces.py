@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.layers.rows import NO_ANCHOR
-from sidevocab.terms import Form, Term, has_unknown
+from sidevocab.terms import Form, Term, has_base_rows, has_unknown
 
 VIEWS = ("first", "second", "next to last", "last", "mean")
 
@@ -123,9 +123,8 @@ def _known_ids(form: Form) -> list[int]:
 
 def _anchor(term: Term, form: Form, anchored: bool) -> int:
     # An erased term has empty forms, and a control token doesn't compete with its spelling.
-    if not anchored or not form or term.control or has_unknown(form):
-        return NO_ANCHOR
-    return int(form[0])
+    competes = anchored and form and not (term.control or has_unknown(form))
+    return int(form[0]) if competes or has_base_rows(term) else NO_ANCHOR
 
 
 def _with_zero_row(rows: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sidevocab.data.spelling import as_in_running_text
 from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import TermError
-from sidevocab.terms import Term
+from sidevocab.terms import Term, key_of, keys_of
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Outcome(StrEnum):
             so it seldom matches.
         MOSTLY_ONE_TOKEN: It got a side id for a rarer spelling, such as without a space before it.
             In most places in the corpus, it is one base token.
+        OLD_ID: It is a token of the base. It keeps its id, and got side rows that can be trained.
         ONE_TOKEN: It was left out, because the base already has one token for it.
         DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
         IN_THE_PACK: It was left out, because the pack that is being extended has it.
@@ -46,6 +47,7 @@ class Outcome(StrEnum):
     NO_TEXT = f"added, but {_NO_TEXT}"
     BLOCKED = f"added, but {_BLOCKED}"
     MOSTLY_ONE_TOKEN = f"added, but {_MOSTLY_ONE_TOKEN}"
+    OLD_ID = "added under the base's own id"
     ONE_TOKEN = "left out: already one token"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
@@ -82,6 +84,7 @@ def spell_listed(
     base_encoder: BaseEncoder,
     present: Sequence[Term] = (),
     documents: Sequence[str] = (),
+    rows: int | None = None,
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
     """Find the forms of listed terms, and leave out those that need no new side id.
 
@@ -90,6 +93,8 @@ def spell_listed(
         base_encoder: Spells a term in base tokens.
         present: The terms that the pack has already.
         documents: The corpus, if there is one. The terms follow its way of writing accents.
+        rows: How many ids have rows in the model. With it, an added token that the base has gets
+            side rows under its old id, and without it is left out.
 
     Returns:
         The terms to add, each with its new forms alone, and an entry for every listed term.
@@ -98,23 +103,21 @@ def spell_listed(
         TermError: If the list is malformed, or leaves nothing to add.
     """
     # For each form that is taken: whose it is, and the outcome for a term that repeats it.
-    taken = {
-        (term.control, form): (term.text, Outcome.IN_THE_PACK)
-        for term in present
-        for form in term.forms
-    }
+    taken = {key: (term.text, Outcome.IN_THE_PACK) for term in present for key in keys_of(term)}
     spelled, account = [], []
-    for term in map(base_encoder.spelled, as_in_running_text(clean_terms(terms), documents)):
-        new_forms = tuple(form for form in term.forms if (term.control, form) not in taken)
+    for listed in as_in_running_text(clean_terms(terms), documents):
+        term = base_encoder.spelled(listed, rows)
+        new_forms = tuple(form for form in term.forms if key_of(term, form) not in taken)
         if new_forms:
             for form in new_forms:
-                taken[term.control, form] = term.text, Outcome.DUPLICATE
+                taken[key_of(term, form)] = term.text, Outcome.DUPLICATE
             spelled.append(replace(term, forms=new_forms))
-            account.append(AccountEntry(term.text, Outcome.ADDED))
+            outcome = Outcome.ADDED if term.base_id is None else Outcome.OLD_ID
+            account.append(AccountEntry(term.text, outcome))
         elif term.forms:
-            owner, outcome = taken[term.control, term.forms[0]]
+            owner, outcome = taken[keys_of(term)[0]]
             account.append(AccountEntry(term.text, outcome, f"as {owner}"))
-        elif len(base_encoder.known_ids(term.text)) == 1 or term.text in base_encoder.added_tokens:
+        elif term.base_id is not None or len(base_encoder.known_ids(term.text)) == 1:
             account.append(AccountEntry(term.text, Outcome.ONE_TOKEN))
         else:
             detail = "it holds a special token, or only characters that the base drops"
@@ -124,7 +127,8 @@ def spell_listed(
     if not spelled:
         reasons = "; ".join(tally(account))
         raise TermError(f"None of the terms needs a new token ({reasons}). List others.")
-    return spelled, tuple(account)
+    # New tokens come first, so that they get the ids that `add_tokens` would give them.
+    return sorted(spelled, key=lambda term: term.base_id is not None), tuple(account)
 
 
 def with_outcome(

@@ -13,7 +13,7 @@ SUMMARY_LABELS = (
     *("Base model", "Terms", "State", "Removed terms", "Measured", "Tokens saved", "Bits per byte"),
     *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
     *("Listed terms", "Long passages", "Terms copied", "Terms recalled", "Terms sampled"),
-    "Read-only use",
+    *("Read-only use", "Base tokens"),
 )
 """Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
 
@@ -55,6 +55,8 @@ def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]
         "Base model": manifest.base.label,
         "Terms": f"{len(terms):,} ({count_forms(all_terms):,} ids)",
     }
+    if base_tokens := sum(term.base_id is not None for term in terms):
+        lines["Base tokens"] = f"{base_tokens:,} of them, which have its rows while it is active"
     caveats = _caveats(manifest, all_terms, len(terms))
     if caveats:
         lines["State"] = "; ".join(caveats)
@@ -213,6 +215,7 @@ def _ordinary_cost(training: Training) -> str:
 
 def _code_span(text: str) -> str:
     """Return Markdown that shows `text` as it is, whatever markup it holds."""
+    text = repr(text) if text != " ".join(text.split()) else text  # White space wouldn't show.
     longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * (longest_run + 1)
     return f"{fence} {text} {fence}"

@@ -11,7 +11,7 @@ from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
-from sidevocab.terms import MAX_TERMS, Term, count_forms
+from sidevocab.terms import MAX_TERMS, Term, count_forms, keys_of
 
 
 class Contents(NamedTuple):
@@ -84,9 +84,9 @@ def merged(first: Contents, second: Contents) -> Contents:
 
 def without(old: Contents, terms: Iterable[Term]) -> Contents:
     """Mark `terms` as removed. A term that two merged packs shared goes from both."""
-    gone = {term.forms for term in terms}
+    gone = set(map(keys_of, terms))
     indices = tuple(
-        index for index, term in enumerate(old.terms) if term.forms in gone and not term.removed
+        index for index, term in enumerate(old.terms) if keys_of(term) in gone and not term.removed
     )
     manifest = old.manifest.after(Version(change="removed", removed=indices))
     return _as_recorded(manifest, old)
@@ -95,16 +95,16 @@ def without(old: Contents, terms: Iterable[Term]) -> Contents:
 def without_texts(old: Contents, texts: set[str]) -> Contents:
     """Mark the terms that a user named as removed. Raise `TermError` unless that can be done."""
     in_use = [term for term in old.terms if not term.removed]
-    controls = {term.text for term in in_use if term.control}
-    others = {visible(term.text) for term in in_use if not term.control}
-    missing = {text for text in texts - controls if visible(text) not in others}
+    exact = {term.text for term in in_use if term.is_added_token}
+    others = {visible(term.text) for term in in_use if not term.is_added_token}
+    missing = {text for text in texts - exact if visible(text) not in others}
     if missing:
         raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
     looks = set(map(visible, texts))
     named = [
         term
         for term in in_use
-        if (term.text in texts if term.control else visible(term.text) in looks)
+        if (term.text in texts if term.is_added_token else visible(term.text) in looks)
     ]
     rest = without(old, named)
     if not texts or all(term.removed for term in rest.terms):

@@ -50,7 +50,9 @@ def check_terms(terms: Sequence[Term], manifest: Manifest) -> None:
             raise ValueError(f"a term must have 1 to {_MAX_FORMS} forms")
         is_erased = not term.text and term == term.erased()
         if not is_erased:
-            _check_text(term.text)
+            _check_text(term.text, bool(term.anywhere))
+            if term.base_id is not None and not (term.is_added_token and len(term.forms) == 1):
+                raise ValueError(f"{term.text!r} has a base id, but is no added token")
             if not all(_is_valid(form, manifest.base.vocabulary_size) for form in term.forms):
                 raise ValueError(f"the base can't spell {term.text!r} as it is listed")
     if not _matches_versions(terms, manifest):
@@ -73,7 +75,7 @@ def _in_same_hub_cache(path: Path, folder: Path) -> bool:
     return False
 
 
-def _check_text(text: str) -> None:
+def _check_text(text: str, anywhere: bool) -> None:
     """Apply the rule for listed terms, without its advice, which is for the author of a list."""
     if not 0 < len(text) <= MAX_TERM_CHARACTERS:
         raise ValueError(
@@ -81,7 +83,7 @@ def _check_text(text: str) -> None:
             f"has {len(text)}"
         )
     try:
-        check_text(text)
+        check_text(text, anywhere=anywhere)
     except TermError as error:
         raise ValueError(
             f"The term {text!r} holds a tab, line break or other unprintable character"

@@ -20,11 +20,11 @@ from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, card_edits, erasing, history, hub, io, untrained
-from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
+from sidevocab.pack.account import AccountEntry
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
-from sidevocab.terms import Term
+from sidevocab.terms import Term, keys_of
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 Source = str | os.PathLike[str]
@@ -73,7 +73,8 @@ class Pack:
         Args:
             model: The base model, which isn't changed.
             tokenizer: Its tokenizer, which isn't changed.
-            terms: The terms, as strings, `Term`s or records, or the `Path` of a term list.
+            terms: The terms, as strings, `Term`s, `AddedToken`s or records, or the `Path` of a
+                term list. A token that the base has keeps its id, and gets rows that can train.
             initializer: Where their embeddings start: "auto", a name such as "pieces", a mixture
                 such as "definition=0.7,context=0.3", a function of a `Term` and `Sources` that
                 returns a row or None, or a mapping from names and functions to weights.
@@ -93,8 +94,7 @@ class Pack:
         decomposition = decomposition and user_path(decomposition)
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
-        spelled, account = spell_listed(terms, sources.base_encoder, documents=sources.documents)
-        warn_of_surprises(account)
+        spelled, account = untrained.spell(terms, sources)
         return cls(*untrained.new_contents(spelled, mixture, sources, table), account)
 
     @classmethod
@@ -147,7 +147,7 @@ class Pack:
         first: dict[object, Term] = {}
         for term in self.all_terms:
             if not term.removed:
-                first.setdefault((term.control, term.forms), term)
+                first.setdefault(keys_of(term), term)
         return tuple(first.values())
 
     @property
@@ -217,8 +217,7 @@ class Pack:
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
-        spelled, account = spell_listed(terms, sources.base_encoder, self.terms, sources.documents)
-        warn_of_surprises(account)
+        spelled, account = untrained.spell(terms, sources, self.terms)
         contents = untrained.extended_contents(self.contents, spelled, mixture, sources)
         return self._with(contents, account)
 
@@ -227,7 +226,7 @@ class Pack:
 
         Args:
             terms: The terms to remove, with their text as in `pack.terms`. Invisible characters
-                and the form of accents matter only in a control term.
+                and the form of accents matter only in an added token.
 
         Returns:
             A pack with one more version. It holds their text and rows until `erase_removed`.

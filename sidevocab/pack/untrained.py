@@ -10,16 +10,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import Table
 from sidevocab.data.corpus import Documents, sample_documents
+from sidevocab.data.term_lists import Terms
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Mixture, start_for
 from sidevocab.initializers.sources import Sources
 from sidevocab.layers.network import nearest_cluster
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import history
+from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest
 from sidevocab.pack.part import Part
-from sidevocab.terms import Term, count_forms
+from sidevocab.terms import Term, count_forms, has_base_rows
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _UNTRAINED_PROBABILITY = 1e-5  # The most that all untrained side ids take together.
@@ -37,6 +39,16 @@ def gather_sources(
     return Sources(view, BaseEncoder(view.tokenizer), sample, decomposition)
 
 
+def spell(
+    terms: Terms, sources: Sources, present: Sequence[Term] = ()
+) -> tuple[list[Term], tuple[AccountEntry, ...]]:
+    """Return the listed terms that aren't `present` with their forms, and the account of all."""
+    rows = sources.view.token_count
+    spelled, account = spell_listed(terms, sources.base_encoder, present, sources.documents, rows)
+    warn_of_surprises(account)
+    return spelled, account
+
+
 def new_contents(
     terms: Sequence[Term], mixture: Mixture | None, sources: Sources, table: Table
 ) -> history.Contents:
@@ -47,7 +59,7 @@ def new_contents(
         anchored=sources.view.writes_in_order,
         versions=(history.addition([], terms, initializer=description, table=table),),
     )
-    _set_quiet_bias(weights, count_forms(terms), sources.view)
+    _set_quiet_bias(weights, terms, count_forms(terms), sources.view)
     return history.Contents(manifest, (Part.of(terms, table, weights.state_dict()),))
 
 
@@ -62,7 +74,7 @@ def extended_contents(
     )
     if last.table == "clusters":
         _join_clusters(terms, weights, last, old.manifest.base, sources.view)
-    _set_quiet_bias(weights, count_forms([*old.terms, *terms]), sources.view)
+    _set_quiet_bias(weights, terms, count_forms([*old.terms, *terms]), sources.view)
     return history.extended(old, Part.of(terms, last.table, weights.state_dict()), description)
 
 
@@ -101,13 +113,19 @@ def initial_weights(
     return weights, description
 
 
-def _set_quiet_bias(weights: SideWeights, id_count: int, view: ModelView) -> None:
-    """Set the bias so low that `id_count` untrained ids together are hardly ever predicted."""
+def _set_quiet_bias(
+    weights: SideWeights, terms: Sequence[Term], id_count: int, view: ModelView
+) -> None:
+    """Set the bias so low that `id_count` untrained ids together are hardly ever predicted.
+
+    A token that has rows in the base starts with the logit that it has there.
+    """
     # No side logit exceeds a base one by more than the bias, so their sum is bounded.
     bias = math.log(_UNTRAINED_PROBABILITY / id_count)
     if view.measure_logit_scale().cap:
         bias *= 3  # A cap squeezes the logits together, which a lower bias makes up for.
-    torch.nn.init.constant_(weights.bias, bias)
+    biases = [0.0 if has_base_rows(term) else bias for term in terms for _ in term.forms]
+    weights.bias.data.copy_(torch.tensor(biases))
 
 
 def _join_clusters(

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,8 +26,11 @@ from sidevocab.runtime.request import Request, open_requests
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.runtime.switches import Switches
+from sidevocab.terms import has_base_rows, key_of
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
+
+_ROUNDING = 1e-5
 
 
 class PackRegistry:
@@ -113,6 +117,7 @@ class PackRegistry:
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
         rows = self._fold(parts)
+        self._keep_untouched_rows(pack, rows)
         writes = bool(self.view.head) and not options.read_only
         if options.is_trainable and writes:
             for weights, _ in parts:
@@ -138,8 +143,8 @@ class PackRegistry:
             removed = self.get(name)
             self.loaded = {other: kept for other, kept in self.loaded.items() if other != name}
             self._switches.select_again(self._select_loaded)
-            for token_id, (_, form) in removed.term_index.entries.items():
-                self._freed_forms[token_id] = hash(form)
+            for token_id, entry in removed.term_index.entries.items():
+                self._freed_forms[token_id] = hash(key_of(*entry))
             self.tokenizer.backend_tokenizer.remove(removed.term_index)
             self.router.release(removed.ids)
             self.ranges.release(name)
@@ -222,7 +227,7 @@ class PackRegistry:
 
     def _warn_if_reused(self, term_index: TermIndex) -> None:
         """Warn if a pack's ids were other terms', since a tensor can't say when it was made."""
-        forms = {token_id: hash(form) for token_id, (_, form) in term_index.entries.items()}
+        forms = {token_id: hash(key_of(*entry)) for token_id, entry in term_index.entries.items()}
         if [
             token_id
             for token_id, form in forms.items()
@@ -251,6 +256,14 @@ class PackRegistry:
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
         return rows
 
+    def _keep_untouched_rows(self, pack: Pack, rows: Rows) -> None:
+        """Give a base token exactly its old input row, where only rounding has changed that."""
+        slots = [pack.slots(term).start for term in pack.terms if has_base_rows(term)]
+        if slots:
+            old, new = self.view.embed(rows.anchors[slots]), rows.inputs[slots]
+            is_untouched = (new - old).norm(dim=1) <= _ROUNDING * old.norm(dim=1)
+            rows.inputs[slots] = old.where(is_untouched[:, None], new)
+
     def _prepare_head_for_training(self, weights: SideWeights) -> None:
         if not weights.projected.any():  # The head is blank, so its units are free to choose.
             weights.set_head_units(self.view.sample_states())
@@ -270,6 +283,8 @@ class PackRegistry:
         """Fit the tables, the reported sizes and the active mask to the ids that are in use."""
         stop = self.ranges.stop
         self.router.resize(stop)
+        aliases = (loaded.term_index.aliases for loaded in self.loaded.values())
+        self.router.set_aliases(ChainMap(*aliases))
         self._patches.set_width(stop if stop > self.ranges.start else None)
         self._patches.set_trainable(bool(self.router.learners))
         self._switches.select_again(self._select_loaded)

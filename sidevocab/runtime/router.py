@@ -1,12 +1,14 @@
 """The side tables of all loaded packs, and the hooks that read and write side ids with them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidevocab.errors import UnknownIdError
+from sidevocab.errors import SideVocabError, UnknownIdError
+from sidevocab.host.view import AS_THE_BASE
 from sidevocab.layers.rows import (
     NO_ANCHOR,
     LinearHead,
@@ -16,6 +18,7 @@ from sidevocab.layers.rows import (
     side_logits,
 )
 from sidevocab.layers.trainable import TrainablePack
+from sidevocab.runtime.aliases import Aliases
 from sidevocab.runtime.request import open_requests
 from sidevocab.runtime.selection import LogitMask
 
@@ -33,6 +36,8 @@ class Router(nn.Module):
     Args:
         side_start: The first side id.
         empty: Rows for no ids, from which the tables take their widths and device.
+        base_rows: How many rows the embedding has, if the tokenizer may have more tokens.
+        pad_id: The one token that needs no row, since it is masked. It is read as id 0.
 
     Attributes:
         inputs: (slots, embedding width) What the embedding gives for the id.
@@ -42,6 +47,7 @@ class Router(nn.Module):
         stand_ins: (slots,) The base id that other tables of the model are given in its place.
         owned: (slots,) Whether a loaded pack owns the id.
         learners: The `TrainablePack`s, by first slot. Checkpoints have this name in their keys.
+        aliases: The slots that hold the rows of base tokens.
         logit_mask: The ids that are written outside a request.
     """
 
@@ -52,14 +58,19 @@ class Router(nn.Module):
     stand_ins: Tensor
     owned: Tensor
 
-    def __init__(self, side_start: int, empty: Rows) -> None:
+    def __init__(
+        self, side_start: int, empty: Rows, base_rows: int | None = None, pad_id: int | None = None
+    ) -> None:
         super().__init__()
         self.side_start = side_start
+        self._base_rows = base_rows or side_start
+        self._pad_id = pad_id
         for name, table in vars(empty).items():
             self.register_buffer(name, table, persistent=False)
         no_slots = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
         self.register_buffer("owned", no_slots, persistent=False)
         self.learners = nn.ModuleDict()
+        self.aliases = Aliases({})
         self.logit_mask = LogitMask(no_slots, ())
         self._has_unanchored_rows = False
 
@@ -91,6 +102,12 @@ class Router(nn.Module):
         self.owned[slots] = True
         self._has_unanchored_rows |= bool((rows.anchors == NO_ANCHOR).any())
 
+    @torch.inference_mode(False)
+    def set_aliases(self, base_ids: Mapping[int, int]) -> None:
+        """Have these side ids hold the rows of base tokens. Each is given with its token's id."""
+        by_slot = {side_id - self.side_start: base_id for side_id, base_id in base_ids.items()}
+        self.aliases = Aliases(by_slot).to(self.inputs.device)
+
     def add_trainable(self, part: TrainablePack) -> None:
         """Have `part` compute its rows in each pass, and make its weights the model's."""
         self.learners[str(part.first_slot)] = part.to(self.inputs.device)
@@ -111,9 +128,13 @@ class Router(nn.Module):
             args = (kwargs[ids_keyword],)
             kwargs = {key: value for key, value in kwargs.items() if key != ids_keyword}
         ids, *other_args = args
-        if not torch.compiler.is_compiling():
+        is_compiled, aliases = torch.compiler.is_compiling(), self.aliases
+        if len(aliases) and (is_compiled or not hasattr(ids, AS_THE_BASE)):
+            mask = self._current_mask(len(ids) if ids.ndim else 1).mask
+            ids = aliases.read(ids, mask, self.side_start)
+        if not is_compiled:
             self._check_known(ids)
-        base_ids = ids.masked_fill(ids >= self.side_start, 0)
+        base_ids = ids.masked_fill(ids >= self._base_rows, 0)
         # The ids ride on the tensor to the next hook: state on `self` would mix up threads.
         base_ids.sidevocab_ids = ids
         return (base_ids, *other_args), kwargs
@@ -139,19 +160,19 @@ class Router(nn.Module):
     def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor:
         """Append the side logits: (..., base width) -> (..., side_start + slots).
 
-        The base columns are only copied, so they stay bit-identical.
+        The base columns are only copied, so they stay bit-identical unless an alias is active.
         """
         # Other threads may load packs meanwhile, so the caller's mask alone sets the width.
         logit_mask = self._current_mask(len(logits))
         width = logit_mask.mask.shape[-1]
         if width == 0:
             return logits
-        outputs, bias, anchors = self.outputs, self.bias, self.anchors
+        aliases, outputs, bias, anchors = self.aliases, self.outputs, self.bias, self.anchors
         size = min(width, len(outputs), len(bias), len(anchors))
         for part in self._trainable_packs():
             outputs, bias = part.write(outputs, bias)
         hidden = args[0].to(outputs)
-        is_written = logit_mask.mask_for(logits)
+        is_written = self._is_written(logit_mask, logits)
         # A compiled graph computes every id, so that a switch changes a tensor and nothing else.
         is_compiled = torch.compiler.is_compiling()
         if is_compiled:
@@ -169,7 +190,13 @@ class Router(nn.Module):
             columns.append(side.where(is_written[..., span], MASKED))
             next_slot = span.stop
         columns.append(_masked_columns(logits, width - next_slot))
-        return torch.cat(columns, dim=-1)
+        widened = torch.cat(columns, dim=-1)
+        if len(aliases):
+            slots = aliases.slots.clamp(max=size - 1)  # Any further ones aren't the caller's.
+            head = LinearHead(outputs[slots], bias[slots])
+            own = side_logits(hidden, logits, head, anchors[slots], any_free=any_free)
+            aliases.write(widened, own, logit_mask.mask)
+        return widened
 
     def whole_head(self, base: LinearHead) -> LinearHead:
         """Return the plain head that gives what `after_head` makes of the logits of `base`."""
@@ -179,13 +206,19 @@ class Router(nn.Module):
         device, gap = base.weight.device, self.side_start - len(base.weight)
         own = LinearHead(outputs.to(device), bias.to(device))
         side = fold_anchors(base, own, self.anchors.to(device))
-        is_written = self._current_mask(batch_size=0).mask.to(device)
+        mask, aliases = self._current_mask(batch_size=0).mask, self.aliases
+        is_written = aliases.hidden_from(mask).to(device)
         rows = functional.pad(side.weight * is_written[:, None], (0, 0, gap, 0))
         bias = functional.pad(side.bias.where(is_written, MASKED), (gap, 0), value=MASKED)
-        return LinearHead(
+        whole = LinearHead(
             torch.cat([base.weight, rows.to(base.weight)]),
             torch.cat([base.bias, bias.to(base.bias)]),
         )
+        if len(aliases):
+            slots, base_ids = (indices.to(device) for indices in aliases.in_use(mask))
+            whole.weight[base_ids] = side.weight[slots].to(base.weight)
+            whole.bias[base_ids] = side.bias[slots].to(base.bias)
+        return whole
 
     def after_capped_model(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         """Mask again, for models whose cap on logits lifts masked ones back within reach."""
@@ -197,7 +230,7 @@ class Router(nn.Module):
             return
         width = logits.shape[-1] - self.side_start
         if width > 0:
-            is_written = self._current_mask(len(logits)).mask_for(logits)
+            is_written = self._is_written(self._current_mask(len(logits)), logits)
             is_written = functional.pad(is_written, (0, width - is_written.shape[-1]))
             logits[..., self.side_start :].masked_fill_(~is_written, MASKED)
 
@@ -211,14 +244,19 @@ class Router(nn.Module):
     def _current_mask(self, batch_size: int) -> LogitMask:
         return open_requests.logit_mask(self, self.logit_mask, batch_size)
 
+    def _is_written(self, logit_mask: LogitMask, logits: Tensor) -> Tensor:
+        mask, aliases = logit_mask.mask_for(logits), self.aliases
+        return aliases.hidden_from(mask) if len(aliases) else mask
+
     def _trainable_packs(self) -> list[TrainablePack]:
         return [part for part in self.learners.values() if isinstance(part, TrainablePack)]
 
     def _with_stand_ins(self, ids: Tensor) -> Tensor:
+        base_ids = ids.masked_fill(ids >= self._base_rows, 0)
         if len(self.stand_ins) == 0:
-            return ids
+            return base_ids
         stand_ins = self.stand_ins.to(ids)[(ids - self.side_start).clamp(min=0)]
-        return torch.where(ids >= self.side_start, stand_ins, ids)
+        return torch.where(ids >= self.side_start, stand_ins, base_ids)
 
     def _check_known(self, ids: Tensor) -> None:
         ids = ids.to(self.owned.device)
@@ -229,6 +267,13 @@ class Router(nn.Module):
         is_unknown = ~is_known[entries] | (ids < 0)
         if is_unknown.any():
             raise UnknownIdError(int(ids[is_unknown][0]))
+        if self._base_rows < self.side_start:
+            past_the_rows = ids[(ids >= self._base_rows) & (ids < self.side_start)]
+            if rowless := set(past_the_rows.tolist()) - {self._pad_id}:
+                raise SideVocabError(
+                    f"Token id {min(rowless)} was added to the tokenizer, and the model has no row "
+                    "for it. List that token in Pack.from_terms, and make the pack active."
+                )
 
 
 def _masked_columns(logits: Tensor, count: int) -> Tensor:

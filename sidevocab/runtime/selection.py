@@ -59,7 +59,7 @@ class LoadedPack:
         ids: The token ids that it owns.
         keys: What its terms match, to find those that another pack has too.
         trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
-        is_written: Whether the model may generate the id.
+        is_written: Whether the model may generate the id, or the base token whose alias it is.
         is_built: Whether the id is from a causal build, so that the pointer corrects it.
         pointer: That of its latest causal build, if it has one.
         restraints: How many nats sampling takes off the id's logit.
@@ -80,6 +80,7 @@ class LoadedPack:
         self.keys = frozenset(term_index.ids_by_key)
         self.is_written = torch.tensor([token_id in term_index.in_use for token_id in self.ids])
         self.is_written &= not options.read_only
+        self.is_written[[token_id - self.ids.start for token_id in term_index.aliases]] = True
 
         self.is_built = torch.zeros(len(self.ids), dtype=torch.bool)
         self.restraints = torch.zeros(len(self.ids))

@@ -67,7 +67,7 @@ class FrozenModel:
             self.model.to(target)
         self.view = ModelView(self.model, view.tokenizer)
         self.head = BaseHead(self.view)
-        self._pad_id = view.tokenizer.pad_token_id or 0
+        self._pad_id = min(view.tokenizer.pad_token_id or 0, view.token_count - 1)  # It has a row.
         self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.
         self._needs_padding_mask = not view.is_causal  # A causal model can't see what comes last.
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.terms import Form, Term, has_unknown
+from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.batch import MergedBatch
 from sidevocab.tokenization.encoding import LazyEncoding, PostProcessor, make_encoding, pad_batch
@@ -22,7 +23,7 @@ EncodeInput: TypeAlias = InputSequence | Sequence[InputSequence]
 
 # These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
 _FORWARDED = frozenset(
-    "decoder enable_padding enable_truncation encode_special_tokens get_added_tokens_decoder model "
+    "decoder enable_padding enable_truncation encode_special_tokens model "
     "no_padding no_truncation normalizer num_special_tokens_to_add padding post_process "
     "post_processor pre_tokenizer truncation".split()
 )
@@ -114,21 +115,46 @@ class MergingBackend:
                 base_ids += self.base_encoder.base_ids(*self.entry(token_id))
         return base_ids
 
-    def expand(self, ids: Iterable[int], skip_controls: bool = False) -> list[int | str]:
-        """Return base ids for decoding `ids`. A term that the base can't spell gives a string."""
+    def expand(self, ids: Iterable[int]) -> list[int | str]:
+        """Return the base ids that spell `ids`. A term that the base can't spell gives a string."""
         pieces: list[int | str] = []
         for token_id in ids:
             if 0 <= token_id < self.side_start:
                 pieces.append(int(token_id))
                 continue
             term, form = self.entry(token_id if isinstance(token_id, int) else int(token_id))
-            if term.control and skip_controls:
-                continue
             if has_unknown(form):
                 pieces.append(literal_token(term, form, self.base_encoder))
             else:
                 pieces += form
         return pieces
+
+    def base_tokens(self, ids: Iterable[int]) -> list[str | Term]:
+        """Return the base's token strings for `ids`. An added token stays a term, for `join`."""
+        tokens: list[str | Term] = []
+        for token_id in ids:
+            if token_id >= self.side_start and (term := self.entry(token_id)[0]).is_added_token:
+                tokens.append(term)
+                continue
+            for piece in self.expand([token_id]):
+                if token := piece if isinstance(piece, str) else self.base.id_to_token(piece):
+                    tokens.append(token)
+        return tokens
+
+    def without_controls(self, ids: Iterable[int]) -> list[int]:
+        """Drop the control terms. One that has a base id counts only while its pack is active."""
+        base_controls = {
+            base_id
+            for term_index in self.active
+            for base_id in term_index.aliases.values()
+            if term_index.added_tokens[base_id].control
+        }
+        return [
+            token_id
+            for token_id in ids
+            if token_id not in base_controls
+            and (token_id < self.side_start or not self.entry(token_id)[0].control)
+        ]
 
     def _check_not_stale(self) -> None:
         present = tuple(map(self._vocabulary.still_loaded, self._active))
@@ -185,18 +211,18 @@ class MergingBackend:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Decode by way of base ids, since joining token strings would lose spaces."""
-        pieces = self.expand(ids, skip_special_tokens)
-        if all(isinstance(piece, int) for piece in pieces):
-            return self.base.decode(pieces, skip_special_tokens)
+        ids = [token_id if isinstance(token_id, int) else int(token_id) for token_id in ids]
+        if skip_special_tokens:
+            ids = self.without_controls(ids)
+        entries = (self.entry(token_id) for token_id in ids if token_id >= self.side_start)
+        if not any(term.is_added_token or has_unknown(form) for term, form in entries):
+            return self.base.decode(self.expand(ids), skip_special_tokens)
 
-        # Some term has no base ids, so do here what `Tokenizer.decode` does.
-        skipped = self.base_encoder.special_ids if skip_special_tokens else ()
-        tokens = []
-        for piece in pieces:
-            token = piece if isinstance(piece, str) else self.base.id_to_token(piece)
-            if token and piece not in skipped:
-                tokens.append(token)
-        return self.base.decoder.decode(tokens) if self.base.decoder else " ".join(tokens)
+        # Some term decodes as it is written, so do here what `Tokenizer.decode` does.
+        skipped = set(self.base_encoder.special_ids if skip_special_tokens else ())
+        tokens = self.base_tokens(token_id for token_id in ids if token_id not in skipped)
+        decode = self.base.decoder.decode if self.base.decoder else " ".join
+        return self.base_encoder.spacing.join(tokens, decode)
 
     def decode_batch(
         self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = True
@@ -221,6 +247,14 @@ class MergingBackend:
         if with_added_tokens:
             vocabulary |= self._vocabulary.ids_by_token(self.active)
         return vocabulary
+
+    def get_added_tokens_decoder(self) -> dict[int, AddedToken]:
+        """Return the base's added tokens and those of the loaded packs, by id."""
+        added: dict[int, AddedToken] = self.base.get_added_tokens_decoder()
+        for term_index in self.loaded:
+            for token_id, term in term_index.added_tokens.items():
+                added.setdefault(token_id, as_added_token(term))
+        return added
 
     def get_vocab_size(self, with_added_tokens: bool = True) -> int:
         """Return the size up to any gap between packs, since collators draw ids from below it."""

@@ -2,19 +2,21 @@
 
 import copy
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import regex
-from tokenizers import AddedToken, Encoding, Tokenizer, decoders
+from tokenizers import Encoding, Tokenizer, decoders
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
-from sidevocab.terms import INNER, Form, Term, has_unknown
-from sidevocab.tokenization.respelling import ControlInserter, Token, split_unknown, tokens_of
+from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of
+from sidevocab.tokenization.added_tokens import AddedTokens
+from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
 from sidevocab.tokenization.scripts import starts_word
+from sidevocab.tokenization.spacing import Spacing
 from sidevocab.tokenization.stream import Ints, TokenStream, to_form
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
@@ -47,7 +49,7 @@ class EncodedTexts:
     Attributes:
         stream: The tokens of all the texts.
         encode: Returns the base's encoding of the text at an index.
-        respelled: By index, the tokens of the texts that hold control terms or unknown characters.
+        respelled: By index, the tokens of the texts that hold added tokens or unknown characters.
     """
 
     stream: TokenStream
@@ -68,6 +70,8 @@ class BaseEncoder:
         added_tokens: The strings of its added tokens, special or not.
         unknown_id: The id of its unknown token, if it has one.
         continuation: WordPiece's prefix for a piece inside a word ("##"), or else "".
+        spacing: How it treats white space.
+        tags_as_text: What `reading_as_text` was given.
         settings_lock: A Rust tokenizer keeps a call's options as its state, so calls take turns.
             This guards `bare`, and the Rust tokenizer of the pack tokenizer that owns this encoder.
     """
@@ -75,13 +79,16 @@ class BaseEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         base = tokenizer.backend_tokenizer
         added = dict(sorted(base.get_added_tokens_decoder().items()))
-        self.bare = _bare_copy(base, added.values())
+        self.bare = bare_copy(base, added.values())
 
         self.special_ids = [token_id for token_id, token in added.items() if token.special]
         self.added_tokens = {token.content for token in added.values()}
         self.unknown_id: int | None = tokenizer.unk_token_id
         self.continuation: str = getattr(base.model, "continuing_subword_prefix", None) or ""
+        self.spacing = Spacing.of(self.bare)
+        self.tags_as_text: Collection[str] = ()
         self.settings_lock = SettingsLock()
+        self._cuts: AddedTokens | None = None
         self._lacks: dict[str, bool] = {}
         is_byte_level = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
         self._byte_counts = _byte_counts(base) if is_byte_level else None
@@ -92,9 +99,22 @@ class BaseEncoder:
         for token in added:
             token.special = token.special or token.content in tags
         encoder = copy.copy(self)
-        encoder.bare = _bare_copy(self.bare, added)
+        encoder.bare = bare_copy(self.bare, added)
         encoder.bare.encode_special_tokens = True
+        encoder.tags_as_text = tags
         encoder._byte_counts = None  # So that tokens may be added to the copy.
+        return encoder
+
+    def cutting_at(self, terms: Iterable[Term]) -> "BaseEncoder":
+        """Return a copy whose streams hold each added token among `terms` as its form.
+
+        A build merges such a stream, and so gets the ids that the pack's tokenizer will give.
+        """
+        added = [term for term in terms if term.is_added_token]
+        encoder = copy.copy(self)
+        if added:
+            numbered = enumerate(added, self.bare.get_vocab_size())
+            encoder._cuts = AddedTokens(self.bare, self.unknown_id, numbered)
         return encoder
 
     # Encoding texts
@@ -104,37 +124,40 @@ class BaseEncoder:
         texts: Sequence[str],
         *,
         unknown_characters: bool = False,
-        controls: Mapping[str, tuple[int, Form]] | None = None,
+        added: AddedTokens | None = None,
     ) -> EncodedTexts:
         """Encode a batch of texts, ready for matching.
 
         Args:
             texts: The texts.
             unknown_characters: Whether to split each unknown token into its characters.
-            controls: The control terms to insert: the side id and the form of each, by its text.
+            added: The terms that are found in the raw text, and put in as their ids.
         """
-        if not (unknown_characters or controls):
+        cutter = added or self._cuts
+        matches = cutter.find(texts) if cutter else {}
+        if not (unknown_characters or matches):
             encoded = self._spell_without_offsets(texts)
             if encoded is not None:
                 return encoded
 
-        encodings = self.bare.encode_batch(texts, add_special_tokens=False)
+        uncut = ["" if index in matches else text for index, text in enumerate(texts)]
+        encodings = self.bare.encode_batch(uncut, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        inserter = None
-        if controls:
-            inserter = ControlInserter(controls, self.bare, self.special_ids, self.run_text)
         respelled = {}
         for index, text in enumerate(texts):
-            has_control = inserter is not None and inserter.occurs_in(text)
-            if has_control or (unknown_characters and self.unknown_id in symbols[index]):
+            if cutter and index in matches:
+                tokens = cutter.encode(text, matches[index], unknown_characters=unknown_characters)
+            elif unknown_characters and self.unknown_id in symbols[index]:
                 tokens = split_unknown(self.bare, self.unknown_id, text, encodings[index])
-                if inserter is not None:
-                    tokens = inserter.insert(text, tokens)
-                respelled[index] = tokens
-                symbols[index] = [token.symbol for token in tokens]
-                offsets[index] = [(token.start, token.end) for token in tokens]
+            else:
+                continue
+            respelled[index] = tokens
+            symbols[index] = [token.symbol for token in tokens]
+            offsets[index] = [(token.start, token.end) for token in tokens]
         stream = TokenStream.join(texts, symbols, offsets)
+        if self._cuts and not added:
+            stream = stream.spelling_out(self._cuts.forms)
         return EncodedTexts(stream, encodings.__getitem__, respelled)
 
     def _spell_without_offsets(self, texts: Sequence[str]) -> EncodedTexts | None:
@@ -167,46 +190,91 @@ class BaseEncoder:
             beside: Terms that are spelled already, whose forms are taken.
         """
         kept = []
-        taken = {(term.control, form) for term in beside for form in term.forms}
+        taken = {key for term in beside for key in keys_of(term)}
         for term in map(self.spelled, terms):
-            forms = tuple(form for form in term.forms if (term.control, form) not in taken)
-            taken.update((term.control, form) for form in forms)
+            forms = tuple(form for form in term.forms if key_of(term, form) not in taken)
+            taken.update(keys_of(term))
             if forms:
                 kept.append(replace(term, forms=forms))
         return kept
 
-    def spelled(self, term: Term) -> Term:
-        """Return `term` with its `forms` and `is_letter` filled in."""
-        forms = self._forms(term)
-        is_one_letter = not term.control and _LETTER.fullmatch(term.text)
-        if not (is_one_letter and self.lacks_character(term.text)):
+    def spelled(self, term: Term, rows: int | None = None) -> Term:
+        """Return `term` with its `forms`, `is_letter` and `base_id` filled in.
+
+        Args:
+            term: The term.
+            rows: How many ids have rows in the model. Without it, a token that the base has gets
+                no form, where otherwise it would get side rows under its old id.
+        """
+        if term.is_added_token or term.text in self.added_tokens:
+            return self._spelled_as_added(term, rows)
+        if self._cuts and self._cuts.find([term.text]):  # It would never be found whole.
+            return replace(term, forms=())
+        # A form that is one base token already needs no side id.
+        forms = tuple(form for form in self._forms(term) if len(form) > 1 or has_unknown(form))
+        if not (_LETTER.fullmatch(term.text) and self.lacks_character(term.text)):
             return replace(term, forms=forms)
         if self.continuation and len(forms) == 1 and len(forms[0]) == 1:
             inside_a_word = (f"{INNER}{forms[0][0]}",)
             forms += (inside_a_word,)
         return replace(term, forms=forms, is_letter=True)
 
-    def check_spelled(self, terms: Iterable[Term]) -> None:
-        """Raise `PackError` if a form holds an id that has a row in the model, but no token."""
+    def check_spelled(self, terms: Sequence[Term]) -> None:
+        """Raise `PackError` if a term holds an id that is no token, or the wrong one."""
+        for term in terms:
+            if term.base_id not in (None, self.bare.token_to_id(term.text)):
+                raise PackError(f"The pack gives {term.text!r} another's id. Build it again.")
         pieces = {piece for term in terms for form in term.forms for piece in form}
         if any(isinstance(piece, int) and self.bare.id_to_token(piece) is None for piece in pieces):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
+    def _spelled_as_added(self, term: Term, rows: int | None) -> Term:
+        """Give an added token one form, and the base's id for it if there is one."""
+        term = replace(term, normalized=term.normalized and self._normalizes_alike(term.text))
+        base_id = self._id_of(term.text)
+        if base_id is None:
+            return replace(term, forms=self._one_form(term))
+        if rows is None:
+            return replace(term, forms=(), base_id=base_id)
+        term = replace(term, base_id=base_id, anywhere=term.anywhere if term.control else True)
+        if base_id < rows:
+            return replace(term, forms=((base_id,),))
+        # It was added to the tokenizer and the model wasn't resized, so it starts as a new one.
+        encoder = copy.copy(self)
+        encoder.bare = bare_copy(self.bare, [])
+        return replace(term, forms=encoder._one_form(term))
+
+    def _id_of(self, text: str) -> int | None:
+        """Return the id of the token that is written as `text`. Byte-level "é" is only a byte."""
+        token_id: int | None = self.bare.token_to_id(text)
+        if token_id is None or text in self.added_tokens:
+            return token_id
+        return token_id if self.bare.decode([token_id]) == text else None
+
+    def _normalizes_alike(self, text: str) -> bool:
+        """Return whether the normaliser treats `text` alike everywhere, and keeps its spaces."""
+        normalize = self.bare.normalizer.normalize_str if self.bare.normalizer else str
+        alone = normalize(text)
+        return text == text.strip() and bool(alone.strip()) and alone in normalize(f"a{text}")
+
+    def _one_form(self, term: Term) -> tuple[Form, ...]:
+        """Return an added token's spelling with no space before it, unless the base has none."""
+        forms = self._forms(term)
+        if not self.bare.decode(self.bare.encode(term.text).ids, False) and not forms:
+            return (tuple(term.text),)  # The base drops these characters.
+        return (min(forms, key=lambda form: len(self.run_text(form))),) if forms else ()
+
     def _forms(self, term: Term) -> tuple[Form, ...]:
         """Return the distinct spellings of a term over the contexts that it can follow."""
         contexts = [_AFTER_SPACE, *_ATTACHED]
-        if term.control or not starts_word(term.text):
+        if term.is_added_token or not starts_word(term.text):
             contexts.append(_MID_WORD)
         forms = []
         for anchor, gap in contexts:
             form = self._form_after(anchor, gap + term.text)
             if form and form not in forms and not any(piece in self.special_ids for piece in form):
                 forms.append(form)
-        if term.control and forms:
-            # One id, whatever stands before it: the spelling with no space in it.
-            return (min(forms, key=lambda form: len(self.run_text(form))),)
-        # A form that is one base token already needs no side id.
-        return tuple(form for form in forms if len(form) > 1 or has_unknown(form))
+        return tuple(forms)
 
     def _form_after(self, anchor: str, text: str) -> Form:
         """Return the pieces of `text` when it follows `anchor`, or none if a token spans both."""
@@ -227,8 +295,9 @@ class BaseEncoder:
         if not has_unknown(form):
             return [int(piece) for piece in form]
         ids = list(self.bare.encode(term.text, add_special_tokens=False).ids)
+        starts_unknown = isinstance(form[0], str) and self.unknown_id in ids
         # Unigram puts a space before a text, and this form may have none.
-        return ids[ids.index(self.unknown_id) :] if isinstance(form[0], str) else ids
+        return ids[ids.index(self.unknown_id) :] if starts_unknown else ids
 
     def known_ids(self, text: str, *, spaced: bool = True) -> list[int]:
         """Return the base ids of `text`, less special tokens and tokens that are only a space.
@@ -262,15 +331,6 @@ class BaseEncoder:
         if self.bare.normalizer:
             text = self.bare.normalizer.normalize_str(text)
         return " ".join(text.replace("▁", " ").split())
-
-
-def _bare_copy(base: Tokenizer, added_tokens: Iterable[AddedToken]) -> Tokenizer:
-    bare = Tokenizer(base.model)
-    bare.normalizer = base.normalizer
-    bare.pre_tokenizer = base.pre_tokenizer
-    bare.decoder = base.decoder
-    bare.add_tokens(list(added_tokens))
-    return bare
 
 
 def _byte_counts(base: Tokenizer) -> Ints:

@@ -1,11 +1,12 @@
 """A batch of texts with the active packs' terms merged."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 
-from sidevocab.terms import Form
+from sidevocab.tokenization.added_tokens import AddedTokens
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.respelling import Token
 from sidevocab.tokenization.stream import END, Bools, to_form
@@ -28,20 +29,19 @@ class MergedBatch:
         self._base_encoder = base_encoder
         self._term_indexes = term_indexes
 
-        controls: dict[str, tuple[int, Form]] = {}
-        # As with base special tokens, `split_special_tokens=True` reads a control term as text.
-        if not base_encoder.bare.encode_special_tokens:
-            for term_index in reversed(term_indexes):
-                controls |= term_index.controls
+        added = None
+        if any(term_index.added_tokens for term_index in term_indexes):
+            split_special = base_encoder.bare.encode_special_tokens
+            added = _added_tokens(base_encoder, tuple(term_indexes), split_special)
         has_unknown = any(term_index.has_unknown_characters for term_index in term_indexes)
-        self._encoded = base_encoder.spell(texts, unknown_characters=has_unknown, controls=controls)
+        self._encoded = base_encoder.spell(texts, unknown_characters=has_unknown, added=added)
 
         stream = self._encoded.stream
         tries = [term_index.trie for term_index in term_indexes]
         merged = merge(stream.symbols, stream.edges, tries)
         self._ids = merged.ids
         self._starts = merged.starts
-        if self._encoded.respelled:
+        if has_unknown and self._encoded.respelled:
             self._restore_unknown()
         # Where each text starts among the merged tokens, and where the last one ends.
         self._bounds = self._starts.searchsorted(stream.text_starts).tolist()
@@ -84,15 +84,44 @@ class MergedBatch:
             start = stream.text_starts[text_index]
             resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
 
-        has_letters = any(term_index.trie.letters for term_index in self._term_indexes)
-        if self._base_encoder.continuation and has_letters:
-            self._spell_known_letters(resumes)
+        if self._base_encoder.continuation:
+            self._spell_known_words(resumes)
+            if any(term_index.trie.letters for term_index in self._term_indexes):
+                self._spell_known_letters(resumes)
 
         is_unknown = self._ids < END
         joins_previous = is_unknown & np.roll(is_unknown, 1) & resumes[self._starts]
         self._ids[is_unknown] = self._base_encoder.unknown_id or 0
         self._ids = self._ids[~joins_previous]
         self._starts = self._starts[~joins_previous]
+
+    def _spell_known_words(self, resumes: Bools) -> None:
+        """Spell a word that WordPiece lost only to the term that touches it, as in "sick🦠".
+
+        Args:
+            resumes: (symbols,) whether each is of the same unknown token as the one before it.
+        """
+        stream, model = self._encoded.stream, self._base_encoder.bare.model
+        is_left = self._left_beside_a_term(resumes)
+        if not is_left.any():
+            return
+        bounds = np.flatnonzero(stream.edges[self._starts])
+        is_kept = np.ones_like(is_left)
+        is_whole_word = np.logical_and.reduceat(is_left, bounds)
+        for word in np.flatnonzero(is_whole_word):  # Never the last, which is `END`.
+            start, stop = bounds[word : word + 2]
+            text = "".join(map(str, to_form(self._ids[start:stop].tolist())))
+            pieces = model.tokenize(text)
+            if all(piece.id != self._base_encoder.unknown_id for piece in pieces):
+                is_kept[start:stop] = False
+                for piece in pieces:  # Their offsets count bytes.
+                    place = start + len(text.encode()[: piece.offsets[0]].decode())
+                    self._ids[place], is_kept[place] = piece.id, True
+
+        starts = self._starts[is_kept]  # The word may be a term too.
+        tries = [term_index.trie for term_index in self._term_indexes]
+        merged = merge(self._ids[is_kept], stream.edges[starts], tries)
+        self._ids, self._starts = merged.ids, starts[merged.starts]
 
     def _spell_known_letters(self, resumes: Bools) -> None:
         """In an unknown word of which a term took a letter, give the other letters their base ids.
@@ -103,13 +132,30 @@ class MergedBatch:
             resumes: (symbols,) whether each is of the same unknown token as the one before it.
         """
         stream = self._encoded.stream
-        base_token_of = (~resumes).cumsum()[self._starts]
-        is_taken = (stream.symbols[self._starts] < END) & (self._ids >= 0)
-        is_beside_a_term = np.isin(base_token_of, base_token_of[is_taken])
-        for index in np.flatnonzero(is_beside_a_term & (self._ids < END)):
+        for index in np.flatnonzero(self._left_beside_a_term(resumes)):
             (letter,) = to_form([self._ids[index]])
             starts_word = stream.edges[self._starts[index]]
             prefix = "" if starts_word else self._base_encoder.continuation
             token_id = self._base_encoder.bare.token_to_id(f"{prefix}{letter}")
             if token_id is not None:
                 self._ids[index] = token_id
+
+    def _left_beside_a_term(self, resumes: Bools) -> Bools:
+        """Return which tokens are characters of an unknown token of which a term took a part."""
+        base_token_of = (~resumes).cumsum()[self._starts]
+        is_taken = (self._encoded.stream.symbols[self._starts] < END) & (self._ids >= 0)
+        return np.isin(base_token_of, base_token_of[is_taken]) & (self._ids < END)
+
+
+@lru_cache(maxsize=32)
+def _added_tokens(
+    base_encoder: BaseEncoder, term_indexes: tuple[TermIndex, ...], split_special: bool
+) -> AddedTokens:
+    """Index the added tokens of a stack of packs. The cache is no part of a tokenizer's hash."""
+    return AddedTokens(
+        base_encoder.bare,
+        base_encoder.unknown_id,
+        (entry for term_index in term_indexes for entry in term_index.added_tokens.items()),
+        split_special=split_special,
+        tags=base_encoder.tags_as_text,
+    )

@@ -63,8 +63,11 @@ class _ChatEncoder:
         bare = self._base_encoder.bare
         self._tags = tokenizer._get_control_tokens(tokenizer.get_chat_template())
         self._controls = {bare.token_to_id(tag): tag for tag in self._tags}
+        self._controls.pop(None, None)  # The packs' tags, of which only the active ones count.
         for term_index in self._active:
-            self._controls |= {entry[0]: text for text, entry in term_index.controls.items()}
+            for token_id, term in term_index.added_tokens.items():
+                if term.control or term.text in self._tags:
+                    self._controls[token_id] = term.text
         self._any_control = _pattern(self._controls.values())
         self._any_special = _pattern(list(map(bare.id_to_token, self._base_encoder.special_ids)))
 

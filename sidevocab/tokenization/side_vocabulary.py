@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sidevocab.errors import SideVocabError, UnknownIdError
+from sidevocab.terms import key_of
 from sidevocab.tokenization.term_index import SideId, TermIndex, numbered
 
 _NUMBERED = re.compile(r"(.*)⟨(\d+)⟩", re.DOTALL)
@@ -27,8 +28,8 @@ class SideVocabulary:
         """Return the pack that has a side id, or raise `UnknownIdError`."""
         for term_index in self.loaded:
             if token_id in term_index.entries:
-                _, form = term_index.entries[token_id]
-                if not isinstance(token_id, SideId) or token_id.form == form:
+                key = key_of(*term_index.entries[token_id])
+                if not isinstance(token_id, SideId) or token_id.key == key:
                     return term_index
         raise UnknownIdError(int(token_id))
 
@@ -56,7 +57,7 @@ class SideVocabulary:
             if token_id is not None and token_id not in ranks:
                 term, _ = term_index.entries[token_id]
                 is_unused, is_inactive = token_id not in term_index.in_use, position >= len(active)
-                ranks[token_id] = (is_unused, is_inactive, not term.control, position)
+                ranks[token_id] = (is_unused, is_inactive, not term.is_added_token, position)
         if ranks:
             return min(ranks, key=ranks.__getitem__)
         if match := _NUMBERED.fullmatch(token):

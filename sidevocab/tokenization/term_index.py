@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sidevocab.terms import Form, Term, count_forms, has_unknown
+from sidevocab.terms import Form, Key, Term, count_forms, has_unknown, key_of
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.trie import Trie, number_forms
 
 
 class SideId(int):
-    """A side id that remembers its form, so that it is refused once another term has its number.
+    """A side id that remembers its key, so that it is refused once another term has its number.
 
     It is a plain `int` again when it is pickled, or put in a tensor.
     """
 
-    form: Form
+    key: Key
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)
@@ -36,10 +36,11 @@ class TermIndex:
         ids: The pack's side ids.
         entries: The term and form of each id that can be decoded, which leaves out erased terms.
         in_use: The entries that encoding can give: not removed, and the first of their key.
-        ids_by_key: The ids in use, by form, or for a control term by its text.
-        controls: The id and form of each control term in use, by its text.
+        ids_by_key: The ids in use, by what they match.
+        added_tokens: The terms in use that are found in the raw text, by their token ids.
+        aliases: For each base token that has side rows, the side id that holds them and its own id.
         trie: The forms of the other terms in use.
-        has_unknown_characters: Whether a form in use holds a character that the base lacks.
+        has_unknown_characters: Whether one of those forms holds a character that the base lacks.
         names: The token string of each entry. Another pack may have the same one.
         ids_by_name: The inverse of `names`.
     """
@@ -51,18 +52,23 @@ class TermIndex:
             token_id: (term, form) for token_id, (term, form) in number_forms(terms, start) if form
         }
 
-        self.ids_by_key: dict[Form | str, int] = {}
+        self.ids_by_key: dict[Key, int] = {}
         for token_id, (term, form) in self.entries.items():
             if not term.removed:
-                self.ids_by_key.setdefault(term.text if term.control else form, token_id)
+                self.ids_by_key.setdefault(key_of(term, form), token_id)
         self.in_use = {token_id: self.entries[token_id] for token_id in self.ids_by_key.values()}
-        self.trie = Trie.over(self.in_use.items())
-        self.controls = {
-            term.text: (token_id, form)
-            for token_id, (term, form) in self.in_use.items()
-            if term.control
-        }
-        self.has_unknown_characters = any(has_unknown(form) for _, form in self.in_use.values())
+        self.added_tokens: dict[int, Term] = {}
+        self.aliases: dict[int, int] = {}
+        merged = {}
+        for token_id, (term, form) in self.in_use.items():
+            if term.base_id is not None:
+                self.aliases[token_id] = term.base_id
+            if term.is_added_token:
+                self.added_tokens[self.aliases.get(token_id, token_id)] = term
+            else:
+                merged[token_id] = term, form
+        self.trie = Trie.over(merged.items())
+        self.has_unknown_characters = any(has_unknown(form) for _, form in merged.values())
 
         self.ids_by_name: dict[str, int] = {}
         # Entries in use come first, so that they get the plain strings.
@@ -81,9 +87,9 @@ class TermIndex:
     def side_ids(self) -> NDArray[np.object_]:
         """A `SideId` for each id in use, by its place in `ids`."""
         side_ids = np.empty(len(self.ids), dtype=object)
-        for token_id, (_, form) in self.in_use.items():
+        for token_id, entry in self.in_use.items():
             side_ids[token_id - self.ids.start] = side_id = SideId(token_id)
-            side_id.form = form
+            side_id.key = key_of(*entry)
         return side_ids
 
 
@@ -104,7 +110,7 @@ def literal_token(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
 
 
 def _token_string(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
-    if term.control:
+    if term.is_added_token:
         return term.text
     # WordPiece writes no spaces, so its joined pieces would run a phrase's words together.
     if base_encoder.continuation or has_unknown(form):

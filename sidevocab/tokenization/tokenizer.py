@@ -11,6 +11,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
 from sidevocab.errors import SideVocabError
 from sidevocab.files import check_destination, user_path
 from sidevocab.staging import updating
+from sidevocab.terms import Term
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -143,9 +144,11 @@ class PackTokenizer(TokenizersBackend):
         control_ids = [
             token_id
             for term_index in self._tokenizer.loaded
-            for token_id, _ in term_index.controls.values()
+            for token_id, term in term_index.added_tokens.items()
+            if term.control
         ]
-        return [*super().all_special_tokens, *self.convert_ids_to_tokens(control_ids)]
+        tokens = [*super().all_special_tokens, *self.convert_ids_to_tokens(control_ids)]
+        return list(dict.fromkeys(tokens))
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """Join token strings into text, as the base would join the tokens that terms replace.
@@ -157,13 +160,11 @@ class PackTokenizer(TokenizersBackend):
             The text.
         """
         backend = self._tokenizer
-        base_tokens = []
+        base_tokens: list[str | Term] = []
         for token in tokens:
             token_id = backend.token_to_id(token)
-            pieces = [token] if token_id is None else backend.expand([token_id])
-            for piece in pieces:
-                base_tokens.append(piece if isinstance(piece, str) else backend.id_to_token(piece))
-        return super().convert_tokens_to_string(base_tokens)
+            base_tokens += [token] if token_id is None else backend.base_tokens([token_id])
+        return backend.base_encoder.spacing.join(base_tokens, super().convert_tokens_to_string)
 
     def add_special_tokens(
         self,

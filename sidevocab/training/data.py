@@ -34,7 +34,8 @@ class GivenTerms:
     @property
     def inherited(self) -> list[Term]:
         """The terms of the extended pack. The build reads them, and trains none."""
-        return [term for term in self.extended.terms if not term.control] if self.extended else []
+        terms = self.extended.terms if self.extended else ()
+        return [term for term in terms if not term.control and term.base_id is None]
 
     @property
     def fixed(self) -> list[Term]:

@@ -49,6 +49,15 @@ def masked_tokenizer():
     return BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
 
 
+def unigram_tokenizer():
+    """As T5's, it puts "▁" before every word, and reads any white space as one break."""
+    pieces = ["<unk>", "</s>", "▁", "▁the", "▁day", "▁saw", *map(chr, range(33, 127))]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.Metaspace()
+    return TokenizersBackend(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
+
+
 def tiny_tokenizer(family):
     return copy.deepcopy(_trained_tokenizer(family))
 

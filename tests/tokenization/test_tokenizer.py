@@ -188,7 +188,11 @@ def test_control_terms_always_match_and_can_be_skipped(name, text):
     base, tokenizer = with_terms(name, [Term("[TRADE]", control=True)])
     assert matches(tokenizer, text) == ["[TRADE]"] * text.count("[TRADE]")
     ids = tokenizer.encode(text)
-    assert tokenizer.decode(ids) == base.decode(base.encode(text))
+    decoded = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False))
+    if name == BERT:  # It keeps neither case nor spaces.
+        assert decoded.count("[TRADE]") == text.count("[TRADE]")
+    else:
+        assert decoded == text
     assert "trade" not in tokenizer.decode(ids, skip_special_tokens=True).lower()
     assert max(tokenizer.encode(text, split_special_tokens=True)) < len(base)
 
