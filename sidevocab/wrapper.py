@@ -25,6 +25,7 @@ from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.integrations.trl import TrlIntegration
+from sidevocab.integrations.whisper import WhisperIntegration
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
 from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
@@ -37,10 +38,14 @@ from sidevocab.tokenization.tokenizer import PackTokenizer
 
 if TYPE_CHECKING:
     from peft import PeftModel
+    from transformers import ProcessorMixin
 
 
 def wrap(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, capacity: int | None = None
+    model: PreTrainedModel,
+    tokenizer: "PreTrainedTokenizerBase | ProcessorMixin",
+    *,
+    capacity: int | None = None,
 ) -> "SideVocab":
     """Make a model ready for packs, in place. It stays a transformers model.
 
@@ -51,7 +56,7 @@ def wrap(
     Args:
         model: A transformers model, which may be inside a `PeftModel`, a `SentenceTransformer` or
             `torch.compile`. Its embedding and head are frozen until `unwrap`.
-        tokenizer: The model's tokenizer, which isn't changed.
+        tokenizer: The model's tokenizer or processor, which isn't changed.
         capacity: How many side ids to reserve, so that loading never changes the width of the
             logits. By default the width follows the loaded packs.
 
@@ -80,13 +85,15 @@ class SideVocab(nn.Module):
 
     Attributes:
         tokenizer: Encodes with the active packs, and decodes the ids of all loaded ones.
+        processor: A copy of the processor that `wrap` was given, with that tokenizer in it. If it
+            was given a tokenizer, this is None.
         router: Holds the rows of the loaded packs.
     """
 
     def __init__(
         self,
         model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: "PreTrainedTokenizerBase | ProcessorMixin",
         *,
         capacity: int | None = None,
     ) -> None:
@@ -100,6 +107,10 @@ class SideVocab(nn.Module):
             )
         self._view = view
         self.tokenizer = PackTokenizer.over(view.tokenizer, view.side_start)
+        self.processor: ProcessorMixin | None = None
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            self.processor = copy.copy(tokenizer)
+            self.processor.tokenizer = self.tokenizer
         self.router = Router(
             view.side_start,
             cloned_rows(view, []),
@@ -118,6 +129,7 @@ class SideVocab(nn.Module):
             RouterHooks(view, self.router, scale),
             self._registry,
             GenerationIntegration(self._registry),
+            WhisperIntegration(view),
             self.checkpoints,
             PeftIntegration(view, self.router, self.checkpoints),
             self.head_access,

@@ -14,6 +14,12 @@ _ROUTING_TABLE = "tid2eid"  # DeepSeek V4 picks some experts by token id.
 _BIASES = ("final_logits_bias", "bias")
 
 
+def tokenizer_of(processor: Any) -> Any:
+    """Return the tokenizer of a processor for images or speech. Anything else stays as it is."""
+    is_processor = hasattr(processor, "get_attributes")  # Importing their class is slow.
+    return getattr(processor, "tokenizer", processor) if is_processor else processor
+
+
 def id_readers(model: nn.Module) -> list[nn.Module]:
     """Return the modules, other than the embedding, that look token ids up in a table.
 

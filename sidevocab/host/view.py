@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -16,7 +17,7 @@ from transformers.utils import ModelOutput, logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
-from sidevocab.host.quirks import OutsideBias, SentenceModule
+from sidevocab.host.quirks import OutsideBias, SentenceModule, tokenizer_of
 
 BASE_ROWS = "sidevocab_base_rows"
 """The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
@@ -32,6 +33,7 @@ SAMPLE_TEXT = (
 )
 
 _SAMPLE_ROWS = 8192
+_OTHER_INPUTS = "input_features", "input_values", "inputs", "pixel_values", "flattened_patches"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class ModelView:
     Args:
         model: A transformers model. It may be inside a `PeftModel`, a `torch.compile` wrapper or
             a `SentenceTransformer`.
-        tokenizer: Its tokenizer, or a pack's tokenizer over that.
+        tokenizer: Its tokenizer or its processor, or a pack's tokenizer over that.
 
     Attributes:
         model: The transformers model, without those wrappers.
@@ -76,6 +78,7 @@ class ModelView:
         model = getattr(model, "_orig_mod", model)  # As `torch.compile` wraps it.
         self.peft_model = model if is_peft_model(model) else None
         model = model.get_base_model() if self.peft_model else model
+        tokenizer = tokenizer_of(tokenizer)
         if not (hasattr(model, "config") and isinstance(tokenizer, PreTrainedTokenizerBase)):
             raise SideVocabError(
                 "Pass a model and then its tokenizer, as from_pretrained() returns them, not "
@@ -198,13 +201,16 @@ class ModelView:
         """Run one forward pass, without dropout, gradients, a cache or a task's own head.
 
         Args:
-            ids: (batch, length). An encoder-decoder gets them on both sides.
+            ids: (batch, length). An encoder-decoder gets them on both sides, or if it encodes
+                speech or images, blank states in place of those.
             with_loss: Whether to pass `ids` as the labels too.
         """
         ids = ids.to(self.device)
         model = self.model if self.head else self.model.base_model
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        inputs: dict[str, object] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if model.config.is_encoder_decoder:
+            if self.model.main_input_name in _OTHER_INPUTS:
+                inputs = {"encoder_outputs": self._blank_encoding(len(ids))}
             inputs["decoder_input_ids"] = ids
         if with_loss:
             inputs["labels"] = ids
@@ -250,6 +256,12 @@ class ModelView:
             "The model is unchanged. Use a base of another architecture.",
             reason=reason,
         )
+
+    def _blank_encoding(self, batch_size: int) -> BaseModelOutput:
+        config = self.model.config
+        width = getattr(config, "encoder", config).hidden_size
+        zeros = torch.zeros(batch_size, 1, width, dtype=self.model.dtype, device=self.device)
+        return BaseModelOutput(last_hidden_state=zeros)
 
     def _is_lm_of(self, class_names: Mapping[str, str]) -> bool:
         names = {base.__name__ for base in type(self.model).__mro__}

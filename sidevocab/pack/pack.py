@@ -14,6 +14,7 @@ from sidevocab.data.corpus import Documents
 from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import PackError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
+from sidevocab.host.quirks import tokenizer_of
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, parse
 from sidevocab.layers.pieces import Pieces
@@ -351,6 +352,7 @@ class Pack:
             WrongBaseError: If the pack was built for another tokenizer.
             PackError: If a term is spelled with an id that isn't one of its tokens.
         """
+        base_tokenizer = tokenizer_of(base_tokenizer)
         base_tokenizer = getattr(base_tokenizer, "base_tokenizer", base_tokenizer)
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)

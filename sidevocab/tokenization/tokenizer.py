@@ -16,6 +16,7 @@ from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.term_index import TermIndex
+from sidevocab.tokenization.whisper import WhisperMethods
 
 
 class PackTokenizer(TokenizersBackend):
@@ -52,6 +53,9 @@ class PackTokenizer(TokenizersBackend):
         backend = MergingBackend(own_base.backend_tokenizer, BaseEncoder(own_base), side_start)
         tokenizer = _blank(type(base))
         tokenizer.__dict__.update(vars(own_base), _tokenizer=backend, base_tokenizer=own_base)
+        # What is set on this tokenizer may name a term, which the base doesn't have.
+        tokenizer._special_tokens_map = dict(own_base._special_tokens_map)
+        tokenizer._extra_special_tokens = list(own_base._extra_special_tokens)
         tokenizer._base_special_tokens = own_base.all_special_tokens
         return tokenizer
 
@@ -232,4 +236,5 @@ def _blank(base_class: type) -> PackTokenizer:
 def _subclass_of(base_class: type) -> type[PackTokenizer]:
     """Mix `PackTokenizer` into a model's tokenizer class, whose methods and defaults must stay."""
     namespace = {"_base_class": base_class, "__module__": __name__}
-    return type(f"Pack{base_class.__name__}", (PackTokenizer, base_class), namespace)
+    mixins = (WhisperMethods,) if hasattr(base_class, "_decode_asr") else ()
+    return type(f"Pack{base_class.__name__}", (*mixins, PackTokenizer, base_class), namespace)

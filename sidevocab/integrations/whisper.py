@@ -1,0 +1,96 @@
+"""Having Whisper's `generate` treat side ids as text.
+
+Its timestamps are the last ids of its vocabulary, so it takes every later id for one too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, WhisperTimeStampLogitsProcessor
+
+from sidevocab.host.patches import MethodOverrides
+from sidevocab.host.view import ModelView
+
+_TEXT_ID = 0  # Any id of text will do to stand in for a side id.
+
+Segment = dict[str, Any]
+
+
+class WhisperIntegration:
+    """Overrides the private methods in which Whisper tells timestamps from text."""
+
+    def __init__(self, view: ModelView) -> None:
+        self._model = view.model
+        self._side_start = view.side_start
+        self._overrides = MethodOverrides()
+
+    def attach(self) -> None:
+        """Override the methods, if the model is Whisper."""
+        if hasattr(self._model, "_retrieve_segment"):
+            names = "_retrieve_logit_processors", "_retrieve_segment", "_prepare_decoder_input_ids"
+            for name in names:
+                self._overrides.set(self._model, name, getattr(self, name))
+
+    def detach(self) -> None:
+        """Give the model its own methods back."""
+        self._overrides.restore()
+
+    def _retrieve_logit_processors(self, **options: Any) -> list[LogitsProcessor] | None:
+        processors = type(self._model)._retrieve_logit_processors(self._model, **options)
+        return processors and [
+            TimestampRules(processor, self._side_start)
+            if isinstance(processor, WhisperTimeStampLogitsProcessor)
+            else processor
+            for processor in processors
+        ]
+
+    def _retrieve_segment(self, seek_sequence: Tensor, **options: Any) -> tuple[list[Segment], int]:
+        """Cut a window's tokens into segments at its real timestamps alone."""
+        as_text = seek_sequence.masked_fill(seek_sequence >= self._side_start, _TEXT_ID)
+        segments, frames = type(self._model)._retrieve_segment(seek_sequence=as_text, **options)
+        lengths = [len(segment["tokens"]) for segment in segments]
+        for segment, ids in zip(
+            segments, seek_sequence[: sum(lengths)].split(lengths), strict=True
+        ):
+            segment["tokens"] = ids
+        return segments, frames
+
+    def _prepare_decoder_input_ids(
+        self, current_segments: list[list[Segment]], **options: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Keep the last token of an earlier segment, which Whisper drops after a timestamp."""
+
+        def guarded(segment: Segment) -> Segment:
+            ids = segment["tokens"]
+            follows_a_term = len(ids) > 2 and ids[-2] >= self._side_start
+            return segment | {"tokens": torch.cat([ids, ids[-1:]])} if follows_a_term else segment
+
+        segments = [list(map(guarded, row)) for row in current_segments]
+        return type(self._model)._prepare_decoder_input_ids(current_segments=segments, **options)
+
+
+class TimestampRules(LogitsProcessor):
+    """Applies Whisper's rules for timestamps, and allows side ids wherever they allow text.
+
+    Args:
+        rules: Whisper's own processor.
+        side_start: The first side id.
+    """
+
+    def __init__(self, rules: WhisperTimeStampLogitsProcessor, side_start: int) -> None:
+        self._rules = rules
+        self._side_start = side_start
+
+    def set_begin_index(self, begin_index: int) -> None:
+        """Note where the prompt of the next window ends."""
+        self._rules.set_begin_index(begin_index)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        base, side = scores[:, : self._side_start].clone(), scores[:, self._side_start :]
+        # The rules weigh the best text against the timestamps, so one id bids for all side ids.
+        base[:, _TEXT_ID] = torch.cat([base[:, _TEXT_ID, None], side], dim=1).amax(1)
+        base = self._rules(input_ids.masked_fill(input_ids >= self._side_start, _TEXT_ID), base)
+        bans_text = base[:, _TEXT_ID].isneginf()
+        base[:, _TEXT_ID] = scores[:, _TEXT_ID].masked_fill(bans_text, -torch.inf)
+        return torch.cat([base, side.masked_fill(bans_text[:, None], -torch.inf)], dim=1)
