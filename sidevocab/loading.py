@@ -7,17 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.loading import ACCESS_OPTIONS, load_model, load_tokenizer
-from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex, locate_checkpoint
+from sidevocab.host.quirks import SentenceModule
+from sidevocab.integrations.checkpoint_index import (
+    INDEX,
+    SENTENCE_MODULES,
+    CheckpointIndex,
+    locate_checkpoint,
+)
+from sidevocab.integrations.sentence_transformers import copy_later_modules, load_encoder
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.manifest import MANIFEST
 from sidevocab.tokenization import saving
+from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab, wrap
 
 if TYPE_CHECKING:
+    from transformers import ProcessorMixin
     from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 _LOAD_OPTIONS = "name", "activate", "read_only", "restrain", "allow_other_weights"
@@ -34,15 +45,15 @@ def from_pretrained(
     capacity: int | None = None,
     is_trainable: bool = False,
     **options: Any,
-) -> SideVocab:
-    """Load a pack or a checkpoint with its base model, and return the wrapped result.
+) -> SideVocab | Any:
+    """Load whatever sidevocab saved: a pack or a checkpoint with its base model, or a tokenizer.
 
     >>> vocab = sidevocab.from_pretrained("packs/biomed")
     >>> vocab.generate("A total of 120 patients")
 
     Args:
         source: The folder or Hub id of a pack, or of what `save_pretrained` wrote for a wrapped
-            model or its `PeftModel`.
+            model, its `PeftModel` or `SentenceTransformer`, or its tokenizer or processor.
         model: The base, or its folder or Hub id. It is needed only if the base isn't on the Hub.
             A model that is given is wrapped in place.
         tokenizer: The base's tokenizer. By default it is the checkpoint's, or else the base's own.
@@ -58,7 +69,9 @@ def from_pretrained(
             and `device_map`, go to the base's `from_pretrained`.
 
     Returns:
-        The wrapper, with the model as `model` and its tokenizer as `tokenizer`.
+        For a pack or a model, the wrapper, which has them as `model`, `peft_model` and `tokenizer`.
+        For a sentence-transformers model, one of the class that was saved, with the wrapper as its
+        `sidevocab`. For a tokenizer or a processor alone, that.
 
     Raises:
         PackError: `source` is missing or damaged.
@@ -71,6 +84,8 @@ def from_pretrained(
     folder = locate_checkpoint(source, revision=revision, **download_options)
 
     if not (folder / INDEX).exists():
+        if (folder / saving.FOLDER).exists() and not (folder / MANIFEST).exists():
+            return _load_processor(folder, options)
         pack = Pack.from_pretrained(folder)
         model, tokenizer = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
         load_options.setdefault("name", Path(source).absolute().name)
@@ -82,15 +97,46 @@ def from_pretrained(
     if load_options:
         raise SideVocabError(f"A checkpoint brings its own options. Leave out {min(load_options)}.")
     index = CheckpointIndex.read(folder)
+    # Whoever passes a transformers model asks for that alone.
+    has_encoder = (folder / SENTENCE_MODULES).exists() and not isinstance(model, PreTrainedModel)
     tokenizer = tokenizer or saving.read_base(folder)
     model_class = model_class or _saved_class(index)
     model, tokenizer = _load_base(
         index.base, model, tokenizer, model_class, options, index.task.labels
     )
-    with _wrapped_unless_it_fails(model, tokenizer, capacity or index.capacity) as vocab:
+    encoder: Any = _in_saved_encoder(folder, model) if has_encoder else None
+    with _wrapped_unless_it_fails(encoder or model, tokenizer, capacity or index.capacity) as vocab:
         vocab.checkpoints.allow_other_weights = allow_other_weights
         _restore_checkpoint(vocab, folder, index, is_trainable)
-    return vocab
+    if encoder and vocab.peft_model:
+        encoder[0].model = vocab.peft_model
+    return encoder or vocab
+
+
+def load_for_auto_model(
+    source: str | os.PathLike[str], auto_class: "type[_BaseAutoModelClass]", **options: Any
+) -> nn.Module:
+    """Load a checkpoint's model as an auto class does: on the CPU, and ready to train."""
+    folder = _locate_for_auto_class(source, options)
+    index = CheckpointIndex.read(folder)
+    # `AutoModel` would add a decoder to the encoder of a T5 that was saved alone.
+    is_bare = auto_class is transformers.AutoModel and index.architecture.endswith("EncoderModel")
+    base, _ = _load_base(
+        index.base,
+        None,
+        saving.read_base(folder),
+        _saved_class(index) if is_bare else auto_class,
+        {"device_map": None, "dtype": "auto"} | options,
+        index.task.labels,
+    )
+    vocab = from_pretrained(folder, base, is_trainable=not index.adapters)
+    return vocab.peft_model or vocab.model
+
+
+def load_for_auto_tokenizer(source: str | os.PathLike[str], **options: Any) -> PackTokenizer:
+    """Load a saved tokenizer for `AutoTokenizer`, with settings such as `padding_side`."""
+    folder = _locate_for_auto_class(source, options)
+    return _load_tokenizer(folder, options)
 
 
 def base_name(
@@ -108,11 +154,14 @@ def base_name(
     if given is not None:
         return os.fspath(given), None
     if base.name is None:
-        raise SideVocabError(f"This pack was built on {base.label}. Give its folder with --model.")
+        raise SideVocabError(
+            f"This pack was built on {base.label}. Give its folder with --model, or as in "
+            "sidevocab.from_pretrained(folder, base_folder)."
+        )
     if os.path.lexists(base.name):
         raise SideVocabError(
             f"This pack's base is {base.name} on the Hub, but a folder here has that name. "
-            "To load that folder, give it with --model (model=...)."
+            "To load that folder, give it with --model, or to sidevocab.from_pretrained."
         )
     return base.name, base.revision
 
@@ -137,6 +186,33 @@ def _load_base(
     return model, tokenizer or load_tokenizer(model.name_or_path, **options)
 
 
+def _locate_for_auto_class(source: str | os.PathLike[str], options: dict[str, Any]) -> Path:
+    """Return the folder that an auto class was asked for. `options` loses those that name it."""
+    revision, subfolder = options.pop("revision", None), options.pop("subfolder", "")
+    download_options = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
+    return locate_checkpoint(source, revision=revision, **download_options) / subfolder
+
+
+def _load_processor(folder: Path, options: dict[str, Any]) -> "PackTokenizer | ProcessorMixin":
+    if any(folder.glob("*processor_config.json")):
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    return _load_tokenizer(folder, options)
+
+
+def _load_tokenizer(folder: Path, options: dict[str, Any]) -> PackTokenizer:
+    settings = {key: value for key, value in options.items() if key not in _DOWNLOAD_OPTIONS}
+    return PackTokenizer.from_pretrained(folder, **settings)
+
+
+def _in_saved_encoder(folder: Path, model: PreTrainedModel) -> nn.Sequential:
+    """Return the sentence encoder of `folder`: `model` if it is one, or else one around it."""
+    given = SentenceModule.find(model)
+    saved = load_encoder(folder, given.model if given else model)
+    if given:
+        copy_later_modules(saved, given.encoder)
+    return given.encoder if given else saved
+
+
 def _saved_class(index: CheckpointIndex) -> type[PreTrainedModel] | None:
     """Return the class that the checkpoint names, provided it is one of transformers' models."""
     found = getattr(transformers, index.architecture, None)
@@ -147,17 +223,26 @@ def _restore_checkpoint(
     vocab: SideVocab, folder: Path, index: CheckpointIndex, is_trainable: bool
 ) -> None:
     if index.adapters:
-        from peft import PeftModel  # Slow to import, and needed only here.
-
-        name = index.adapters[0]
-        adapter_folder = folder if name == "default" else folder / name
-        # This restores the packs too, through the `load_adapter` that `PeftIntegration` gives it.
-        PeftModel.from_pretrained(vocab.model, adapter_folder, name, is_trainable)
+        _load_adapter(vocab, folder, index.adapters[0], is_trainable)
     else:
         vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
     if is_trainable:
         for key, weight in vocab.model.named_parameters():
             weight.requires_grad_(key in index.trainable)
+
+
+def _load_adapter(vocab: SideVocab, folder: Path, name: str, is_trainable: bool) -> None:
+    """Load an adapter, and the packs through the `load_adapter` that `PeftIntegration` gives it."""
+    from peft import PeftModel  # Slow to import, and needed only here.
+
+    folder = folder if name == "default" else folder / name
+    config = folder / "adapter_config.json"
+    is_prompt = config.is_file() and b'"num_virtual_tokens"' in config.read_bytes()
+    model = PeftModel.from_pretrained(vocab.model, folder, name, is_trainable and not is_prompt)
+    if is_trainable and is_prompt:  # peft loads one only for inference, but resumes it.
+        model.active_peft_config.inference_mode = False
+        model.load_adapter(os.fspath(folder), name, is_trainable=True)
+        model.prompt_encoder.requires_grad_(True)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from sidevocab.integrations.generation import GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
+from sidevocab.integrations.sentence_transformers import SentenceIntegration
 from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
 from sidevocab.pack import Pack
@@ -134,6 +135,7 @@ class SideVocab(nn.Module):
             PeftIntegration(view, self.router, self.checkpoints),
             self.head_access,
             TrlIntegration(self._registry),
+            SentenceIntegration(view, self.checkpoints, self),
         ]
         with ExitStack() as undo_on_error:
             for part in self._parts:
@@ -416,7 +418,7 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack is trainable.
         """
-        return parameter_groups(self.peft_model or self.model, self, side_lr)
+        return parameter_groups(self._view, self, side_lr)
 
     def extra_repr(self) -> str:
         """List the loaded packs when the model is printed."""

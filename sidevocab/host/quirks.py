@@ -71,7 +71,8 @@ class OutsideBias:
 class SentenceModule:
     """The part of a sentence-transformers model that holds its transformer and its tokenizer."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, encoder: nn.Sequential, module: nn.Module) -> None:
+        self.encoder = encoder
         self.model: Any = module.auto_model
         self._module = module
         self._name = "processor" if "processor" in vars(module) else "tokenizer"
@@ -81,7 +82,8 @@ class SentenceModule:
         """Return that part of `model`, or None if it isn't a sentence-transformers model."""
         if not isinstance(model, nn.Sequential):
             return None
-        return next((cls(module) for module in model if hasattr(module, "auto_model")), None)
+        holders = (module for module in model if hasattr(module, "auto_model"))
+        return next((cls(model, module) for module in holders), None)
 
     def swap_tokenizer(self, tokenizer: object) -> object:
         """Have the module use `tokenizer`, and return the one that it had."""

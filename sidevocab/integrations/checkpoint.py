@@ -13,19 +13,20 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers.utils import CONFIG_NAME
 
+from sidevocab import guards
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination, user_path
 from sidevocab.host.adapters import adapter_keys, plain_key
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
-    GUARD,
     INDEX,
     PACKS,
     CheckpointIndex,
     SavedPack,
     Task,
 )
+from sidevocab.integrations.injected_adapters import inject, injected_adapters
 from sidevocab.integrations.weight_changes import WeightChanges
 from sidevocab.pack import Pack
 from sidevocab.pack.erasing import erased_state
@@ -123,8 +124,7 @@ class Checkpoints:
             _copy_what_is_updated(folder, staged)
             if save_adapters:
                 save_adapters(os.fspath(staged))
-            else:
-                (staged / CONFIG_NAME).write_bytes(GUARD.encode())
+            (staged / CONFIG_NAME).write_text(guards.model_config(index.architecture))
             for saved in index.packs:
                 packs[saved.name].save_pretrained(staged / PACKS / saved.folder, overwrite=True)
             _remove_stale_packs(folder, staged, index)
@@ -174,6 +174,7 @@ class Checkpoints:
         """
         registry, index = self._registry, CheckpointIndex.read(folder)
         body = {key: weight for key, weight in weights.items() if not key.startswith(_SIDE_PREFIX)}
+        inject(self._model, index.injected_adapters)
         shapes = {key: weight.shape for key, weight in self._model.state_dict().items()}
         for key, weight in body.items():
             if extra_adapter or shapes.get(key) != weight.shape:
@@ -223,6 +224,7 @@ class Checkpoints:
             active=list(registry.active.packs),
             trainable=_trainable_keys(self._model),
             adapters=list(adapters),
+            injected_adapters=[] if adapters else injected_adapters(self._model),
         )
 
     def _restore_pack(

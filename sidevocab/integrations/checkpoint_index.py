@@ -7,29 +7,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from pydantic import Field, model_validator
-from transformers import PreTrainedModel
+from pydantic import Field, JsonValue, model_validator
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
+from sidevocab import guards
 from sidevocab.config import Record
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import OutputKind
+from sidevocab.integrations.injected_adapters import InjectedAdapter
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
 from sidevocab.pack.limits import MAX_VALUES
 from sidevocab.pack.manifest import FILES, MANIFEST
 from sidevocab.runtime.selection import LoadedPack, LoadOptions
+from sidevocab.tokenization import saving
 
 INDEX = "sidevocab.json"
 PACKS = "sidevocab_packs"
-
-# `Trainer` resumes only from model.safetensors, from which `from_pretrained` would make a model
-# with random weights. It stops at this config, and quotes it.
-GUARD = json.dumps(
-    {"model_type": "sidevocab", "transformers_weights": "Use sidevocab.from_pretrained(folder)"}
-)
+SENTENCE_MODULES = "modules.json"  # sentence-transformers lists its modules here.
 
 _OTHER_MODEL_FILES = CONFIG_NAME, "model*.safetensors", "pytorch_model*.bin"
+_PROCESSOR_FILES = "*processor_config.json", "tokenizer_config.json", "*chat_template*"
+_SENTENCE_FILES = SENTENCE_MODULES, "*sentence*.json", "[0-9]_*/*"
 _PLAIN_NAME = r"[a-z][a-z0-9_-]{0,80}"  # Some file systems ignore case.
 
 TokenIds = int | list[int] | None
@@ -57,15 +57,20 @@ class Task(Record):
     problem_type: str | None = None
     pad_token_id: int | None = None
     eos_token_id: TokenIds = None
+    generation: dict[str, JsonValue] = Field(default={})
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Task":
         """Read the settings from `model`."""
+        generation = getattr(model, "generation_config", None)
         return cls(
             id2label=model.config.id2label or {},
             problem_type=getattr(model.config, "problem_type", None),
             pad_token_id=getattr(model.config, "pad_token_id", None),
-            eos_token_id=getattr(getattr(model, "generation_config", None), "eos_token_id", None),
+            eos_token_id=getattr(generation, "eos_token_id", None),
+            generation=json.loads(generation.to_json_string(ignore_metadata=True))
+            if generation
+            else {},
         )
 
     @property
@@ -83,18 +88,24 @@ class Task(Record):
             model: The model that the checkpoint is loaded into.
             moved_ids: The present id of each saved side id, as other packs may hold those.
         """
-        for holder, name in [
-            (model.config, "problem_type"),
-            (model.config, "pad_token_id"),
-            (getattr(model, "generation_config", None), "eos_token_id"),
+        own = {"problem_type": self.problem_type, "pad_token_id": self.pad_token_id}
+        names = {"eos_token_id": self.eos_token_id} | self.generation
+        parsed = GenerationConfig(**names)  # Some settings are objects.
+        generation = {name: getattr(parsed, name, None) for name in names}
+        for holder, settings in [
+            (model.config, own),
+            (getattr(model, "generation_config", None), generation),
         ]:
-            value = getattr(self, name)
-            if isinstance(value, list):
-                value = [moved_ids.get(token_id, token_id) for token_id in value]
-            elif isinstance(value, int):
-                value = moved_ids.get(value, value)
-            if holder is not None and value is not None:
-                setattr(holder, name, value)
+            for name, value in settings.items():
+                if holder is not None and value is not None:
+                    is_id = name.endswith("_token_id")
+                    setattr(holder, name, _moved(value, moved_ids) if is_id else value)
+
+
+def _moved(ids: Any, moved_ids: Mapping[int, int]) -> Any:
+    if isinstance(ids, list):
+        return [moved_ids.get(token_id, token_id) for token_id in ids]
+    return moved_ids.get(ids, ids)
 
 
 class CheckpointIndex(Record):
@@ -106,6 +117,7 @@ class CheckpointIndex(Record):
         trainable: The keys of the parameters that required gradients.
         adapters: The names of peft's adapters, the active one first. peft keeps all but "default"
             in folders of their names.
+        injected_adapters: The adapters that peft didn't save, as the model had no `PeftModel`.
     """
 
     base: BaseFingerprint
@@ -116,6 +128,7 @@ class CheckpointIndex(Record):
     active: list[str]
     trainable: list[str]
     adapters: list[str]
+    injected_adapters: list[InjectedAdapter] = Field(default=[])
 
     @classmethod
     def read(cls, folder: Path) -> "CheckpointIndex":
@@ -141,20 +154,20 @@ class CheckpointIndex(Record):
 
 
 def locate_checkpoint(source: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Path:
-    """Return the folder of a pack or a checkpoint, fetching it but never a whole model."""
-    folder = locate(source, [*FILES, INDEX], **options)
+    """Return the folder of a pack, checkpoint or tokenizer, fetching it but never a whole model."""
+    patterns = [*FILES, INDEX, f"{saving.FOLDER}/*", *_PROCESSOR_FILES]
+    folder = locate(source, patterns, **options)
     if not (folder / INDEX).exists():
         return folder
-    patterns = [INDEX, CheckpointIndex.read(folder).weights_name, "*adapter_*", "sidevocab_*/*"]
-    return locate(source, patterns, **options)
+    patterns += [CheckpointIndex.read(folder).weights_name, "*adapter_*", f"{PACKS}/*"]
+    return locate(source, [*patterns, *_SENTENCE_FILES], **options)
 
 
 def _find_conflict(folder: Path) -> str | None:
     """Name what `folder` holds that a checkpoint must not be written over, if anything."""
     if (folder / MANIFEST).exists():
         return "a pack"
-    config = folder / CONFIG_NAME
-    is_ours = config.exists() and config.read_bytes() == GUARD.encode()
+    is_ours = guards.is_guard(folder / CONFIG_NAME)
     has_model = any(any(folder.glob(name)) for name in _OTHER_MODEL_FILES)
     return "a whole model" if has_model and not is_ours else None
 

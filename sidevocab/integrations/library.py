@@ -7,7 +7,9 @@ wrapper leaves other models alone.
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any, ClassVar, Self, TypeVar
@@ -17,6 +19,7 @@ from transformers import PreTrainedModel
 from sidevocab.host.quirks import SentenceModule
 from sidevocab.imports import Callback, import_hooks
 
+Value = TypeVar("Value")
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 
@@ -112,6 +115,16 @@ class LibraryIntegration:
         """Let go of the patches."""
         self._is_attached = False
         self.patches.remove(self)
+
+
+@contextmanager
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Set `variable` for a block. This is how one wrapper tells those that run inside it."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _innermost(model: object) -> object:

@@ -5,10 +5,13 @@ from typing import Any
 from torch import nn
 
 from sidevocab.errors import SideVocabError
+from sidevocab.host.view import ModelView
 
 
-def parameter_groups(model: nn.Module, packs: nn.Module, side_lr: float) -> list[dict[str, Any]]:
-    """Split the trainable parameters of `model` into a group for the rest and one for `packs`."""
+def parameter_groups(view: ModelView, packs: nn.Module, side_lr: float) -> list[dict[str, Any]]:
+    """Split the model's trainable parameters into a group for the rest and one for `packs`."""
+    # A learned prompt, and a sentence encoder's later modules, are outside the model itself.
+    model = view.sentence_module.encoder if view.sentence_module else view.peft_model or view.model
     own = set(packs.parameters())
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     side_weights = [weight for weight in trainable if weight in own]

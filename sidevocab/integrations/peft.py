@@ -1,14 +1,17 @@
 """Having peft keep a pack trainable, and save and load it with an adapter, in either order."""
 
+import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import user_path
 from sidevocab.host.adapters import check_config_spares_ends, check_ends_are_plain
@@ -21,13 +24,14 @@ from sidevocab.integrations.checkpoint_index import (
     CheckpointIndex,
     locate_checkpoint,
 )
-from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
+from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
 from sidevocab.runtime.router import Router
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
 _patches = LibraryPatches()
+_is_for_wrapped_model = ContextVar("is_for_wrapped_model", default=False)
 
 
 class PeftIntegration(LibraryIntegration):
@@ -77,12 +81,17 @@ class PeftIntegration(LibraryIntegration):
         """Save the adapters as peft does, and a checkpoint of the packs beside them."""
         # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
         options["save_embedding_layers"] = False
+        is_main_process = options.get("is_main_process", True)
 
         def save_adapters(destination: str) -> None:
             type(peft_model).save_pretrained(peft_model, destination, *args, **options)
+            for path in Path(destination).rglob("adapter_config.json") if is_main_process else ():
+                config = json.loads(path.read_bytes())
+                config["peft_type"] += guards.ADAPTER_TYPE_SUFFIX
+                path.write_text(json.dumps(config, indent=2))
 
         folder = user_path(save_directory)
-        if not options.get("is_main_process", True):  # It only helps to gather the weights.
+        if not is_main_process:  # It only helps to gather the weights.
             save_adapters(os.fspath(folder))
             return
         adapters = options.get("selected_adapters") or list(peft_model.peft_config)
@@ -109,7 +118,8 @@ class PeftIntegration(LibraryIntegration):
         # An adapter that peft knows already is being loaded first, or again as training resumes.
         extra_adapter = None if adapter_name in peft_model.peft_config else adapter_name
         weights = self._checkpoints.read(folder)  # First, so that a wrong base changes nothing.
-        result = load_adapter(**options)
+        with _past_the_guard():
+            result = load_adapter(**options)
         self._checkpoints.restore(
             folder, weights, is_trainable=is_trainable, extra_adapter=extra_adapter
         )
@@ -162,6 +172,27 @@ def _setup_prompt_encoder(original: Callable[..., None], peft_model: Any, name: 
             original(peft_model, name)
     finally:
         config.vocab_size = width
+
+
+@_patches.around("peft.peft_model", "PeftModel.from_pretrained")
+def _from_pretrained(
+    original: Callable[..., Any], cls: type, model: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    with _past_the_guard() if PeftIntegration.of(model) else nullcontext():
+        return original(cls, model, *args, **kwargs)
+
+
+@_patches.around("peft.config", "PeftConfigMixin.from_json_file")
+def _read_config(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+    config = original(*args, **kwargs)
+    if _is_for_wrapped_model.get() and "peft_type" in config:
+        config["peft_type"] = config["peft_type"].removesuffix(guards.ADAPTER_TYPE_SUFFIX)
+    return config
+
+
+def _past_the_guard() -> AbstractContextManager[None]:
+    """Let peft read an adapter's config for a block, since the packs will be loaded too."""
+    return holding(_is_for_wrapped_model, True)
 
 
 def _push_to_hub(peft_model: "PeftModel", *args: Any, **options: Any) -> object:

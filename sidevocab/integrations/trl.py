@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.head import HeadAccess
-from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
+from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
@@ -112,12 +112,8 @@ def _init_trainer(original: Callable[..., None], *args: Any, **kwargs: Any) -> N
         original(*args, **kwargs)
         return
     policy.check_arguments(call.arguments)
-    token = _policy.set(policy)
-    try:
-        with policy.keeping_precision():
-            original(*call.args, **call.kwargs)
-    finally:
-        _policy.reset(token)
+    with holding(_policy, policy), policy.keeping_precision():
+        original(*call.args, **call.kwargs)
 
 
 def _create_model(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:

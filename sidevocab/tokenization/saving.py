@@ -1,12 +1,18 @@
 """A pack tokenizer on disk, laid out so that nothing can load it without its terms."""
 
+import gzip
 import json
+import shutil
+import tempfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import OutputKind
 from sidevocab.terms import Term
@@ -15,9 +21,9 @@ from sidevocab.tokenization.backend import MergingBackend
 FOLDER = "sidevocab_tokenizer"
 
 _PACKS = "packs.json"
-_PLAIN_FILES = "tokenizer.json", "tokenizer_config.json"
-# Finding no file, transformers would make an empty tokenizer. It stops at this one, and quotes it.
-_GUARD = json.dumps({"version": "sidevocab: use sidevocab.PackTokenizer.from_pretrained"})
+_BACKEND = "tokenizer.json"
+_COMPRESSED_BACKEND = f"{_BACKEND}.gz"  # It would be most of a small checkpoint.
+_MAX_BACKEND_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -82,9 +88,11 @@ def write(
     saved = SavedPacks(backend.side_start, loaded, active, _take_special_terms(base, backend))
 
     base.save_pretrained(staged / FOLDER)
+    _compress_backend(staged / FOLDER)
     (staged / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
     if not _has_plain_tokenizer(folder):
-        (staged / _PLAIN_FILES[0]).write_text(_GUARD)
+        for name, guard in guards.TOKENIZER_FILES.items():
+            (staged / name).write_text(guard)
 
 
 def read_terms(folder: Path) -> SavedPacks:
@@ -95,12 +103,27 @@ def read_terms(folder: Path) -> SavedPacks:
         raise _not_whole(folder) from error
 
 
-def read_base(folder: Path) -> PreTrainedTokenizerBase:
+def read_base(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
     """Load the base of the tokenizer that was saved in `folder`, without running code from it."""
     try:
-        return AutoTokenizer.from_pretrained(folder / FOLDER, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = Path(shutil.copytree(folder / FOLDER, Path(scratch, FOLDER)))
+            if (plain / _COMPRESSED_BACKEND).exists():
+                with gzip.open(plain / _COMPRESSED_BACKEND) as file:
+                    (plain / _BACKEND).write_bytes(file.read(_MAX_BACKEND_BYTES))
+            base = AutoTokenizer.from_pretrained(plain, **options | {"trust_remote_code": False})
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise _not_whole(folder) from error
+    base.name_or_path = str(folder / FOLDER)
+    return base
+
+
+def _compress_backend(folder: Path) -> None:
+    compact = json.dumps(
+        json.loads((folder / _BACKEND).read_bytes()), ensure_ascii=False, separators=(",", ":")
+    )
+    (folder / _COMPRESSED_BACKEND).write_bytes(gzip.compress(compact.encode(), 6, mtime=0))
+    (folder / _BACKEND).unlink()
 
 
 def _not_whole(folder: Path) -> SideVocabError:
@@ -128,5 +151,5 @@ def _take_special_terms(base: PreTrainedTokenizerBase, backend: MergingBackend) 
 
 
 def _has_plain_tokenizer(folder: Path) -> bool:
-    paths = (folder / name for name in _PLAIN_FILES)
-    return any(path.exists() and path.read_bytes() != _GUARD.encode() for path in paths)
+    paths = (folder / name for name in guards.TOKENIZER_FILES)
+    return any(path.exists() and not guards.is_guard(path) for path in paths)

@@ -60,11 +60,12 @@ class PackTokenizer(TokenizersBackend):
         return tokenizer
 
     @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str]) -> "PackTokenizer":
+    def from_pretrained(cls, folder: str | os.PathLike[str], **settings: Any) -> "PackTokenizer":
         """Load a tokenizer that `save_pretrained` wrote. It needs neither the model nor the packs.
 
         Args:
             folder: A local folder.
+            **settings: What to set anew, such as `padding_side` or `pad_token`.
 
         Returns:
             A tokenizer with the same ids, and the same packs active, as the one that was saved.
@@ -74,11 +75,13 @@ class PackTokenizer(TokenizersBackend):
         """
         path = user_path(folder)
         saved = saving.read_terms(path)
-        tokenizer = PackTokenizer.over(saving.read_base(path), saved.side_start)
+        roles = {key: settings[key] for key in settings.keys() & cls.SPECIAL_TOKENS_ATTRIBUTES}
+        others = {key: value for key, value in settings.items() if key not in roles}
+        tokenizer = PackTokenizer.over(saving.read_base(path, **others), saved.side_start)
         backend = tokenizer._tokenizer
         term_indexes = [backend.add(pack.terms, pack.start) for pack in saved.loaded]
         backend.active = tuple(term_indexes[index] for index in saved.active)
-        tokenizer.add_special_tokens(saved.special_terms)
+        tokenizer.add_special_tokens(saved.special_terms | roles)
         return tokenizer
 
     def save_pretrained(
@@ -86,7 +89,7 @@ class PackTokenizer(TokenizersBackend):
     ) -> tuple[str, ...]:
         """Save the base tokenizer and the loaded packs' terms, for `PackTokenizer.from_pretrained`.
 
-        `AutoTokenizer` refuses the folder, since it would silently give base ids.
+        `AutoTokenizer` loads it too where sidevocab is imported, and elsewhere stops and says so.
 
         Args:
             save_directory: The folder to write in. A pack tokenizer that is there is replaced.

@@ -9,7 +9,7 @@ import torch
 import transformers
 from models import masked_tokenizer, tiny_model, with_bias
 from torchao.quantization import Int8WeightOnlyConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, pipeline
 
 import sidevocab
 from sidevocab import Pack, PackTokenizer, SideVocabError, Term
@@ -199,8 +199,8 @@ def test_a_saved_tokenizer_comes_back_with_its_packs_or_not_at_all(
     ):
         assert twin.encode(f"{TEXT}[TRADE]") == vocab.tokenizer.encode(f"{TEXT}[TRADE]")
         assert twin.chat_template == vocab.tokenizer.chat_template
-    for loader in (AutoTokenizer, transformers.BertTokenizer, transformers.GPT2Tokenizer):
-        with pytest.raises(Exception, match=r"sidevocab|added_tokens"):
+    for loader in (transformers.BertTokenizer, transformers.GPT2Tokenizer):
+        with pytest.raises(Exception, match=r"sidevocab\.from_pretrained"):
             loader.from_pretrained(tmp_path / "saved")
 
     tokenizer.save_pretrained(tmp_path / "base")

@@ -98,9 +98,6 @@ def test_a_checkpoint_holds_what_is_trainable_and_resumes(base, tmp_path, caplog
     last = tmp_path / "whole" / "checkpoint-4"
     torch.testing.assert_close(logits(sidevocab.from_pretrained(last, base)), logits(whole))
     assert Pack.from_pretrained(last / "sidevocab_packs" / "desk").trained
-    for loader in (AutoModelForCausalLM, transformers.LlamaForCausalLM, AutoTokenizer):
-        with pytest.raises(Exception, match=r"sidevocab|added_tokens"):
-            loader.from_pretrained(last)
 
 
 def test_a_new_head_and_a_random_pooler_come_back(tmp_path):
@@ -435,3 +432,9 @@ def test_a_learned_prompt_trains_with_a_pack_and_comes_back(base, tmp_path, kind
     torch.testing.assert_close(reloaded.peft_model(**inputs).logits, expected)
     written = tuned.generate(**inputs, **greedy)[0, -6:]
     assert reloaded.generate(TEXTS[0], **greedy) == vocab.tokenizer.decode(written, True)
+    again = sidevocab.from_pretrained(tmp_path / "run" / "checkpoint-4", base, is_trainable=True)
+    prompt, pack = (set(group["params"]) for group in again.parameter_groups(side_lr=1e-2))
+    assert (prompt, pack) == (
+        {*again.peft_model.prompt_encoder.parameters()},
+        {*again.parameters()},
+    )

@@ -1,0 +1,152 @@
+"""What the usual loaders make of a folder that a wrapped model or its tokenizer saved."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from models import FORMAT_1, save_base, tiny_model, tiny_tokenizer, with_bias
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, pipeline
+
+import sidevocab
+from sidevocab import Pack, PackTokenizer, SideVocabError, Term, loading
+
+TEXT = "we saw apixaban[TRADE]"
+ADVICE = r"sidevocab\.from_pretrained"
+KINDS = ["plain", "lora", "injected"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A base, a folder of each kind, and the wrapper that each was saved from."""
+    root, tokenizer, wrappers = tmp_path_factory.mktemp("saved"), tiny_tokenizer("byte_level"), {}
+    save_base(tiny_model("llama", tokenizer), tokenizer, root / "base")
+    for kind in KINDS:
+        model = AutoModelForCausalLM.from_pretrained(root / "base").requires_grad_(False)
+        model.config.name_or_path = "someone/base"
+        vocab = wrappers[kind] = sidevocab.wrap(model, tokenizer)
+        pack = Pack.from_terms(model, tokenizer, ["apixaban", Term("[TRADE]", control=True)])
+        vocab.load(with_bias(pack, 16), "desk", is_trainable=True)
+        model.generation_config.max_new_tokens = 5
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False
+        )
+        if kind == "injected":
+            model.add_adapter(lora)
+        (peft.get_peft_model(model, lora) if kind == "lora" else model).save_pretrained(root / kind)
+    vocab.tokenizer.save_pretrained(root / "tokenizer")
+    return root, wrappers
+
+
+@pytest.fixture
+def base_on_the_hub(saved, monkeypatch):
+    monkeypatch.setattr(loading, "base_name", lambda base, given: (str(saved[0] / "base"), None))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_auto_classes_and_pipelines_load_the_packs(saved, base_on_the_hub, kind):
+    folder, vocab = saved[0] / kind, saved[1][kind]
+    inputs = vocab.tokenizer(TEXT, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    torch.testing.assert_close(model(**inputs).logits, vocab.model(**inputs).logits)
+    assert isinstance(model, peft.PeftModel) == (kind == "lora")
+    assert model.config._attn_implementation == "eager"
+    assert model.generation_config.max_new_tokens == 5
+
+    write = pipeline("text-generation", str(folder), device="cpu")
+    (result,) = write(TEXT, return_tensors=True, do_sample=False, max_new_tokens=5)
+    assert result["generated_token_ids"] == vocab.model.generate(**inputs)[0].tolist()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "tokenizer"])
+@pytest.mark.parametrize("loader", [AutoTokenizer, AutoProcessor])
+def test_tokenizer_loaders_give_side_ids(saved, kind, loader):
+    expected = saved[1]["plain"].tokenizer
+    tokenizer = loader.from_pretrained(saved[0] / kind, padding_side="left", pad_token="[TRADE]")
+    assert isinstance(tokenizer, PackTokenizer) and tokenizer.encode(TEXT) == expected.encode(TEXT)
+    assert tokenizer.padding_side == "left" and tokenizer.pad_token_id == expected.encode(TEXT)[-1]
+
+
+def test_from_pretrained_gives_back_a_tokenizer_or_a_processor(saved, tmp_path):
+    tokenizer = saved[1]["plain"].tokenizer
+    assert sidevocab.from_pretrained(saved[0] / "tokenizer").encode(TEXT) == tokenizer.encode(TEXT)
+    features = transformers.WhisperFeatureExtractor(feature_size=8)
+    transformers.Wav2Vec2Processor(features, tokenizer).save_pretrained(tmp_path)
+    for load in (sidevocab.from_pretrained, AutoProcessor.from_pretrained):
+        processor = load(tmp_path)
+        assert processor.tokenizer.encode(TEXT) == tokenizer.encode(TEXT)
+        assert processor.feature_extractor.feature_size == 8
+
+
+def test_loaders_that_cannot_bring_the_packs_say_what_can(saved, tmp_path):
+    root = saved[0]
+    base = AutoModelForCausalLM.from_pretrained(root / "base")
+    for load in (
+        lambda: peft.PeftModel.from_pretrained(base, root / "lora"),
+        lambda: base.load_adapter(str(root / "lora")),
+        lambda: peft.AutoPeftModelForCausalLM.from_pretrained(root / "lora"),
+        lambda: transformers.LlamaForCausalLM.from_pretrained(root / "plain"),
+        lambda: transformers.LlamaForCausalLM.from_pretrained(root / "lora"),
+        lambda: transformers.GPT2Tokenizer.from_pretrained(root / "tokenizer"),
+        lambda: pipeline("text-generation", str(FORMAT_1 / "checkpoint")),  # Its base is local.
+    ):
+        with pytest.raises(Exception, match=ADVICE):
+            load()
+
+
+WITH_AND_WITHOUT_SIDEVOCAB = """
+import sys
+import transformers
+from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, pipeline
+
+for kind in ["plain", "lora", "tokenizer"]:
+    loaders = [AutoTokenizer.from_pretrained, AutoProcessor.from_pretrained]
+    if kind != "tokenizer":
+        loaders += [AutoModelForCausalLM.from_pretrained, lambda f: pipeline("text-generation", f)]
+    for load in loaders:
+        try:
+            load(f"{sys.argv[1]}/{kind}")
+        except Exception as error:
+            assert "sidevocab.from_pretrained" in str(error) and "upgrade" not in str(error), error
+        else:
+            sys.exit(f"{load} loaded {kind}")
+
+import sidevocab
+
+assert isinstance(AutoTokenizer.from_pretrained(f"{sys.argv[1]}/lora"), sidevocab.PackTokenizer)
+"""
+
+
+def test_without_sidevocab_every_loader_stops_and_names_it(saved):
+    command = [sys.executable, "-c", WITH_AND_WITHOUT_SIDEVOCAB, str(saved[0])]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "lora"])
+def test_a_released_folder_can_be_saved_over(name, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / name, tmp_path / name)
+    vocab = sidevocab.from_pretrained(folder, FORMAT_1 / "causal_base")
+    (vocab.peft_model or vocab.model).save_pretrained(folder)
+    assert AutoTokenizer.from_pretrained(folder).encode(TEXT) == vocab.tokenizer.encode(TEXT)
+
+
+def test_a_damaged_tokenizer_is_refused(saved, tmp_path):
+    folder = shutil.copytree(saved[0] / "tokenizer", tmp_path / "tokenizer")
+    (backend,) = folder.rglob("*.gz")
+    backend.write_bytes(backend.read_bytes()[:200])
+    with pytest.raises(SideVocabError, match="no whole pack tokenizer"):
+        sidevocab.from_pretrained(folder)
+
+
+def test_an_adapter_that_a_folder_describes_wrongly_is_refused(saved, tmp_path):
+    folder = shutil.copytree(saved[0] / "injected", tmp_path / "injected")
+    index = json.loads((folder / "sidevocab.json").read_bytes())
+    index["injected_adapters"][0]["config"]["peft_type"] = "UNHEARD_OF"
+    (folder / "sidevocab.json").write_text(json.dumps(index))
+    with pytest.raises(SideVocabError, match="adapter doesn't fit"):
+        sidevocab.from_pretrained(folder, saved[0] / "base")
