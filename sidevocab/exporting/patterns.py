@@ -21,7 +21,7 @@ NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
 """Matches an `OPEN` inside another's brackets, as where a phrase ends with a shorter term."""
 
 _UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}]]"
+_WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}\x{{fe0f}}]]"
 _NEVER_MATCHES = "(?!)"
 _BYTE_LEVEL = ByteLevel(add_prefix_space=False, use_regex=False)
 _KANA_AND_COMMON_HAN = range(0x3000, 0xA000)

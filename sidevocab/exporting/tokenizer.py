@@ -15,20 +15,13 @@ from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, 
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.settings import PLAIN_SETTINGS
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _PUNCTUATION = regex.compile(r"[\p{P}!-/:-@\[-`{-~]")
 _SPACE_AFTER_BREAK = r"(?<=[\t\n\r]) "
 _SPACE_BESIDE_BREAK = rf"{_SPACE_AFTER_BREAK}| (?=[\t\n\r])"
-_KEPT_SETTINGS = (
-    "chat_template",
-    "model_max_length",
-    "model_input_names",
-    "padding_side",
-    "truncation_side",
-    "clean_up_tokenization_spaces",
-)
 
 
 def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
@@ -60,7 +53,8 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
         backend.decoder = _decoder(backend, base_encoder, literals)
     backend.decoder = _as_written(backend, base_encoder, term_index.added_tokens.values())
     backend.add_tokens(_added_tokens(backend, term_index, ids_by_surface))
-    settings = {name: getattr(tokenizer, name) for name in _KEPT_SETTINGS}
+    settings = {name: getattr(tokenizer, name) for name in PLAIN_SETTINGS}
+    settings["extra_special_tokens"] = tokenizer.extra_special_tokens
     return TokenizersBackend(tokenizer_object=backend, **settings, **tokenizer.special_tokens_map)
 
 

@@ -119,7 +119,6 @@ class Checkpoints:
             first_slot = saved.first_id - self._registry.ranges.start
             weights |= _erased_weights(packs[saved.name], first_slot, weights)
 
-        tokenizer = self._registry.tokenizer
         with updating(folder, whole_folders=[PACKS, saving.FOLDER], index=INDEX) as staged:
             _copy_what_is_updated(folder, staged)
             if save_adapters:
@@ -128,7 +127,7 @@ class Checkpoints:
             for saved in index.packs:
                 packs[saved.name].save_pretrained(staged / PACKS / saved.folder, overwrite=True)
             _remove_stale_packs(folder, staged, index)
-            saving.write(staged, folder, tokenizer.without_packs(), tokenizer.backend_tokenizer)
+            saving.write(staged, folder, self._registry.tokenizer)
             save_file(weights, staged / index.weights_name, {"format": "pt"})
             (staged / INDEX).write_bytes(index.model_dump_json(indent=2).encode())
 
@@ -191,7 +190,7 @@ class Checkpoints:
             return
         registry.use([loaded_names[name] for name in index.active if name in loaded_names])
         self._model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
-        registry.tokenizer.add_special_tokens(saving.read_terms(folder).special_terms)
+        saving.read_terms(folder).apply_settings(registry.tokenizer)
         moved_ids = {
             saved.first_id + offset: token_id
             for saved in index.packs

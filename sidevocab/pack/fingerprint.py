@@ -30,6 +30,9 @@ _ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
 _OUTLIER_FACTOR = 8  # Rounding moves a row with one huge value further than the others.
 _NEGLIGIBLE_NORM = 1e-4  # fp16 keeps few digits of anything smaller.
 _PROBE_TEXT = "The Café's 2048 naïve RESULTS: 北京 (ok)."
+_ADDED_TOKENS_ADVICE = (
+    " A token that was added to only one of the two, such as a pad token, belongs in a pack."
+)
 _OVERRIDE_ADVICE = (
     " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
 )
@@ -165,9 +168,10 @@ class BaseFingerprint(Record):
 
     def _check_same(self, what: str, expected: object, actual: object) -> None:
         if expected != actual:
+            advice = _ADDED_TOKENS_ADVICE if what == "tokenizer" else ""
             raise WrongBaseError(
                 f"This pack was built for {self.label}, which has another {what} than this model. "
-                "Load that base, or build a pack for this one."
+                f"Load that base, or build a pack for this one.{advice}"
             )
 
 

@@ -111,18 +111,20 @@ class AddedTokens:
         left, right = self._spacing.margins(text[start:end], *neighbours)
         padded, shift = left + text[start:end] + right, start - len(left)
         encoding = self._base.encode(padded)
-        if split:
+        if split and self._unknown_id in encoding.ids:
             tokens = split_unknown(self._base, self._unknown_id, padded, encoding)
         else:
             tokens = tokens_of(encoding)
-        return [
-            token._replace(
-                start=min(max(token.start + shift, start), end - 1),
-                end=min(max(token.end + shift, start + 1), end),
-                word=token.word + first_word,
-            )
-            for token in tokens
+        tokens = [
+            Token(symbol, string, first + shift, last + shift, word + first_word, resumes)
+            for symbol, string, first, last, word, resumes in tokens
         ]
+        if tokens and (left or right):  # A token for a space may have a margin's offsets.
+            for index in (0, -1):
+                first, last = tokens[index].start, tokens[index].end
+                inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
+                tokens[index] = tokens[index]._replace(start=inside[0], end=inside[1])
+        return tokens
 
 
 def _next_word(tokens: Sequence[Token]) -> int:

@@ -143,9 +143,10 @@ class MergingBackend:
 
     def without_controls(self, ids: Iterable[int]) -> list[int]:
         """Drop the control terms. One that has a base id counts only while its pack is active."""
+        has_aliases = any(term_index.aliases for term_index in self.loaded)
         base_controls = {
             base_id
-            for term_index in self.active
+            for term_index in (self.active if has_aliases else ())
             for base_id in term_index.aliases.values()
             if term_index.added_tokens[base_id].control
         }

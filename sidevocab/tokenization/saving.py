@@ -5,18 +5,22 @@ import json
 import shutil
 import tempfile
 import zlib
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
+from pydantic import JsonValue, TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import OutputKind
 from sidevocab.terms import Term
-from sidevocab.tokenization.backend import MergingBackend
+from sidevocab.tokenization import settings
+
+if TYPE_CHECKING:
+    from sidevocab.tokenization.tokenizer import PackTokenizer
 
 FOLDER = "sidevocab_tokenizer"
 
@@ -42,14 +46,23 @@ class SavedPacks:
         side_start: The first id that can belong to a pack.
         loaded: The loaded packs.
         active: The indices in `loaded` of the active packs, in order.
-        special_terms: The terms that serve as special tokens, by role, such as "eos_token". They
-            are kept out of the base's files, where they would load as new base tokens.
+        settings: What was set on the pack tokenizer, and not on its base. A setting that names a
+            term is here alone, since from the base's files it would load as a new base token.
+        special_terms: The terms that serve as special tokens, by role. Only format 1 has them here.
     """
 
     side_start: int
     loaded: list[SavedTermIndex]
     active: list[int]
-    special_terms: dict[str, str]
+    settings: dict[str, JsonValue] = field(default_factory=dict)
+    special_terms: dict[str, str] = field(default_factory=dict)
+
+    def apply_settings(
+        self, tokenizer: PreTrainedTokenizerBase, except_for: Container[str] = ()
+    ) -> None:
+        """Set up a pack tokenizer, which has these packs loaded, as the saved one was."""
+        saved = self.special_terms | self.settings
+        settings.apply(tokenizer, {name: saved[name] for name in saved if name not in except_for})
 
 
 _SAVED = TypeAdapter(SavedPacks)
@@ -68,25 +81,25 @@ TOKENIZER_FOLDER = OutputKind(
 )
 
 
-def write(
-    staged: Path, folder: Path, base: PreTrainedTokenizerBase, backend: MergingBackend
-) -> None:
+def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
     """Write the files of a pack tokenizer.
 
     Args:
         staged: The place to write in, from `updating(folder)`.
         folder: Where they are to go. It may hold other files, such as a checkpoint's.
-        base: What `PackTokenizer.without_packs` returned. It loses special tokens that are terms.
-        backend: The pack tokenizer's backend.
+        tokenizer: The pack tokenizer.
     """
-    loaded = []
+    backend, loaded = tokenizer.backend_tokenizer, []
     for term_index in backend.loaded:
         # A removed term stays behind only in the pack, where its owner can erase it.
         terms = tuple(term.erased() if term.removed else term for term in term_index.terms)
         loaded.append(SavedTermIndex(term_index.ids.start, terms))
     active = [backend.loaded.index(term_index) for term_index in backend.active]
-    saved = SavedPacks(backend.side_start, loaded, active, _take_special_terms(base, backend))
+    changes = settings.changes(tokenizer, tokenizer.base_tokenizer)
+    saved = SavedPacks(backend.side_start, loaded, active, changes)
 
+    base = tokenizer.without_packs()
+    settings.prepare_for_saving(base)
     base.save_pretrained(staged / FOLDER)
     _compress_backend(staged / FOLDER)
     (staged / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
@@ -128,26 +141,6 @@ def _compress_backend(folder: Path) -> None:
 
 def _not_whole(folder: Path) -> SideVocabError:
     return SideVocabError(f"{folder} holds no whole pack tokenizer. Save one there again.")
-
-
-def _take_special_terms(base: PreTrainedTokenizerBase, backend: MergingBackend) -> dict[str, str]:
-    """Remove the special tokens that are terms from `base`, and return the named ones by role."""
-
-    def is_term(token: object) -> bool:
-        return token is not None and backend.base.token_to_id(str(token)) is None
-
-    # `base` is a shallow copy, so its two collections are replaced and not edited.
-    named, extra = base._special_tokens_map, base._extra_special_tokens
-    base._special_tokens_map = {
-        role: None if is_term(token) else token for role, token in named.items()
-    }
-    base._extra_special_tokens = [token for token in extra if not is_term(token)]
-    # A role whose pack was unloaded is left unset, as it would make the folder unloadable.
-    return {
-        role: str(token)
-        for role, token in named.items()
-        if is_term(token) and backend.token_to_id(str(token)) is not None
-    }
 
 
 def _has_plain_tokenizer(folder: Path) -> bool:

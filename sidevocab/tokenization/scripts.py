@@ -12,8 +12,10 @@ _UNSPACED = "".join(
     for script in ("Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan", "Yi")
 )
 # Han's extensions would take in marks that Latin shares, so it goes by its own script alone.
+# U+FE0F, which ends many emoji, is a mark but no part of a word.
 _SPACED = (
-    rf"[[\w\p{{N}}]--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
+    rf"[[\w\p{{N}}]--\ufe0f"
+    rf"--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
 )
 _WORD = regex.compile(rf"(?V1){_SPACED}+")
 _UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}--{_SPACED}]")

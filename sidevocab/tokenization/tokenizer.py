@@ -15,6 +15,7 @@ from sidevocab.terms import Term
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.settings import LANGUAGES
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.whisper import WhisperMethods
 
@@ -37,6 +38,7 @@ class PackTokenizer(TokenizersBackend):
     base_tokenizer: PreTrainedTokenizerBase
     _base_class: type
     _base_special_tokens: list[str]
+    _extra_special_tokens: list[str | AddedToken]
 
     @staticmethod
     def over(base: PreTrainedTokenizerBase, side_start: int) -> "PackTokenizer":
@@ -81,7 +83,8 @@ class PackTokenizer(TokenizersBackend):
         backend = tokenizer._tokenizer
         term_indexes = [backend.add(pack.terms, pack.start) for pack in saved.loaded]
         backend.active = tuple(term_indexes[index] for index in saved.active)
-        tokenizer.add_special_tokens(saved.special_terms | roles)
+        saved.apply_settings(tokenizer, except_for=others)
+        tokenizer.add_special_tokens(roles)
         return tokenizer
 
     def save_pretrained(
@@ -107,7 +110,7 @@ class PackTokenizer(TokenizersBackend):
         folder = user_path(save_directory)
         check_destination(folder, saving.TOKENIZER_FOLDER, overwrite=True)
         with updating(folder, whole_folders=[saving.FOLDER]) as staged:
-            saving.write(staged, folder, self.without_packs(), self._tokenizer)
+            saving.write(staged, folder, self)
         return tuple(map(str, sorted((folder / saving.FOLDER).rglob("*.*"))))
 
     def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
@@ -194,15 +197,30 @@ class PackTokenizer(TokenizersBackend):
                 the same. Make new tokens with `Pack.from_terms`.
         """
         for value in special_tokens_dict.values():  # Before transformers has assigned any.
-            self._check_known(value if isinstance(value, list | tuple) else [value])
+            is_list = isinstance(value, list | tuple)
+            self._check_known(value if is_list else [value], must_match=is_list)
         return int(super().add_special_tokens(special_tokens_dict, *args, **kwargs))
 
     def _add_tokens(self, new_tokens: list[str | AddedToken], special_tokens: bool = False) -> int:
-        self._check_known(new_tokens)
+        specials = set(self.all_special_tokens)
+        others = [token for token in dict.fromkeys(map(str, new_tokens)) if token not in specials]
+        self._check_known(others, must_match=True)
+        if special_tokens:
+            self._extra_special_tokens = [*self._extra_special_tokens, *others]
         return 0
 
-    def _check_known(self, tokens: Iterable[str | AddedToken]) -> None:
-        if any(self._tokenizer.token_to_id(str(token)) is None for token in tokens):
+    def _check_known(self, tokens: Iterable[str | AddedToken], *, must_match: bool) -> None:
+        """Refuse a new token, or one like BERT's "[unused0]" that the base never finds in text."""
+        backend = self._tokenizer
+        added = backend.get_added_tokens_decoder()
+
+        def is_known(text: str) -> bool:
+            token_id = backend.token_to_id(text)
+            if token_id is None or not must_match or token_id >= backend.side_start:
+                return token_id is not None
+            return token_id in added or backend.base_encoder.bare.encode(text).ids == [token_id]
+
+        if not all(is_known(str(token)) for token in tokens):
             raise SideVocabError(
                 "Tokens added here would take the ids of packs. Make a pack of them with "
                 "sidevocab.Pack.from_terms(model, tokenizer, [...]) and pass it to vocab.load()."
@@ -212,14 +230,27 @@ class PackTokenizer(TokenizersBackend):
         """Refuse a special token whose pack is gone, where transformers would give the unknown."""
         is_missing = self._tokenizer.token_to_id(token) is None
         if is_missing and token not in self._base_special_tokens:
-            roles = self.special_tokens_map.items()
+            languages = {name: getattr(self, name, None) for name in LANGUAGES}
+            roles = (self.special_tokens_map | languages).items()
             role = next((role for role, value in roles if value == token), "extra_special_tokens")
-            if token in super().all_special_tokens:
+            if token in [*super().all_special_tokens, *languages.values()]:
                 raise SideVocabError(
                     f"The tokenizer's {role} is set to {token!r}, which neither the base nor a "
                     f"loaded pack has. Load its pack, or set vocab.tokenizer.{role} anew."
                 )
         return super()._convert_token_to_id_with_added_voc(token)
+
+    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
+        if skip_special_tokens and isinstance(token_ids, list):  # A term may have a role.
+            backend = self._tokenizer
+            roles = set(super().all_special_tokens).difference(self._base_special_tokens)
+            terms = {token for token in roles if self._names_a_term(token)}
+            skipped = set(map(backend.token_to_id, terms))
+            token_ids = [token_id for token_id in token_ids if token_id not in skipped]
+        return str(super()._decode(token_ids, skip_special_tokens=skip_special_tokens, **options))
+
+    def _names_a_term(self, token: str) -> bool:
+        return any(token in term_index.ids_by_key for term_index in self._tokenizer.loaded)
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
         # transformers sets padding and truncation on the Rust tokenizer, and then encodes.

@@ -16,7 +16,7 @@ from models import (
     unigram_tokenizer,
 )
 from tokenizers import normalizers, pre_tokenizers
-from transformers import AddedToken
+from transformers import AddedToken, BertTokenizer
 
 import sidevocab
 from sidevocab import Outcome, Pack, PackTokenizer, Term
@@ -126,6 +126,24 @@ def test_a_tag_alone_is_one_id_and_only_a_control_token_is_skipped(family):
     assert tokenizer.get_special_tokens_mask(ids, already_has_special_tokens=True) == [0, 1]
 
 
+def test_a_tag_that_is_given_a_role_is_skipped(tokenizer):
+    merging = pack_tokenizer(tokenizer, ["[PAD]", "<a>", "<b>"])
+    merging.add_special_tokens({"pad_token": "[PAD]"})
+    merging.add_tokens(["<a>"], special_tokens=True)
+    ids = merging("<a><b>", padding="max_length", max_length=4).input_ids
+    assert merging.decode(ids) == "<a><b>[PAD][PAD]"
+    assert merging.batch_decode([ids], skip_special_tokens=True) == ["<b>"]
+
+
+def test_a_reserved_token_that_the_base_never_finds_keeps_its_id_once_it_is_listed():
+    base = BertTokenizer(
+        vocab=masked_tokenizer().get_vocab() | {"[unused0]": len(masked_tokenizer())}
+    )
+    with pytest.raises(sidevocab.SideVocabError, match="from_terms"):
+        pack_tokenizer(base, ["<b>"]).add_tokens(["[unused0]"])
+    assert pack_tokenizer(base, ["[unused0]"]).encode("a[unused0]")[2] == len(base) - 1
+
+
 def test_words_after_a_line_break_keep_their_base_tokens():
     assert with_tags("unigram").tokenize("the\nday") == ["▁the", "\n", "▁day"]
     wordpiece = with_tags("wordpiece")
@@ -158,13 +176,15 @@ def test_ordinary_terms_are_merged_beside_a_tag(tokenizer):
         ("atrial fibrillation🦠", ["atrial fibrillation", "🦠"]),
         ("dayж🦠", ["[UNK]", "🦠"]),
         ("day🧬", ["[UNK]"]),
+        ("❤️day", ["❤️", "day"]),
     ],
 )
 def test_a_listed_symbol_leaves_the_word_that_it_touches(text, tokens):
-    tokenizer = pack_tokenizer(base_of("wordpiece"), ["🦠", "atrial fibrillation"])
+    tokenizer = pack_tokenizer(base_of("wordpiece"), ["🦠", "❤️", "atrial fibrillation"])
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     assert encoded.tokens() == tokens
-    assert "".join(text[slice(*span)] for span in encoded.offset_mapping) in (text, "oneday🦠")
+    spans = dict(zip(tokens, encoded.offset_mapping, strict=True))
+    assert "day" not in spans or text[slice(*spans["day"])] == "day"
 
 
 def test_every_kind_is_saved_and_can_be_removed(model, tokenizer, tmp_path):

@@ -1,0 +1,90 @@
+"""What a script has set on a tokenizer, of which transformers' own files keep only a part."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import JsonValue
+from transformers import PreTrainedTokenizerBase
+
+PLAIN_SETTINGS = (
+    "chat_template",
+    "chat_control_tokens",
+    "sanitize_control_tokens",
+    "response_template",
+    "model_max_length",
+    "model_input_names",
+    "padding_side",
+    "truncation_side",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+)
+"""The attributes that every tokenizer has, and also takes as arguments."""
+
+LANGUAGES = "src_lang", "tgt_lang"
+"""The attributes in which a tokenizer for translation names a language's token."""
+
+_EXTRA = "extra_special_tokens"
+_WHISPER_PREFIX = "language", "task", "predict_timestamps"
+_ADDED_ENDS = "add_bos_token", "add_eos_token"
+
+
+def changes(
+    tokenizer: PreTrainedTokenizerBase, base: PreTrainedTokenizerBase
+) -> dict[str, JsonValue]:
+    """Return the settings of a pack tokenizer that aren't those of its `base`.
+
+    A token whose pack was unloaded is left out, as it would make a saved folder unloadable.
+    """
+
+    def exists(token: str) -> bool:
+        return tokenizer.backend_tokenizer.token_to_id(token) is not None
+
+    changed: dict[str, Any] = {
+        name: value
+        for name in _names(tokenizer)
+        if (value := getattr(tokenizer, name, None)) != getattr(base, name, None)
+    }
+    for name in changed.keys() & {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *LANGUAGES}:
+        if changed[name] is not None and not exists(changed[name]):
+            del changed[name]
+    if _EXTRA in changed:
+        changed[_EXTRA] = list(filter(exists, changed[_EXTRA]))
+    return changed
+
+
+def apply(tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, JsonValue]) -> None:
+    """Give a pack tokenizer, whose packs are loaded, the settings that `changes` returned."""
+    for name in _names(tokenizer):  # A file can set nothing else, and the order matters.
+        if name in settings:
+            setattr(tokenizer, name, settings[name])
+    if settings.keys() & _WHISPER_PREFIX and hasattr(tokenizer, "set_prefix_tokens"):
+        tokenizer.set_prefix_tokens()
+
+
+def prepare_for_saving(plain: PreTrainedTokenizerBase) -> None:
+    """Have `save_pretrained` write all settings of `plain`, but none that names a term.
+
+    A term would load from those files as a new base token.
+
+    Args:
+        plain: What `PackTokenizer.without_packs` returned. It is a shallow copy, so its
+            collections are replaced and not edited.
+    """
+
+    def is_term(token: object) -> bool:
+        return token is not None and plain.backend_tokenizer.token_to_id(str(token)) is None
+
+    plain._special_tokens_map = {
+        role: None if is_term(token) else token for role, token in plain._special_tokens_map.items()
+    }
+    plain._extra_special_tokens = [t for t in plain._extra_special_tokens if not is_term(t)]
+    # transformers saves the present value of each argument that the tokenizer was made with.
+    arguments = dict.fromkeys(name for name in PLAIN_SETTINGS if getattr(plain, name) is not None)
+    terms = [name for name in LANGUAGES if is_term(getattr(plain, name, None))]
+    kept = {name: value for name, value in plain.init_kwargs.items() if name not in terms}
+    plain.init_kwargs = arguments | kept
+
+
+def _names(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    roles = tokenizer.SPECIAL_TOKENS_ATTRIBUTES
+    return [*PLAIN_SETTINGS, *roles, _EXTRA, *_ADDED_ENDS, *_WHISPER_PREFIX, *LANGUAGES]
