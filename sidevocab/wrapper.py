@@ -18,6 +18,7 @@ from transformers import (
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.patches import ModelPatches
+from sidevocab.host.quirks import tokenizer_of
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
@@ -35,6 +36,7 @@ from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import LoadOptions
 from sidevocab.runtime.special_ids import SpecialIds
+from sidevocab.tokenization.settings import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 if TYPE_CHECKING:
@@ -108,6 +110,7 @@ class SideVocab(nn.Module):
             )
         self._view = view
         self.tokenizer = PackTokenizer.over(view.tokenizer, view.side_start)
+        carry_over(tokenizer_of(tokenizer), self.tokenizer)
         self.processor: ProcessorMixin | None = None
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             self.processor = copy.copy(tokenizer)
@@ -454,6 +457,7 @@ def temporary_pack(
     vocab = wrap(model, tokenizer)
     try:
         vocab.load(pack, **options)
+        carry_over(tokenizer_of(tokenizer), vocab.tokenizer)  # Now also those that name its terms.
         yield vocab
     finally:
         vocab.unwrap()

@@ -18,7 +18,7 @@ from sidevocab.distributed import Distributed
 from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison, compare_export
 from sidevocab.exporting.model import plain_model
-from sidevocab.exporting.tokenizer import plain_tokenizer
+from sidevocab.exporting.tokenizer import check_exportable, plain_processor
 from sidevocab.files import (
     OutputKind,
     check_destination,
@@ -126,6 +126,7 @@ def export(
     is_offloaded = any(weight.is_meta for weight in view.model.parameters())
     if getattr(view.model, "is_quantized", False) or is_offloaded or adapter_keys(view.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
+    check_exportable(view.tokenizer)
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
 
     pack = pack.erase_removed()  # An export gets shipped, as a push does.
@@ -139,7 +140,7 @@ def export(
         held_out = [list(_encode(vocab, view, texts[:_COMPARED_WINDOWS])) for texts in text_sets]
         fitting_texts = _interleave(texts[_COMPARED_WINDOWS:] for texts in text_sets)
         plain_model(view, vocab.router, _encode(vocab, view, fitting_texts)).save_pretrained(staged)
-        plain_tokenizer(vocab.tokenizer).save_pretrained(staged)
+        plain_processor(vocab.tokenizer, vocab.processor).save_pretrained(staged)
 
         compared_passages = passages or _template_passages(pack.terms)
         if added := [term for term in pack.terms if term.is_added_token]:  # A corpus may lack them.

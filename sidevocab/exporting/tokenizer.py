@@ -5,12 +5,15 @@ Its normaliser puts brackets around each term, and each bracketed form is an add
 anywhere are added tokens as they stand, so a pack of those alone leaves the normaliser as it is.
 """
 
+import copy
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import regex
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
-from transformers import TokenizersBackend
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
+from sidevocab.errors import ExportError
 from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, TermPatterns, whole
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
@@ -18,10 +21,34 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import PLAIN_SETTINGS
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.tokenization.whisper import is_whisper
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
 _PUNCTUATION = regex.compile(r"[\p{P}!-/:-@\[-`{-~]")
 _SPACE_AFTER_BREAK = r"(?<=[\t\n\r]) "
 _SPACE_BESIDE_BREAK = rf"{_SPACE_AFTER_BREAK}| (?=[\t\n\r])"
+
+
+def check_exportable(base: PreTrainedTokenizerBase) -> None:
+    """Raise `ExportError` for a base whose own code would misread the new ids."""
+    if is_whisper(type(base)):
+        raise ExportError(
+            "Without sidevocab, Whisper takes every new id for a timestamp, and cuts its "
+            "transcripts there. Serve the pack with sidevocab."
+        )
+
+
+def plain_processor(
+    tokenizer: PackTokenizer, processor: "ProcessorMixin | None"
+) -> "TokenizersBackend | ProcessorMixin":
+    """Return the plain tokenizer, inside a copy of `processor` if there is one."""
+    if processor is None:
+        return plain_tokenizer(tokenizer)
+    plain = copy.copy(processor)
+    plain.tokenizer = plain_tokenizer(tokenizer)
+    return plain
 
 
 def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:

@@ -38,7 +38,7 @@ class WindowedText:
     ) -> "WindowedText":
         """Cut every document into windows of at most `max_tokens`. None of its text is lost."""
         sample = documents[:: 1 + len(documents) // _DOCUMENTS_SAMPLED]
-        sample_tokens = sum(_token_counts(sample, base_encoder))
+        sample_tokens = sum(base_encoder.token_counts(sample))
         bytes_per_token = len("".join(sample).encode()) / max(1, sample_tokens)
         window_bytes = int(_WINDOW_FILL * max_tokens * bytes_per_token)
         parts = [
@@ -84,22 +84,16 @@ class WindowedText:
         """Return the source text of the `length` tokens at `start` in the stream, stripped."""
         window = int(self.stream.text_starts.searchsorted(start, side="right")) - 1
         first_token = start - self.span(window).start
-        encoding = base_encoder.bare.encode(self.windows[window], add_special_tokens=False)
-        begin, _ = encoding.token_to_chars(first_token)
-        _, end = encoding.token_to_chars(first_token + length - 1)
+        offsets = base_encoder.offsets(self.windows[window])
+        (begin, _), (_, end) = offsets[first_token], offsets[first_token + length - 1]
         return self.windows[window][begin:end].strip()
-
-
-def _token_counts(texts: Sequence[str], base_encoder: BaseEncoder) -> list[int]:
-    encodings = base_encoder.bare.encode_batch_fast(texts, add_special_tokens=False)
-    return [len(encoding) for encoding in encodings]
 
 
 def _fit(
     parts: list[tuple[int, str]], base_encoder: BaseEncoder, max_tokens: int
 ) -> Iterator[tuple[int, str]]:
     """Halve each `(document index, text)` until it fits, and drop those that have no tokens."""
-    counts = _token_counts([text for _, text in parts], base_encoder)
+    counts = base_encoder.token_counts([text for _, text in parts])
     for (index, text), count in zip(parts, counts, strict=True):
         if count > max_tokens and len(text) > 1:
             halves = cut(text, (len(text.encode()) + 1) // 2)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from sidevocab.terms import Form, Term
+from sidevocab.terms import Term
 from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
 from sidevocab.tokenization.spacing import Spacing
+from sidevocab.tokenization.stream import to_symbol
 
 
 class Match(NamedTuple):
@@ -74,11 +75,6 @@ class AddedTokens:
         self._base.pre_tokenizer = self._spacing.pre_tokenizer(base)
         self._base.encode_special_tokens = split_special
 
-    @property
-    def forms(self) -> dict[int, Form]:
-        """The form of each term, by its id."""
-        return {token_id: term.forms[0] for token_id, term in self._entries.values()}
-
     def find(self, texts: Sequence[str]) -> dict[int, list[Match]]:
         """Return the matches in each text that has any, by the index of the text."""
         found: dict[int, list[Match]] = {}
@@ -125,6 +121,20 @@ class AddedTokens:
                 inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
                 tokens[index] = tokens[index]._replace(start=inside[0], end=inside[1])
         return tokens
+
+
+def spell_out(tokens: Sequence[Token], matches: Sequence[Match]) -> tuple[list[Token], list[int]]:
+    """Return `tokens` with the form of each match in its place, and where those start and stop."""
+    forms = {match.token_id: match.term.forms[0] for match in matches}
+    spelled: list[Token] = []
+    bounds = []
+    for token in tokens:
+        if form := forms.get(token.symbol):
+            bounds += [len(spelled), len(spelled) + len(form)]
+            spelled += [token._replace(symbol=to_symbol(piece)) for piece in form]
+        else:
+            spelled.append(token)
+    return spelled, bounds
 
 
 def _next_word(tokens: Sequence[Token]) -> int:

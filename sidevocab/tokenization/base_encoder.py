@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
 from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of
-from sidevocab.tokenization.added_tokens import AddedTokens
+from sidevocab.tokenization.added_tokens import AddedTokens, spell_out
 from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
 from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.spacing import Spacing
@@ -144,10 +144,12 @@ class BaseEncoder:
         encodings = self.bare.encode_batch(uncut, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        respelled = {}
+        respelled, bounds = {}, {}
         for index, text in enumerate(texts):
             if cutter and index in matches:
                 tokens = cutter.encode(text, matches[index], unknown_characters=unknown_characters)
+                if not added:
+                    tokens, bounds[index] = spell_out(tokens, matches[index])
             elif unknown_characters and self.unknown_id in symbols[index]:
                 tokens = split_unknown(self.bare, self.unknown_id, text, encodings[index])
             else:
@@ -156,9 +158,21 @@ class BaseEncoder:
             symbols[index] = [token.symbol for token in tokens]
             offsets[index] = [(token.start, token.end) for token in tokens]
         stream = TokenStream.join(texts, symbols, offsets)
-        if self._cuts and not added:
-            stream = stream.spelling_out(self._cuts.forms)
+        for index, places in bounds.items():  # A form can be merged even inside a word.
+            stream.edges[stream.text_starts[index] + np.array(places)] = True
         return EncodedTexts(stream, encodings.__getitem__, respelled)
+
+    def token_counts(self, texts: Sequence[str]) -> list[int]:
+        """Return how many tokens each text has in the stream that `spell` gives."""
+        if self._cuts:
+            return (np.diff(self.spell(texts).stream.text_starts) - 1).tolist()
+        return list(map(len, self.bare.encode_batch_fast(texts, add_special_tokens=False)))
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return where in `text` each token of the stream that `spell` gives starts and ends."""
+        if self._cuts:
+            return [(token.start, token.end) for token in self.spell([text]).tokens(0)]
+        return list(self.bare.encode(text, add_special_tokens=False).offsets)
 
     def _spell_without_offsets(self, texts: Sequence[str]) -> EncodedTexts | None:
         """Take the fast path of byte-level BPE, or return None where it doesn't apply.

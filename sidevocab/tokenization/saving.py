@@ -95,8 +95,7 @@ def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
         terms = tuple(term.erased() if term.removed else term for term in term_index.terms)
         loaded.append(SavedTermIndex(term_index.ids.start, terms))
     active = [backend.loaded.index(term_index) for term_index in backend.active]
-    changes = settings.changes(tokenizer, tokenizer.base_tokenizer)
-    saved = SavedPacks(backend.side_start, loaded, active, changes)
+    saved = SavedPacks(backend.side_start, loaded, active, settings.changes(tokenizer))
 
     base = tokenizer.without_packs()
     settings.prepare_for_saving(base)

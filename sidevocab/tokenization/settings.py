@@ -28,28 +28,24 @@ _WHISPER_PREFIX = "language", "task", "predict_timestamps"
 _ADDED_ENDS = "add_bos_token", "add_eos_token"
 
 
-def changes(
-    tokenizer: PreTrainedTokenizerBase, base: PreTrainedTokenizerBase
-) -> dict[str, JsonValue]:
-    """Return the settings of a pack tokenizer that aren't those of its `base`.
+def changes(tokenizer: PreTrainedTokenizerBase) -> dict[str, JsonValue]:
+    """Return the settings of a pack tokenizer that aren't those of its base.
 
     A token whose pack was unloaded is left out, as it would make a saved folder unloadable.
     """
-
-    def exists(token: str) -> bool:
-        return tokenizer.backend_tokenizer.token_to_id(token) is not None
-
-    changed: dict[str, Any] = {
+    changed = {
         name: value
         for name in _names(tokenizer)
-        if (value := getattr(tokenizer, name, None)) != getattr(base, name, None)
+        if (value := getattr(tokenizer, name, None))
+        != getattr(tokenizer.base_tokenizer, name, None)
     }
-    for name in changed.keys() & {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *LANGUAGES}:
-        if changed[name] is not None and not exists(changed[name]):
-            del changed[name]
-    if _EXTRA in changed:
-        changed[_EXTRA] = list(filter(exists, changed[_EXTRA]))
-    return changed
+    return _less_unknown_tokens(changed, tokenizer)
+
+
+def carry_over(source: PreTrainedTokenizerBase, target: PreTrainedTokenizerBase) -> None:
+    """If `source` is a pack tokenizer, give `target` its changes, as far as it has their tokens."""
+    if hasattr(source, "base_tokenizer"):
+        apply(target, _less_unknown_tokens(changes(source), target))
 
 
 def apply(tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, JsonValue]) -> None:
@@ -83,6 +79,20 @@ def prepare_for_saving(plain: PreTrainedTokenizerBase) -> None:
     terms = [name for name in LANGUAGES if is_term(getattr(plain, name, None))]
     kept = {name: value for name, value in plain.init_kwargs.items() if name not in terms}
     plain.init_kwargs = arguments | kept
+
+
+def _less_unknown_tokens(
+    settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
+) -> dict[str, JsonValue]:
+    def is_known(token: str | None) -> bool:
+        return token is None or tokenizer.backend_tokenizer.token_to_id(token) is not None
+
+    roles = {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *LANGUAGES}
+    return {
+        name: list(filter(is_known, value)) if name == _EXTRA else value
+        for name, value in settings.items()
+        if name not in roles or is_known(value)
+    }
 
 
 def _names(tokenizer: PreTrainedTokenizerBase) -> list[str]:

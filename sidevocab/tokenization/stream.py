@@ -1,7 +1,7 @@
 """A batch of texts as one flat array of base tokens, which matching and mining both work on."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -135,19 +135,6 @@ class TokenStream:
             np.concatenate([stream.edges for stream in streams]),
             np.concatenate([[0], lengths.cumsum()]),
         )
-
-    def spelling_out(self, forms: Mapping[int, Form]) -> "TokenStream":
-        """Put a form in the place of each of these ids, with edges around it and none inside."""
-        is_term = np.isin(self.symbols, list(forms))
-        spellings = [list(map(to_symbol, forms[symbol])) for symbol in self.symbols[is_term]]
-        lengths = np.ones_like(self.symbols)
-        lengths[is_term] = list(map(len, spellings))
-        starts = np.concatenate([[0], lengths.cumsum()])
-        symbols = self.symbols.repeat(lengths)
-        symbols[is_term.repeat(lengths)] = list(chain.from_iterable(spellings))
-        edges = np.zeros(len(symbols), dtype=np.bool_)
-        edges[starts[:-1]] = self.edges | is_term | np.roll(is_term, 1)
-        return TokenStream(symbols, edges, starts[self.text_starts])
 
     @property
     def token_count(self) -> int:

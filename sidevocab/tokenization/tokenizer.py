@@ -17,7 +17,7 @@ from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import LANGUAGES
 from sidevocab.tokenization.term_index import TermIndex
-from sidevocab.tokenization.whisper import WhisperMethods
+from sidevocab.tokenization.whisper import WhisperMethods, is_whisper
 
 
 class PackTokenizer(TokenizersBackend):
@@ -270,5 +270,5 @@ def _blank(base_class: type) -> PackTokenizer:
 def _subclass_of(base_class: type) -> type[PackTokenizer]:
     """Mix `PackTokenizer` into a model's tokenizer class, whose methods and defaults must stay."""
     namespace = {"_base_class": base_class, "__module__": __name__}
-    mixins = (WhisperMethods,) if hasattr(base_class, "_decode_asr") else ()
+    mixins = (WhisperMethods,) if is_whisper(base_class) else ()
     return type(f"Pack{base_class.__name__}", (*mixins, PackTokenizer, base_class), namespace)

@@ -11,6 +11,11 @@ from transformers.utils import to_py_obj
 from sidevocab.tokenization.backend import MergingBackend
 
 
+def is_whisper(tokenizer_class: type) -> bool:
+    """Return whether a class is Whisper's tokenizer, without importing that."""
+    return hasattr(tokenizer_class, "_decode_asr")
+
+
 class WhisperMethods:
     """Mixed into a pack tokenizer. Each method spells terms in base ids, and asks the base."""
 

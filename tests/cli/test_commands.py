@@ -246,6 +246,12 @@ def test_init_makes_a_pack_that_says_it_is_untrained(run):
     assert re.search(r"untrained.*rivaroxaban", run("inspect", "pack")[1], re.DOTALL)
 
 
+def test_anywhere_has_listed_terms_match_inside_words(run):
+    Path("terms.txt").write_text("ATG\n")
+    assert run("init", "base", "--terms", "terms.txt", "--out", "kmers", "--anywhere")[0] == 0
+    assert "⟦ATG⟧" in run("tokenize", "kmers", "CATGC", "--model", "base")[1]
+
+
 def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
     code, table = run("tokenize", "pack", "we saw apixaban [red]x[/red]\x1b[2J", "--model", "base")
     base, pack = map(int, re.findall(r"(\d+) tokens", table))

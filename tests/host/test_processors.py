@@ -7,6 +7,7 @@ import pytest
 import torch
 from models import tiny_model
 from transformers import (
+    AutoProcessor,
     CLIPImageProcessorPil,
     CLIPVisionConfig,
     LlavaConfig,
@@ -81,3 +82,20 @@ def test_a_processor_encodes_tags_and_the_model_learns_them(make, tokenizer, tmp
     model.save_pretrained(tmp_path)
     reloaded = sidevocab.from_pretrained(tmp_path, base).model
     torch.testing.assert_close(reloaded(**inputs).logits, model(**inputs).logits)
+
+
+def test_an_export_brings_the_processor(tokenizer, tmp_path):
+    model, processor = llava(tokenizer, CLIPImageProcessorPil(size=8, crop_size=8))
+    model.get_input_embeddings().weight.data[:, 0] += 10  # So that a bias can be fitted.
+    vocab = sidevocab.wrap(model.eval(), processor)
+    vocab.load(Pack.from_terms(model, processor, TAGS))
+    vocab.tokenizer.eos_token, vocab.tokenizer.padding_side = "</box>", "left"
+    sidevocab.export(model, vocab.processor, vocab.packs["default"], tmp_path / "out")
+
+    plain = AutoProcessor.from_pretrained(tmp_path / "out")
+    assert (plain.tokenizer.eos_token, plain.tokenizer.padding_side) == ("</box>", "left")
+    exported = LlavaForConditionalGeneration.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(  # The side biases are a fit, so the base's columns are compared.
+        exported(**inputs_from(plain)).logits[..., : len(tokenizer)],
+        model(**inputs_from(vocab.processor)).logits[..., : len(tokenizer)],
+    )

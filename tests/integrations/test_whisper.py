@@ -142,3 +142,8 @@ def test_a_control_token_is_skipped_beside_timestamps_and_a_prompt_may_hold_a_te
     assert text == TEXT.replace("<|cough|>", "")
     prompt = tuned.processor.get_prompt_ids("apixaban")
     assert tuned.tokenizer.decode(prompt) == "<|startofprev|> apixaban"
+
+
+def test_an_export_is_refused(tuned, processor, tmp_path):
+    with pytest.raises(sidevocab.SideVocabError, match="timestamp"):
+        sidevocab.export(tuned.model, processor, tuned.packs["default"], tmp_path / "out")
