@@ -10,6 +10,8 @@ from sidevocab.layers.pieces import VIEWS
 
 _ADAPTER_WIDTH = 128
 _CONTRAST_RANK = 512
+COMPACT_ADAPTER_WIDTH = 4  # It has only to tell one term's forms apart.
+_COMPACT_TABLE_GAIN = 16  # So that a step moves a row about as far as it would an embedding's.
 _OFFSET_WIDTH = 8  # Of a term's own row, where its cluster has the full one.
 
 _TERMS_PER_CLUSTER = 16
@@ -63,23 +65,39 @@ class RowNetwork(nn.Module):
         width: The width of a view, which is that of the base's embedding.
         table_width: The width of a table row, before it is projected to `row_width`.
         row_width: The width of the result.
+        compact: Whether the table has whole rows and the adapter is narrow. For a few terms, that
+            takes far fewer weights.
 
     Attributes:
         contrast: Its `Contrast`, which only the input network of a causal build has.
     """
 
     def __init__(
-        self, terms: int, clusters: int, table: Table, width: int, table_width: int, row_width: int
+        self,
+        terms: int,
+        clusters: int,
+        table: Table,
+        width: int,
+        table_width: int,
+        row_width: int,
+        *,
+        compact: bool = False,
     ) -> None:
         super().__init__()
         # Pieces can't be mixed into a row of another width, as RemBERT's head has.
         self.mix = nn.Parameter(torch.zeros(len(VIEWS), width if width == row_width else 0))
-        self.adapter_in = Projection(len(VIEWS) * width, _ADAPTER_WIDTH)
-        self.adapter_out = Projection(_ADAPTER_WIDTH, row_width)
-        own_width = {"full": table_width, "clusters": _OFFSET_WIDTH, "none": 0}[table]
+        adapter_width = COMPACT_ADAPTER_WIDTH if compact else _ADAPTER_WIDTH
+        self.adapter_in = Projection(len(VIEWS) * width, adapter_width)
+        self.adapter_out = Projection(adapter_width, row_width)
+        own_width = {
+            "full": row_width if compact else table_width,
+            "clusters": _OFFSET_WIDTH,
+            "none": 0,
+        }[table]
         self.table = nn.Parameter(torch.zeros(terms, own_width)) if own_width else None
         self.cluster_table = nn.Parameter(torch.zeros(clusters, table_width)) if clusters else None
-        self.table_out = Projection(table_width, row_width, bias=False) if own_width else None
+        is_widened = own_width and not compact
+        self.table_out = Projection(table_width, row_width, bias=False) if is_widened else None
         self.contrast: Contrast | None = None
 
     @property
@@ -121,9 +139,11 @@ class RowNetwork(nn.Module):
             rows = rows + reduce(weighted, "forms views width -> forms width", "sum")
         if self.contrast:
             rows = rows + self.contrast(views)
-        if self.table is None or self.table_out is None:
+        if self.table is None:
             return rows
         table_rows = functional.embedding(terms, self.table)
+        if self.table_out is None:
+            return rows + _COMPACT_TABLE_GAIN * table_rows
         if self.cluster_table is not None:
             cluster_rows = functional.embedding(clusters, self.cluster_table)
             padding = cluster_rows.shape[1] - table_rows.shape[1]

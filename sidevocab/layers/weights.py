@@ -30,6 +30,7 @@ class Sizes:
         seeds: How many terms have a seed row.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
         copying: Whether there is a contrast and a pointer, which a causal build trains.
+        compact: Whether the networks are compact, as in `RowNetwork`. It needs a "full" table.
     """
 
     width: int
@@ -38,6 +39,7 @@ class Sizes:
     seeds: int = 0
     clusters: int = 0
     copying: bool = False
+    compact: bool = False
 
 
 class SideWeights(nn.Module):
@@ -75,8 +77,10 @@ class SideWeights(nn.Module):
     def __init__(self, terms: Sequence[Term], sizes: Sizes) -> None:
         super().__init__()
         shape = len(terms), sizes.clusters, sizes.table, sizes.width
-        self.inputs = RowNetwork(*shape, _INPUT_TABLE_WIDTH, sizes.width)
-        self.outputs = RowNetwork(*shape, _OUTPUT_TABLE_WIDTH, sizes.head_width)
+        self.inputs = RowNetwork(*shape, _INPUT_TABLE_WIDTH, sizes.width, compact=sizes.compact)
+        self.outputs = RowNetwork(
+            *shape, _OUTPUT_TABLE_WIDTH, sizes.head_width, compact=sizes.compact
+        )
         self.bias = nn.Parameter(torch.zeros(count_forms(terms)))
         self.register_buffer("embedding_mean", torch.zeros(sizes.width))
         self.register_buffer("embedding_spread", torch.ones(()))
@@ -110,6 +114,7 @@ class SideWeights(nn.Module):
         seed: int = 0,
         *,
         copying: bool = False,
+        compact: bool = False,
     ) -> "SideWeights":
         """Create the weights from which training starts.
 
@@ -122,6 +127,7 @@ class SideWeights(nn.Module):
             table: What each term has for itself.
             seed: Seeds the clustering and the random initialisation.
             copying: As in `Sizes`.
+            compact: As in `Sizes`.
         """
         generator = torch.Generator().manual_seed(seed)
         if table == "clusters":
@@ -131,7 +137,7 @@ class SideWeights(nn.Module):
             clusters = torch.zeros(len(terms), dtype=torch.int32)
             cluster_count = 0
         shape = base_rows.shape[1], head_width, table, len(start.seeds), cluster_count
-        weights = cls(terms, Sizes(*shape, copying))
+        weights = cls(terms, Sizes(*shape, copying, compact))
         weights.inputs.draw(generator)
         weights.outputs.draw(generator)
         weights.inputs.mix.copy_(rearrange(torch.tensor(start.mix), "views -> views 1"))

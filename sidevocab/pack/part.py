@@ -8,6 +8,7 @@ from einops import reduce
 from torch import Tensor
 
 from sidevocab.config import Table
+from sidevocab.layers.network import COMPACT_ADAPTER_WIDTH
 from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint
@@ -55,6 +56,12 @@ class Part:
         zeros = Pointer.zeros()._asdict()
         return Pointer(*(self.stored.get(f"pointer_{name}", zeros[name]) for name in zeros))
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether its networks are the compact ones, which `from_terms` gives a few terms."""
+        adapter = self.stored.get("inputs.adapter_in.weight", torch.zeros(0))
+        return self.table == "full" and adapter.shape[:1] == (COMPACT_ADAPTER_WIDTH,)
+
     def blank(self, base: BaseFingerprint) -> SideWeights:
         """Return weights of the right shapes on the meta device, where they take no memory."""
         # While a pack is being read, its tensors of zeros are still missing.
@@ -67,6 +74,7 @@ class Part:
             seeds=int(seed_shares.count_nonzero()),
             clusters=int(clusters.max()) + 1 if self.table == "clusters" else 0,
             copying="inputs.contrast.down.weight" in self.stored,
+            compact=self.is_compact,
         )
         with torch.device("meta"):
             return SideWeights(self.terms, sizes)

@@ -25,6 +25,7 @@ from sidevocab.terms import Term, count_forms, has_base_rows
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _UNTRAINED_PROBABILITY = 1e-5  # The most that all untrained side ids take together.
+_MAX_COMPACT_TERMS = 64
 
 
 def gather_sources(
@@ -53,7 +54,8 @@ def new_contents(
     terms: Sequence[Term], mixture: Mixture | None, sources: Sources, table: Table
 ) -> history.Contents:
     """Make the contents of an untrained pack. The arguments are as for `initial_weights`."""
-    weights, description = initial_weights(terms, mixture, sources, table)
+    compact = table == "full" and len(terms) <= _MAX_COMPACT_TERMS
+    weights, description = initial_weights(terms, mixture, sources, table, compact=compact)
     manifest = Manifest(
         base=BaseFingerprint.of(sources.view),
         anchored=sources.view.writes_in_order,
@@ -70,7 +72,7 @@ def extended_contents(
     last = old.parts[-1]
     # The part's networks have their own mix of a term's pieces, whichever one was asked for.
     weights, description = initial_weights(
-        terms, mixture, sources, last.table, pieces_label="adapter"
+        terms, mixture, sources, last.table, pieces_label="adapter", compact=last.is_compact
     )
     if last.table == "clusters":
         _join_clusters(terms, weights, last, old.manifest.base, sources.view)
@@ -88,6 +90,7 @@ def initial_weights(
     *,
     pieces_label: str | None = None,
     copying: bool = False,
+    compact: bool = False,
 ) -> tuple[SideWeights, str]:
     """Run the initialisers, and create weights that give their rows.
 
@@ -100,6 +103,7 @@ def initial_weights(
         skipped: How many of the first terms need no initialiser, because they have rows already.
         pieces_label: What the description calls any mix of pieces, in place of its own name.
         copying: Whether the weights have a contrast and a pointer.
+        compact: Whether each term has whole rows of its own, beside narrow adapters.
 
     Returns:
         The weights, and a description of the initialisers for `Version.initializer`.
@@ -108,7 +112,15 @@ def initial_weights(
     start = replace(start, shares=torch.nn.functional.pad(start.shares, (skipped, 0)))
     view = sources.view
     weights = SideWeights.starting(
-        terms, start, sources.table, view.embed, view.head_width, table, seed, copying=copying
+        terms,
+        start,
+        sources.table,
+        view.embed,
+        view.head_width,
+        table,
+        seed,
+        copying=copying,
+        compact=compact,
     )
     return weights, description
 

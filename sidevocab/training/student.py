@@ -220,7 +220,7 @@ class Student(ABC, Generic[PassageT]):
 
 @torch.no_grad()
 def _copy_input_adapter(pack: Pack, weights: SideWeights) -> None:
-    if pack.trained:
+    if pack.trained and not pack.parts[-1].is_compact:
         for name, parameter in pack.parts[-1].weights(pack.manifest.base).inputs.named_parameters():
             if "table" not in name:
                 weights.inputs.get_parameter(name).copy_(parameter)
