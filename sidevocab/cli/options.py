@@ -141,9 +141,13 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
         **options: Passed on to `from_pretrained`.
     """
     from sidevocab.loading import from_pretrained
+    from sidevocab.wrapper import SideVocab
 
     _hide_loading_bars()
-    vocab = from_pretrained(source, model, **options)
+    loaded = from_pretrained(source, model, **options)
+    vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
+    if not isinstance(vocab, SideVocab):
+        raise SideVocabError(f"{source} holds only a tokenizer. Give a pack or a checkpoint.")
     is_trained = all(pack.trained for pack in vocab.packs.values())
     announce("This pack has untrained terms: reading them costs accuracy.", show=not is_trained)
     return vocab

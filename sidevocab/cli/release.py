@@ -22,6 +22,7 @@ from sidevocab.cli.options import (
     check_outputs,
     expand_user,
     load_base,
+    load_wrapped,
     read_optional_documents,
 )
 from sidevocab.data.corpus_files import read_documents
@@ -149,7 +150,9 @@ def push(
 
 
 def export(
-    pack: PackName,
+    pack: Annotated[
+        str, typer.Argument(metavar="PACK", help="A pack or a checkpoint: its folder or Hub id.")
+    ],
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", callback=expand_user)],
     text: Annotated[
         list[Path] | None,
@@ -161,21 +164,28 @@ def export(
     allow_other_weights: AllowOtherWeights = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a pack and its base as one ordinary checkpoint, which needs no sidevocab."""
+    """Write a pack or a checkpoint and its base as one ordinary model, which needs no sidevocab."""
     from sidevocab.exporting import export as exporting
+    from sidevocab.integrations.checkpoint_index import INDEX, locate_checkpoint
     from sidevocab.pack import Pack
 
     check_output(out, exporting.EXPORT_FOLDER, [pack, model, *(text or ())], overwrite=overwrite)
-    loaded = Pack.from_pretrained(pack)
+    source = locate_checkpoint(pack)
     documents = read_optional_documents(text, column, encoding)
-    comparison = exporting.export(
-        *load_base(*base_of(loaded, model)),
-        loaded,
-        out,
-        documents,
-        overwrite=overwrite,
-        allow_other_weights=allow_other_weights,
-    )
+    if (source / INDEX).exists():
+        vocab = load_wrapped(str(source), model, allow_other_weights=allow_other_weights)
+        packs = [vocab.packs[name] for name in vocab.active]
+        comparison = exporting.export_checkpoint(vocab, source, out, documents, overwrite=overwrite)
+    else:
+        packs = [Pack.from_pretrained(source)]
+        comparison = exporting.export(
+            *load_base(*base_of(packs[0], model)),
+            packs[0],
+            out,
+            documents,
+            overwrite=overwrite,
+            allow_other_weights=allow_other_weights,
+        )
     verdict = "equal to" if comparison.is_exact else "close to"
-    print(f"Wrote {out}. {loaded}.")
+    print(f"Wrote {out}. {'. '.join(map(str, packs))}.")
     print(f"Loaded again, it is {verdict} the wrapped model: {comparison}.")

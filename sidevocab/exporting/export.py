@@ -4,10 +4,12 @@ import json
 import logging
 import os
 import random
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +29,9 @@ from sidevocab.files import (
     replacing,
     user_path,
 )
-from sidevocab.host.adapters import adapter_keys
+from sidevocab.host.adapters import adapter_keys, merge_adapters
 from sidevocab.host.view import SAMPLE_TEXT, ModelView
+from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIndex
 from sidevocab.pack import Pack
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
@@ -113,41 +116,108 @@ def export(
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
-    if pack.read_only:
+    _check_writes(pack.read_only)
+    model = unwrapped(model, tokenizer)
+    view = ModelView(model, tokenizer)
+    folder = user_path(folder)
+    _check_model_and_folder(view, folder, overwrite=overwrite)
+    pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
+
+    pack = pack.erase_removed()  # An export gets shipped, as a push does.
+    texts = _Texts.of(view, pack.terms, documents, show=progress)
+    with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
+        return _write(vocab, view, texts, folder, overwrite=overwrite)
+
+
+def export_checkpoint(
+    vocab: SideVocab,
+    checkpoint: Path,
+    folder: Path,
+    documents: Documents | None = None,
+    *,
+    overwrite: bool = False,
+) -> Comparison:
+    """Export all that a checkpoint trained, with its active packs. The rest is as in `export`.
+
+    Args:
+        vocab: What was loaded from the checkpoint. Its adapters are merged into its model.
+        checkpoint: Its folder. A sentence encoder's other modules are copied from it.
+    """
+    if not vocab.active:
+        raise ExportError("This checkpoint has no active pack. Save it with one, or unwrap it.")
+    saved = CheckpointIndex.read(checkpoint).packs
+    is_read_only = any(pack.options.read_only for pack in saved if pack.name in vocab.active)
+    _check_writes(is_read_only and vocab.model.can_generate())
+    if vocab.peft_model and vocab.peft_model.active_peft_config.is_prompt_learning:
+        raise ExportError("A learned prompt can't be merged into a model. Serve it with sidevocab.")
+    merge_adapters(vocab.model)
+    view = ModelView(vocab.model, vocab.tokenizer)
+    _check_model_and_folder(view, folder, overwrite=overwrite)
+
+    packs = vocab.packs
+    terms = [term for name in vocab.active for term in packs[name].terms]
+    base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)
+    texts = _Texts.of(base, terms, documents, show=True)
+    others = [path for pattern in SENTENCE_FILES for path in checkpoint.glob(pattern)]
+    other_files = {path.relative_to(checkpoint): path for path in others if path.is_file()}
+    return _write(vocab, view, texts, folder, other_files, overwrite=overwrite)
+
+
+def _check_writes(is_read_only: bool) -> None:
+    if is_read_only:
         raise ExportError(
             "A read-only pack needs sidevocab's logits processor to spell its terms back, and an "
             "export has none. Build the pack without --read-only."
         )
-    model = unwrapped(model, tokenizer)
-    view = ModelView(model, tokenizer)
-    folder = user_path(folder)
+
+
+def _check_model_and_folder(view: ModelView, folder: Path, *, overwrite: bool) -> None:
     check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)
     check_not_input(folder, [Path(view.model.name_or_path)] if view.model.name_or_path else [])
     is_offloaded = any(weight.is_meta for weight in view.model.parameters())
     if getattr(view.model, "is_quantized", False) or is_offloaded or adapter_keys(view.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     check_exportable(view.tokenizer)
-    pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
 
-    pack = pack.erase_removed()  # An export gets shipped, as a push does.
-    passages = [] if documents is None else _sample_passages(documents)
-    text_sets = _text_sets(view, pack.terms, passages, show=progress)
-    with (
-        temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab,
-        replacing(folder, EXPORT_FOLDER) as staged,
-    ):
+
+class _Texts(NamedTuple):
+    """What an export is fitted and compared on: `by_kind` for logits, `passages` for ids."""
+
+    by_kind: list[list[str]]
+    passages: list[str]
+
+    @classmethod
+    def of(
+        cls, base: ModelView, terms: Sequence[Term], documents: Documents | None, *, show: bool
+    ) -> "_Texts":
+        given = [] if documents is None else _sample_passages(documents)
+        passages = given or _template_passages(terms)
+        if added := [term for term in terms if term.is_added_token]:  # A corpus may lack them.
+            passages = passages + _template_passages(added)[:_ADDED_TOKEN_PASSAGES]
+        return cls(_text_sets(base, terms, given, show=show), passages)
+
+
+def _write(
+    vocab: SideVocab,
+    view: ModelView,
+    texts: _Texts,
+    folder: Path,
+    other_files: Mapping[Path, Path] = {},
+    *,
+    overwrite: bool,
+) -> Comparison:
+    """Write the wrapped model and its active packs, and put them in place if they compare well."""
+    with replacing(folder, EXPORT_FOLDER) as staged:
         # The texts that the logits are compared on are held out from the fit.
-        held_out = [list(_encode(vocab, view, texts[:_COMPARED_WINDOWS])) for texts in text_sets]
-        fitting_texts = _interleave(texts[_COMPARED_WINDOWS:] for texts in text_sets)
+        held_out = [list(_encode(vocab, view, kind[:_COMPARED_WINDOWS])) for kind in texts.by_kind]
+        fitting_texts = _interleave(kind[_COMPARED_WINDOWS:] for kind in texts.by_kind)
         plain_model(view, vocab.router, _encode(vocab, view, fitting_texts)).save_pretrained(staged)
         plain_processor(vocab.tokenizer, vocab.processor).save_pretrained(staged)
+        for name, source in other_files.items():
+            (staged / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, staged / name)
 
-        compared_passages = passages or _template_passages(pack.terms)
-        if added := [term for term in pack.terms if term.is_added_token]:  # A corpus may lack them.
-            compared_passages = (
-                compared_passages + _template_passages(added)[:_ADDED_TOKEN_PASSAGES]
-            )
-        comparison = compare_export(staged, vocab, compared_passages, held_out)
+        comparison = compare_export(staged, vocab, texts.passages, held_out)
         if not comparison.is_close:
             raise ExportError(
                 f"Nothing was written: the export had {comparison}. {comparison.advice}"
@@ -155,7 +225,7 @@ def export(
         record = asdict(comparison) | {"files": [RECORD, *(path.name for path in staged.iterdir())]}
         (staged / RECORD).write_text(json.dumps(record, indent=2))
         check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)  # It may have changed since.
-    if any(part.pointer.output.any() for part in pack.parts):
+    if any(part.pointer.output.any() for name in vocab.active for part in vocab.packs[name].parts):
         logger.warning(
             "An export has no pointer, so it copies and recalls terms much less well than the pack."
         )

@@ -19,7 +19,6 @@ from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import PLAIN_SETTINGS
-from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.tokenization.whisper import is_whisper
 
@@ -55,16 +54,18 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     """Return an ordinary tokenizer that gives the ids of `tokenizer`, as far as one can.
 
     Args:
-        tokenizer: The tokenizer of a pack that is loaded alone.
+        tokenizer: A tokenizer with one or more active packs.
     """
-    (term_index,) = tokenizer.backend_tokenizer.active
+    active = tokenizer.backend_tokenizer.active
+    in_use = {token_id: entry for index in active for token_id, entry in index.in_use.items()}
+    added = {token_id: term for index in active for token_id, term in index.added_tokens.items()}
     base_encoder = tokenizer.backend_tokenizer.base_encoder
     ids_by_surface: dict[str, int] = {}
-    for token_id, (term, form) in term_index.in_use.items():
+    for token_id, (term, form) in in_use.items():
         surface = None if term.is_added_token else _surface(term, form, base_encoder)
         if surface:
             ids_by_surface.setdefault(surface, token_id)
-    entries = {surface: term_index.in_use[token_id] for surface, token_id in ids_by_surface.items()}
+    entries = {surface: in_use[token_id] for surface, token_id in ids_by_surface.items()}
     letters = {surface.strip() for surface, (term, _) in entries.items() if term.is_letter}
     literals = {
         surface: term.text
@@ -78,8 +79,9 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     if entries:
         backend.normalizer = _normalizer(backend, base_encoder, entries.keys(), letters)
         backend.decoder = _decoder(backend, base_encoder, literals)
-    backend.decoder = _as_written(backend, base_encoder, term_index.added_tokens.values())
-    backend.add_tokens(_added_tokens(backend, term_index, ids_by_surface))
+    backend.decoder = _as_written(backend, base_encoder, added.values())
+    stop = max(index.ids.stop for index in active)
+    backend.add_tokens(_added_tokens(backend, stop, added, ids_by_surface))
     settings = {name: getattr(tokenizer, name) for name in PLAIN_SETTINGS}
     settings["extra_special_tokens"] = tokenizer.extra_special_tokens
     return TokenizersBackend(tokenizer_object=backend, **settings, **tokenizer.special_tokens_map)
@@ -164,17 +166,17 @@ def _as_written(
 
 
 def _added_tokens(
-    base: Tokenizer, term_index: TermIndex, ids_by_surface: dict[str, int]
+    base: Tokenizer, stop: int, added: dict[int, Term], ids_by_surface: dict[str, int]
 ) -> list[AddedToken]:
     """Return a token for every id past the base's. Placeholders keep the terms at their ids."""
     tokens = {
         token_id: AddedToken(f"<unused side id {token_id}>", normalized=False, special=True)
-        for token_id in range(base.get_vocab_size(), term_index.ids.stop)
+        for token_id in range(base.get_vocab_size(), stop)
     }
     for surface, token_id in ids_by_surface.items():
         tokens[token_id] = AddedToken(OPEN + surface + CLOSE, normalized=True)
     own = base.get_added_tokens_decoder()
-    for token_id, term in term_index.added_tokens.items():
+    for token_id, term in added.items():
         if token_id not in own:  # One that is in the base's vocabulary keeps its id there.
             tokens[token_id] = as_added_token(term)
         elif term.control:

@@ -39,6 +39,20 @@ def adapter_keys(model: nn.Module) -> set[str]:
     }
 
 
+def merge_adapters(model: nn.Module) -> None:
+    """Merge the active adapters into `model` and take them out, with or without a `PeftModel`."""
+    for name, child in model.named_children():
+        layer: Any = child
+        if not _is_wrapper(layer):
+            merge_adapters(layer)
+        elif hasattr(layer, "unload_and_optionally_merge_module"):
+            merged = layer.unload_and_optionally_merge_module(True, False, None)
+            setattr(model, name, merged)
+        else:
+            layer.merge()
+            setattr(model, name, layer.get_base_layer())
+
+
 def check_ends_are_plain(model: PreTrainedModel) -> None:
     """Raise `UnsupportedModelError` if peft has wrapped the embedding or the output head."""
     if _is_wrapper(model.get_input_embeddings()) or _is_wrapper(model.get_output_embeddings()):

@@ -27,9 +27,16 @@ INDEX = "sidevocab.json"
 PACKS = "sidevocab_packs"
 SENTENCE_MODULES = "modules.json"  # sentence-transformers lists its modules here.
 
+_PROCESSOR_FILES = "*processor_config.json", "*chat_template*"
+SENTENCE_FILES = (
+    SENTENCE_MODULES,
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]_[A-Z]*/*",
+)
+"""What a sentence encoder saves beside a checkpoint."""
+
 _OTHER_MODEL_FILES = CONFIG_NAME, "model*.safetensors", "pytorch_model*.bin"
-_PROCESSOR_FILES = "*processor_config.json", "tokenizer_config.json", "*chat_template*"
-_SENTENCE_FILES = SENTENCE_MODULES, "*sentence*.json", "[0-9]_*/*"
 _PLAIN_NAME = r"[a-z][a-z0-9_-]{0,80}"  # Some file systems ignore case.
 
 TokenIds = int | list[int] | None
@@ -155,12 +162,12 @@ class CheckpointIndex(Record):
 
 def locate_checkpoint(source: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Path:
     """Return the folder of a pack, checkpoint or tokenizer, fetching it but never a whole model."""
-    patterns = [*FILES, INDEX, f"{saving.FOLDER}/*", *_PROCESSOR_FILES]
+    patterns = [*FILES, INDEX, f"{saving.FOLDER}/*", "tokenizer_config.json", *_PROCESSOR_FILES]
     folder = locate(source, patterns, **options)
     if not (folder / INDEX).exists():
         return folder
     patterns += [CheckpointIndex.read(folder).weights_name, "*adapter_*", f"{PACKS}/*"]
-    return locate(source, [*patterns, *_SENTENCE_FILES], **options)
+    return locate(source, [*patterns, *SENTENCE_FILES], **options)
 
 
 def _find_conflict(folder: Path) -> str | None:
