@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import PROCESSOR_NAME
 
-from sidevocab.errors import SideVocabError
+from sidevocab.errors import PackError, SideVocabError, first_line
 from sidevocab.host.loading import ACCESS_OPTIONS, load_model, load_tokenizer
 from sidevocab.host.quirks import SentenceModule
 from sidevocab.integrations.checkpoint_index import (
@@ -69,9 +70,9 @@ def from_pretrained(
             and `device_map`, go to the base's `from_pretrained`.
 
     Returns:
-        For a pack or a model, the wrapper, which has them as `model`, `peft_model` and `tokenizer`.
-        For a sentence-transformers model, one of the class that was saved, with the wrapper as its
-        `sidevocab`. For a tokenizer or a processor alone, that.
+        For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `tokenizer`
+        and `processor`. For a sentence-transformers model, one of the class that was saved, with
+        the wrapper as its `sidevocab`. For a tokenizer or a processor alone, that.
 
     Raises:
         PackError: `source` is missing or damaged.
@@ -85,7 +86,11 @@ def from_pretrained(
 
     if not (folder / INDEX).exists():
         if (folder / saving.FOLDER).exists() and not (folder / MANIFEST).exists():
-            return _load_processor(folder, options)
+            return (
+                _load_processor(folder)
+                if _has_processor(folder)
+                else _load_tokenizer(folder, options)
+            )
         pack = Pack.from_pretrained(folder)
         model, tokenizer = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
         load_options.setdefault("name", Path(source).absolute().name)
@@ -105,6 +110,9 @@ def from_pretrained(
         index.base, model, tokenizer, model_class, options, index.task.labels
     )
     encoder: Any = _in_saved_encoder(folder, model) if has_encoder else None
+    if _has_processor(folder):  # `wrap` takes the base's, and makes `vocab.processor` of it.
+        processor = _load_processor(folder)
+        processor.tokenizer, tokenizer = tokenizer, processor
     with _wrapped_unless_it_fails(encoder or model, tokenizer, capacity or index.capacity) as vocab:
         vocab.checkpoints.allow_other_weights = allow_other_weights
         _restore_checkpoint(vocab, folder, index, is_trainable)
@@ -193,10 +201,17 @@ def _locate_for_auto_class(source: str | os.PathLike[str], options: dict[str, An
     return locate_checkpoint(source, revision=revision, **download_options) / subfolder
 
 
-def _load_processor(folder: Path, options: dict[str, Any]) -> "PackTokenizer | ProcessorMixin":
-    if any(folder.glob("*processor_config.json")):
+def _has_processor(folder: Path) -> bool:
+    return (folder / PROCESSOR_NAME).exists()
+
+
+def _load_processor(folder: Path) -> "ProcessorMixin":
+    try:
         return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    return _load_tokenizer(folder, options)
+    except (OSError, ValueError, TypeError) as error:
+        raise PackError(
+            f"The processor in {folder} can't be loaded: {first_line(error)}"
+        ) from error
 
 
 def _load_tokenizer(folder: Path, options: dict[str, Any]) -> PackTokenizer:

@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("rare_characters.py", True, r"Pack: \['𬭊', .*'𬬻'"),
         ("classifier.py", True, r"\(18 tokens, from 27\)"),
         ("lora_control_tokens.py", False, r"stock\. \[TRADE\]\n.*Hooli\? \[QUOTE\]"),
+        ("tool_tags_trl.py", False, r"Reply: <tool_call>[\s\S]*</tool_call>"),
         ("serve_domains.py", False, "four threads: True"),
     ],
 )

@@ -68,7 +68,12 @@ class PeftIntegration(LibraryIntegration):
     @contextmanager
     def adding_adapter(self, config: Any) -> Iterator[None]:
         """Refuse an adapter that a pack can't be used with, and don't let peft freeze the packs."""
-        check_config_spares_ends(self._model, config)
+        try:
+            check_config_spares_ends(self._model, config)
+        except SideVocabError:
+            if not hasattr(self._model, "peft_config"):  # transformers' `add_adapter` has set this.
+                self._model._hf_peft_config_loaded = False
+            raise
         trainable = [weight for weight in self._router.parameters() if weight.requires_grad]
         yield
         for weight in trainable:

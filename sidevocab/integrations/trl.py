@@ -10,9 +10,10 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from sidevocab.errors import SideVocabError
+from sidevocab.host.quirks import tokenizer_of
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
 from sidevocab.runtime.registry import PackRegistry
@@ -38,16 +39,16 @@ class TrlIntegration(LibraryIntegration):
         """Refuse the arguments of a trainer that would leave the packs out, and fill in ours."""
         registry = self._registry
         processor = arguments.get("processing_class")
-        if processor is None and "image" not in self._model.input_modalities:
-            processor = arguments["processing_class"] = registry.tokenizer
+        if processor is None:  # trl would load the base's.
+            sees_images = "image" in self._model.input_modalities
+            processor = self._model.sidevocab.processor if sees_images else registry.tokenizer
+            arguments["processing_class"] = processor
         if not registry.active.packs:
             return
-        is_tokenizer = isinstance(processor, PreTrainedTokenizerBase)
-        tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", None)
-        if not isinstance(tokenizer, PackTokenizer):
+        if not isinstance(tokenizer_of(processor), PackTokenizer):
             raise SideVocabError(
                 "The trainer's tokenizer knows no packs, so their tokens would never be trained. "
-                "Pass processing_class=vocab.tokenizer, or a processor that has it."
+                "Pass processing_class=vocab.tokenizer, or vocab.processor."
             )
         reference = arguments.get("ref_model")
         if reference is not None and _width(reference) != _width(self._model):

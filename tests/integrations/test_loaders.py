@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from models import FORMAT_1, save_base, tiny_model, tiny_tokenizer, with_bias
+from models import FORMAT_1, SMOL, real_tokenizer, save_base, tiny_model, tiny_tokenizer, with_bias
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, pipeline
 
 import sidevocab
@@ -80,6 +80,10 @@ def test_from_pretrained_gives_back_a_tokenizer_or_a_processor(saved, tmp_path):
         processor = load(tmp_path)
         assert processor.tokenizer.encode(TEXT) == tokenizer.encode(TEXT)
         assert processor.feature_extractor.feature_size == 8
+    saved[1]["plain"].model.save_pretrained(tmp_path)
+    vocab = sidevocab.from_pretrained(tmp_path, saved[0] / "base")
+    assert vocab.processor.tokenizer is vocab.tokenizer
+    assert vocab.processor.feature_extractor.feature_size == 8
 
 
 def test_loaders_that_cannot_bring_the_packs_say_what_can(saved, tmp_path):
@@ -150,3 +154,16 @@ def test_an_adapter_that_a_folder_describes_wrongly_is_refused(saved, tmp_path):
     (folder / "sidevocab.json").write_text(json.dumps(index))
     with pytest.raises(SideVocabError, match="adapter doesn't fit"):
         sidevocab.from_pretrained(folder, saved[0] / "base")
+
+
+@pytest.mark.downloads
+def test_two_tokens_and_a_small_lora_take_under_3_mb(tmp_path):
+    tokenizer = real_tokenizer(SMOL)
+    model = tiny_model("llama", tokenizer, hidden_size=768, tie_word_embeddings=True)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, ["<call>", "</call>"]), is_trainable=True)
+    for weight in vocab.parameters():
+        weight.data += 0.01  # A pack's file leaves out tensors of zeros.
+    lora = peft.LoraConfig(target_modules="all-linear", r=8)
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 3e6

@@ -407,6 +407,7 @@ def test_training_rows_with_peft_is_refused_in_either_order(base, config):
         with pytest.raises(UnsupportedModelError, match="from_terms"):
             add(copy.deepcopy(config))
     assert {name: weight.requires_grad for name, weight in vocab.model.named_parameters()} == before
+    vocab.model.add_adapter(lora())
     model, tokenizer = frozen(base)
     with pytest.raises(UnsupportedModelError, match="trainable_token_indices"):
         sidevocab.wrap(get_peft_model(model, copy.deepcopy(config)), tokenizer)

@@ -77,7 +77,9 @@ def test_sft_has_the_models_own_loss_and_gradients(tokenizer, make, model_type, 
     model = tiny_model(model_type, tokenizer, **changes)
     vocab = sidevocab.wrap(model, tokenizer, capacity=40)
     vocab.load(with_bias(Pack.from_terms(model, tokenizer, ["warfarin"]), 20), "inactive")
-    vocab.load(Pack.from_terms(model, tokenizer, TERMS), "tags", is_trainable=True)
+    # The last is the base's own, and is trained under its old id.
+    vocab.load(Pack.from_terms(model, tokenizer, [*TERMS, "</s>"]), "tags", is_trainable=True)
+    assert len(vocab.router.aliases)
     for weight in vocab.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
     trainer = make("SFT", model, {"text": TEXTS}, peft_config=ADAPTERS[adapter]())

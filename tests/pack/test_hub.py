@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import transformers
 from hub_server import TOKEN, Hub
 from huggingface_hub import HfApi, ModelCard, constants, hf_api
 from models import tiny_model
@@ -193,3 +194,24 @@ def test_a_relative_path_is_never_taken_for_a_hub_id(model, tokenizer, tmp_path,
     for its_tokenizer in tokenizers:
         files = Pack.from_terms(local, its_tokenizer, ["apixaban"]).files()
         assert not any(b"acme" in content for content in files.values())
+
+
+def test_a_checkpoint_on_the_hub_loads_with_the_auto_classes(hub, pack, model, tokenizer, tmp_path):
+    def upload(name, *parts):
+        folder = tmp_path / name
+        for part in parts:
+            part.save_pretrained(folder)
+        files = (path for path in folder.rglob("*") if path.is_file())
+        hub.private[name], hub.commits[name] = False, {}
+        hub.commit(name, {path.relative_to(folder).as_posix(): path.read_bytes() for path in files})
+
+    upload("ward/base", model, tokenizer)
+    vocab = sidevocab.wrap(load_model("ward/base"), tokenizer)
+    vocab.load(pack)
+    upload("ward/tuned", vocab.model)
+    inputs = transformers.AutoTokenizer.from_pretrained("ward/tuned")(
+        "apixaban", return_tensors="pt"
+    )
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained("ward/tuned")
+    assert inputs.input_ids.item() in vocab.ids("default")
+    assert reloaded(**inputs).logits.equal(vocab.model(**inputs).logits)
