@@ -81,11 +81,15 @@ def finite_rows(pack: Pack, view: ModelView) -> Check:
 
 
 @same_draws()
-def sample_logits(view: ModelView) -> Tensor:
-    """Return the base's logit columns for a fixed text in base tokens: (1, length, vocabulary)."""
+def sample_logits(view: ModelView, pack: Pack) -> Tensor:
+    """Return the base's logit columns for a fixed text in base tokens: (1, length, columns).
+
+    Base tokens that the pack has side rows for are left out of both the text and the columns.
+    """
+    listed = {term.base_id for term in pack.terms}
     ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
-    logits: Tensor = view.run(torch.tensor([ids])).logits
-    return logits[..., : view.head_rows]
+    logits: Tensor = view.run(torch.tensor([[i for i in ids if i not in listed]])).logits
+    return logits[..., [column for column in range(view.head_rows) if column not in listed]]
 
 
 def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:

@@ -118,7 +118,7 @@ def evaluate(
             _spans(vocab, score.passage.text)
             for score in evenly_spaced(domain_scores, _SAMPLE_COUNT)
         ]
-        wrapped_logits = checks.sample_logits(view)
+        wrapped_logits = checks.sample_logits(view, pack)
 
     training = pack.manifest.training
     return Report(
@@ -128,7 +128,7 @@ def evaluate(
         checks=[
             round_trip.check,
             finite_rows,
-            checks.base_unchanged(checks.sample_logits(view), wrapped_logits),
+            checks.base_unchanged(checks.sample_logits(view, pack), wrapped_logits),
             *budget_checks,
             checks.ordinary_cost(figures.get("ordinary"), is_synthetic=is_synthetic),
             checks.near_related_words(terms),

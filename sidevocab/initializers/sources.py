@@ -53,13 +53,16 @@ class Sources:
         """Embed a word or a phrase as one row, as the initialiser "weighted_pieces" does.
 
         Args:
-            text: Any text. Pieces of it that the base doesn't know are left out.
+            text: Any text or special token. Pieces that the base doesn't know are left out.
 
         Returns:
             (width,): half the row of its last base token, a quarter that of its first, and a
             quarter the mean of all. None if the base knows no piece of it.
         """
-        ids = self.base_encoder.known_ids(text)
+        encoder = self.base_encoder
+        is_added = text in encoder.added_tokens  # Such as a language code, or the end of a text.
+        ids = [encoder.bare.token_to_id(text)] if is_added else encoder.known_ids(text)
+        ids = [token_id for token_id in ids if token_id < self.view.embedding.num_embeddings]
         if not ids:
             return None
         rows = self.view.embed(torch.tensor(ids))

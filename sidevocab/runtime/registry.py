@@ -261,7 +261,8 @@ class PackRegistry:
         slots = [pack.slots(term).start for term in pack.terms if has_base_rows(term)]
         if slots:
             old, new = self.view.embed(rows.anchors[slots]), rows.inputs[slots]
-            is_untouched = (new - old).norm(dim=1) <= _ROUNDING * old.norm(dim=1)
+            scale = old.norm(dim=1) + self.view.sample_rows().norm(dim=1).mean()  # It may be zeros.
+            is_untouched = (new - old).norm(dim=1) <= _ROUNDING * scale
             rows.inputs[slots] = old.where(is_untouched[:, None], new)
 
     def _prepare_head_for_training(self, weights: SideWeights) -> None:

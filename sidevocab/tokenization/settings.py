@@ -89,7 +89,7 @@ def _less_unknown_tokens(
 
     roles = {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *LANGUAGES}
     return {
-        name: list(filter(is_known, value)) if name == _EXTRA else value
+        name: [token for token in value if is_known(token)] if name == _EXTRA else value
         for name, value in settings.items()
         if name not in roles or is_known(value)
     }

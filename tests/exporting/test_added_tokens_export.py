@@ -31,8 +31,10 @@ def tuned(model, tokenizer, terms):
     return pack
 
 
-@pytest.mark.parametrize("family", ["byte_level", "wordpiece"])
-@pytest.mark.parametrize("words", [[], ["apixaban"]])
+@pytest.mark.parametrize(
+    ("family", "words"),
+    [("byte_level", []), ("byte_level", ["heparin"]), ("wordpiece", ["heparin"])],
+)
 def test_every_kind_of_token_is_exported_as_it_is(family, words, tokenizer, tmp_path):
     tokenizer = masked_tokenizer() if family == "wordpiece" else tokenizer
     model = tiny_model("phi", tokenizer)

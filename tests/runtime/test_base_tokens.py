@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import tiny_bert, tiny_model
+from models import domain_documents, tiny_bert, tiny_model
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
@@ -43,6 +43,7 @@ def trained_pack(model, tokenizer, text=TEXT, terms=RESERVED):
 def test_they_keep_their_ids_and_start_as_they_were(model_type, tokenizer):
     model = tiny_bert(tokenizer) if model_type == "bert" else tiny_model(model_type, tokenizer)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
+    model.get_input_embeddings().weight.data[ids[0, -1]] = 0  # As Llama 3's reserved tokens are.
     before = model(ids).logits
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(Pack.from_terms(model, tokenizer, [*RESERVED, "<new>"]))
@@ -109,6 +110,23 @@ def test_the_whole_head_that_a_fused_loss_reads_has_their_rows(model, tokenizer)
     bias = next(weight for name, weight in vocab.named_parameters() if name.endswith("s.bias"))
     gradients = (torch.autograd.grad(logits.logsumexp(-1).sum(), bias)[0] for logits in both)
     torch.testing.assert_close(*gradients)
+
+
+def test_evaluate_holds_the_rest_of_the_base_to_be_unchanged(tokenizer):
+    tokenizer.mask_token = "<unk>"
+    model = tiny_bert(tokenizer)
+    pack = trained_pack(model, tokenizer, terms=[*RESERVED, "apixaban"])
+    report = sidevocab.evaluate(model, tokenizer, pack, domain_documents(4), progress=False)
+    assert next(check for check in report.checks if check.label == "Base unchanged").passed
+
+
+def test_a_new_token_can_start_from_a_special_one(model, tokenizer):
+    terms = [Term("<stop>", similar="<s>")]
+    sidevocab.wrap(model, tokenizer).load(
+        Pack.from_terms(model, tokenizer, terms, initializer="similar")
+    )
+    new, old = model.get_input_embeddings()(torch.tensor([len(tokenizer), tokenizer.bos_token_id]))
+    torch.testing.assert_close(new, old, atol=float(old.abs().max()) / 200, rtol=0)  # It is int8.
 
 
 def test_a_compiled_model_follows_a_switch(model, tokenizer):
