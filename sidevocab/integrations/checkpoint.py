@@ -22,6 +22,7 @@ from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     INDEX,
     PACKS,
+    WEIGHTS_NAMES,
     CheckpointIndex,
     SavedPack,
     Task,
@@ -119,7 +120,9 @@ class Checkpoints:
             first_slot = saved.first_id - self._registry.ranges.start
             weights |= _erased_weights(packs[saved.name], first_slot, weights)
 
-        with updating(folder, whole_folders=[PACKS, saving.FOLDER], index=INDEX) as staged:
+        # `Trainer` would resume from weights that an earlier save of the other kind left behind.
+        replaced = [PACKS, saving.FOLDER, *WEIGHTS_NAMES]
+        with updating(folder, whole_folders=replaced, index=INDEX) as staged:
             _copy_what_is_updated(folder, staged)
             if save_adapters:
                 save_adapters(os.fspath(staged))

@@ -25,6 +25,7 @@ from sidevocab.tokenization import saving
 
 INDEX = "sidevocab.json"
 PACKS = "sidevocab_packs"
+WEIGHTS_NAMES = SAFE_WEIGHTS_NAME, "sidevocab.safetensors"  # Without adapters, and with.
 SENTENCE_MODULES = "modules.json"  # sentence-transformers lists its modules here.
 
 _PROCESSOR_FILES = "*processor_config.json", "*chat_template*"
@@ -148,7 +149,7 @@ class CheckpointIndex(Record):
     @property
     def weights_name(self) -> str:
         """The name of the file that has the trained weights."""
-        return "sidevocab.safetensors" if self.adapters else SAFE_WEIGHTS_NAME
+        return WEIGHTS_NAMES[bool(self.adapters)]
 
     @model_validator(mode="after")
     def _check_limits(self) -> "CheckpointIndex":

@@ -439,3 +439,11 @@ def test_a_learned_prompt_trains_with_a_pack_and_comes_back(base, tmp_path, kind
         {*again.peft_model.prompt_encoder.parameters()},
         {*again.parameters()},
     )
+
+
+def test_an_adapter_that_is_saved_over_a_checkpoint_leaves_none_of_its_weights(base, tmp_path):
+    model = with_pack(*frozen(base)).model
+    model.save_pretrained(tmp_path / "out")
+    get_peft_model(model, lora()).save_pretrained(tmp_path / "out")
+    names = {path.name for path in (tmp_path / "out").glob("*.safetensors")}
+    assert names == {"adapter_model.safetensors", "sidevocab.safetensors"}
