@@ -128,6 +128,11 @@ class Term:
         """Whether it is found in the raw text and has one id, as with `add_tokens`."""
         return bool(self.control or self.anywhere)
 
+    @property
+    def cuts(self) -> bool:
+        """Whether the base encodes the text on each side of it apart, as with `add_tokens`."""
+        return bool(self.anywhere) or self.base_id is not None
+
     def erased(self) -> "Term":
         """Return a removed term that takes up as many ids as this one, and says nothing of it."""
         return Term("", forms=((),) * len(self.forms), removed=True)

@@ -251,9 +251,9 @@ def _template_passages(terms: Sequence[Term]) -> list[str]:
         term = chosen.text
         start = rng.randrange(len(filler_words))
         template = " {} "
-        if chosen.is_added_token:
+        if chosen.cuts:
             template = "{}" if term.isspace() else rng.choice(_ADDED_TOKEN_TEMPLATES)
-        elif term[0].isalnum() and term[-1].isalnum():
+        elif not chosen.control and term[0].isalnum() and term[-1].isalnum():
             templates = _UNSPACED_TEMPLATES if starts_unspaced(term) else _SPACED_TEMPLATES
             template = rng.choice(templates)
         return template.format(term) + " ".join(filler_words[start : start + rng.randint(1, 6)])

@@ -1,23 +1,22 @@
 """Terms that match as transformers' added tokens do: in the raw text, before the base has run."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, models
 
-from sidevocab.terms import Term
-from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
+from sidevocab.terms import Form, Term
+from sidevocab.tokenization.respelling import Token, bare_copy
 from sidevocab.tokenization.spacing import Spacing
-from sidevocab.tokenization.stream import to_symbol
+from sidevocab.tokenization.stream import END, TokenStream
 
 
-class Match(NamedTuple):
-    """A place where a term stands. `start` and `end` take in any white space that it strips."""
+class Cut(NamedTuple):
+    """A term at which texts are cut, and the symbols that stand for it in a stream."""
 
-    token_id: int
     term: Term
-    start: int
-    end: int
+    symbols: tuple[int, ...]
 
 
 def as_added_token(term: Term) -> AddedToken:
@@ -32,109 +31,130 @@ def as_added_token(term: Term) -> AddedToken:
     )
 
 
+@dataclass(frozen=True)
+class Stretches:
+    """Some texts, cut at the matches of added tokens. A text has one more stretch than matches.
+
+    Attributes:
+        texts: Each stretch, with any margins from `Spacing`, for the base to encode.
+        spans: Where each stretch starts and ends in its text. Matches fill the gaps between them.
+        cuts: What follows each stretch, or None at the end of a text.
+        first: The index of each text's first stretch, and then the number of stretches.
+    """
+
+    texts: list[str]
+    spans: list[tuple[int, int]]
+    cuts: list[Cut | None]
+    first: list[int]
+
+    def join(self, stream: TokenStream) -> TokenStream:
+        """Return the stream of the whole texts, given that of the stretches."""
+        return stream.with_ends([cut.symbols if cut else (END,) for cut in self.cuts])
+
+    def tokens(self, tokens_of: Callable[[int], list[Token]], text_index: int) -> list[Token]:
+        """Return the tokens of a whole text, given a function for those of a stretch."""
+        tokens: list[Token] = []
+        for index in range(self.first[text_index], self.first[text_index + 1]):
+            start, end = self.spans[index]
+            if start < end:
+                tokens += self._in_place(index, tokens_of(index), _next_word(tokens))
+            if cut := self.cuts[index]:
+                place = end, self.spans[index + 1][0], _next_word(tokens)
+                tokens += [Token(symbol, cut.term.text, *place) for symbol in cut.symbols]
+        return tokens
+
+    def _in_place(self, index: int, tokens: list[Token], first_word: int) -> list[Token]:
+        """Give the tokens of a stretch the offsets and words that they have in the whole text."""
+        text, (start, end) = self.texts[index], self.spans[index]
+        has_margins = len(text) > end - start
+        shift = start - (Spacing.left_margin(text) if has_margins else 0)
+        tokens = [
+            Token(symbol, string, first + shift, last + shift, word + first_word, resumes)
+            for symbol, string, first, last, word, resumes in tokens
+        ]
+        for edge in (0, -1) if tokens and has_margins else ():  # A space may have a margin's.
+            first, last = tokens[edge].start, tokens[edge].end
+            inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
+            tokens[edge] = tokens[edge]._replace(start=inside[0], end=inside[1])
+        return tokens
+
+
 class AddedTokens:
-    """Cuts texts at some terms, and has the base encode each stretch between them.
+    """Finds the terms that match in the raw text, and cuts texts at those that `Term.cuts`.
 
     The tokenizers library finds the matches, so they are those that `add_tokens` would give.
 
     Args:
         base: The base's Rust tokenizer.
-        unknown_id: The id of its unknown token, if it has one.
-        terms: Each term after its id. Of two with the same text, the first is used.
+        terms: Each term after its symbols in a stream. Of two with one text, the first is used.
         split_special: Whether special tokens and control terms are read as text.
         tags: Other terms that are then read as text.
+
+    Attributes:
+        controls: The id and the form of each term that cuts no text, for a `ControlInserter`.
+        tokenizer: A copy of `base` that encodes stretches, and takes their margins off.
     """
 
     def __init__(
         self,
         base: Tokenizer,
-        unknown_id: int | None,
-        terms: Iterable[tuple[int, Term]],
+        terms: Iterable[tuple[tuple[int, ...], Term]],
         *,
         split_special: bool = False,
         tags: Collection[str] = (),
     ) -> None:
-        own = dict(sorted(base.get_added_tokens_decoder().items()))
-        by_text: dict[str, tuple[int, Term]] = {}
-        for token_id, term in terms:
-            if token_id not in own and term.text not in tags:  # The base finds its own.
-                by_text.setdefault(term.text, (token_id, term))
+        own = [token for _, token in sorted(base.get_added_tokens_decoder().items())]
+        left_to_the_base = {*tags, *(token.content for token in own)}
+        by_text: dict[str, Cut] = {}
+        for symbols, term in terms:
+            if term.text not in left_to_the_base:
+                by_text.setdefault(term.text, Cut(term, symbols))
+        self.controls: dict[str, tuple[int, Form]] = {
+            text: (symbols[0], term.forms[0])
+            for text, (term, symbols) in by_text.items()
+            if not (term.cuts or split_special)
+        }
 
         # Its model has one token, which stands for all that lies between two matches.
         self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
-        if any(term.normalized for _, term in by_text.values()):
+        if any(term.normalized for term, _ in by_text.values()):
             self._finder.normalizer = base.normalizer
-        rivals = [token for token in own.values() if token.content not in by_text]
-        self._finder.add_tokens([*rivals, *(as_added_token(term) for _, term in by_text.values())])
+        self._finder.add_tokens([*own, *(as_added_token(term) for term, _ in by_text.values())])
         self._finder.encode_special_tokens = split_special
-        self._entries = {self._finder.token_to_id(text): entry for text, entry in by_text.items()}
+        self._cuts = {
+            self._finder.token_to_id(text): cut for text, cut in by_text.items() if cut.term.cuts
+        }
 
-        self._unknown_id = unknown_id
         self._spacing = Spacing.of(base)
-        self._base = bare_copy(base, own.values())
-        self._base.pre_tokenizer = self._spacing.pre_tokenizer(base)
-        self._base.encode_special_tokens = split_special
+        self.tokenizer = bare_copy(base, own)
+        self.tokenizer.pre_tokenizer = self._spacing.pre_tokenizer(base)
+        self.tokenizer.encode_special_tokens = split_special
 
-    def find(self, texts: Sequence[str]) -> dict[int, list[Match]]:
-        """Return the matches in each text that has any, by the index of the text."""
-        found: dict[int, list[Match]] = {}
-        for index, encoding in enumerate(self._finder.encode_batch(texts) if self._entries else ()):
-            for key, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-                if key in self._entries:
-                    found.setdefault(index, []).append(Match(*self._entries[key], start, end))
-        return found
-
-    def encode(
-        self, text: str, matches: Sequence[Match], *, unknown_characters: bool
-    ) -> list[Token]:
-        """Return the tokens of `text`, with unknown ones split into characters if that is asked."""
-        tokens: list[Token] = []
-        for after, before in zip([None, *matches], [*matches, None], strict=True):
-            tokens += self._stretch(text, after, before, _next_word(tokens), unknown_characters)
-            if before:
-                token_id, term, start, end = before
-                tokens.append(Token(token_id, term.text, start, end, _next_word(tokens)))
-        return tokens
-
-    def _stretch(
-        self, text: str, after: Match | None, before: Match | None, first_word: int, split: bool
-    ) -> list[Token]:
-        """Return the tokens between two matches. None stands for an end of the text."""
-        start, end = after.end if after else 0, before.start if before else len(text)
-        if start >= end:
-            return []
-        neighbours = (match.term if match else None for match in (after, before))
-        left, right = self._spacing.margins(text[start:end], *neighbours)
-        padded, shift = left + text[start:end] + right, start - len(left)
-        encoding = self._base.encode(padded)
-        if split and self._unknown_id in encoding.ids:
-            tokens = split_unknown(self._base, self._unknown_id, padded, encoding)
-        else:
-            tokens = tokens_of(encoding)
-        tokens = [
-            Token(symbol, string, first + shift, last + shift, word + first_word, resumes)
-            for symbol, string, first, last, word, resumes in tokens
-        ]
-        if tokens and (left or right):  # A token for a space may have a margin's offsets.
-            for index in (0, -1):
-                first, last = tokens[index].start, tokens[index].end
-                inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
-                tokens[index] = tokens[index]._replace(start=inside[0], end=inside[1])
-        return tokens
-
-
-def spell_out(tokens: Sequence[Token], matches: Sequence[Match]) -> tuple[list[Token], list[int]]:
-    """Return `tokens` with the form of each match in its place, and where those start and stop."""
-    forms = {match.token_id: match.term.forms[0] for match in matches}
-    spelled: list[Token] = []
-    bounds = []
-    for token in tokens:
-        if form := forms.get(token.symbol):
-            bounds += [len(spelled), len(spelled) + len(form)]
-            spelled += [token._replace(symbol=to_symbol(piece)) for piece in form]
-        else:
-            spelled.append(token)
-    return spelled, bounds
+    def cut(self, texts: Sequence[str]) -> Stretches | None:
+        """Return the stretches of `texts`, or None if no term cuts any of them."""
+        if not self._cuts:
+            return None
+        stretches: list[str] = []
+        spans: list[tuple[int, int]] = []
+        cuts: list[Cut | None] = []
+        first = [0]
+        for text, encoding in zip(texts, self._finder.encode_batch(texts), strict=True):
+            start = 0
+            for key, (end, next_start) in zip(encoding.ids, encoding.offsets, strict=True):
+                if key in self._cuts:
+                    spans.append((start, end))
+                    cuts.append(self._cuts[key])
+                    start = next_start
+            spans.append((start, len(text)))
+            cuts.append(None)
+            stretches += [text[start:end] for start, end in spans[first[-1] :]]
+            first.append(len(spans))
+        if len(spans) == len(texts):
+            return None
+        if self._spacing.prefix:
+            terms = [cut.term if cut else None for cut in cuts]
+            stretches = list(map(self._spacing.with_margins, stretches, [None, *terms], terms))
+        return Stretches(stretches, spans, cuts, first)
 
 
 def _next_word(tokens: Sequence[Token]) -> int:

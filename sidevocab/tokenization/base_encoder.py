@@ -2,22 +2,23 @@
 
 import copy
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import regex
-from tokenizers import Encoding, Tokenizer, decoders
+from tokenizers import Tokenizer, decoders
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
 from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of
-from sidevocab.tokenization.added_tokens import AddedTokens, spell_out
+from sidevocab.tokenization.added_tokens import AddedTokens
+from sidevocab.tokenization.controls import ControlInserter
 from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
 from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.spacing import Spacing
-from sidevocab.tokenization.stream import Ints, TokenStream, to_form
+from sidevocab.tokenization.stream import END, Ints, TokenStream, to_form, to_symbol
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
 _AFTER_SPACE = ("a", " ")
@@ -48,17 +49,13 @@ class EncodedTexts:
 
     Attributes:
         stream: The tokens of all the texts.
-        encode: Returns the base's encoding of the text at an index.
-        respelled: By index, the tokens of the texts that hold added tokens or unknown characters.
+        tokens: Returns the tokens of the text at an index, as they stand in the stream.
+        resumes: For each unknown character in the stream, its `Token.resumes_unknown`.
     """
 
     stream: TokenStream
-    encode: Callable[[int], Encoding]
-    respelled: dict[int, list[Token]]
-
-    def tokens(self, text_index: int) -> list[Token]:
-        """Return one text's tokens, as they stand in the stream."""
-        return self.respelled.get(text_index) or tokens_of(self.encode(text_index))
+    tokens: Callable[[int], list[Token]]
+    resumes: Sequence[bool] = ()
 
 
 class BaseEncoder:
@@ -110,11 +107,10 @@ class BaseEncoder:
 
         A build merges such a stream, and so gets the ids that the pack's tokenizer will give.
         """
-        added = [term for term in terms if term.is_added_token]
+        added = [(tuple(map(to_symbol, term.forms[0])), term) for term in terms if term.cuts]
         encoder = copy.copy(self)
         if added:
-            numbered = enumerate(added, self.bare.get_vocab_size())
-            encoder._cuts = AddedTokens(self.bare, self.unknown_id, numbered)
+            encoder._cuts = AddedTokens(self.bare, added)
         return encoder
 
     # Encoding texts
@@ -133,34 +129,14 @@ class BaseEncoder:
             unknown_characters: Whether to split each unknown token into its characters.
             added: The terms that are found in the raw text, and put in as their ids.
         """
-        cutter = added or self._cuts
-        matches = cutter.find(texts) if cutter else {}
-        if not (unknown_characters or matches):
-            encoded = self._spell_without_offsets(texts)
-            if encoded is not None:
-                return encoded
-
-        uncut = ["" if index in matches else text for index, text in enumerate(texts)]
-        encodings = self.bare.encode_batch(uncut, add_special_tokens=False)
-        symbols = [encoding.ids for encoding in encodings]
-        offsets = [encoding.offsets for encoding in encodings]
-        respelled, bounds = {}, {}
-        for index, text in enumerate(texts):
-            if cutter and index in matches:
-                tokens = cutter.encode(text, matches[index], unknown_characters=unknown_characters)
-                if not added:
-                    tokens, bounds[index] = spell_out(tokens, matches[index])
-            elif unknown_characters and self.unknown_id in symbols[index]:
-                tokens = split_unknown(self.bare, self.unknown_id, text, encodings[index])
-            else:
-                continue
-            respelled[index] = tokens
-            symbols[index] = [token.symbol for token in tokens]
-            offsets[index] = [(token.start, token.end) for token in tokens]
-        stream = TokenStream.join(texts, symbols, offsets)
-        for index, places in bounds.items():  # A form can be merged even inside a word.
-            stream.edges[stream.text_starts[index] + np.array(places)] = True
-        return EncodedTexts(stream, encodings.__getitem__, respelled)
+        added = added or self._cuts
+        controls = added.controls if added else {}
+        stretches = added.cut(texts) if added else None
+        if not (added and stretches):
+            return self._spell_whole(self.bare, texts, unknown_characters, controls)
+        apart = self._spell_whole(added.tokenizer, stretches.texts, unknown_characters, controls)
+        tokens = partial(stretches.tokens, apart.tokens)
+        return EncodedTexts(stretches.join(apart.stream), tokens, apart.resumes)
 
     def token_counts(self, texts: Sequence[str]) -> list[int]:
         """Return how many tokens each text has in the stream that `spell` gives."""
@@ -174,25 +150,63 @@ class BaseEncoder:
             return [(token.start, token.end) for token in self.spell([text]).tokens(0)]
         return list(self.bare.encode(text, add_special_tokens=False).offsets)
 
-    def _spell_without_offsets(self, texts: Sequence[str]) -> EncodedTexts | None:
+    def _spell_whole(
+        self,
+        tokenizer: Tokenizer,
+        texts: Sequence[str],
+        unknown_characters: bool,
+        controls: Mapping[str, tuple[int, Form]],
+    ) -> EncodedTexts:
+        """Encode texts that no added token cuts. `controls` is as for `ControlInserter`."""
+        if not (unknown_characters or controls):
+            encoded = self._spell_without_offsets(tokenizer, texts)
+            if encoded is not None:
+                return encoded
+
+        encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
+        symbols = [encoding.ids for encoding in encodings]
+        offsets = [encoding.offsets for encoding in encodings]
+        inserter = None
+        if controls:
+            inserter = ControlInserter(controls, tokenizer, self.special_ids, self.run_text)
+        respelled = {}
+        for index, text in enumerate(texts):
+            has_control = inserter is not None and inserter.occurs_in(text)
+            if has_control or (unknown_characters and self.unknown_id in symbols[index]):
+                tokens = split_unknown(tokenizer, self.unknown_id, text, encodings[index])
+                respelled[index] = tokens = inserter.insert(text, tokens) if inserter else tokens
+                symbols[index] = [token.symbol for token in tokens]
+                offsets[index] = [(token.start, token.end) for token in tokens]
+        unknown = (token for row in respelled.values() for token in row if token.symbol < END)
+        return EncodedTexts(
+            TokenStream.join(texts, symbols, offsets),
+            lambda index: respelled.get(index) or tokens_of(encodings[index]),
+            [token.resumes_unknown for token in unknown],
+        )
+
+    def _spell_without_offsets(
+        self, tokenizer: Tokenizer, texts: Sequence[str]
+    ) -> EncodedTexts | None:
         """Take the fast path of byte-level BPE, or return None where it doesn't apply.
 
         Tracking offsets takes longer than all the rest, and here they follow from the ids.
         """
         if self._byte_counts is None:
             return None
-        encodings = self.bare.encode_batch_fast(texts, add_special_tokens=False)
-        ids = [encoding.ids for encoding in encodings]
-        stream = TokenStream.join_bytes(texts, ids, self._byte_counts)
+        distinct = list(dict.fromkeys(texts))  # Most stretches between tags are short, or empty.
+        encodings = tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
+        ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+        stream = TokenStream.join_bytes(texts, [ids[text] for text in texts], self._byte_counts)
         if stream is None:
             return None
-        encode = partial(self._encode_later, texts, self.bare.encode_special_tokens)
-        return EncodedTexts(stream, encode, respelled={})
+        splits_special = tokenizer.encode_special_tokens
 
-    def _encode_later(self, texts: Sequence[str], splits_special: bool, index: int) -> Encoding:
-        with self.settings_lock:
-            self.bare.encode_special_tokens = splits_special  # A later call may have changed it.
-            return self.bare.encode(texts[index])
+        def tokens(index: int) -> list[Token]:
+            with self.settings_lock:
+                tokenizer.encode_special_tokens = splits_special  # A later call may change it.
+                return tokens_of(tokenizer.encode(texts[index]))
+
+        return EncodedTexts(stream, tokens)
 
     # Spelling terms
 
@@ -222,7 +236,7 @@ class BaseEncoder:
         """
         if term.is_added_token or term.text in self.added_tokens:
             return self._spelled_as_added(term, rows)
-        if self._cuts and self._cuts.find([term.text]):  # It would never be found whole.
+        if self._cuts and self._cuts.cut([term.text]):  # It would never be found whole.
             return replace(term, forms=())
         # A form that is one base token already needs no side id.
         forms = tuple(form for form in self._forms(term) if len(form) > 1 or has_unknown(form))
@@ -247,7 +261,7 @@ class BaseEncoder:
         term = replace(term, normalized=term.normalized and self._normalizes_alike(term.text))
         base_id = self._id_of(term.text)
         if base_id is None:
-            return replace(term, forms=self._one_form(term))
+            return self._with_one_form(term)
         if rows is None:
             return replace(term, forms=(), base_id=base_id)
         term = replace(term, base_id=base_id, anywhere=term.anywhere if term.control else True)
@@ -256,7 +270,7 @@ class BaseEncoder:
         # It was added to the tokenizer and the model wasn't resized, so it starts as a new one.
         encoder = copy.copy(self)
         encoder.bare = bare_copy(self.bare, [])
-        return replace(term, forms=encoder._one_form(term))
+        return encoder._with_one_form(term)
 
     def _id_of(self, text: str) -> int | None:
         """Return the id of the token that is written as `text`. Byte-level "é" is only a byte."""
@@ -271,12 +285,13 @@ class BaseEncoder:
         alone = normalize(text)
         return text == text.strip() and bool(alone.strip()) and alone in normalize(f"a{text}")
 
-    def _one_form(self, term: Term) -> tuple[Form, ...]:
-        """Return an added token's spelling with no space before it, unless the base has none."""
+    def _with_one_form(self, term: Term) -> Term:
+        """Give an added token its spelling with no space before it, unless the base has none."""
         forms = self._forms(term)
-        if not self.bare.decode(self.bare.encode(term.text).ids, False) and not forms:
-            return (tuple(term.text),)  # The base drops these characters.
-        return (min(forms, key=lambda form: len(self.run_text(form))),) if forms else ()
+        if not (forms or self.bare.decode(self.bare.encode(term.text).ids, False)):
+            return replace(term, forms=(tuple(term.text),), anywhere=True)  # The base drops it.
+        shortest = sorted(forms, key=lambda form: len(self.run_text(form)))[:1]
+        return replace(term, forms=tuple(shortest))
 
     def _forms(self, term: Term) -> tuple[Form, ...]:
         """Return the distinct spellings of a term over the contexts that it can follow."""

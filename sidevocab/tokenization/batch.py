@@ -41,7 +41,7 @@ class MergedBatch:
         merged = merge(stream.symbols, stream.edges, tries)
         self._ids = merged.ids
         self._starts = merged.starts
-        if has_unknown and self._encoded.respelled:
+        if self._encoded.resumes:
             self._restore_unknown()
         # Where each text starts among the merged tokens, and where the last one ends.
         self._bounds = self._starts.searchsorted(stream.text_starts).tolist()
@@ -80,9 +80,7 @@ class MergedBatch:
         """Turn characters that no term took back into the unknown tokens that they came from."""
         stream = self._encoded.stream
         resumes = np.zeros(len(stream.symbols), dtype=np.bool_)
-        for text_index, tokens in self._encoded.respelled.items():
-            start = stream.text_starts[text_index]
-            resumes[start : start + len(tokens)] = [token.resumes_unknown for token in tokens]
+        resumes[stream.symbols < END] = self._encoded.resumes
 
         if self._base_encoder.continuation:
             self._spell_known_words(resumes)
@@ -152,10 +150,10 @@ def _added_tokens(
     base_encoder: BaseEncoder, term_indexes: tuple[TermIndex, ...], split_special: bool
 ) -> AddedTokens:
     """Index the added tokens of a stack of packs. The cache is no part of a tokenizer's hash."""
-    return AddedTokens(
-        base_encoder.bare,
-        base_encoder.unknown_id,
-        (entry for term_index in term_indexes for entry in term_index.added_tokens.items()),
-        split_special=split_special,
-        tags=base_encoder.tags_as_text,
+    terms = (
+        ((token_id,), term)
+        for term_index in term_indexes
+        for token_id, term in term_index.added_tokens.items()
     )
+    tags = base_encoder.tags_as_text
+    return AddedTokens(base_encoder.bare, terms, split_special=split_special, tags=tags)

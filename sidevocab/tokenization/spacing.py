@@ -33,7 +33,7 @@ class Spacing:
         return cls("".join(_words(base, "a")).removesuffix("a"), collapses)
 
     def pre_tokenizer(self, base: Tokenizer) -> pre_tokenizers.PreTokenizer | None:
-        """Return the base's pre-tokenizer, with a last step that takes out what `margins` gave."""
+        """Return the base's pre-tokenizer, with a last step that takes margins out again."""
         no_space, keep_space = (
             "".join(_words(base, mark)).removeprefix(self.prefix)
             for mark in (_NO_SPACE, _KEEP_SPACE)
@@ -44,23 +44,29 @@ class Spacing:
         steps = [base.pre_tokenizer] if base.pre_tokenizer else []
         return pre_tokenizers.Sequence([*steps, pre_tokenizers.Split(marks, "removed")])
 
-    def margins(self, text: str, after: Term | None, before: Term | None) -> tuple[str, str]:
-        """Return what to put on each side of a stretch, so that it gains and loses no space.
+    def with_margins(self, text: str, after: Term | None, before: Term | None) -> str:
+        """Return a stretch with marks beside it, so that a base with a `prefix` keeps its spaces.
 
         Args:
             text: The text between two added tokens.
             after: The one that it follows, unless it starts the whole text.
             before: The one that it precedes, unless it ends the whole text.
         """
-        if not self.prefix:
-            return "", ""
-        right = _KEEP_SPACE if before and self.collapses and text[-1].isspace() else ""
+        if not text:
+            return text
+        if before and self.collapses and text[-1].isspace():
+            text += _KEEP_SPACE
         if after is None:
-            return "", right
+            return text
         if self.collapses and after.text[-1].isspace():
             # The base starts a word here, so its prefix stays, and `join` takes that off again.
-            return (_KEEP_SPACE if text[0].isspace() else ""), right
-        return _NO_SPACE, right
+            return _KEEP_SPACE + text if text[0].isspace() else text
+        return _NO_SPACE + text
+
+    @staticmethod
+    def left_margin(text: str) -> int:
+        """Return how many characters `with_margins` has put before a stretch."""
+        return int(text.startswith((_NO_SPACE, _KEEP_SPACE)))
 
     def join(self, tokens: Iterable[str | Term], decode: Callable[[list[str]], str]) -> str:
         """Decode token strings, with each term among them exactly as it is written."""

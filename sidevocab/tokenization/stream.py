@@ -136,6 +136,17 @@ class TokenStream:
             np.concatenate([[0], lengths.cumsum()]),
         )
 
+    def with_ends(self, ends: Sequence[Sequence[int]]) -> "TokenStream":
+        """Put other symbols in place of each text's `END`. Texts are joined where that goes."""
+        is_end = self.symbols == END
+        counts = np.ones_like(self.symbols)
+        counts[is_end] = list(map(len, ends))
+        symbols = self.symbols.repeat(counts)
+        symbols[is_end.repeat(counts)] = list(chain.from_iterable(ends))
+        edges = np.zeros(len(symbols), dtype=np.bool_)
+        edges[counts.cumsum() - counts] = self.edges
+        return TokenStream(symbols, edges, np.append(0, np.flatnonzero(symbols == END) + 1))
+
     @property
     def token_count(self) -> int:
         """The number of symbols, not counting the `END` of each text."""

@@ -34,7 +34,7 @@ INTERNAL = {
     "PackTokenizer": {"over", "with_active"},
     "SideVocab": {"router", "extra_repr"},
     "Sources": {"base_encoder"},
-    "Term": {"erased"},
+    "Term": {"cuts", "erased"},
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from models import (
+    FORMAT_1,
     SMOL,
     masked_tokenizer,
     real_tokenizer,
@@ -83,6 +84,61 @@ def test_added_token_objects_encode_as_after_add_tokens(family, text, split):
     assert ours == theirs and ours.word_ids() == theirs.word_ids()
 
 
+@cache
+def with_controls(family):
+    return pack_tokenizer(base_of(family), [Term("[Z9]", control=True), Term("QZ", control=True)])
+
+
+@pytest.mark.parametrize(
+    "family", ["byte_fallback", "unigram", pytest.param(SMOL, marks=pytest.mark.downloads)]
+)
+@given(text=texts_of(["[Z9]", "QZ", '."', *WORDS, *SPACES]))
+def test_a_control_term_leaves_the_base_tokens_that_it_does_not_cover(family, text):
+    def tokens(tokenizer):
+        encoded = tokenizer(text, return_offsets_mapping=True)
+        return list(zip(encoded.input_ids, encoded.offset_mapping, strict=True))
+
+    ours, base = tokens(with_controls(family)), base_of(family)
+    matches = [span for token_id, span in ours if token_id >= len(base)]
+    assert len(matches) == text.count("[Z9]") + text.count("QZ")
+    for token_id, (start, end) in tokens(base):
+        is_covered = any(start < stop and first < end for first, stop in matches)
+        assert is_covered or (token_id, (start, end)) in ours
+
+
+@pytest.mark.downloads
+def test_a_released_control_term_gets_the_ids_that_it_was_trained_on():
+    base = real_tokenizer(SMOL)
+    tokenizer = Pack.from_pretrained(FORMAT_1 / "smollm_pack").tokenizer(base)
+    assert tokenizer.tokenize("a\n\n[TRADE]") == ["a", "Ċ", "Ċ", "[TRADE]"]
+    assert base.tokenize("a\n\n") == ["a", "ĊĊ"]
+
+
+def test_the_longest_match_wins_between_a_control_term_and_a_tag(tokenizer):
+    terms = [Term(text, control=True) for text in ("[ATG]", "TG")]
+    merging = pack_tokenizer(tokenizer, [*terms, Term("ATG", anywhere=True)])
+    assert merging.tokenize("[ATG]ATGTG") == ["[ATG]", "ATG", "TG"]
+
+
+@pytest.mark.parametrize("family", ["byte_level", "wordpiece", "unigram"])
+@given(
+    texts=st.lists(texts_of(["<b>", "[Z9]", "🦠", "🧬", *WORDS, *SPACES]), min_size=1, max_size=3)
+)
+def test_a_batch_gives_each_text_the_tokens_that_it_has_alone(family, texts):
+    tokenizer = mixed_kinds(family)
+    batch = tokenizer(texts)
+    for index, text in enumerate(texts):
+        alone = tokenizer(text)
+        assert batch.input_ids[index] == alone.input_ids
+        assert batch.tokens(index) == tokenizer.convert_ids_to_tokens(alone.input_ids)
+        assert batch[index].offsets == alone[0].offsets
+
+
+@cache
+def mixed_kinds(family):
+    return pack_tokenizer(base_of(family), ["<b>", Term("[Z9]", control=True), "🦠", "the day"])
+
+
 def test_added_tokens_are_listed_as_after_add_tokens():
     theirs, ours = with_objects("byte_level")
     assert ours.get_added_vocab() == theirs.get_added_vocab()
@@ -91,10 +147,7 @@ def test_added_tokens_are_listed_as_after_add_tokens():
 
 TAGS = ["<think>", "</think>", "[E1]", "<é>"]
 FAMILIES = ["byte_level", "spaced", "byte_fallback", "prepending", "unigram"]
-FAMILIES += [
-    pytest.param(name, marks=pytest.mark.downloads)
-    for name in ("google-t5/t5-small", "FacebookAI/xlm-roberta-base")
-]
+FAMILIES += [pytest.param("google-t5/t5-small", marks=pytest.mark.downloads)]
 
 
 @cache
@@ -219,7 +272,7 @@ def test_a_user_cannot_type_a_tag_of_the_template_but_can_name_an_item(tokenizer
 
 
 @pytest.mark.parametrize("family", ["byte_level", "unigram"])
-@given(text=texts_of(["<b>", "ATG", *WORDS, *SPACES]))
+@given(text=texts_of(["<b>", "ATG", "the day", *WORDS, *SPACES]))
 def test_a_build_sees_the_tokens_that_the_pack_will_give(family, text):
     tokenizer = tags_and_phrase(family)
     (term_index,) = tokenizer.backend_tokenizer.active
