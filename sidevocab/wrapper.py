@@ -32,6 +32,7 @@ from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
 from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
 from sidevocab.runtime.hooks import RouterHooks, cloned_rows
+from sidevocab.runtime.labels import LabelCheck
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import LoadOptions
@@ -128,6 +129,7 @@ class SideVocab(nn.Module):
         self._special_ids = SpecialIds(view.model)
         self.checkpoints = Checkpoints(self._registry)
         self.head_access = HeadAccess(view, self.router)
+        label_check = LabelCheck(view, self.router)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),
@@ -135,7 +137,8 @@ class SideVocab(nn.Module):
             GenerationIntegration(self._registry),
             WhisperIntegration(view),
             self.checkpoints,
-            PeftIntegration(view, self.router, self.checkpoints),
+            label_check,
+            PeftIntegration(view, self.router, self.checkpoints, label_check),
             self.head_access,
             TrlIntegration(self._registry),
             SentenceIntegration(view, self.checkpoints, self),

@@ -25,6 +25,7 @@ from sidevocab.integrations.checkpoint_index import (
     locate_checkpoint,
 )
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
+from sidevocab.runtime.labels import LabelCheck
 from sidevocab.runtime.router import Router
 
 if TYPE_CHECKING:
@@ -39,11 +40,14 @@ class PeftIntegration(LibraryIntegration):
 
     patches = _patches
 
-    def __init__(self, view: ModelView, router: Router, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, view: ModelView, router: Router, checkpoints: Checkpoints, label_check: LabelCheck
+    ) -> None:
         super().__init__(view.model)
         self.view = view
         self._router = router
         self._checkpoints = checkpoints
+        self._label_check = label_check
         self._overrides = MethodOverrides()
 
     def attach(self) -> None:
@@ -60,6 +64,7 @@ class PeftIntegration(LibraryIntegration):
     def adopt(self, peft_model: "PeftModel") -> None:
         """Have `peft_model` save and load the packs with its adapters."""
         self.view.peft_model = peft_model
+        self._label_check.watch(peft_model)
         override = partial(self._overrides.set, peft_model)
         override("save_pretrained", partial(self._save_pretrained, peft_model))
         override("load_adapter", partial(self._load_adapter, peft_model))

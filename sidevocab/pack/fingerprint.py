@@ -31,7 +31,8 @@ _OUTLIER_FACTOR = 8  # Rounding moves a row with one huge value further than the
 _NEGLIGIBLE_NORM = 1e-4  # fp16 keeps few digits of anything smaller.
 _PROBE_TEXT = "The Café's 2048 naïve RESULTS: 北京 (ok)."
 _ADDED_TOKENS_ADVICE = (
-    " A token that was added to only one of the two, such as a pad token, belongs in a pack."
+    " If tokens, such as a pad token, were added to the tokenizer that the pack was made with, "
+    "add the same ones here."
 )
 _OVERRIDE_ADVICE = (
     " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
@@ -115,9 +116,19 @@ class BaseFingerprint(Record):
         return self.model_copy(update={"weight_samples": samples})
 
     def check_tokenizer(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Raise `WrongBaseError` unless `tokenizer` is this base's."""
-        digest = _tokenizer_digest(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else None
+        """Raise `WrongBaseError` unless `tokenizer` is this base's, but for an added pad token."""
+        is_fast = hasattr(tokenizer, "backend_tokenizer")
+        if is_fast and self.tokenizer_sha256 == _tokenizer_digest(tokenizer):
+            return
+        pad = tokenizer.pad_token if is_fast else None
+        digest = _tokenizer_digest(tokenizer, without=pad) if pad else None
         self._check_same("tokenizer", self.tokenizer_sha256, digest)
+        if len(tokenizer) > self.vocabulary_size:
+            raise WrongBaseError(
+                f"The pad token {pad!r} was added to this tokenizer, and has taken the pack's "
+                "first id. Pad with a token that the base has, as in tokenizer.pad_token = "
+                "tokenizer.eos_token, or list the new one in a second pack."
+            )
 
     def check(
         self,
@@ -137,7 +148,10 @@ class BaseFingerprint(Record):
         Raises:
             WrongBaseError: If the model is another.
         """
-        self._check_shape(shape or BaseFingerprint.of(view))
+        shape = shape or BaseFingerprint.of(view)
+        if shape.tokenizer_sha256 != self.tokenizer_sha256:
+            self.check_tokenizer(view.tokenizer)
+        self._check_shape(shape)
         if not allow_other_weights:
             weights = _plain_weights(view)
             samples = {key: _sample(weights[key]) for key in self.weight_samples if key in weights}
@@ -145,13 +159,13 @@ class BaseFingerprint(Record):
 
     def check_same_base(self, other: "BaseFingerprint") -> None:
         """Raise `WrongBaseError` unless `other` is a fingerprint of the same base."""
+        self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
         self._check_shape(other)
         self._check_same("head width", self.head_width, other.head_width)
         samples = {key: _decode_sample(encoded) for key, encoded in other.weight_samples.items()}
         self._check_weights(samples)
 
     def _check_shape(self, other: "BaseFingerprint") -> None:
-        self._check_same("tokenizer", self.tokenizer_sha256, other.tokenizer_sha256)
         for field in ("model_type", "vocabulary_size", "embedding_width", "layers"):
             self._check_same(field.replace("_", " "), getattr(self, field), getattr(other, field))
 
@@ -175,14 +189,15 @@ class BaseFingerprint(Record):
             )
 
 
-def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Hash every token's id, and how a text with case, accents and digits is cut."""
+def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase, without: str | None = None) -> str:
+    """Hash every token's id but one, and how a text with case, accents and digits is cut."""
     backend = tokenizer.backend_tokenizer
     normalizer, pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     normalized = normalizer.normalize_str(_PROBE_TEXT) if normalizer else _PROBE_TEXT
     words = pre_tokenizer.pre_tokenize_str(normalized) if pre_tokenizer else []
     pieces = [token.id for word, _ in words for token in backend.model.tokenize(word)]
-    content = sorted(tokenizer.get_vocab().items()), normalized, pieces
+    ids = sorted(entry for entry in tokenizer.get_vocab().items() if entry[0] != without)
+    content = ids, normalized, pieces
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 

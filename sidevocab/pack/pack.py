@@ -206,7 +206,8 @@ class Pack:
             allow_other_weights: Accept a fine-tune of the base as `model`.
 
         Returns:
-            A pack with one more version. Its `account` says which terms were left out, and why.
+            A pack with one more version, or two if both new tokens and the base's were listed.
+            Its `account` says which terms were left out, and why.
 
         Raises:
             WrongBaseError: If the pack was built for another model.

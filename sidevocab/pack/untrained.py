@@ -68,7 +68,25 @@ def new_contents(
 def extended_contents(
     old: history.Contents, terms: Sequence[Term], mixture: Mixture | None, sources: Sources
 ) -> history.Contents:
-    """Add untrained `terms` to the last part of `old`. The rest are as for `initial_weights`."""
+    """Add untrained `terms` to `old`. The rest are as for `initial_weights`.
+
+    New tokens join its last part. The base's tokens get a part of their own, since networks that
+    were trained would move them off their old rows.
+    """
+    new = [term for term in terms if not has_base_rows(term)]
+    if new:
+        old = _joined_to_last_part(old, new, mixture, sources)
+    if of_the_base := list(filter(has_base_rows, terms)):
+        manifest, parts, _ = new_contents(of_the_base, mixture, sources, "full")
+        # The model may be a fine-tune, or have another head, and the pack stays the base's.
+        kept = {"base": old.manifest.base, "anchored": old.manifest.anchored}
+        old = history.merged(old, history.Contents(manifest.model_copy(update=kept), parts))
+    return old
+
+
+def _joined_to_last_part(
+    old: history.Contents, terms: Sequence[Term], mixture: Mixture | None, sources: Sources
+) -> history.Contents:
     last = old.parts[-1]
     # The part's networks have their own mix of a term's pieces, whichever one was asked for.
     weights, description = initial_weights(

@@ -119,6 +119,14 @@ class Router(nn.Module):
                 del self.learners[str(part.first_slot)]
         self.owned[self.slots(ids)] = False
 
+    def with_aliases(self, ids: Tensor) -> Tensor:
+        """Return `ids` (batch, ...) with the caller's active aliases in place of their tokens."""
+        aliases = self.aliases
+        if not len(aliases):
+            return ids
+        mask = self._current_mask(len(ids) if ids.ndim else 1).mask
+        return aliases.read(ids, mask, self.side_start)
+
     def before_embedding(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -128,10 +136,9 @@ class Router(nn.Module):
             args = (kwargs[ids_keyword],)
             kwargs = {key: value for key, value in kwargs.items() if key != ids_keyword}
         ids, *other_args = args
-        is_compiled, aliases = torch.compiler.is_compiling(), self.aliases
-        if len(aliases) and (is_compiled or not hasattr(ids, AS_THE_BASE)):
-            mask = self._current_mask(len(ids) if ids.ndim else 1).mask
-            ids = aliases.read(ids, mask, self.side_start)
+        is_compiled = torch.compiler.is_compiling()
+        if is_compiled or not hasattr(ids, AS_THE_BASE):
+            ids = self.with_aliases(ids)
         if not is_compiled:
             self._check_known(ids)
         base_ids = ids.masked_fill(ids >= self._base_rows, 0)

@@ -2,12 +2,14 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from models import domain_documents, tiny_bert, tiny_model
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
+from sidevocab.errors import WrongBaseError
 from sidevocab.layers.rows import LinearHead
 
 TEXT = "we saw<|turn|>one day<|end|>"
@@ -51,6 +53,19 @@ def test_they_keep_their_ids_and_start_as_they_were(model_type, tokenizer):
     logits = model(ids).logits
     assert torch.equal(logits[..., : len(tokenizer)], before)
     assert (logits[..., len(tokenizer) + 1 :] == -1e4).all()
+
+
+def test_one_that_joins_a_trained_pack_starts_as_it_was(model, tokenizer):
+    old = trained_pack(model, tokenizer, "we saw apixaban", ["apixaban"])
+    pack = old.add_terms(model, tokenizer, [*RESERVED, "heparin"])
+    ids = tokenizer(TEXT, return_tensors="pt").input_ids
+    before = model(ids).logits
+    vocab = sidevocab.wrap(model, tokenizer)
+    for is_trainable in (False, True):
+        name = vocab.load(pack, is_trainable=is_trainable)
+        torch.testing.assert_close(model(ids).logits[..., : len(tokenizer)], before)
+        vocab.unload(name)
+    assert pack.rollback(len(old.versions)).digest == old.digest
 
 
 def test_training_moves_their_rows_and_columns_alone(model, tokenizer):
@@ -161,6 +176,37 @@ def test_a_pad_token_needs_no_row(model, tokenizer, terms):
     assert tokenizer.pad_token_id in batch.input_ids
     alone = model(**vocab.tokenizer("we saw", return_tensors="pt")).logits[0]
     torch.testing.assert_close(model(**batch).logits[0, : len(alone)], alone)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_labels_may_hold_the_pad_token_only_once_it_is_listed(model, tokenizer, has_lora):
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    vocab = sidevocab.wrap(model, tokenizer)
+    tuned = (
+        peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")) if has_lora else model
+    )
+    batch = vocab.tokenizer(["we", "we saw one day"], padding=True, return_tensors="pt")
+    with pytest.raises(SideVocabError, match=r"labels hold '\[PAD\]'"):
+        tuned(**batch, labels=batch.input_ids)
+    assert tuned(**batch, labels=batch.input_ids.where(batch.attention_mask == 1, -100)).loss < 10
+    vocab.load(Pack.from_terms(model, tokenizer, ["[PAD]"]))
+    assert tuned(**batch, labels=batch.input_ids).loss < 20
+
+
+def test_a_ready_made_pack_takes_an_added_pad_token_unless_its_ids_would_move(model, tokenizer):
+    roomy = tiny_model("llama", tokenizer, vocab_size=len(tokenizer) + 8)
+    pack, roomy_pack = (Pack.from_terms(base, tokenizer, ["apixaban"]) for base in (model, roomy))
+    expected = roomy_pack.tokenizer(tokenizer).encode("we saw apixaban")
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    vocab = sidevocab.wrap(roomy, tokenizer)
+    vocab.load(roomy_pack)
+    for merging in (vocab.tokenizer, roomy_pack.tokenizer(tokenizer)):
+        assert merging.encode("we saw apixaban") == expected
+    with pytest.raises(WrongBaseError, match="has taken the pack's first id"):
+        sidevocab.wrap(model, tokenizer).load(pack)
+    tokenizer.add_tokens(["<other>"])
+    with pytest.raises(WrongBaseError, match="another tokenizer"):
+        roomy_pack.tokenizer(tokenizer)
 
 
 def test_any_other_token_without_a_row_must_be_listed_and_then_trains(model, tokenizer):
