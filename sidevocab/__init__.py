@@ -9,12 +9,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from sidevocab.auto import register_on_import
 from sidevocab.errors import SideVocabError as SideVocabError
-from sidevocab.imports import import_hooks
 
 __version__ = "0.2.0"
 
-import_hooks.when_imported("transformers", lambda module: import_module("sidevocab.auto"))
+register_on_import()
 
 # Imported on first use: torch takes seconds, and running a pack needs no training code.
 _EXPORTS = {

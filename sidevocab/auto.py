@@ -1,33 +1,27 @@
 """Having transformers' auto classes, and so `pipeline`, load the folders that sidevocab saves.
 
-Importing this module registers them, and `import sidevocab` does so once transformers is imported.
-That may be in the middle of importing any other module of ours, so those are imported on use.
+Each auto class gets one entry, for the model type "sidevocab", once something else has imported it.
+That may be in the middle of importing transformers or a module of ours, so all is imported on use.
 """
 
 import os
 from functools import wraps
+from types import ModuleType
 from typing import Any
 
-import transformers
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedConfig, configuration_utils
-from transformers.models.auto import modeling_auto
-
 from sidevocab import guards
+from sidevocab.imports import import_hooks
 
 # What the auto classes pass on that is of no use here.
 _PLUMBING = {"config", "adapter_kwargs", "name_or_path", "trust_remote_code", "proxies", "use_fast"}
 
 
-class CheckpointConfig(PreTrainedConfig):
-    """Stands for a checkpoint until its base, which has the real config, is loaded."""
-
-    model_type = guards.MODEL_TYPE
-
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
-        """Leave all `options` for the base's config."""
-        config = cls(architectures=config_dict.get("architectures"))
-        return (config, options) if options.pop("return_unused_kwargs", False) else config
+def register_on_import() -> None:
+    """Register with each kind of auto class when it is imported. This imports none of them."""
+    package = "transformers.models.auto"
+    import_hooks.when_imported(f"{package}.configuration_auto", _register_config)
+    import_hooks.when_imported(f"{package}.tokenization_auto", _register_tokenizer)
+    import_hooks.when_imported(f"{package}.modeling_auto", _register_models)
 
 
 class AutoPackTokenizer:
@@ -47,11 +41,12 @@ class AutoPackModel:
     auto_class: type
 
     @classmethod
-    def from_pretrained(cls, source: str | os.PathLike[str], **options: Any) -> Any:
+    def from_pretrained(cls, source: str | os.PathLike[str], config: Any, **options: Any) -> Any:
         """Return the wrapped model, or the `PeftModel` around it."""
         from sidevocab.loading import load_for_auto_model
 
-        return load_for_auto_model(source, cls.auto_class, **_without_plumbing(options))
+        changes = _without_plumbing(config.changes())
+        return load_for_auto_model(source, cls.auto_class, changes, **_without_plumbing(options))
 
 
 def _without_plumbing(options: dict[str, Any]) -> dict[str, Any]:
@@ -62,13 +57,16 @@ def _without_plumbing(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _register() -> None:
-    AutoConfig.register(guards.MODEL_TYPE, CheckpointConfig, exist_ok=True)
-    AutoTokenizer.register(CheckpointConfig, AutoPackTokenizer, exist_ok=True)
-    for name, auto_class in vars(modeling_auto).items():
-        if name.startswith(AutoModel.__name__) and hasattr(transformers, name):
-            loader = type(name, (AutoPackModel,), {"auto_class": auto_class})
-            auto_class.register(CheckpointConfig, loader, exist_ok=True)
+def _config_class() -> type:
+    from sidevocab.integrations.checkpoint_config import CheckpointConfig
+
+    return CheckpointConfig
+
+
+def _register_config(module: ModuleType) -> None:
+    from transformers import configuration_utils
+
+    module.AutoConfig.register(guards.MODEL_TYPE, _config_class(), exist_ok=True)
 
     # The guard in config.json stops transformers before it looks at what is registered.
     choose_file = configuration_utils.get_configuration_file
@@ -80,4 +78,13 @@ def _register() -> None:
     configuration_utils.get_configuration_file = pass_guard
 
 
-_register()
+def _register_tokenizer(module: ModuleType) -> None:
+    module.AutoTokenizer.register(_config_class(), AutoPackTokenizer, exist_ok=True)
+
+
+def _register_models(module: ModuleType) -> None:
+    for name in module.__all__:
+        if name.startswith("AutoModel"):
+            auto_class = getattr(module, name)
+            loader = type(name, (AutoPackModel,), {"auto_class": auto_class})
+            auto_class.register(_config_class(), loader, exist_ok=True)

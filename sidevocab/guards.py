@@ -5,6 +5,7 @@ name, and the loader stops and quotes it.
 """
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 ADVICE = "This folder has sidevocab packs. Load it with sidevocab.from_pretrained(folder)"
@@ -34,7 +35,7 @@ _FORMAT_1 = (
 )
 
 
-def model_config(architecture: str) -> str:
+def model_config(architecture: str, labels: Mapping[str, object]) -> str:
     """Return the config.json of a checkpoint.
 
     `Trainer` resumes only from model.safetensors, from which a model's class would make a model
@@ -44,6 +45,7 @@ def model_config(architecture: str) -> str:
         {
             "model_type": MODEL_TYPE,
             "architectures": [architecture],
+            **labels,
             "configuration_files": CONFIGURATION_FILES,
             "transformers_weights": ADVICE,
         }

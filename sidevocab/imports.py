@@ -35,7 +35,7 @@ class _ImportHooks:
         """Have an awaited module load as it otherwise would, and run its callbacks afterwards."""
         if all(name != awaited for awaited, _ in self._waiting):
             return None
-        finders: list[Any] = sys.meta_path
+        finders: list[Any] = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         specs = (finder.find_spec(name, path) for finder in finders if finder is not self)
         spec: ModuleSpec | None = next(filter(None, specs), None)
         if spec is not None:
@@ -45,6 +45,8 @@ class _ImportHooks:
     def _exec_and_call_back(self, loader: Any, name: str, module: ModuleType) -> None:
         del loader.exec_module
         loader.exec_module(module)
+        if module.__name__ != name:  # It was only looked for, and one loader serves a zip file.
+            return
         with self._lock:
             callbacks = [callback for awaited, callback in self._waiting if awaited == name]
             self._wait_for([entry for entry in self._waiting if entry[0] != name])

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import PROCESSOR_NAME
 
 from sidevocab.errors import PackError, SideVocabError, first_line
-from sidevocab.host.loading import ACCESS_OPTIONS, load_model, load_tokenizer
+from sidevocab.host.loading import ACCESS_OPTIONS, load_config, load_model, load_tokenizer
 from sidevocab.host.quirks import SentenceModule
 from sidevocab.integrations.checkpoint_index import (
     INDEX,
@@ -60,7 +60,8 @@ def from_pretrained(
         tokenizer: The base's tokenizer. By default it is the checkpoint's, or else the base's own.
         model_class: The class to load the base with, such as
             `AutoModelForSequenceClassification`. By default it is the class that a checkpoint was
-            saved from, or else the base's language model.
+            saved from, or else the base's language model. With another, a checkpoint's trained
+            head is left out.
         revision: The branch, tag or commit of `source` on the Hub.
         capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
@@ -105,39 +106,60 @@ def from_pretrained(
     # Whoever passes a transformers model asks for that alone.
     has_encoder = (folder / SENTENCE_MODULES).exists() and not isinstance(model, PreTrainedModel)
     tokenizer = tokenizer or saving.read_base(folder)
-    model_class = model_class or _saved_class(index)
+    labels = _saved_labels(index, options)
     model, tokenizer = _load_base(
-        index.base, model, tokenizer, model_class, options, index.task.labels
+        index.base, model, tokenizer, model_class or _saved_class(index), options, labels
     )
     encoder: Any = _in_saved_encoder(folder, model) if has_encoder else None
-    if _has_processor(folder):  # `wrap` takes the base's, and makes `vocab.processor` of it.
-        processor = _load_processor(folder)
-        processor.tokenizer, tokenizer = tokenizer, processor
-    with _wrapped_unless_it_fails(encoder or model, tokenizer, capacity or index.capacity) as vocab:
+    processor = _in_saved_processor(folder, tokenizer)
+    with _wrapped_unless_it_fails(encoder or model, processor, capacity or index.capacity) as vocab:
         vocab.checkpoints.allow_other_weights = allow_other_weights
+        vocab.checkpoints.allow_other_head = model_class is not None
         _restore_checkpoint(vocab, folder, index, is_trainable)
+    if is_trainable and type(vocab.model).__name__ == index.architecture:
+        for key, weight in vocab.model.named_parameters():
+            weight.requires_grad_(key in index.trainable)
     if encoder and vocab.peft_model:
         encoder[0].model = vocab.peft_model
     return encoder or vocab
 
 
 def load_for_auto_model(
-    source: str | os.PathLike[str], auto_class: "type[_BaseAutoModelClass]", **options: Any
+    source: str | os.PathLike[str],
+    auto_class: "type[_BaseAutoModelClass]",
+    config_changes: dict[str, Any],
+    **options: Any,
 ) -> nn.Module:
-    """Load a checkpoint's model as an auto class does: on the CPU, and ready to train."""
+    """Load a checkpoint's model as an auto class does: on the CPU, and ready to train.
+
+    Args:
+        source: The checkpoint's folder or Hub id.
+        auto_class: Says which head the model is to have.
+        config_changes: What the script has set on the checkpoint's config, for the base's.
+        **options: For the base's `from_pretrained`.
+    """
     folder = _locate_for_auto_class(source, options)
-    index = CheckpointIndex.read(folder)
+    index, tokenizer = CheckpointIndex.read(folder), saving.read_base(folder)
+    name, revision = base_name(index.base, None)
+    config = load_config(name, revision, **options)
+    saved = _saved_labels(index, options)
+    changes = {
+        key: value
+        for key, value in config_changes.items()
+        if hasattr(config, key) and value != index.task.labels.get(key)
+    }
+    options = {"device_map": None, "dtype": "auto"} | saved | changes | options
     # `AutoModel` would add a decoder to the encoder of a T5 that was saved alone.
     is_bare = auto_class is transformers.AutoModel and index.architecture.endswith("EncoderModel")
-    base, _ = _load_base(
-        index.base,
-        None,
-        saving.read_base(folder),
-        _saved_class(index) if is_bare else auto_class,
-        {"device_map": None, "dtype": "auto"} | options,
-        index.task.labels,
-    )
-    vocab = from_pretrained(folder, base, is_trainable=not index.adapters)
+    model_class = _saved_class(index) if is_bare else auto_class
+    model = load_model(name, revision, model_class=model_class, **options)
+    processor = _in_saved_processor(folder, tokenizer)
+    with _wrapped_unless_it_fails(model, processor, index.capacity) as vocab:
+        vocab.checkpoints.allow_other_head = True
+        _restore_checkpoint(vocab, folder, index, is_trainable=not index.adapters)
+    for key, value in options.items():  # The caller's settings outrank the checkpoint's.
+        if key == "problem_type" or key.endswith("_token_id"):
+            setattr(model.config, key, value)
     return vocab.peft_model or vocab.model
 
 
@@ -214,6 +236,15 @@ def _load_processor(folder: Path) -> "ProcessorMixin":
         ) from error
 
 
+def _in_saved_processor(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Any:
+    """Return the base's `tokenizer` for `wrap`, inside the processor of `folder` if it has one."""
+    if not _has_processor(folder):
+        return tokenizer
+    processor = _load_processor(folder)
+    processor.tokenizer = tokenizer
+    return processor
+
+
 def _load_tokenizer(folder: Path, options: dict[str, Any]) -> PackTokenizer:
     settings = {key: value for key, value in options.items() if key not in _DOWNLOAD_OPTIONS}
     return PackTokenizer.from_pretrained(folder, **settings)
@@ -228,6 +259,13 @@ def _in_saved_encoder(folder: Path, model: PreTrainedModel) -> nn.Sequential:
     return given.encoder if given else saved
 
 
+def _saved_labels(index: CheckpointIndex, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the checkpoint's labels, unless `options` ask for others."""
+    count = len(index.task.id2label)
+    has_others = "id2label" in options or options.get("num_labels", count) != count
+    return {} if has_others else index.task.labels
+
+
 def _saved_class(index: CheckpointIndex) -> type[PreTrainedModel] | None:
     """Return the class that the checkpoint names, provided it is one of transformers' models."""
     found = getattr(transformers, index.architecture, None)
@@ -237,13 +275,16 @@ def _saved_class(index: CheckpointIndex) -> type[PreTrainedModel] | None:
 def _restore_checkpoint(
     vocab: SideVocab, folder: Path, index: CheckpointIndex, is_trainable: bool
 ) -> None:
-    if index.adapters:
-        _load_adapter(vocab, folder, index.adapters[0], is_trainable)
-    else:
+    if not index.adapters:
         vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
-    if is_trainable:
-        for key, weight in vocab.model.named_parameters():
-            weight.requires_grad_(key in index.trainable)
+    elif isinstance(vocab.model, _saved_class(index) or object):
+        _load_adapter(vocab, folder, index.adapters[0], is_trainable)
+    else:  # peft would skip the weights whose names differ.
+        raise SideVocabError(
+            f"The adapter in {folder} is for a {index.architecture}, not a "
+            f"{type(vocab.model).__name__}. Load it with sidevocab.from_pretrained(folder). For "
+            "another head, merge it there with merge_and_unload(), and load what that saves."
+        )
 
 
 def _load_adapter(vocab: SideVocab, folder: Path, name: str, is_trainable: bool) -> None:

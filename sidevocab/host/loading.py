@@ -33,13 +33,22 @@ ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 """The options that say how to reach the Hub, and so apply to a pack and its base alike."""
 
 
+def load_config(name: str, revision: str | None = None, **options: Any) -> PreTrainedConfig:
+    """Load the config of a Hub id or a folder. Of `options`, only `ACCESS_OPTIONS` are used."""
+    name = _expanded(name)
+    try:
+        return AutoConfig.from_pretrained(name, **_hub_options(revision, options))
+    except (OSError, ValueError) as error:
+        raise _not_loaded(name, error) from error
+
+
 def load_tokenizer(
     name: str, revision: str | None = None, **options: Any
 ) -> PreTrainedTokenizerBase:
     """Load the tokenizer of a Hub id or a folder. Of `options`, only `ACCESS_OPTIONS` are used."""
     name, hub_options = _expanded(name), _hub_options(revision, options)
+    load_config(name, revision, **options)  # Fails unless `name` is a model's.
     try:
-        AutoConfig.from_pretrained(name, **hub_options)  # Fails unless `name` is a model's.
         return AutoTokenizer.from_pretrained(name, **hub_options)
     except (OSError, ValueError) as error:
         raise _not_loaded(name, error) from error
@@ -70,8 +79,8 @@ def load_model(
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
     name, hub_options = _expanded(name), _hub_options(revision, options)
+    config = load_config(name, revision, **options)
     try:
-        config = AutoConfig.from_pretrained(name, **hub_options)
         with quietly():
             model, loading_info = (model_class or _auto_class(config)).from_pretrained(
                 name, output_loading_info=True, **(defaults | options | hub_options)

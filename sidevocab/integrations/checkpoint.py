@@ -1,5 +1,6 @@
 """Saving and restoring a wrapped model: its packs and what was trained, without the base."""
 
+import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from sidevocab import guards
@@ -35,6 +37,8 @@ from sidevocab.runtime.registry import PackRegistry
 from sidevocab.staging import updating
 from sidevocab.tokenization import saving
 
+logger = logging.getLogger(__name__)
+
 # These are keys in saved files, so they can't change.
 _SIDE_PREFIX = "sidevocab."
 _TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
@@ -53,10 +57,12 @@ class Checkpoints:
 
     Attributes:
         allow_other_weights: Whether `read` accepts a checkpoint from a fine-tune of this base.
+        allow_other_head: Whether `restore` accepts a checkpoint from a class with another head.
     """
 
     def __init__(self, registry: PackRegistry) -> None:
         self.allow_other_weights = False
+        self.allow_other_head = False
         self._registry = registry
         self._model = registry.view.model
         self._changes = WeightChanges(self._model)
@@ -126,7 +132,8 @@ class Checkpoints:
             _copy_what_is_updated(folder, staged)
             if save_adapters:
                 save_adapters(os.fspath(staged))
-            (staged / CONFIG_NAME).write_text(guards.model_config(index.architecture))
+            config = guards.model_config(index.architecture, index.task.labels)
+            (staged / CONFIG_NAME).write_text(config)
             for saved in index.packs:
                 packs[saved.name].save_pretrained(staged / PACKS / saved.folder, overwrite=True)
             _remove_stale_packs(folder, staged, index)
@@ -178,6 +185,8 @@ class Checkpoints:
         body = {key: weight for key, weight in weights.items() if not key.startswith(_SIDE_PREFIX)}
         inject(self._model, index.injected_adapters)
         shapes = {key: weight.shape for key, weight in self._model.state_dict().items()}
+        if self.allow_other_head and index.architecture != type(self._model).__name__:
+            body = _for_other_head(body, index.architecture, self._model)
         for key, weight in body.items():
             if extra_adapter or shapes.get(key) != weight.shape:
                 raise SideVocabError(
@@ -283,6 +292,27 @@ class Checkpoints:
         if self._is_loading_partial:
             trainable = set(_trainable_keys(model))
             result.missing_keys[:] = [key for key in result.missing_keys if key in trainable]
+
+
+def _for_other_head(
+    weights: Mapping[str, Tensor], architecture: str, model: PreTrainedModel
+) -> dict[str, Tensor]:
+    """Rename the weights of class `architecture` for `model`, and drop a head that it lacks."""
+    prefix, keys = f"{model.base_model_prefix}.", model.state_dict().keys()
+    had_head = "For" in architecture or "Head" in architecture
+    renamed = {}
+    for key, weight in weights.items():
+        name = next(
+            (name for name in (key.removeprefix(prefix), prefix + key) if name in keys), key
+        )
+        is_head = "pooler" in key or (had_head and not key.startswith(prefix))
+        if name in keys or not is_head:
+            renamed[name] = weight
+    if len(renamed) < len(weights):
+        logger.warning(
+            "The trained head of %s is left out of %s.", architecture, type(model).__name__
+        )
+    return renamed
 
 
 def _trainable_keys(model: nn.Module) -> list[str]:

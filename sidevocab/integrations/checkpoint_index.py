@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
 from pydantic import Field, JsonValue, model_validator
 from transformers import GenerationConfig, PreTrainedModel
@@ -39,6 +39,7 @@ SENTENCE_FILES = (
 
 _OTHER_MODEL_FILES = CONFIG_NAME, "model*.safetensors", "pytorch_model*.bin"
 _PLAIN_NAME = r"[a-z][a-z0-9_-]{0,80}"  # Some file systems ignore case.
+_TOKEN_ID_NAME = r"^[a-z]\w*_token_(id|index)$"
 
 TokenIds = int | list[int] | None
 
@@ -65,6 +66,7 @@ class Task(Record):
     problem_type: str | None = None
     pad_token_id: int | None = None
     eos_token_id: TokenIds = None
+    token_ids: dict[Annotated[str, Field(pattern=_TOKEN_ID_NAME)], TokenIds] = Field(default={})
     generation: dict[str, JsonValue] = Field(default={})
 
     @classmethod
@@ -76,6 +78,11 @@ class Task(Record):
             problem_type=getattr(model.config, "problem_type", None),
             pad_token_id=getattr(model.config, "pad_token_id", None),
             eos_token_id=getattr(generation, "eos_token_id", None),
+            token_ids={
+                name: value
+                for name, value in vars(model.config).items()
+                if re.match(_TOKEN_ID_NAME, name) and isinstance(value, int | list)
+            },
             generation=json.loads(generation.to_json_string(ignore_metadata=True))
             if generation
             else {},
@@ -101,12 +108,12 @@ class Task(Record):
         parsed = GenerationConfig(**names)  # Some settings are objects.
         generation = {name: getattr(parsed, name, None) for name in names}
         for holder, settings in [
-            (model.config, own),
+            (model.config, own | self.token_ids),
             (getattr(model, "generation_config", None), generation),
         ]:
             for name, value in settings.items():
                 if holder is not None and value is not None:
-                    is_id = name.endswith("_token_id")
+                    is_id = re.match(_TOKEN_ID_NAME, name)
                     setattr(holder, name, _moved(value, moved_ids) if is_id else value)
 
 

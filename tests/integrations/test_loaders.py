@@ -10,7 +10,15 @@ import pytest
 import torch
 import transformers
 from models import FORMAT_1, SMOL, real_tokenizer, save_base, tiny_model, tiny_tokenizer, with_bias
-from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, pipeline
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    pipeline,
+)
 
 import sidevocab
 from sidevocab import Pack, PackTokenizer, SideVocabError, Term, loading
@@ -32,6 +40,8 @@ def saved(tmp_path_factory):
         pack = Pack.from_terms(model, tokenizer, ["apixaban", Term("[TRADE]", control=True)])
         vocab.load(with_bias(pack, 16), "desk", is_trainable=True)
         model.generation_config.max_new_tokens = 5
+        model.config.bos_token_id = vocab.ids("desk")[-1]
+        model.model.norm.weight.data += 0.1 * (kind == "plain")
         lora = peft.LoraConfig(
             task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False
         )
@@ -56,13 +66,38 @@ def test_auto_classes_and_pipelines_load_the_packs(saved, base_on_the_hub, kind)
     assert isinstance(model, peft.PeftModel) == (kind == "lora")
     assert model.config._attn_implementation == "eager"
     assert model.generation_config.max_new_tokens == 5
+    assert model.config.bos_token_id == vocab.ids("desk")[-1]
 
     write = pipeline("text-generation", str(folder), device="cpu")
     (result,) = write(TEXT, return_tensors=True, do_sample=False, max_new_tokens=5)
     assert result["generated_token_ids"] == vocab.model.generate(**inputs)[0].tolist()
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "tokenizer"])
+def test_a_checkpoint_loads_under_another_head_ready_to_train(saved, base_on_the_hub, tmp_path):
+    folder, vocab = saved[0] / "plain", saved[1]["plain"]
+    inputs = vocab.tokenizer(TEXT, return_tensors="pt")
+    expected = vocab.model.model(**inputs).last_hidden_state
+    config = AutoConfig.from_pretrained(folder, num_labels=3, finetuning_task="desk")
+    config.attention_dropout, config.pad_token_id = 0.5, 0
+    classifier = AutoModelForSequenceClassification
+    models = [
+        classifier.from_pretrained(folder, config=config),
+        classifier.from_pretrained(folder, num_labels=3),
+        sidevocab.from_pretrained(folder, model_class=classifier, num_labels=3).model,
+    ]
+    assert (models[0].config.attention_dropout, models[0].config.pad_token_id) == (0.5, 0)
+    assert [len(model.score.weight) for model in models] == [3, 3, 3]
+    models[0].save_pretrained(tmp_path)
+    assert AutoConfig.from_pretrained(tmp_path).num_labels == 3
+    for model in [*models, AutoModel.from_pretrained(tmp_path)]:
+        torch.testing.assert_close(model.base_model(**inputs).last_hidden_state, expected)
+        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+        assert frozen == [model.get_input_embeddings().weight]
+    with pytest.raises(SideVocabError, match="is for a LlamaForCausalLM"):
+        AutoModel.from_pretrained(saved[0] / "lora")
+
+
+@pytest.mark.parametrize("kind", ["plain", "lora", "tokenizer"])
 @pytest.mark.parametrize("loader", [AutoTokenizer, AutoProcessor])
 def test_tokenizer_loaders_give_side_ids(saved, kind, loader):
     expected = saved[1]["plain"].tokenizer

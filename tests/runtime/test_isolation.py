@@ -14,7 +14,9 @@ from sidevocab import Pack
 RUN_A_PACK = """
 import sys
 import sidevocab
+import transformers
 
+assert "torch" not in sys.modules
 vocab = sidevocab.from_pretrained(f"{sys.argv[1]}/causal_pack", f"{sys.argv[1]}/causal_base")
 assert max(vocab.tokenizer.encode("we saw apixaban")) in vocab.ids("causal_pack")
 assert vocab.generate("we saw apixaban", min_new_tokens=3, max_new_tokens=3, do_sample=False)
