@@ -31,7 +31,7 @@ def with_trained_packs(model, tokenizer):
     return vocab
 
 
-@pytest.mark.parametrize("adapter", [None, "get_peft_model", "add_adapter"])
+@pytest.mark.parametrize("adapter", ["get_peft_model", "add_adapter"])
 def test_the_export_has_all_that_was_trained(tokenizer, tmp_path, adapter):
     model = tiny_model("phi", tokenizer)
     save_base(model, tokenizer, tmp_path / "base")

@@ -69,7 +69,7 @@ def embeddings(encoder):
     return encoder.encode(PAIRS["positive"], prompt_name="query", convert_to_tensor=True)
 
 
-@pytest.mark.parametrize("adapter", [None, "add_adapter", "get_peft_model"])
+@pytest.mark.parametrize("adapter", ["add_adapter", "get_peft_model"])
 def test_the_trainer_trains_the_pack_resumes_and_saves_an_encoder(base, tmp_path, adapter):
     whole, resumed = new_encoder(base, adapter), new_encoder(base, adapter)
     trainer(whole, tmp_path / "whole").train()

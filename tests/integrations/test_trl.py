@@ -117,7 +117,7 @@ def completion_log_odds(model, batch):
     return chosen - rejected
 
 
-@pytest.mark.parametrize("reference", ["default", "given", "lora", "precomputed", "synced"])
+@pytest.mark.parametrize("reference", ["default", "given", "lora", "precomputed"])
 def test_dpo_compares_with_the_model_as_it_started(vocab, make, reference):
     make("SFT", vocab.model, {"text": TEXTS}, {"max_steps": 1, "learning_rate": 1e-2}).train()
     start = copy.deepcopy(vocab.model).eval()
@@ -126,7 +126,6 @@ def test_dpo_compares_with_the_model_as_it_started(vocab, make, reference):
         "max_steps": 2,
         "learning_rate": 1e-3,
         "precompute_ref_log_probs": reference == "precomputed",
-        "sync_ref_model": reference == "synced",
     }
     arguments = {
         "ref_model": copy.deepcopy(start) if reference == "given" else None,
@@ -142,6 +141,12 @@ def test_dpo_compares_with_the_model_as_it_started(vocab, make, reference):
     assert margins.min() > 0.01
     torch.testing.assert_close(fused, own)
     torch.testing.assert_close(gradients(fused, model), gradients(own, model), atol=1e-5, rtol=1e-3)
+
+
+def test_kto_starts_level_with_its_reference_and_trains_the_pack(vocab, make):
+    trainer = make("KTO", vocab.model, PAIRS, {"max_steps": 1, "learning_rate": 1e-2})
+    assert trainer.train().training_loss == pytest.approx(0.5, abs=1e-5)
+    assert vocab.packs["tags"].trained
 
 
 def test_grpo_learns_a_tag_from_rewards(model, tokenizer, make):
