@@ -51,7 +51,7 @@ def copying(
 ) -> float:
     """Show a list of terms and then its start again. Return how often the next term is exact."""
     rng = random.Random(0)
-    lists = [rng.sample(terms, 4) for _ in range(count)]
+    lists = [rng.sample([*terms] * (1 + 3 // len(terms)), 4) for _ in range(count)]
     prompts = [f"Terms: {'; '.join(listed)}.\nTerms: {'; '.join(listed[:2])};" for listed in lists]
     return _share_answered(model, tokenizer, prompts, [listed[2] for listed in lists])
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Unpack
 
 import torch
@@ -26,7 +27,8 @@ from sidevocab.pack.account import (
     with_outcome,
 )
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.manifest import Manifest, Training
+from sidevocab.pack.manifest import Manifest, Training, Version
+from sidevocab.pack.part import Part
 from sidevocab.pack.untrained import initial_weights
 from sidevocab.progress import announce
 from sidevocab.teacher.frozen import FrozenModel
@@ -35,10 +37,11 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.training.budget import Validator
 from sidevocab.training.causal.recipe import CausalRecipe
 from sidevocab.training.data import GivenTerms
+from sidevocab.training.drafter import TrainedDrafter
 from sidevocab.training.encoder.recipe import MaskedRecipe
 from sidevocab.training.recipe import Recipe, resolve_config
 from sidevocab.training.resume import StateFile, deferred_interrupt
-from sidevocab.training.student import SideModel, Student
+from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
 
@@ -73,6 +76,7 @@ def build(
     >>> sidevocab.build(model, tokenizer, documents, max_cost=5)
     <Pack of 1,800 terms for HuggingFaceTB/SmolLM2-135M, trained>
 
+    A causal pack with a corpus also gets a drafter, and with `exact=True` it gets nothing else.
     Under `torchrun` or `accelerate launch`, the processes share the work and get the same pack.
 
     Args:
@@ -111,8 +115,10 @@ def build(
     decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
     config = resolve_config(_with_options(config, options), view)
-    if config.read_only and not view.is_causal:
-        raise ConfigError("read_only is for causal models. Leave it out for a masked one.")
+    if (config.read_only or config.exact) and not view.is_causal:
+        raise ConfigError("exact and read_only are for causal models. Leave them out for this one.")
+    if config.exact:
+        _check_exact(config, documents, terms, extend)
     corpus = None if documents is None else Corpus.split(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
     base_encoder = base_encoder.cutting_at(given.fixed)
@@ -128,6 +134,11 @@ def build(
     frozen = FrozenModel(view, dtype, checkpointing=config.gradient_checkpointing)
     recipe_class: type[Recipe] = CausalRecipe if view.is_causal else MaskedRecipe
     recipe = recipe_class(frozen, base_encoder, config, distributed, show)
+
+    if config.exact:
+        assert corpus and isinstance(recipe, CausalRecipe)
+        alone = recipe.train_drafter_alone(corpus.train + corpus.held_out)
+        return _pack(extend, base, view, Version(change="drafter"), (), alone)
 
     # 1. Data: cut the text into windows, and have the base write what is missing.
     text = recipe.prepare_text(corpus, ordinary, given.listed)
@@ -170,6 +181,8 @@ def build(
         announce("Checking on held-out text", show=show)
         side.quantize()
         fit = recipe.fit_budget(trained.student, validator, teacher_pass)
+        needs_drafter = trained.completed and not fit.failure and not (extend and extend.drafter)
+        drafter = recipe.train_drafter(text, teacher_pass, interrupt) if needs_drafter else None
     if fit.failure:
         if trained.completed:
             state.delete()
@@ -183,15 +196,18 @@ def build(
         had_corpus=text.has_corpus,
         held_out=fit.result.held_out,
         ordinary=fit.result.ordinary,
-        ordinary_text=fit.result.ordinary_source,
+        ordinary_text=plan.data.ordinary_source,
         listed_terms=fit.fixed_only if given.listed and text.has_corpus else None,
         long=fit.result.long,
         fidelity=fit.fidelity,
         read_only_terms=fit.read_only_terms,
     )
-    new = _contents(fit.student, base, initializers_used, training)
-    contents = history.merged(extend.contents, new) if extend else new
-    return Pack(*contents, account, state.stamps() if trained.completed else ())
+    part = fit.student.to_part(config.table, record_usage=text.has_corpus)
+    version = history.addition(
+        [], part.terms, initializer=initializers_used, table=config.table, training=training
+    )
+    pack = _pack(extend, base, view, version, (part,), drafter)
+    return replace(pack, account=account, state_files=() if pack.interrupted else state.stamps())
 
 
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
@@ -214,6 +230,17 @@ def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildCon
     if not isinstance(config, BuildConfig | None):
         raise ConfigError("config must be a sidevocab.BuildConfig. Or give options as keywords.")
     return (config or BuildConfig()).replace(**options)
+
+
+def _check_exact(
+    config: BuildConfig, documents: Documents | None, terms: Terms | None, extend: Pack | None
+) -> None:
+    if documents is None:
+        raise ConfigError("An exact pack learns to draft from a corpus. Give one.")
+    if config.read_only or config.size or terms is not None:
+        raise ConfigError("An exact pack has no terms. Leave out terms, size and read_only.")
+    if isinstance(extend, Pack) and extend.drafter:
+        raise ConfigError("The pack to extend has a drafter already. Load it with exact=True.")
 
 
 def _given_terms(
@@ -264,12 +291,17 @@ def _job(
     yield from ordinary or ()
 
 
-def _contents(
-    student: Student, base: BaseFingerprint, initializer: str, training: Training
-) -> history.Contents:
-    table, anchored = training.settings.table, student.side.frozen.view.writes_in_order
-    part = student.to_part(table, record_usage=training.had_corpus)
-    version = history.addition(
-        [], part.terms, initializer=initializer, table=table, training=training
-    )
-    return history.Contents(Manifest(base=base, anchored=anchored, versions=(version,)), (part,))
+def _pack(
+    extend: Pack | None,
+    base: BaseFingerprint,
+    view: ModelView,
+    version: Version,
+    parts: tuple[Part, ...],
+    drafter: TrainedDrafter | None,
+) -> Pack:
+    """Return what a build has made as one version, after those of any pack that it extends."""
+    weights, record = drafter or (None, None)
+    versions = (version.model_copy(update={"drafting": record}),)
+    manifest = Manifest(base=base, anchored=view.writes_in_order, versions=versions)
+    new = history.Contents(manifest, parts, weights)
+    return Pack(*(history.merged(extend.contents, new) if extend else new))

@@ -25,8 +25,10 @@ class BuildOptions(TypedDict, total=False):
     max_cost: float
     max_ordinary_cost: float
     fidelity: bool
+    exact: bool
     read_only: bool
     tokens: int | None
+    rounds: int | None
     table: Table
     seed: int
     precision: Precision | None
@@ -50,10 +52,16 @@ class BuildConfig(Record):
         fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
             use, and copy, recall and write its terms about as the base does. False trades these
             for savings.
+        exact: Whether a causal pack only drafts. It then has no terms and needs no budget, and the
+            model writes just what the base does, sooner.
         read_only: Whether a causal pack only shortens prompts. Its cost is then that of the text
             after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
             device.
+        rounds: The most rounds of training for a causal pack, each on `tokens` of text. They stop
+            when held-out text stops improving. By default there is one on a CPU, and there are
+            twelve on an accelerator unless `tokens` is given. More `tokens` than fit in memory are
+            split into rounds.
         table: What each term has for itself: a `"full"` row of the side table, an offset from a
             row that its `"clusters"` share, or `"none"`.
         seed: The same seed, options and machine give the same pack, byte for byte.
@@ -70,8 +78,10 @@ class BuildConfig(Record):
     max_cost: float = Field(default=2.0, ge=0)
     max_ordinary_cost: float = Field(default=2.0, ge=0)
     fidelity: bool = True
+    exact: bool = False
     read_only: bool = False
     tokens: int | None = Field(default=None, ge=1_000)
+    rounds: int | None = Field(default=None, ge=1, le=1000)
     table: Table = "full"
     seed: int = Field(default=0, ge=0, lt=2**32)
     precision: Precision | None = None

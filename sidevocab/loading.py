@@ -32,7 +32,15 @@ if TYPE_CHECKING:
     from transformers import ProcessorMixin
     from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-_LOAD_OPTIONS = "name", "activate", "read_only", "restrain", "allow_other_weights"
+_LOAD_OPTIONS = (
+    "name",
+    "activate",
+    "exact",
+    "read_only",
+    "drafting",
+    "restrain",
+    "allow_other_weights",
+)
 _DOWNLOAD_OPTIONS = (*ACCESS_OPTIONS, "force_download")
 
 
@@ -65,10 +73,10 @@ def from_pretrained(
         revision: The branch, tag or commit of `source` on the Hub.
         capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
-        **options: `name`, `activate`, `read_only`, `restrain` and `allow_other_weights` go to
-            `SideVocab.load`, and a checkpoint takes only the last. `token`, `cache_dir`,
-            `local_files_only` and `force_download` apply to downloads. The rest, such as `dtype`
-            and `device_map`, go to the base's `from_pretrained`.
+        **options: `name`, `activate`, `exact`, `read_only`, `drafting`, `restrain` and
+            `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only the last.
+            `token`, `cache_dir`, `local_files_only` and `force_download` apply to downloads. The
+            rest, such as `dtype` and `device_map`, go to the base's `from_pretrained`.
 
     Returns:
         For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `tokenizer`

@@ -190,7 +190,9 @@ class SideVocab(nn.Module):
         name: str | None = None,
         *,
         activate: bool = True,
+        exact: bool | None = None,
         read_only: bool | None = None,
+        drafting: bool = True,
         restrain: bool = True,
         is_trainable: bool = False,
         allow_other_weights: bool = False,
@@ -203,9 +205,13 @@ class SideVocab(nn.Module):
             name: What to call it. By default it is the last part of the folder or Hub id, or
                 "default" for a `Pack`.
             activate: Whether to make it the only active pack.
+            exact: Whether it only drafts, so that ids and text are the base's own and come sooner.
+                By default it is as the pack was built.
             read_only: Whether it only shortens prompts, so that the model writes base tokens. It
                 then merges just the terms that fit the budget in that use. By default it is as the
                 pack was built.
+            drafting: Whether `generate` drafts with it. That changes nothing but the time, the
+                rounding, and which text a seed gives.
             restrain: Whether sampling holds back the terms of a pack that was built in format 1,
                 to use them as often as the base would. Later packs need no such correction.
             is_trainable: Whether its weights are to be among the model's parameters.
@@ -220,7 +226,7 @@ class SideVocab(nn.Module):
             PackError: The pack is missing or damaged.
             WrongBaseError: It was made for another base.
             SideVocabError: The name is taken, the capacity is used up, the model was unwrapped, or
-                `read_only` is False for a pack that was built read-only.
+                the pack wasn't built for this way of use.
         """
         self._check_wrapped()
         pack = source if isinstance(source, Pack) else Pack.from_pretrained(source, **hub_options)
@@ -228,7 +234,11 @@ class SideVocab(nn.Module):
             name = "default" if isinstance(source, Pack) else Path(source).absolute().name
         registry = self._registry
         pack.manifest.base.check(self._view, registry.base, allow_other_weights=allow_other_weights)
-        options = LoadOptions.of(pack, read_only, restrain=restrain, is_trainable=is_trainable)
+        options = LoadOptions.of(
+            pack, exact, read_only, drafting=drafting, restrain=restrain, is_trainable=is_trainable
+        )
+        if options.exact and not self._view.is_causal:
+            raise SideVocabError("Only a causal model can draft. Leave out exact.")
         registry.add(name, pack, options)
         if activate:
             self.use(name)

@@ -42,7 +42,7 @@ def test_the_readme_runs_from_top_to_bottom(new_user, capsys):
     for words in commands:
         local_base = [] if SMOL in words else ["--model", SMOL]
         result = CliRunner().invoke(cli.app, words + local_base, catch_exceptions=False)
-        assert result.stdout and result.exit_code == 0
+        assert result.stdout and result.exit_code == 0, result.stdout
     assert "apixaban" in Path("report.html").read_text(encoding="utf-8")
 
     names = {}

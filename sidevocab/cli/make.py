@@ -76,6 +76,9 @@ def build(
         list[Path] | None,
         typer.Option(help="Such text. Repeat for more. A causal base can write it."),
     ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Only draft: the base's own text, sooner. It is quick.")
+    ] = BUILD_DEFAULTS.exact,
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Only shorten prompts, for which more terms fit.")
     ] = BUILD_DEFAULTS.read_only,
@@ -104,6 +107,13 @@ def build(
             help="How much text to train on; time follows it.", rich_help_panel=_TRAINING_PANEL
         ),
     ] = BUILD_DEFAULTS.tokens,
+    rounds: Annotated[
+        int | None,
+        typer.Option(
+            help="The most rounds, each on that much text. They stop once they don't help.",
+            rich_help_panel=_TRAINING_PANEL,
+        ),
+    ] = BUILD_DEFAULTS.rounds,
     precision: Annotated[
         Precision | None,
         typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TRAINING_PANEL),
@@ -130,10 +140,12 @@ def build(
         max_cost=max_cost,
         max_ordinary_cost=max_ordinary_cost,
         fidelity=fidelity,
+        exact=exact,
         read_only=read_only,
         table=table,
         seed=seed,
         tokens=tokens,
+        rounds=rounds,
         precision=precision,
         micro_batch_tokens=micro_batch_tokens,
         gradient_checkpointing=gradient_checkpointing,
@@ -175,7 +187,8 @@ def build(
     if distributed.is_main:
         _save_build(pack, out, account, overwrite=overwrite)
     if pack.interrupted:
-        console().print("To go on, repeat the command with --resume --overwrite.")
+        options = "--overwrite" if exact else "--resume --overwrite"
+        console().print(f"To go on, repeat the command with {options}.")
         raise typer.Exit(_EXIT_INTERRUPTED)
 
 

@@ -44,6 +44,9 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="Sample. 0 is greedy.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32, help="For sampling.")] = None,
     mark: Annotated[bool, typer.Option(help="Put ⟦ ⟧ around each side token.")] = True,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Only draft, so that the text is the base's own.")
+    ] = False,
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
     ] = False,
@@ -59,6 +62,8 @@ def generate(
 
     # A checkpoint has options of its own, so only what the user changed is passed on.
     changed = {}
+    if exact:
+        changed["exact"] = True
     if read_only:
         changed["read_only"] = True
     if not restrain:

@@ -80,9 +80,8 @@ def _versions_table(pack: "Pack") -> Table:
         count = len(version.removed or range(*version.terms))
         start, stop = version.ids
         ids = f"{first_id + start} to {first_id + stop - 1}" if stop > start else ""
-        table.add_row(
-            str(number), f"{action} {count:,} terms", ids, Text(version.initializer or "")
-        )
+        change = "added a drafter" if action == "drafter" else f"{action} {count:,} terms"
+        table.add_row(str(number), change, ids, Text(version.initializer or ""))
     return table
 
 

@@ -116,6 +116,10 @@ def export(
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
+    if pack.exact:
+        raise ExportError(
+            "This pack only drafts, and has no terms to export. Serve its base as it is."
+        )
     _check_writes(pack.read_only)
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)

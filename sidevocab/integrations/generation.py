@@ -1,28 +1,38 @@
-"""Having `model.generate` run the logits processors of the packs in use."""
+"""Having `model.generate` run the logits processors of the packs in use, and draft with them."""
 
 from typing import Any
 
-from transformers import GenerationConfig, LogitsProcessorList
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers.generation import GenerationMixin, GenerationMode
 
+from sidevocab.drafting.generation import Drafting
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.runtime.registry import PackRegistry
 
+_DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
+
 
 class GenerationIntegration:
-    """Overrides the private method in which `generate` collects its logits processors."""
+    """Overrides `generate`, and two private methods that it calls."""
 
     def __init__(self, registry: PackRegistry) -> None:
         self._registry = registry
         self._model = registry.view.model
+        self._drafting = Drafting(registry)
         self._overrides = MethodOverrides()
 
     def attach(self) -> None:
-        """Override the method, if the model can generate."""
-        if hasattr(self._model, "_get_logits_processor"):
-            self._overrides.set(self._model, "_get_logits_processor", self._get_logits_processor)
+        """Override the methods, if the model can generate."""
+        model, overrides = self._model, self._overrides
+        if hasattr(model, "_get_logits_processor"):
+            overrides.set(model, "_get_logits_processor", self._get_logits_processor)
+        if self._registry.view.is_causal and _has_the_usual_loop(model):
+            overrides.set(model, "generate", self._generate)
+            overrides.set(model, "_extract_generation_mode_kwargs", self._extract_mode_kwargs)
 
     def detach(self) -> None:
-        """Give the model its own method back."""
+        """Give the model its own methods back."""
         self._overrides.restore()
 
     def _get_logits_processor(
@@ -31,3 +41,36 @@ class GenerationIntegration:
         """Put ours first, so that the user's penalties and temperature have the last word."""
         theirs = type(self._model)._get_logits_processor(self._model, generation_config, **kwargs)
         return LogitsProcessorList([*self._registry.logits_processors(generation_config), *theirs])
+
+    def _generate(
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Call the model's own `generate`, with the drafting loop for greedy search or sampling."""
+        if not args and self._may_draft(generation_config, kwargs):
+            kwargs["custom_generate"] = self._drafting
+        return type(self._model).generate(self._model, inputs, generation_config, *args, **kwargs)
+
+    def _may_draft(self, config: GenerationConfig | None, kwargs: dict[str, Any]) -> bool:
+        if kwargs.get("custom_generate") or not any(row.drafts for row in self._registry.rows):
+            return False
+        config, _ = self._model._prepare_generation_config(config, **kwargs)
+        return config.get_generation_mode(kwargs.get("assistant_model")) in _DRAFTED_MODES
+
+    def _extract_mode_kwargs(self, custom_generate: object, *args: Any) -> dict[str, Any]:
+        """Keep the streamer and the tokenizer for our loop. Any other custom one loses them."""
+        custom_generate = None if custom_generate is self._drafting else custom_generate
+        extract = type(self._model)._extract_generation_mode_kwargs
+        mode_kwargs: dict[str, Any] = extract(self._model, custom_generate, *args)
+        return mode_kwargs
+
+
+def _has_the_usual_loop(model: PreTrainedModel) -> bool:
+    """Return False for a model that generates in its own way, or that somebody has patched."""
+    return not model.config.is_encoder_decoder and all(
+        getattr(getattr(model, name, None), "__func__", None) is getattr(GenerationMixin, name)
+        for name in ("generate", "_sample")
+    )

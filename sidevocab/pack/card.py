@@ -13,10 +13,11 @@ SUMMARY_LABELS = (
     *("Base model", "Terms", "State", "Removed terms", "Measured", "Tokens saved", "Bits per byte"),
     *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
     *("Listed terms", "Long passages", "Terms copied", "Terms recalled", "Terms sampled"),
-    *("Read-only use", "Base tokens"),
+    *("Read-only use", "Base tokens", "Drafter"),
 )
 """Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
 
+_NO_TERMS = "none: it only drafts, and the text is the base's own"
 _TERMS_SHOWN = 20
 _MIN_MASKED_TERMS = 20  # For a percentage.
 _MIN_ORDINARY_USES = 20
@@ -30,6 +31,8 @@ def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
 
 def headline(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> str:
     """Describe a pack in one line. The arguments are as for `summary`."""
+    if not all_terms:
+        return f"Pack that drafts for {manifest.base.label}"
     untrained = untrained_count(manifest, all_terms)
     if not untrained:
         state = "trained"
@@ -53,10 +56,13 @@ def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]
     """
     lines = {
         "Base model": manifest.base.label,
-        "Terms": f"{len(terms):,} ({count_forms(all_terms):,} ids)",
+        "Terms": f"{len(terms):,} ({count_forms(all_terms):,} ids)" if all_terms else _NO_TERMS,
     }
     if base_tokens := sum(term.base_id is not None for term in terms):
         lines["Base tokens"] = f"{base_tokens:,} of them, which have its rows while it is active"
+    if drafting := manifest.drafting:
+        state = "trained" if drafting.completed else "interrupted while it was trained"
+        lines["Drafter"] = f"{state} on {drafting.text_tokens:,} tokens"
     caveats = _caveats(manifest, all_terms, len(terms))
     if caveats:
         lines["State"] = "; ".join(caveats)
@@ -82,6 +88,12 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
     metadata = ["library_name: sidevocab", "tags: [sidevocab]"]
     if base.name:
         metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
+    purpose = "gives each of its terms one token" if terms else "drafts text for the base to check"
+    listing = [
+        *("## Terms", "", "Those that save the most. `terms.jsonl` lists them all.", ""),
+        *(f"- {_code_span(term.text)}" for term in most_saving(terms, _TERMS_SHOWN)),
+        "",
+    ]
     return "\n".join(
         [
             "---",
@@ -90,7 +102,7 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
             "",
             f"# A sidevocab pack for {base.label}",
             "",
-            "It gives each of its terms one token. The base model's weights stay as they are.",
+            f"It {purpose}. The base model's weights stay as they are.",
             "",
             *(f"- **{label}:** {value}" for label, value in lines.items()),
             "",
@@ -101,15 +113,10 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
             "",
             f'vocab = sidevocab.from_pretrained("{CARD_SOURCE}"{model_argument})',
             'inputs = vocab.tokenizer(text, return_tensors="pt").to(vocab.model.device)',
-            "vocab.model(**inputs)",
+            "vocab.model(**inputs)" if terms else "vocab.model.generate(**inputs)",
             "```",
             "",
-            "## Terms",
-            "",
-            "Those that save the most. `terms.jsonl` lists them all.",
-            "",
-            *(f"- {_code_span(term.text)}" for term in most_saving(terms, _TERMS_SHOWN)),
-            "",
+            *(listing if terms else ()),
         ]
     )
 

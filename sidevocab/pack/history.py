@@ -8,6 +8,7 @@ from sidevocab.data.spelling import visible
 from sidevocab.errors import PackError, TermError
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack.card_edits import EditedCard
+from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
@@ -19,6 +20,7 @@ class Contents(NamedTuple):
 
     manifest: Manifest
     parts: tuple[Part, ...]
+    drafter: StoredDrafter | None = None
     card: EditedCard | None = None
 
     @property
@@ -54,7 +56,9 @@ def extended(old: Contents, new: Part, initializer: str) -> Contents:
     """Append the terms of `new` to the last part, whose networks then serve them too."""
     version = addition(old.terms, new.terms, initializer=initializer)
     *earlier, last = old.parts
-    return Contents(old.manifest.after(version), (*earlier, last.followed_by(new)), old.card)
+    return old._replace(
+        manifest=old.manifest.after(version), parts=(*earlier, last.followed_by(new))
+    )
 
 
 def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
@@ -66,12 +70,14 @@ def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
 
 
 def merged(first: Contents, second: Contents) -> Contents:
-    """Append the parts and versions of `second` to those of `first`."""
+    """Append the parts and versions of `second` to those of `first`, whose drafter prevails."""
     first.manifest.base.check_same_base(second.manifest.base)
     check_can_follow(first, second.manifest.anchored, len(second.parts))
     term_offset, id_offset = len(first.terms), count_forms(first.terms)
     _check_room(term_offset + len(second.terms))
     versions = [_shifted(version, term_offset, id_offset) for version in second.manifest.versions]
+    if first.drafter:
+        versions = [version.model_copy(update={"drafting": None}) for version in versions]
 
     # The merged pack knows its base as well as either did. `second` may have sampled more of it.
     base = first.manifest.base.with_samples_of(second.manifest.base)
@@ -79,7 +85,8 @@ def merged(first: Contents, second: Contents) -> Contents:
         count = len(first.manifest.base.weight_samples)
         versions[0] = versions[0].model_copy(update={"samples_before": count})
     manifest = first.manifest.after(*versions).model_copy(update={"base": base})
-    return Contents(manifest, first.parts + second.parts, first.card or second.card)
+    parts, drafter = first.parts + second.parts, first.drafter or second.drafter
+    return Contents(manifest, parts, drafter, first.card or second.card)
 
 
 def without(old: Contents, terms: Iterable[Term]) -> Contents:
@@ -116,7 +123,7 @@ def tuned(old: Contents, parts: Sequence[Part]) -> Contents:
     """Put `parts` in place of the old ones, as tuned. Tunings in a row share one version."""
     version = Version(change="tuned", terms=(0, len(old.terms)), ids=(0, count_forms(old.terms)))
     manifest = old.manifest if old.manifest.versions[-1] == version else old.manifest.after(version)
-    return Contents(manifest, tuple(parts), old.card)
+    return old._replace(manifest=manifest, parts=tuple(parts))
 
 
 def with_weights(old: Contents, weights: Sequence[SideWeights]) -> Contents | None:
@@ -179,4 +186,4 @@ def _as_recorded(manifest: Manifest, old: Contents) -> Contents:
         )
         recorded.append(replace(kept, terms=terms))
         start += len(terms)
-    return Contents(manifest, tuple(recorded), old.card)
+    return Contents(manifest, tuple(recorded), old.drafter if manifest.drafting else None, old.card)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,8 @@ from torch import Tensor
 from sidevocab.errors import PackError, TermError
 from sidevocab.files import OutputKind, names_in
 from sidevocab.pack import limits
+from sidevocab.pack.drafter import StoredDrafter
+from sidevocab.pack.history import Contents
 from sidevocab.pack.manifest import CARD, FILES, MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part, fill_in_zeros
 from sidevocab.terms import Term
@@ -28,6 +30,7 @@ _FORMAT_1_DEFAULTED = frozenset(
     | {"micro_batch_tokens", "gradient_checkpointing"}
 )
 
+_DRAFTER = "drafter"
 _TERM_SCHEMA = TypeAdapter(Term)
 
 
@@ -48,28 +51,29 @@ def _find_conflict(disposable: frozenset[str], folder: Path) -> str | None:
 PACK_FOLDER = pack_folder()
 
 
-def to_files(manifest: Manifest, parts: Sequence[Part]) -> dict[str, bytes]:
+def to_files(contents: Contents) -> dict[str, bytes]:
     """Serialise a pack to the bytes of each of its files, apart from the card."""
-    files = _serialise(FORMAT_VERSION, manifest.model_dump(mode="json"), parts)
+    files = _serialise(FORMAT_VERSION, contents.manifest.model_dump(mode="json"), contents)
     for name, data in files.items():
         if len(data) > limits.MAX_BYTES[name]:
             raise PackError(f"The pack's {name} would be too large to open again. Split the terms.")
     return files
 
 
-def digest(manifest: Manifest, parts: Sequence[Part]) -> str:
+def digest(contents: Contents) -> str:
     """Hash a pack's contents, whichever format they were read from.
 
     Saved reports hold this hash, so it must outlast new optional fields. It is that of pack.json
     as format 1 wrote it, with any later field only where it isn't at its default.
     """
+    manifest = contents.manifest
     content = _without_later_defaults(
         manifest.model_dump(mode="json"), manifest.model_dump(mode="json", exclude_defaults=True)
     )
-    return hashlib.sha256(_serialise(1, content, parts)[MANIFEST]).hexdigest()
+    return hashlib.sha256(_serialise(1, content, contents)[MANIFEST]).hexdigest()
 
 
-def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
+def from_folder(folder: Path) -> Contents:
     """Read a pack, and raise `PackError` unless it is whole, consistent and within the limits."""
     if not (folder / MANIFEST).is_file():
         raise PackError(f"{folder} isn't a pack: it has no {MANIFEST}. Check the path.")
@@ -93,7 +97,7 @@ def from_folder(folder: Path) -> tuple[Manifest, tuple[Part, ...]]:
         file = TERMS
         limits.check_terms(terms, manifest)
         file = WEIGHTS
-        return manifest, _split_into_parts(manifest, terms, safetensors.torch.load(weights))
+        return _contents(manifest, terms, safetensors.torch.load(weights))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
@@ -114,15 +118,16 @@ def read_card(folder: Path) -> str:
         return ""
 
 
-def _serialise(version: int, content: JsonValue, parts: Sequence[Part]) -> dict[str, bytes]:
-    assert isinstance(content, dict)
-    terms = (term for part in parts for term in part.terms)
+def _serialise(version: int, content: JsonValue, contents: Contents) -> dict[str, bytes]:
+    terms = contents.terms
+    groups = {str(number): part.stored for number, part in enumerate(contents.parts)}
+    groups |= {_DRAFTER: contents.drafter.stored} if contents.drafter else {}
     records = [_TERM_SCHEMA.dump_python(term, mode="json", exclude_defaults=True) for term in terms]
     weights = safetensors.torch.save(
         {
-            f"{number}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
-            for number, part in enumerate(parts)
-            for name, tensor in part.stored.items()
+            f"{prefix}.{name}": tensor.clone()  # Parts of a merged pack may share memory.
+            for prefix, stored in groups.items()
+            for name, tensor in stored.items()
             if tensor.any()  # A tensor of zeros is left out.
         }
     )
@@ -149,21 +154,25 @@ def _without_later_defaults(full: JsonValue, lean: JsonValue) -> JsonValue:
     return full
 
 
-def _split_into_parts(
+def _contents(
     manifest: Manifest, terms: tuple[Term, ...], tensors: Mapping[str, Tensor]
-) -> tuple[Part, ...]:
-    """Give each part its terms and its tensors, whose keys are such as "0.bias"."""
+) -> Contents:
+    """Give each part its terms, and share out the tensors by keys such as "0.bias"."""
     beginnings = [
         (version.terms[0], version.table) for version in manifest.versions if version.table
     ]
-    stops = [start for start, _ in beginnings[1:]] + [len(terms)]
-    by_part: dict[str, dict[str, Tensor]] = {str(number): {} for number in range(len(stops))}
+    stops = [*(start for start, _ in beginnings), len(terms)][1:]
+    prefixes = [*map(str, range(len(stops))), *([_DRAFTER] if manifest.drafting else [])]
+    groups: dict[str, dict[str, Tensor]] = {prefix: {} for prefix in prefixes}
     for key, tensor in tensors.items():
-        number, _, name = key.partition(".")
-        by_part[number][name] = tensor
+        prefix, _, name = key.partition(".")
+        groups[prefix][name] = tensor
 
+    drafter = None
+    if record := manifest.drafting:
+        drafter = StoredDrafter.checked(groups.pop(_DRAFTER), record.tokens, manifest.base)
     parts, weight_count = [], 0
-    for (start, table), stop, saved in zip(beginnings, stops, by_part.values(), strict=True):
+    for (start, table), stop, saved in zip(beginnings, stops, groups.values(), strict=True):
         part = Part(terms[start:stop], table, saved)
         limits.check_indices(part)
         blank = part.blank(manifest.base).state_dict()
@@ -171,7 +180,7 @@ def _split_into_parts(
         if weight_count > limits.MAX_VALUES:
             raise ValueError(f"a pack has at most {limits.MAX_VALUES:,} weights")
         parts.append(replace(part, stored=fill_in_zeros(saved, blank)))
-    return tuple(parts)
+    return Contents(manifest, tuple(parts), drafter)
 
 
 def _check_version(folder: Path, version: Any) -> None:

@@ -36,9 +36,9 @@ def term_lines(data: bytes) -> list[bytes]:
     """Split terms.jsonl into its lines that aren't blank, and check their number and length."""
     not_blank = (line for line in io.BytesIO(data) if line.strip())
     lines = list(islice(not_blank, MAX_TERMS + 1))
-    if not 0 < len(lines) <= MAX_TERMS or max(map(len, lines)) > _MAX_LINE_BYTES:
+    if len(lines) > MAX_TERMS or max(map(len, lines), default=0) > _MAX_LINE_BYTES:
         raise ValueError(
-            f"it must have 1 to {MAX_TERMS:,} lines, of {_MAX_LINE_BYTES:,} bytes each"
+            f"it must have at most {MAX_TERMS:,} lines, of {_MAX_LINE_BYTES:,} bytes each"
         )
     return lines
 
@@ -120,7 +120,9 @@ def _matches_versions(terms: Sequence[Term], manifest: Manifest) -> bool:
     part_count = sum(version.table is not None for version in manifest.versions)
     return (
         term_count == len(terms)
-        and manifest.versions[0].table is not None
+        and next((v.table for v in manifest.versions if v.change == "added"), manifest.drafting)
+        is not None
+        and sum(version.drafting is not None for version in manifest.versions) <= 1
         and part_count <= MAX_PARTS
         and removed == {index for index, term in enumerate(terms) if term.removed}
     )

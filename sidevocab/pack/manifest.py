@@ -9,6 +9,7 @@ from pydantic import Field
 
 from sidevocab.config import BuildConfig, Record, Table
 from sidevocab.errors import PackError
+from sidevocab.layers.drafter import MAX_TOKENS
 from sidevocab.pack.fingerprint import BaseFingerprint
 
 MANIFEST = "pack.json"
@@ -194,11 +195,26 @@ class Training(Record):
     curves: dict[str, list[float]] = Field(default_factory=dict)
 
 
+class Drafting(Record):
+    """The record of a pack's drafter.
+
+    Attributes:
+        tokens: How many base tokens it has rows for.
+        text_tokens: On how many tokens of text it was trained.
+        completed: False if training was interrupted.
+    """
+
+    tokens: int = Field(gt=0, le=MAX_TOKENS)
+    text_tokens: int
+    completed: bool
+
+
 class Version(Record):
     """One change to a pack. Its ranges count from the pack's first term and first id.
 
     Attributes:
-        change: Whether terms were "added", "removed", or "tuned" by the user's own training.
+        change: Whether terms were "added", "removed", or "tuned" by the user's own training, or
+            whether only a "drafter" was added.
         terms: The start and the stop, in `Pack.all_terms`, of the terms that were added or tuned.
         ids: The start and the stop of their ids.
         removed: The indices, in `Pack.all_terms`, of the terms that were removed.
@@ -207,17 +223,19 @@ class Version(Record):
         table: The kind of side table, if the added terms have networks of their own and so begin
             a part. None if they joined the last part, or none were added.
         training: The record of the build, or None unless `sidevocab.build` made the terms.
+        drafting: The record of the drafter, if this version gave the pack one. At most one does.
         samples_before: If this version added to the fingerprint's weight samples, how many there
             were before.
     """
 
-    change: Literal["added", "removed", "tuned"]
+    change: Literal["added", "removed", "tuned", "drafter"]
     terms: tuple[int, int] = (0, 0)
     ids: tuple[int, int] = (0, 0)
     removed: tuple[int, ...] = ()
     initializer: str | None = Field(default=None, max_length=600, pattern=r"^[a-z0-9_ ,.=()]+$")
     table: Table | None = None
     training: Training | None = None
+    drafting: Drafting | None = None
     samples_before: int | None = Field(default=None, ge=0)
 
 
@@ -242,6 +260,11 @@ class Manifest(Record):
             if version.training:
                 return version.training
         return None
+
+    @property
+    def drafting(self) -> Drafting | None:
+        """The record of the pack's drafter, if it has one."""
+        return next((version.drafting for version in self.versions if version.drafting), None)
 
     @property
     def trained_terms(self) -> set[int]:

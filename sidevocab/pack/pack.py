@@ -23,6 +23,7 @@ from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, card_edits, erasing, history, hub, io, untrained
 from sidevocab.pack.account import AccountEntry
 from sidevocab.pack.card_edits import EditedCard
+from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term, keys_of
@@ -45,6 +46,7 @@ class Pack:
     Attributes:
         manifest: Its base's fingerprint, its versions and what was measured.
         parts: Its terms and stored weights, in runs that share their networks.
+        drafter: The stored weights that draft text for `generate`, if it has any.
         edited_card: The model card that it was read with, if somebody had edited that.
         account: What became of each term that was listed in the call that made this pack. It
             isn't saved.
@@ -53,6 +55,7 @@ class Pack:
 
     manifest: Manifest
     parts: tuple[Part, ...]
+    drafter: StoredDrafter | None = None
     edited_card: EditedCard | None = None
     account: tuple[AccountEntry, ...] = ()
     state_files: tuple[FileStamp, ...] = ()
@@ -169,12 +172,18 @@ class Pack:
     @cached_property
     def digest(self) -> str:
         """A SHA-256 in hex, which tells this pack from any other and from its other versions."""
-        return io.digest(self.manifest, self.parts)
+        return io.digest(self.contents)
 
     @property
     def interrupted(self) -> bool:
         """Whether its latest build was stopped before training ended."""
-        return self.manifest.training is not None and not self.manifest.training.completed
+        records = self.manifest.training, self.manifest.drafting
+        return any(record and not record.completed for record in records)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it has a drafter and no terms, so that it loads with `exact=True`."""
+        return not self.parts
 
     @property
     def read_only(self) -> bool:
@@ -337,7 +346,7 @@ class Pack:
         text = card.model_card(self.manifest, self.all_terms, self.terms)
         if self.edited_card:
             text = card_edits.refreshed(self.edited_card.text, text)
-        files = io.to_files(self.manifest, self.parts)
+        files = io.to_files(self.contents)
         return files | {CARD: text.encode(errors="surrogateescape")}
 
     def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
@@ -366,7 +375,7 @@ class Pack:
     @property
     def contents(self) -> history.Contents:
         """What the pack saves, as the functions of `history` take them."""
-        return history.Contents(self.manifest, self.parts, self.edited_card)
+        return history.Contents(self.manifest, self.parts, self.drafter, self.edited_card)
 
     def slots(self, term: Term) -> range:
         """Return the ids of one of `terms`, one for each form, counted from the pack's first."""

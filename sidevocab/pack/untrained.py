@@ -70,17 +70,18 @@ def extended_contents(
 ) -> history.Contents:
     """Add untrained `terms` to `old`. The rest are as for `initial_weights`.
 
-    New tokens join its last part. The base's tokens get a part of their own, since networks that
-    were trained would move them off their old rows.
+    New tokens join its last part, if it has one. The base's tokens get a part of their own, since
+    networks that were trained would move them off their old rows.
     """
-    new = [term for term in terms if not has_base_rows(term)]
-    if new:
-        old = _joined_to_last_part(old, new, mixture, sources)
-    if of_the_base := list(filter(has_base_rows, terms)):
-        manifest, parts, _ = new_contents(of_the_base, mixture, sources, "full")
+    joining = [term for term in terms if old.parts and not has_base_rows(term)]
+    apart = [term for term in terms if not old.parts or has_base_rows(term)]
+    if joining:
+        old = _joined_to_last_part(old, joining, mixture, sources)
+    if apart:
+        new = new_contents(apart, mixture, sources, "full")
         # The model may be a fine-tune, or have another head, and the pack stays the base's.
         kept = {"base": old.manifest.base, "anchored": old.manifest.anchored}
-        old = history.merged(old, history.Contents(manifest.model_copy(update=kept), parts))
+        old = history.merged(old, new._replace(manifest=new.manifest.model_copy(update=kept)))
     return old
 
 

@@ -40,7 +40,7 @@ def _processors_of(
     selection: Selection, router: Router, backend: MergingBackend, config: GenerationConfig
 ) -> LogitsProcessorList:
     processors = LogitsProcessorList()
-    if not selection.packs:
+    if not any(loaded.ids for loaded in selection.packs.values()):
         return processors
 
     if selection.pointer:
@@ -64,11 +64,11 @@ class PerRowProcessor(LogitsProcessor):
     """Runs its own list of processors on each row of a batch, and on the beams that follow it."""
 
     def __init__(self, processors: Sequence[LogitsProcessorList]) -> None:
-        self._processors = processors
+        self.rows = processors
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        count = len(self._processors)
-        rows = zip(self._processors, input_ids.chunk(count), scores.chunk(count), strict=True)
+        count = len(self.rows)
+        rows = zip(self.rows, input_ids.chunk(count), scores.chunk(count), strict=True)
         return torch.cat([process(row_ids, row_scores) for process, row_ids, row_scores in rows])
 
 

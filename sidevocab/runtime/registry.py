@@ -19,7 +19,7 @@ from sidevocab.layers.trainable import TrainablePack
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.runtime.hooks import check_routing
+from sidevocab.runtime.hooks import check_routing, cloned_rows
 from sidevocab.runtime.id_ranges import IdRanges
 from sidevocab.runtime.logits_processors import build_processors
 from sidevocab.runtime.request import Request, open_requests
@@ -84,6 +84,12 @@ class PackRegistry:
         """The packs that are active for this thread or task."""
         return self._switches.active
 
+    @property
+    def rows(self) -> Sequence[Selection]:
+        """The packs for each row of the caller's request, or a single selection for all rows."""
+        request = open_requests.current(self.router)
+        return [self.active] if request is None else request.rows
+
     def attach(self) -> None:
         """Run the self-check on the hooked model, and then reserve the capacity."""
         check_routing(self.view, self.router, self._patches)
@@ -113,7 +119,7 @@ class PackRegistry:
         """
         backend = self.tokenizer.backend_tokenizer
         backend.base_encoder.check_spelled(pack.all_terms)
-        parts = pack.unpack(self.view)
+        parts = [] if options.exact else pack.unpack(self.view)
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
         rows = self._fold(parts)
@@ -217,10 +223,8 @@ class PackRegistry:
                     )
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
-        """Return the processors for the caller's request, or without one for the active packs."""
-        request = open_requests.current(self.router)
-        rows = [self.active] if request is None else request.rows
-        return build_processors(rows, self.router, self.tokenizer.backend_tokenizer, config)
+        """Return the processors for the caller's `rows`."""
+        return build_processors(self.rows, self.router, self.tokenizer.backend_tokenizer, config)
 
     def _select_loaded(self, names: Sequence[str]) -> Selection:
         return self.select([name for name in names if name in self.loaded])
@@ -250,7 +254,7 @@ class PackRegistry:
 
     def _fold(self, parts: Sequence[tuple[SideWeights, Pieces]]) -> Rows:
         """Return the rows of all of a pack's ids, as this model's embedding and head need them."""
-        rows = Rows.join([weights.fold(pieces) for weights, pieces in parts])
+        rows = Rows.join([w.fold(pieces) for w, pieces in parts] or [cloned_rows(self.view, [])])
         rows = rows.for_head(self.router.outputs.shape[1], self._logit_factor)
         if not rows.fit_in(self.router.inputs.dtype):
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")

@@ -24,26 +24,39 @@ from sidevocab.tokenization.term_index import TermIndex
 class LoadOptions(Record):
     """The options of `SideVocab.load` that a checkpoint remembers."""
 
+    exact: bool = False
     read_only: bool = False
+    drafting: bool = True
     restrain: bool = True
     is_trainable: bool = False
 
     @classmethod
     def of(
-        cls, pack: Pack, read_only: bool | None, *, restrain: bool, is_trainable: bool
+        cls, pack: Pack, exact: bool | None, read_only: bool | None, **others: bool
     ) -> "LoadOptions":
         """Return the options for `pack`, which by default is used as it was built."""
+        is_trainable = others["is_trainable"]
+        if pack.exact and (exact is False or read_only or is_trainable):
+            raise SideVocabError(
+                "This pack was built with --exact, so it has a drafter and no terms. Load it "
+                "without other options, or build it again without --exact."
+            )
+        if exact and (read_only or is_trainable):
+            raise SideVocabError(
+                "An exact pack adds no ids to read or train. Leave out exact, or the other option."
+            )
+        if exact or pack.exact:
+            return cls(exact=True, **others)
         if pack.read_only and read_only is False and not is_trainable:
             raise SideVocabError(
                 "This pack was built read-only, so it hasn't learned to write its terms. Leave "
                 "out read_only=False, or build it again without --read-only."
             )
-        read_only = pack.read_only if read_only is None else read_only
-        return cls(read_only=read_only, restrain=restrain, is_trainable=is_trainable)
+        return cls(read_only=pack.read_only if read_only is None else read_only, **others)
 
     def terms_of(self, pack: Pack) -> list[Term]:
         """Return all of a pack's terms, with those that don't fit this use marked as removed."""
-        terms = list(pack.all_terms)
+        terms = [] if self.exact else list(pack.all_terms)
         for version in pack.versions if self.read_only and not self.is_trainable else ():
             if version.training and version.training.read_only_terms is not None:
                 start, stop = version.terms
@@ -78,7 +91,8 @@ class LoadedPack:
         self.trainable_parts = trainable_parts
         self.ids = term_index.ids
         self.keys = frozenset(term_index.ids_by_key)
-        self.is_written = torch.tensor([token_id in term_index.in_use for token_id in self.ids])
+        in_use = [token_id in term_index.in_use for token_id in self.ids]
+        self.is_written = torch.tensor(in_use, dtype=torch.bool)
         self.is_written &= not options.read_only
         self.is_written[[token_id - self.ids.start for token_id in term_index.aliases]] = True
 
@@ -88,7 +102,7 @@ class LoadedPack:
         parts = iter(pack.parts)
         forms = [form for term in pack.all_terms for form in term.forms]
         tokens_saved = torch.tensor([len(form) - 1 for form in forms])
-        for version in pack.versions:
+        for version in () if options.exact else pack.versions:
             part = next(parts) if version.table else None
             measure = version.training.held_out if version.training else None
             if part and isinstance(measure, CausalMeasure):
@@ -156,9 +170,14 @@ class Selection:
             for earlier in stack[:position]:
                 shared = [loaded.term_index.ids_by_key[key] for key in earlier.keys & loaded.keys]
                 mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False
-            if not loaded.options.read_only:
+            if loaded.ids and not loaded.options.read_only:
                 spans.append(slots)
         self.logit_mask = LogitMask(mask, tuple(sorted(spans, key=lambda span: span.start)))
+
+    @property
+    def drafts(self) -> bool:
+        """Whether any of these packs drafts in `generate`."""
+        return any(loaded.options.drafting for loaded in self.packs.values())
 
     @property
     def pointer(self) -> Pointer | None:
@@ -166,19 +185,23 @@ class Selection:
         pointers = [loaded.pointer for loaded in self.packs.values() if loaded.pointer]
         return pointers[-1] if pointers else None
 
+    def spellings(self) -> tuple[dict[int, list[int]], list[int]]:
+        """Return the base ids of each id of several pieces, and the built ids that are written."""
+        forms, written = {}, []
+        for loaded in self.packs.values():
+            start = loaded.ids.start - self._side_start
+            is_offered = self.logit_mask.mask[start : start + len(loaded.ids)]
+            is_written = (loaded.is_built & is_offered).tolist()
+            for token_id, (term, form) in loaded.term_index.entries.items():
+                if not (term.control or has_unknown(form)) and len(form) > 1:
+                    forms[token_id] = list(map(int, form))
+                    written += [token_id] if is_written[token_id - loaded.ids.start] else []
+        return forms, written
+
     def term_table(self, device: torch.device) -> TermTable:
         """Return the pointer's table of these packs' terms. It is made on first use."""
         if device not in self._term_tables:
-            forms, written = {}, []
-            for loaded in self.packs.values():
-                start = loaded.ids.start - self._side_start
-                is_offered = self.logit_mask.mask[start : start + len(loaded.ids)]
-                is_written = (loaded.is_built & is_offered).tolist()
-                for token_id, (term, form) in loaded.term_index.entries.items():
-                    if not (term.control or has_unknown(form)) and len(form) > 1:
-                        forms[token_id] = list(map(int, form))
-                        written += [token_id] if is_written[token_id - loaded.ids.start] else []
-            self._term_tables[device] = TermTable(forms, written, device)
+            self._term_tables[device] = TermTable(*self.spellings(), device)
         return self._term_tables[device]
 
     def restraints(self) -> Tensor | None:

@@ -87,6 +87,11 @@ class FrozenModel:
         spare = 0 if self.view.is_causal else _SPARE_POSITIONS
         return (self.view.context_length or _ASSUMED_CONTEXT) - spare
 
+    def autocast(self) -> torch.autocast:
+        """Return a context in which fp32 side weights compute in the copy's dtype."""
+        enabled = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+
     def states(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
     ) -> HiddenStates:

@@ -37,9 +37,9 @@ class BaseHead:
             weight.new_zeros(len(weight)) if bias is None else bias.detach().to(weight),
         )
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Return all base logits, for a few positions: (n, width) -> (n, base ids)."""
-        return self._logits(hidden, self.linear.weight, self.linear.bias)
+    def logits(self, hidden: Tensor, ids: Tensor | slice = slice(None)) -> Tensor:
+        """Return the logits of `ids`, or all, at a few positions: (n, width) -> (n, ids)."""
+        return self._logits(hidden, self.linear.weight[ids], self.linear.bias[ids])
 
     def logits_of(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """Return the logit of one id at each position: (n, width), (n,) -> (n,)."""
@@ -79,7 +79,7 @@ class BaseHead:
         """Return the probability of each of `ids`, summed over the positions."""
         counts = []
         for part in ids.split(_COLUMNS_AT_ONCE):
-            logits = self._logits(hidden, self.linear.weight[part], self.linear.bias[part])
+            logits = self.logits(hidden, part)
             counts.append((logits - log_normalizer[:, None]).exp().sum(0))
         return torch.cat(counts)
 

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Generic
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.pack.manifest import AnyMeasure, Fidelity, OrdinaryText
+from sidevocab.pack.manifest import AnyMeasure, Fidelity
 from sidevocab.training.data import PassageT, TrainingData
 from sidevocab.training.student import Student
 
@@ -29,60 +29,79 @@ _QUICK_STRIDE = 3
 
 @dataclass(frozen=True)
 class ValidationResult:
-    """A student's figures on held-out text from the domain, and from outside it if there is any."""
+    """A student's figures on held-out text. Each is measured when it is first asked for.
 
-    held_out: AnyMeasure
-    ordinary: AnyMeasure | None
-    ordinary_source: OrdinaryText
-    long: AnyMeasure | None = None
+    With `quick`, it reads a part of the domain's text: enough to compare two states of a student.
+    """
 
-    def excess(self, config: BuildConfig) -> float:
-        """Return how far the worst of the costs may lie over its limit, in points."""
-        if not self.held_out.is_telling:
-            return _UNKNOWN_EXCESS
-        excess = _upper_bound(self.held_out) - config.max_cost
-        if self.long and config.fidelity:
-            excess = max(excess, _upper_bound(self.long) - config.max_cost)
-        if self.ordinary is None:
-            return excess
-        margin = 1 if self.ordinary_source == "given" else _SYNTHETIC_TEXT_MARGIN
-        return max(excess, margin * _upper_bound(self.ordinary) - config.max_ordinary_cost)
+    validator: "Validator"
+    student: Student
+    quick: bool = False
 
-    def projected_excess(self, config: BuildConfig) -> float:
+    @cached_property
+    def held_out(self) -> AnyMeasure:
+        """The figures on short passages from the domain."""
+        passages = self.validator.data.held_out[:: _QUICK_STRIDE if self.quick else 1]
+        return self._measure("held-out", passages)
+
+    @cached_property
+    def long(self) -> AnyMeasure | None:
+        """The figures on long passages, if there are any."""
+        passages = self.validator.data.long_held_out
+        has_any = any(self.validator.distributed.gather(bool(passages)))
+        return self._measure("long", passages) if has_any else None
+
+    @cached_property
+    def ordinary(self) -> AnyMeasure | None:
+        """The figures on text from outside the domain, if there is any."""
+        data = self.validator.data
+        return self._measure("ordinary", data.ordinary_held_out) if data.ordinary_source else None
+
+    def excess(self) -> float:
+        """Return how far a cost may lie over its limit, in points. If none does, the nearest's."""
+        worst = -math.inf
+        for excess in self._excesses():
+            worst = max(worst, excess)
+            if worst > 0:
+                break
+        return worst
+
+    def projected_excess(self) -> float:
         """Return the excess to expect after the last stage, with no margin for error."""
+        config = self.validator.config
         cost = self.held_out.cost - _READ_ONLY_COST_RECOVERED * self.held_out.read_only_cost
         ordinary = self.ordinary.cost - config.max_ordinary_cost if self.ordinary else -math.inf
         return max(cost - config.max_cost, ordinary)
 
+    def _excesses(self) -> Iterator[float]:
+        """Start with the limit that is most often broken, which spares measuring the rest."""
+        config, source = self.validator.config, self.validator.data.ordinary_source
+        if config.fidelity and self.long:
+            yield _upper_bound(self.long) - config.max_cost
+        is_telling = self.held_out.is_telling
+        yield _upper_bound(self.held_out) - config.max_cost if is_telling else _UNKNOWN_EXCESS
+        if self.ordinary:
+            margin = 1 if source == "given" else _SYNTHETIC_TEXT_MARGIN
+            yield margin * _upper_bound(self.ordinary) - config.max_ordinary_cost
+
+    def _measure(self, kind: str, passages: Sequence[object]) -> AnyMeasure:
+        config, distributed = self.validator.config, self.validator.distributed
+        measure = self.student.measure(passages, config.micro_batch_tokens, distributed)
+        logger.info("With %d terms, on %s text: %s", self.student.count, kind, measure)
+        return measure
+
 
 @dataclass(frozen=True)
 class Validator(Generic[PassageT]):
-    """Measures students on the held-out windows of `data`, and changes none of them.
-
-    With `quick`, it reads a part of the domain's: enough to compare two states of the same terms.
-    """
+    """Measures students on the held-out passages of `data`, and changes none of them."""
 
     data: TrainingData[Any, PassageT]
     config: BuildConfig
     distributed: Distributed
 
-    def held_out(self, student: Student[PassageT], *, quick: bool = False) -> AnyMeasure:
-        """Return the student's figures on text from the domain."""
-        return self._measure(student, self.data.held_out[:: _QUICK_STRIDE if quick else 1])
-
     def validate(self, student: Student[PassageT], *, quick: bool = False) -> ValidationResult:
-        """Return the student's figures on text from the domain and on ordinary text."""
-        held_out, source = self.held_out(student, quick=quick), self.data.ordinary_source
-        ordinary = self._measure(student, self.data.ordinary_held_out) if source else None
-        long = None
-        if not quick and any(self.distributed.gather(bool(self.data.long_held_out))):
-            long = self._measure(student, self.data.long_held_out)
-        result = ValidationResult(held_out, ordinary, source, long)
-        logger.info("With %d terms: %s", student.count, result)
-        return result
-
-    def _measure(self, student: Student[PassageT], windows: list[PassageT]) -> AnyMeasure:
-        return student.measure(windows, self.config.micro_batch_tokens, self.distributed)
+        """Return the student's figures. Read them before its weights change."""
+        return ValidationResult(self, student, quick)
 
 
 @dataclass(frozen=True)
@@ -111,9 +130,9 @@ def fit_budget(student: Student, validator: Validator) -> BudgetFit:
     config, fixed = validator.config, student.side.fixed_count
     result_of = cache(lambda count: validator.validate(student.with_first(count)))
     count = largest_within(
-        lambda count: result_of(count).excess(config),
+        lambda count: result_of(count).excess(),
         fixed,
-        result_of(fixed).excess(config) if fixed else _excess_at_no_cost(config),
+        result_of(fixed).excess() if fixed else _excess_at_no_cost(config),
         student.count,
         tries=3,
     )
@@ -133,7 +152,7 @@ def trim_early(student: Student, validator: Validator) -> tuple[Student, float]:
     config, inherited = validator.config, student.side.inherited_count
     result_of = cache(lambda count: validator.validate(student.with_first(count), quick=True))
     count = largest_within(
-        lambda count: result_of(count).projected_excess(config),
+        lambda count: result_of(count).projected_excess(),
         max(student.side.fixed_count, inherited + max((student.count - inherited) // 8, 1)),
         _excess_at_no_cost(config),
         student.count,
@@ -187,7 +206,7 @@ def _why_nothing_fits(result: ValidationResult, count: int, config: BuildConfig)
             "more text from the domain, or list the terms yourself."
         )
     texts = {"held-out": result.held_out, "long": result.long, "ordinary": result.ordinary}
-    costs = ", ".join(f"{each.cost_text} on {name} text" for name, each in texts.items() if each)
+    costs = ", ".join(f"{cost.cost_text} on {name} text" for name, cost in texts.items() if cost)
     return (
         f"No terms fit the budget of {config.max_cost:g}%, with a margin for error. The "
         f"{count:,} best would save {result.held_out.tokens_saved:.1f}% of tokens, at {costs}. "

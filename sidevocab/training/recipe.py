@@ -1,5 +1,7 @@
 """The steps of a build that differ by the kind of model, and the options chosen for the user."""
 
+import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +20,16 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.training.budget import BudgetFit, Validator, fit_budget
 from sidevocab.training.data import GivenTerms, TrainingText, training_tokens
+from sidevocab.training.drafter import TrainedDrafter
 from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import TrainingPlan
 
 # Tokens times parameters: under a quarter of an hour on two cores. A clock would spoil the seed.
 _CPU_WORK = {"bfloat16": 1.35e13, "float32": 0.55e13}
 _READ_ONLY_WORK = 1.5  # With no head to train, there is time for more text.
+_EXACT_WORK = 2.0  # The base only reads, so this takes a few minutes.
 _CPU_TOKENS = 20_000, 250_000
+_ACCELERATOR_ROUNDS = 12
 _STORED_STATE_BYTES = 4e9
 
 _FEWEST_USES = 2
@@ -35,17 +40,23 @@ TeacherPassT = TypeVar("TeacherPassT")
 
 
 def resolve_config(config: BuildConfig, view: ModelView) -> BuildConfig:
-    """Return `config` with a `precision` and `tokens` that suit the model and the device."""
+    """Return `config` with a `precision`, `tokens` and `rounds` that suit the model and device."""
     device = training_device(view)
     precision = config.precision or ("bfloat16" if has_fast_bfloat16(device) else "float32")
     # Each token has three hidden states in memory: two of the teacher's, and one for the head.
     value_bytes = 2 if precision == "bfloat16" else 4
-    tokens = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
+    storable = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
+    tokens, rounds = storable, 1 if config.tokens else _ACCELERATOR_ROUNDS
     if device.type == "cpu":
         fewest, most = _CPU_TOKENS
-        work = _CPU_WORK[precision] * (_READ_ONLY_WORK if config.read_only else 1)
-        tokens = min(tokens, most, max(fewest, work / view.model.num_parameters()))
-    return config.replace(precision=precision, tokens=config.tokens or int(round(tokens, -3)))
+        share = _EXACT_WORK if config.exact else _READ_ONLY_WORK if config.read_only else 1
+        affordable = share * _CPU_WORK[precision] / view.model.num_parameters()
+        tokens, rounds = min(storable, most, max(fewest, affordable)), 1
+    tokens, rounds = config.tokens or int(round(tokens, -3)), config.rounds or rounds
+    if not view.is_causal or config.exact:
+        return config.replace(precision=precision, tokens=tokens, rounds=1)
+    parts = math.ceil(config.tokens / storable) if config.tokens else 1
+    return config.replace(precision=precision, tokens=tokens // parts, rounds=rounds * parts)
 
 
 @dataclass(frozen=True)
@@ -115,6 +126,12 @@ class Recipe(ABC, Generic[TeacherPassT]):
     ) -> BudgetFit:
         """Find the terms of the trained `student` that fit the budget."""
         return fit_budget(student, validator)
+
+    def train_drafter(
+        self, text: TrainingText, teacher_pass: TeacherPassT, interrupt: threading.Event
+    ) -> TrainedDrafter | None:
+        """Return a drafter, if this kind of model has a use for one."""
+        return None
 
     @abstractmethod
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:

@@ -31,7 +31,8 @@ class Stage(ABC, Generic[StudentT, DataT]):
     unbroken one does.
 
     Attributes:
-        label: Names the stage to the user and in a pack's curves. It also seeds the batch order.
+        label: What the stage does.
+        name: Names this run of it to the user and in a pack's curves. It seeds the batch order.
         trims_first: Whether terms that are far beyond the budget are dropped before it starts.
         is_validated: Whether its outcome is kept only if it does better on held-out text.
         steps: How many steps it has. It is the same on every process.
@@ -43,8 +44,15 @@ class Stage(ABC, Generic[StudentT, DataT]):
     is_validated: ClassVar[bool] = True
 
     def __init__(
-        self, student: StudentT, data: DataT, config: BuildConfig, distributed: Distributed
+        self,
+        student: StudentT,
+        data: DataT,
+        config: BuildConfig,
+        distributed: Distributed,
+        round_number: int = 1,
     ) -> None:
+        self.round_number = round_number
+        self.name = self.label if round_number == 1 else f"{self.label}, round {round_number}"
         self.student, self.side, self.data = student, student.side, data
         self.config, self.distributed = config, distributed
         self.optimizers: list[Optimizer] = []
@@ -69,18 +77,8 @@ class Stage(ABC, Generic[StudentT, DataT]):
         self.loss += loss.item()
 
     def _optimizer_step(self, lr_scale: float) -> None:
-        """Step along the gradients of all processes, at `lr_scale` times each group's peak rate."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        self.distributed.average_gradients(parameters)
-        for group in groups:
-            group["lr"] = group.setdefault("peak_lr", group["lr"]) * lr_scale
-        if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-            for optimizer in self.optimizers:
-                optimizer.step()
+        optimizer_step(self.optimizers, lr_scale, self.distributed)
         self.side.weights.zero_grad()
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
 
     def _draw_batches(
         self,
@@ -95,7 +93,7 @@ class Stage(ABC, Generic[StudentT, DataT]):
             length: Gives the number of tokens in an item.
             share: How much to train on, as a share of `BuildConfig.tokens`.
         """
-        rng = random.Random(f"{self.config.seed} {self.label}")
+        rng = random.Random(f"{self.config.seed} {self.name}")
         tokens = share * training_tokens(self.config) / self.distributed.size
         batches = list(_shuffled(make_epochs(rng), length, tokens, rng))
         steps = max(self.distributed.gather(len(batches)))
@@ -104,6 +102,22 @@ class Stage(ABC, Generic[StudentT, DataT]):
     def _generator(self, index: int) -> torch.Generator:
         seed = hash((self.config.seed, self.distributed.rank, index)) % 2**32
         return torch.Generator().manual_seed(seed)
+
+
+def optimizer_step(
+    optimizers: Sequence[Optimizer], lr_scale: float, distributed: Distributed
+) -> None:
+    """Step along the gradients of all processes, at `lr_scale` times each group's peak rate."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    distributed.average_gradients(parameters)
+    for group in groups:
+        group["lr"] = group.setdefault("peak_lr", group["lr"]) * lr_scale
+    if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+        for optimizer in optimizers:
+            optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()
 
 
 def linear_schedule(index: int, steps: int) -> float:
@@ -133,16 +147,12 @@ def input_optimizers(weights: SideWeights, lr_scale: float = 1.0) -> list[Optimi
     matrices = [network.adapter_in.weight, network.adapter_out.weight]
     matrices += network.contrast.parameters() if network.contrast else ()
     others = [network.adapter_in.bias, network.adapter_out.bias, *network.table_projection]
-    # With only a few hundred steps, Muon takes the adapter much further than Adam does.
-    muon = torch.optim.Muon(
-        matrices, lr=5e-3 * lr_scale, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
-    )
     adam = adamw(
         {"params": network.tables, "lr": 4e-2 * lr_scale},
         {"params": [network.mix], "lr": 1e-2 * lr_scale},
         {"params": others, "lr": 2e-3 * lr_scale},
     )
-    return [muon, adam]
+    return [muon(matrices, 5e-3 * lr_scale), adam]
 
 
 def head_optimizer(weights: SideWeights) -> Optimizer:
@@ -154,6 +164,13 @@ def head_optimizer(weights: SideWeights) -> Optimizer:
         {"params": [network.mix], "lr": 1e-2},
         {"params": [*adapter, *network.table_projection], "lr": 1e-3},
         {"params": [weights.bias], "lr": 2e-2},
+    )
+
+
+def muon(matrices: Sequence[nn.Parameter], lr: float, weight_decay: float = 0) -> Optimizer:
+    """Return Muon. In only a few hundred steps, it takes a matrix much further than Adam does."""
+    return torch.optim.Muon(
+        matrices, lr=lr, weight_decay=weight_decay, momentum=0.9, adjust_lr_fn="match_rms_adamw"
     )
 
 

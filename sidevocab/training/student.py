@@ -87,7 +87,7 @@ class SideModel:
         weights, base, device = self.weights, self.frozen.head, self.frozen.device
         if forms is None:
             forms = torch.arange(len(starting_bias), device=device)
-        with self._autocast():
+        with self.frozen.autocast():
             views = self.pieces.views(forms) if views is None else views
             rows = weights.output_rows(views, self.pieces.terms[forms])
         rows = rows * weights.projected[forms, None]
@@ -103,7 +103,7 @@ class SideModel:
 
     def logits(self, head: SideHead, hidden: Tensor) -> Tensor:
         """Return the side logits: (n, width) -> (n, rows of `head`)."""
-        with self._autocast():
+        with self.frozen.autocast():
             products = functional.linear(hidden.float() - self.weights.hidden_mean, head.weight)
         return self.frozen.head.scale(products + head.bias)
 
@@ -128,10 +128,6 @@ class SideModel:
     def quantize(self) -> None:
         """Round the weights, in place, to the values that a pack stores."""
         self.weights.load_state_dict(expand(compress(self.weights.state_dict())))
-
-    def _autocast(self) -> torch.autocast:
-        enabled = self.frozen.dtype == torch.bfloat16
-        return torch.autocast(self.frozen.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +216,7 @@ class Student(ABC, Generic[PassageT]):
 
 @torch.no_grad()
 def _copy_input_adapter(pack: Pack, weights: SideWeights) -> None:
-    if pack.trained and not pack.parts[-1].is_compact:
+    if pack.trained and pack.parts and not pack.parts[-1].is_compact:
         for name, parameter in pack.parts[-1].weights(pack.manifest.base).inputs.named_parameters():
             if "table" not in name:
                 weights.inputs.get_parameter(name).copy_(parameter)

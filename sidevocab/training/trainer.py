@@ -1,11 +1,10 @@
 """Running a recipe's stages in order, keeping the best weights, and saving the state to resume."""
 
 import copy
-import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -19,10 +18,24 @@ from sidevocab.training.resume import Checkpoint, StateFile
 from sidevocab.training.stages import Stage
 from sidevocab.training.student import Student
 
-logger = logging.getLogger(__name__)
-
 _SECONDS_BETWEEN_SAVES = 120
 _CURVE_POINTS = 20
+_LEAST_GAIN = 0.02  # In points of cost.
+
+
+@dataclass(frozen=True)
+class Round:
+    """One more run of a stage, on new text. Once a round hasn't helped, the rest are skipped.
+
+    Attributes:
+        stage: What to run.
+        number: It counts from 2, since the stage's first run is the first round.
+        read: Has the teacher read the text for a round. What it stores is freed after the round.
+    """
+
+    stage: type[Stage]
+    number: int
+    read: Callable[[int], TrainingData]
 
 
 @dataclass(frozen=True)
@@ -31,7 +44,7 @@ class TrainingPlan:
 
     student: Student
     data: TrainingData
-    stages: Sequence[type[Stage]]
+    stages: Sequence[type[Stage] | Round]
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class _TrainerState:
     best_weights: dict[str, Tensor]
     stage: int = 0
     step: int = 0
+    has_converged: bool = False
     losses: dict[str, list[float]] = field(default_factory=dict)
 
 
@@ -91,29 +105,41 @@ class Trainer:
             student = student.with_first(state.term_count)
             self._weights.load_state_dict(checkpoint.weights)
         else:
-            cost = self._validator.held_out(student, quick=True).cost
+            cost = self._validator.validate(student, quick=True).held_out.cost
             state = _TrainerState(student.count, cost, self._copy_of_weights())
 
-        for stage_class in self._plan.stages[state.stage :]:
-            if stage_class.trims_first and state.step == 0:
+        for planned in self._plan.stages[state.stage :]:
+            if isinstance(planned, Round) and state.has_converged:
+                state.stage += 1
+                continue
+            if not isinstance(planned, Round) and planned.trims_first and state.step == 0:
                 announce("Dropping the terms that cost most", show=self._show)
                 student, state.best_cost = trim_early(student, self._validator)
                 state.term_count = student.count
-            stage = stage_class(student, self._plan.data, self._config, self._distributed)
+            stage = self._make(planned, student)
             if checkpoint and state.step:
                 stage.load_state_dict(checkpoint.stage)
-            finished = self._run(stage, state)
+            finished, cost_before = self._run(stage, state), state.best_cost
             if stage.is_validated:
                 self._keep_best(student, state)
             if not finished:
                 return TrainOutput(student, completed=False, curves=_curves(state.losses))
+            if isinstance(planned, Round):
+                state.has_converged = state.best_cost > cost_before - _LEAST_GAIN
             state.stage, state.step = state.stage + 1, 0
+            del stage  # Before the next one stores its own states.
         return TrainOutput(student, completed=True, curves=_curves(state.losses))
+
+    def _make(self, planned: type[Stage] | Round, student: Student) -> Stage:
+        if isinstance(planned, Round):
+            data = planned.read(planned.number)
+            return planned.stage(student, data, self._config, self._distributed, planned.number)
+        return planned(student, self._plan.data, self._config, self._distributed)
 
     def _run(self, stage: Stage, state: _TrainerState) -> bool:
         """Run the stage's remaining steps. Return False if it was interrupted."""
         saved_at = time.monotonic()
-        with track(stage.label, stage.steps, show=self._show, done=state.step) as advance:
+        with track(stage.name, stage.steps, show=self._show, done=state.step) as advance:
             while state.step < stage.steps:
                 stage.loss = 0.0
                 stage.step(state.step)
@@ -124,7 +150,7 @@ class Trainer:
                 reports = self._distributed.gather((self._interrupt.is_set(), is_due, stage.loss))
                 interrupted, due, losses = zip(*reports, strict=True)
                 if 0 < (loss := fmean(losses)) < math.inf:
-                    state.losses.setdefault(stage.label, []).append(loss)
+                    state.losses.setdefault(stage.name, []).append(loss)
                 if any(interrupted) or any(due) or state.step == stage.steps:
                     weights = self._weights.state_dict()
                     self._state_file.save(Checkpoint(weights, stage.state_dict(), vars(state)))
@@ -136,8 +162,7 @@ class Trainer:
     def _keep_best(self, student: Student, state: _TrainerState) -> None:
         """Record the weights if they are the best so far, or else go back to the best."""
         try:
-            measure = self._validator.held_out(student, quick=True)
-            logger.info("After stage %d: %s", state.stage, measure)
+            measure = self._validator.validate(student, quick=True).held_out
             is_better = measure.cost <= state.best_cost or not measure.is_telling
         except ValueError:  # Figures that aren't finite.
             is_better = False

@@ -1,10 +1,10 @@
 """Growing, shrinking, merging and rolling back packs, and the compact tables."""
 
-import math
 
 import pytest
 import torch
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
+from scoring import bits
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
@@ -105,19 +105,16 @@ def test_a_merged_pack_does_what_the_stack_does(model, tokenizer, built, outputs
     assert PackDiff.between(other, merged).retrained == ["apixaban"]
 
 
-def test_new_text_trains_new_terms_beside_the_old(built, outputs, tmp_path):
+def test_new_text_trains_new_terms_beside_the_old(model, tokenizer, built, tmp_path):
     smaller = built.remove_terms([built.terms[1]])
     grown = reopened(build(LEGAL, extend=smaller, size=4, max_cost=50, tokens=5000), tmp_path)
     assert grown.rollback(2).files() == smaller.files() and grown.trained
     assert "habeas corpus" in [term.text for term in grown.terms[len(smaller.terms) :]]
 
-    held_out, nats = Corpus.split(LEGAL).held_out, 0
-    for text in held_out:
-        ids, logits = outputs(grown, text=f"<s>{text}")
-        nats += torch.nn.functional.cross_entropy(
-            logits[:-1], torch.tensor(ids[1:]), reduction="sum"
-        ).item()
-    bits_per_byte = nats / math.log(2) / len("".join(held_out).encode())
+    vocab, held_out = sidevocab.wrap(model, tokenizer), Corpus.split(LEGAL).held_out
+    vocab.load(grown)
+    total = sum(bits(model, [1], vocab.tokenizer.encode(text)) for text in held_out)
+    bits_per_byte = total / len("".join(held_out).encode())
     assert grown.manifest.training.held_out.pack_bits_per_byte == pytest.approx(
         bits_per_byte, abs=3e-3
     )

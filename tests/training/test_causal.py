@@ -24,6 +24,7 @@ from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.host.view import ModelView
 from sidevocab.pack.account import Outcome
 from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.training import recipe, trainer
 from sidevocab.training.budget import ValidationResult, Validator, largest_within
 from sidevocab.training.causal import stages
 from sidevocab.training.causal.pointer_stage import PointerFit
@@ -106,10 +107,36 @@ def test_validating_fewer_terms_leaves_the_student_as_it_was(model, tokenizer, m
     build(model, tokenizer)
     stage = seen[0]
     student, validator = stage.student, Validator(stage.data, stage.config, stage.distributed)
-    before = validator.validate(student)
+    before = validator.validate(student).held_out
     fewer = validator.validate(student.with_first(1))
-    assert fewer.held_out.tokens_saved < before.held_out.tokens_saved
-    assert validator.validate(student) == before
+    assert fewer.held_out.tokens_saved < before.tokens_saved
+    assert validator.validate(student).held_out == before
+
+
+def test_rounds_read_new_text_until_they_stop_helping(model, tokenizer, monkeypatch):
+    gains, read = iter([1, 1, 1, 0, 1]), []
+
+    def keep_best(self, student, state):
+        state.best_cost -= next(gains)
+
+    def step(stage, index):
+        stage.loss = 1.0
+        if index == 0:
+            read.append({window.index for window in stage.data.train})
+
+    monkeypatch.setattr(trainer.Trainer, "_keep_best", keep_best)
+    monkeypatch.setattr(stages.JointTraining, "step", step)
+    pack = build(model, tokenizer, tokens=1000, rounds=9, max_cost=1e3, fidelity=False)
+    names = [name for name in pack.manifest.training.curves if "together" in name]
+    assert [name.partition(", ")[2] for name in names] == ["", "round 2", "round 3"]
+    assert not read[0] & read[1] and not read[1] & read[2]
+
+
+def test_more_tokens_than_can_be_stored_are_split_into_rounds(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(recipe, "_STORED_STATE_BYTES", 1200 * 3 * 4 * 32)
+    training = build(model, tokenizer).manifest.training
+    assert (training.settings.tokens, training.settings.rounds) == (1000, 3)
+    assert "Training both sides together, round 2" in training.curves
 
 
 def test_accumulating_and_checkpointing_change_only_the_rounding(model, tokenizer, built):
@@ -206,7 +233,7 @@ def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
 def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
     model, tokenizer, tmp_path, monkeypatch, stop, advice
 ):
-    monkeypatch.setattr(ValidationResult, "excess", lambda self, config: 1.0)
+    monkeypatch.setattr(ValidationResult, "excess", lambda self: 1.0)
     if stop:
         monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(BudgetError, match=advice):

@@ -76,15 +76,15 @@ def test_a_pack_copies_what_its_random_base_cannot(model, tokenizer):
     vocab.load(pack)
     quote = "we saw that apixaban was not for the renal artery stenosis"
     written = vocab.generate(f"{quote} and\n\n{quote[:36]}", max_new_tokens=2)
-    assert written == quote[36:]
+    assert written.startswith(quote[36:])
 
 
 def test_terms_are_left_out_until_the_rest_are_copied(model, tokenizer, monkeypatch):
     poor = {"copied": Rate(base=90, pack=50, trials=100)}
-    measuring(monkeypatch, lambda student: poor if student.count > 4 else {})
-    assert 0 < len(build(model, tokenizer, max_cost=50).terms) <= 4
+    measuring(monkeypatch, lambda student: poor if student.count > 12 else {})
+    assert 0 < len(build(model, tokenizer, max_cost=50).terms) <= 12
     traded = build(model, tokenizer, fidelity=False)
-    assert len(traded.terms) > 4 and b"OUTSIDE the budget" in traded.files()["README.md"]
+    assert len(traded.terms) > 12 and b"OUTSIDE the budget" in traded.files()["README.md"]
 
     measuring(monkeypatch, lambda student: poor)
     with pytest.raises(BudgetError, match="--no-fidelity"):

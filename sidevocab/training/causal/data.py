@@ -19,6 +19,8 @@ from sidevocab.tokenization.stream import Ints
 from sidevocab.tokenization.trie import Trie, merge
 from sidevocab.training.data import TrainingData
 
+READING_LABEL = "Reading with the base model"
+
 _SAMPLE_WINDOWS = 100
 _HEAD_BATCH_TOKENS = 2048
 
@@ -38,7 +40,7 @@ class Window:
 
     @property
     def base_ids(self) -> Tensor:
-        return _base_ids(self.text, self.index)
+        return base_ids(self.text, self.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +86,8 @@ class CausalData(TrainingData[Window, str]):
     """This process's windows, and statistics over all processes' that are the same on each.
 
     Attributes:
+        window_order: The indices of all windows that may be trained on, in the order of their use.
+        windows_per_round: How many of them a round takes.
         reserved: Long passages of the training text that only the pointer learns from.
         synthetic_reserved: Text that the base wrote, which only the pointer learns from.
         continuations: Text that the base wrote in the domain, which nothing learns from.
@@ -92,6 +96,8 @@ class CausalData(TrainingData[Window, str]):
         middle_std: (width,), the `normalized_std` of the teacher's middle states.
     """
 
+    window_order: list[int]
+    windows_per_round: int
     reserved: list[str]
     synthetic_reserved: list[str]
     continuations: list[str]
@@ -110,9 +116,9 @@ def read_splits(
 ) -> list[list[Window]]:
     """Run the teacher over this process's share of each split: a text, and indices of windows."""
     shares = [(text, distributed.share(indices)) for text, indices in splits]
-    ids = [[_base_ids(text, index) for index in indices] for text, indices in shares]
+    ids = [[base_ids(text, index) for index in indices] for text, indices in shares]
     total = sum(map(len, chain.from_iterable(ids)))
-    with track("Reading with the base model", total, show=show) as advance:
+    with track(READING_LABEL, total, show=show) as advance:
         outputs = [read_windows(frozen, split, batch_tokens, advance) for split in ids]
     return [
         [Window(text, index, output) for index, output in zip(indices, split, strict=True)]
@@ -167,5 +173,6 @@ def _expected_counts(frozen: FrozenModel, windows: Sequence[Window], ids: Ints) 
     return counts
 
 
-def _base_ids(text: WindowedText, index: int) -> Tensor:
+def base_ids(text: WindowedText, index: int) -> Tensor:
+    """Return the ids of one window of `text`."""
     return torch.from_numpy(text.stream.symbols[text.span(index)])

@@ -1,19 +1,32 @@
 """The steps of a build for a causal model."""
 
 import random
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from sidevocab.data.corpus import Corpus
 from sidevocab.evaluation.fidelity import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTES
 from sidevocab.mining.selection import rank_terms, select_terms
 from sidevocab.mining.text import WindowedText
+from sidevocab.progress import track
+from sidevocab.teacher.outputs import read_final_states
 from sidevocab.teacher.synthetic import TEXT_TOKENS, write_continuations, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.training.budget import BudgetFit, Validator
 from sidevocab.training.causal.budget import fit_causal_budget
-from sidevocab.training.causal.data import CausalData, fit_cost_model, read_splits, sample_states
+from sidevocab.training.causal.data import (
+    READING_LABEL,
+    CausalData,
+    base_ids,
+    fit_cost_model,
+    read_splits,
+    sample_states,
+)
 from sidevocab.training.causal.pointer_stage import PointerFit
 from sidevocab.training.causal.stages import Distillation, HeadFit, JointTraining
 from sidevocab.training.causal.student import CausalStudent, InputOnlyStudent
@@ -25,10 +38,12 @@ from sidevocab.training.data import (
     training_tokens,
     windows_holding,
 )
+from sidevocab.training.drafter import TrainedDrafter, train_drafter
 from sidevocab.training.recipe import Recipe
+from sidevocab.training.resume import deferred_interrupt
 from sidevocab.training.stages import normalized_std
 from sidevocab.training.student import SideModel, Student
-from sidevocab.training.trainer import TrainingPlan
+from sidevocab.training.trainer import Round, TrainingPlan
 
 _WINDOW_TOKENS = 256
 _MINING_SLACK = 3.5  # In points. Mining only predicts costs, and terms can't be added later.
@@ -50,7 +65,7 @@ _MOST_RESERVED = 0.2  # Of the corpus.
 class CausalRecipe(Recipe[CausalData]):
     """Mines by predicted cost, then trains the head, the input rows, both, and the pointer."""
 
-    default_size = 7500  # As many as keep a pack under 4 MB, for a base of SmolLM2-135M's width.
+    default_size = 5800  # As many as keep a pack under 4 MB, for a base of SmolLM2-135M's width.
 
     def prepare_text(
         self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]
@@ -75,8 +90,10 @@ class CausalRecipe(Recipe[CausalData]):
         held_out_ordinary, ordinary = _first_third(ordinary)
         held_out_continuations, continuations = _first_third(text.continuations)
         pointer_ordinary, ordinary = ordinary[: len(ordinary) // 4], ordinary[len(ordinary) // 4 :]
+        order = self._window_order(text, listed, reserved, rng)
+        first_round = take_tokens(order, text.stream, training_tokens(self.config))
         splits = [
-            (text.train, self._training_indices(text, listed, reserved, rng)),
+            (text.train, first_round),
             *(self._all_windows(text, part) for part in (ordinary, text.synthetic)),
         ]
         train, ordinary_train, synthetic = read_splits(
@@ -94,6 +111,8 @@ class CausalRecipe(Recipe[CausalData]):
             ordinary_held_out=list(share(held_out_ordinary)),
             ordinary_source=text.ordinary_source,
             synthetic=synthetic,
+            window_order=order,
+            windows_per_round=len(first_round),
             reserved=list(share(passages)),
             synthetic_reserved=list(share(pointer_ordinary + continuations)),
             continuations=list(share(held_out_continuations)),
@@ -119,11 +138,14 @@ class CausalRecipe(Recipe[CausalData]):
         side.weights.set_head_units(teacher_pass.sample_final)
         read_only, cost_model = self.config.read_only, teacher_pass.cost_model
         arguments = side, text.stream, len(side.terms), cost_model, self.base_encoder, read_only
-        if text.has_corpus and not read_only:
-            stages = HeadFit, Distillation, JointTraining, PointerFit
-            return TrainingPlan(CausalStudent(*arguments), teacher_pass, stages)
         # Synthetic text is thick with terms. A head fitted to it would offer them everywhere.
-        return TrainingPlan(InputOnlyStudent(*arguments), teacher_pass, [Distillation, PointerFit])
+        writes = text.has_corpus and not read_only
+        stages = (HeadFit, Distillation, JointTraining) if writes else (Distillation,)
+        read = partial(self._read_round, text, teacher_pass)
+        numbers = range(2, (self.config.rounds or 1) + 1) if text.has_corpus else ()
+        rounds = [Round(stages[-1], number, read) for number in numbers]
+        student = (CausalStudent if writes else InputOnlyStudent)(*arguments)
+        return TrainingPlan(student, teacher_pass, [*stages, *rounds, PointerFit])
 
     def fit_budget(
         self, student: Student, validator: Validator, teacher_pass: CausalData
@@ -131,10 +153,47 @@ class CausalRecipe(Recipe[CausalData]):
         assert isinstance(student, CausalStudent)
         return fit_causal_budget(student, validator, teacher_pass)
 
+    def train_drafter(
+        self, text: TrainingText, teacher_pass: CausalData, interrupt: threading.Event
+    ) -> TrainedDrafter | None:
+        """Train on the states that the teacher has stored. Synthetic text would mislead it."""
+        if not text.has_corpus:
+            return None
+        windows = teacher_pass.train + teacher_pass.ordinary_train
+        texts = [(window.base_ids, window.teacher.final) for window in windows]
+        return self._train_drafter(texts, text.stream, interrupt)
+
+    def train_drafter_alone(self, documents: Sequence[str]) -> TrainedDrafter:
+        """Read the text and train a drafter, which is all that an exact pack needs."""
+        text, config = self._cut(documents, _WINDOW_TOKENS), self.config
+        chosen = choose_windows(text.stream, training_tokens(config), random.Random(config.seed))
+        ids = [base_ids(text, index) for index in self.distributed.share(chosen)]
+        with track(READING_LABEL, sum(map(len, ids)), show=self.show) as advance:
+            texts = read_final_states(self.frozen, ids, config.micro_batch_tokens, advance)
+        with deferred_interrupt() as interrupt:
+            return self._train_drafter(texts, text.stream, interrupt)
+
+    def _train_drafter(
+        self, texts: list[tuple[Tensor, Tensor]], stream: TokenStream, interrupt: threading.Event
+    ) -> TrainedDrafter:
+        seed, distributed = self.config.seed, self.distributed
+        return train_drafter(
+            self.frozen, texts, stream, seed, distributed, interrupt, show=self.show
+        )
+
     @property
     def _ordinary_tokens(self) -> float:
         tokens = _ORDINARY_SHARE * training_tokens(self.config)
         return max(tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
+
+    def _read_round(self, text: TrainingText, first: CausalData, number: int) -> CausalData:
+        """Have the teacher read the windows that follow the last round's, around the corpus."""
+        count = first.windows_per_round
+        start = (number - 1) * count % len(first.window_order)
+        indices = (first.window_order[start:] + first.window_order[:start])[:count]
+        batch_tokens, splits = self.config.micro_batch_tokens, [(text.train, indices)]
+        (train,) = read_splits(self.frozen, splits, batch_tokens, self.distributed, show=self.show)
+        return replace(first, train=train)
 
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
         text = self._cut(documents, _WINDOW_TOKENS)
@@ -159,15 +218,14 @@ class CausalRecipe(Recipe[CausalData]):
             runs.append(run)
         return runs
 
-    def _training_indices(
+    def _window_order(
         self, text: TrainingText, listed: Sequence[Term], reserved: list[range], rng: random.Random
     ) -> list[int]:
-        """Return the windows to train on. A reserved one is taken only for a listed term in it."""
+        """Return the windows to train on, in turn. A reserved one is only for a listed term."""
         taken = {index for run in reserved for index in run}
         taken -= set(windows_holding(listed, text.stream)[: _FIRST_WINDOWS * len(listed)])
         order = choose_windows(text.stream, text.stream.token_count, rng, favoured=listed)
-        free = [index for index in order if index not in taken]
-        return take_tokens(free, text.stream, training_tokens(self.config))
+        return [index for index in order if index not in taken]
 
     def _held_out_passages(
         self, text: TrainingText, rng: random.Random

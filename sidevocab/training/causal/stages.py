@@ -14,6 +14,7 @@ from sidevocab.teacher.outputs import batch_by_length
 from sidevocab.training.causal.data import CausalData, Example
 from sidevocab.training.causal.drills import Drill
 from sidevocab.training.causal.student import CausalStudent
+from sidevocab.training.data import training_tokens
 from sidevocab.training.stages import (
     BATCH_TOKENS,
     Stage,
@@ -25,7 +26,9 @@ from sidevocab.training.stages import (
 from sidevocab.training.student import SideHead
 
 _MAX_EPOCHS = 2
-_DRILLS_PER_STEP = 4
+_DRILLS_PER_BATCH = 4
+_TOKENS_PER_BATCH_SCALE = 300_000
+_LATER_BATCH_SCALE = 2
 
 _HEAD_BATCH = 1024
 _HEAD_EPOCHS = 3
@@ -134,19 +137,26 @@ class Distillation(Stage[CausalStudent, CausalData]):
         data: CausalData,
         config: BuildConfig,
         distributed: Distributed,
+        round_number: int = 1,
     ) -> None:
-        super().__init__(student, data, config, distributed)
+        super().__init__(student, data, config, distributed, round_number)
         self.optimizers = input_optimizers(self.side.weights, self._input_lr_scale)
-        self._batches = self._draw_batches(self._epochs, len, self._share_of_tokens)
+        # Later rounds refine rows that are good already, so they take fewer and steadier steps.
+        is_first = round_number == 1
+        self._batch_scale = 1 if is_first else _LATER_BATCH_SCALE
+        self._batch_scale *= min(1 + training_tokens(config) // _TOKENS_PER_BATCH_SCALE, 4)
+        self._batch_tokens = self._batch_scale * BATCH_TOKENS
+        share = self._share_of_tokens if is_first else Distillation._share_of_tokens
+        self._batches = self._draw_batches(self._epochs, len, share)
         self.steps = len(self._batches)
 
     def step(self, index: int) -> None:
         for batch in batch_by_length(self._batches[index], len, self.config.micro_batch_tokens):
-            self._backward(self._compute_loss(batch) / BATCH_TOKENS)
+            self._backward(self._compute_loss(batch) / self._batch_tokens)
         if self.config.fidelity:
-            rng = random.Random(f"{self.config.seed} {self.distributed.rank} {self.label} {index}")
-            drills = [self.student.drills.pairs(rng) for _ in range(_DRILLS_PER_STEP)]
-            self._drill(drills)
+            rng = random.Random(f"{self.config.seed} {self.distributed.rank} {self.name} {index}")
+            count = self._batch_scale * _DRILLS_PER_BATCH
+            self._drill([self.student.drills.pairs(rng) for _ in range(count)])
         self._optimizer_step(linear_schedule(index, self.steps))
 
     def _drill(self, drills: Sequence[Drill]) -> None:
@@ -167,8 +177,9 @@ class Distillation(Stage[CausalStudent, CausalData]):
 
     def _epochs(self, rng: random.Random) -> Iterator[list[list[Example]]]:
         examples = list(filter(self.student.reads_a_term, self._examples()))
-        for _ in range(_MAX_EPOCHS):
-            yield list(batch_by_length(rng.sample(examples, len(examples)), len, BATCH_TOKENS))
+        for _ in range(_MAX_EPOCHS if self.round_number == 1 else 1):
+            shuffled = rng.sample(examples, len(examples))
+            yield list(batch_by_length(shuffled, len, self._batch_tokens))
 
     def _compute_loss(self, batch: list[Example]) -> Tensor:
         return self._distillation_loss(batch, self.student.states(batch, final=False).middle)
@@ -197,14 +208,16 @@ class JointTraining(Distillation):
         data: CausalData,
         config: BuildConfig,
         distributed: Distributed,
+        round_number: int = 1,
     ) -> None:
         self._head_fit = HeadFit(student, data, config, distributed)
-        super().__init__(student, data, config, distributed)
+        super().__init__(student, data, config, distributed, round_number)
 
     def step(self, index: int) -> None:
         super().step(index)
         lr_scale = self._head_lr_scale * linear_schedule(index, self.steps)
-        self._head_fit.fit_batch(self._head_fit.steps + index, lr_scale)
+        for turn in range(index * self._batch_scale, (index + 1) * self._batch_scale):
+            self._head_fit.fit_batch(self._head_fit.steps + turn, lr_scale)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"head_fit": self._head_fit.state_dict()}

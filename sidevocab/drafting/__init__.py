@@ -1,0 +1,1 @@
+"""Speculative decoding: a pack drafts tokens, and the model checks them in one pass."""

@@ -1,0 +1,138 @@
+"""The decoding loop: draft, check in one pass, and choose each token as `generate` would.
+
+A draft never decides a token. It only says which logits to compute ahead, so every processor,
+stopping criterion and streamer sees just what it would see without drafting.
+"""
+
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import BaseStreamer
+
+from sidevocab.drafting.kernels import using_kernel
+from sidevocab.drafting.noise import GumbelNoise
+from sidevocab.drafting.planner import PLAIN, Planner
+from sidevocab.drafting.tree import DraftSource, Node, Tree, TreeBuilder
+from sidevocab.drafting.verifier import Verifier
+
+
+class Row:
+    """One sequence of a batch, which moves on at its own pace.
+
+    Args:
+        ids: (1, length), its prompt, with any padding.
+        processors: Its logits processors.
+        criteria: When it stops.
+        config: The call's settings.
+        streamer: Is given each new token.
+
+    Attributes:
+        scores: The processed logits of each new token, if `config` asks for them.
+        logits: The raw ones, likewise.
+    """
+
+    def __init__(
+        self,
+        ids: Tensor,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        config: GenerationConfig,
+        streamer: BaseStreamer | None,
+    ) -> None:
+        self.ids, self.is_finished = ids, False
+        self._processors, self._criteria = processors, criteria
+        self._config, self._streamer = config, streamer
+        is_dict = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if is_dict and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if is_dict and config.output_logits else None
+        self._noise: GumbelNoise | None = None
+        self._builder: TreeBuilder | None = None
+        self._root = Node(0)
+
+    def start(
+        self, source: DraftSource | None, prompt: Sequence[int], logits: Tensor, hidden: Tensor
+    ) -> None:
+        """Choose the first token, and get ready to draft with `source` if there is one.
+
+        Args:
+            source: The drafter of its packs.
+            prompt: Its ids without padding.
+            logits: (1, vocabulary), the model's after the prompt.
+            hidden: (1, head width), the input of the head there.
+        """
+        config = self._config
+        self._noise = GumbelNoise(logits.shape[1], self.ids.device) if config.do_sample else None
+        if source:
+            self._builder = TreeBuilder(source, prompt, self._noise, config.temperature or 1.0)
+        self.follow([self._root], logits, hidden)
+
+    def draft(self, size: int, *, branching: bool) -> Tree:
+        """Return a tree of at most `size` nodes, which stays within the length limit."""
+        depth = min(size, self._config.max_length - self.ids.shape[1]) - 1
+        if self.is_finished or depth < 1 or not self._builder:
+            return [self._root]
+        return self._builder.build(self._hidden, size, depth, branching=branching)
+
+    def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> list[int]:
+        """Choose tokens until one isn't in the tree. Return the nodes that were passed."""
+        children = {(node.parent, node.token): i for i, node in enumerate(tree) if node.depth}
+        path: list[int] = []
+        index: int | None = 0
+        while index is not None and not self.is_finished:
+            path.append(index)
+            self._hidden, self._root = hidden[index], Node(self._choose(logits[index]))
+            index = children.get((index, self._root.token))
+        return path
+
+    def _choose(self, raw: Tensor) -> int:
+        logits = raw[None].to(self.ids.device, torch.float32, copy=True)
+        scores = self._processors(self.ids, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        # Softmax first, so that scores that give no distribution are refused as they always are.
+        best = (scores.log_softmax(1) + self._noise.pop() if self._noise else scores).max(1)
+        if self._noise and best.values.isnan():
+            raise RuntimeError("The logits leave no token to sample: they are all -inf, or NaN.")
+        self.ids = torch.cat([self.ids, best.indices[:, None]], dim=1)
+        self.is_finished = bool(self._criteria(self.ids, self.scores))
+        if self._streamer:
+            self._streamer.put(best.indices.cpu())
+        token = int(best.indices)
+        if self._builder:
+            self._builder.append(token)
+        return token
+
+
+def decode(
+    rows: Sequence[Row], verifier: Verifier, planner: Planner, layers: Sequence[nn.Linear]
+) -> None:
+    """Run until all rows are finished. Each must have chosen its first token.
+
+    Args:
+        rows: The batch.
+        verifier: The model, which has read the prompts.
+        planner: Chooses the width and the kernel of each pass.
+        layers: The linear layers that the kernel is for.
+    """
+    while not all(row.is_finished for row in rows):
+        began = time.perf_counter()
+        size = planner.tree_size if planner.should_draft else 1
+        trees = [row.draft(size, branching=verifier.branching) for row in rows]
+        running = [tree for tree, row in zip(trees, rows, strict=True) if not row.is_finished]
+        plan = planner.choose(running) if planner.should_draft else PLAIN
+        trees = [tree[: plan.width] for tree in trees]
+
+        drafted = time.perf_counter()
+        with using_kernel(layers, plan.kernel):
+            logits, hidden = verifier.check(trees)
+        checked = time.perf_counter()
+
+        paths = list(map(Row.follow, rows, trees, logits, hidden))
+        verifier.keep(paths)
+        accepted = sum(map(len, paths)) / len(running) - 1
+        planner.record(plan, running, accepted, drafted - began, checked - drafted)
