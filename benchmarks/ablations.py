@@ -1,7 +1,7 @@
 """sidevocab with one part taken out. Each block holds for building a pack and for loading it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +19,7 @@ class _PlainRows(RowNetwork):
     """Input rows without the MLP, in which each term has a table row of the model's full width."""
 
     def __init__(
-        self, terms: int, clusters: int, table: Table, width: int, table_width: int, row_width: int
+        self, terms: int, clusters: int, table: Table, width: int, _: int, row_width: int, **__: bool
     ) -> None:
         super().__init__(terms, clusters, table, width, row_width, row_width)
 
@@ -52,7 +52,6 @@ def _without_anchors() -> Iterator[None]:
 
 
 VARIANTS: dict[str, Callable[[], AbstractContextManager[object]]] = {
-    "sidevocab": nullcontext,
     "sidevocab, no adapter": lambda: patch.object(weights, "RowNetwork", _PlainRows),
     "sidevocab, no anchors": _without_anchors,
 }

@@ -1,14 +1,14 @@
-"""Compare sidevocab with the usual recipes: python benchmarks/compare.py FOLDER --out results
+"""Compare a pack with the usual recipes: python benchmarks/compare.py PACK FOLDER --seconds N
 
-FOLDER holds train.txt and test.txt, one document a line. Every method gets the same terms. Those
-that train get the time that sidevocab's whole build took, after their learning rate is tuned.
+FOLDER holds train.txt and test.txt, one document a line. Every method gets the pack's terms. Those
+that train get the time that its whole build took, after their learning rate is tuned.
 """
 
 import json
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,18 +16,15 @@ import torch
 import typer
 from ablations import VARIANTS
 from baselines import STARTS, TRAINED, TUNING_SHARE, Task, add_tokens, tuned_rate
-from chart import draw
 from health import recall
 from scoring import TextScores, encode, passages, percent, read_lines
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab import Pack
-from sidevocab.cli.options import load_base
+from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 from sidevocab.data.corpus import Corpus
 from sidevocab.data.corpus_files import read_documents
-
-_NO_BUDGET = {"max_cost": 1e3, "max_ordinary_cost": 1e3}
 
 Row = dict[str, Any]
 Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]
@@ -46,20 +43,21 @@ def score_pack(pack: Pack, base_model: Base, base: TextScores) -> Row:
     return {"terms": len(pack.terms), **figures}
 
 
-def run_sidevocab(
-    base_model: Base, documents: list[str], base: TextScores, **options: Any
-) -> Iterator[tuple[Pack, Row]]:
-    """Build and score a pack with no budget, so that the variants keep about the same terms."""
+def run_ablations(
+    pack: Pack, base_model: Base, documents: list[str], base: TextScores
+) -> Iterator[Row]:
+    """Build the pack again with one part taken out, and with all of its terms."""
+    terms = [term.text for term in pack.terms]
+    config = pack.manifest.training.settings.replace(size=None)
     for name, variant in VARIANTS.items():
         with variant():
-            began = time.monotonic()
-            pack = sidevocab.build(*base_model, documents, **_NO_BUDGET, **options)
-            seconds = round(time.monotonic() - began, 1)
-            figures = score_pack(pack, base_model, base)
-        yield pack, {"method": name, "seconds": seconds, **figures}
+            built = sidevocab.build(*base_model, documents, terms=terms, config=config)
+            yield {"method": name, **score_pack(built, base_model, base)}
 
 
-def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> Iterator[Row]:
+def run_peers(
+    task: Task, terms: list[str], base: TextScores, budget: float, tuning_share: float
+) -> Iterator[Row]:
     for name, start in STARTS.items():
         yield {"method": name, **score((start(task), task.tokenizer), terms, base)}
 
@@ -67,7 +65,7 @@ def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> 
     held_out, count = passages(corpus.held_out), len(base.sample) // 6
 
     def held_out_bits(train: Callable[[Task, float, float], PreTrainedModel], rate: float) -> float:
-        model = train(replace(task, documents=corpus.train), rate, TUNING_SHARE * budget)
+        model = train(replace(task, documents=corpus.train), rate, tuning_share * budget)
         return sum(TextScores.of(model, task.tokenizer, held_out, count).sample_bits)
 
     for name, train in TRAINED.items():
@@ -83,38 +81,30 @@ def run_peers(task: Task, terms: list[str], base: TextScores, budget: float) -> 
 
 
 def main(
+    pack: PackName,
     folder: Annotated[Path, typer.Argument(help="A folder with train.txt and test.txt.")],
-    out: Annotated[Path, typer.Option(help="A folder for the JSON and the chart.")],
-    model: str = "HuggingFaceTB/SmolLM2-135M",
-    size: Annotated[int, typer.Option(help="How many terms every method gets.")] = 1000,
-    tokens: Annotated[int | None, typer.Option(help="Sets every method's training time.")] = None,
-    pack: Annotated[Path | None, typer.Option(help="A default build, to show as well.")] = None,
+    seconds: Annotated[float, typer.Option(help="How long the pack's build took here.")],
+    tuning_share: Annotated[float, typer.Option(help="Of that, for each rate.")] = TUNING_SHARE,
+    ablations: Annotated[bool, typer.Option(help="Also build it without some parts.")] = False,
     count: Annotated[int, typer.Option(min=6, help="How many passages to score.")] = 64,
+    model: LocalModel = None,
 ) -> None:
+    loaded = Pack.from_pretrained(pack)
     documents = list(read_documents([folder / "train.txt"]))
-    base_model = load_base(model)
+    base_model = load_base(*base_of(loaded, model))
     base = TextScores.of(*base_model, passages(read_lines(folder / "test.txt")), count)
-    result: Row = {"corpus": folder.resolve().name, "model": model, "rows": []}
-    file = out / f"{result['corpus']}.json"
-    out.mkdir(parents=True, exist_ok=True)
+    terms = [term.text for term in loaded.terms]
+    dtype = getattr(torch, loaded.manifest.training.settings.precision)
+    task = Task(base_model[0], loaded.tokenizer(base_model[1]), documents, dtype)
 
-    def record(row: Row) -> None:
+    first_rows = [
+        {"method": "base", "recalled": recall(*base_model, terms, count)},
+        {"method": "sidevocab", "seconds": seconds, **score_pack(loaded, base_model, base)},
+    ]
+    peers = run_peers(task, terms, base, seconds, tuning_share)
+    ablated = run_ablations(loaded, base_model, documents, base) if ablations else ()
+    for row in chain(first_rows, peers, ablated):
         print(json.dumps(row), flush=True)
-        result["rows"].append(row)
-        file.write_text(json.dumps(result, indent=2) + "\n")
-
-    for built, row in run_sidevocab(base_model, documents, base, size=size, tokens=tokens):
-        record(row)
-        terms = [term.text for term in built.terms]
-    result["base_recalled"] = recall(*base_model, terms, count)
-    dtype = getattr(torch, built.manifest.training.settings.precision)
-    task = Task(base_model[0], built.tokenizer(base_model[1]), documents, dtype)
-    for row in run_peers(task, terms, base, budget=result["rows"][0]["seconds"]):
-        record(row)
-    if pack:
-        figures = score_pack(Pack.from_pretrained(pack), base_model, base)
-        record({"method": "sidevocab, default build", **figures})
-    draw([file], file.with_suffix(".png"))
 
 
 if __name__ == "__main__":

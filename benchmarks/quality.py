@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from itertools import product
+from operator import truediv
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 from sidevocab.host.view import start_token_id
 
-_LONG_PASSAGE_TOKENS = 1500
+_LONG_PASSAGE_BYTES = 6000
 _WRITTEN_TOKENS = 64
 _WAYS_OF_WRITING = list(product(["base", "pack"], ["greedy", "sampled"]))
 _COPIED_PIECES = 8
@@ -57,13 +58,14 @@ class QualityChecks:
         return base.compare(vocab.model, vocab.tokenizer)
 
     def read_only(self) -> dict[str, Any]:
-        return self._second_halves("read-only")
+        if self._chat:
+            return self._second_halves("read-only")
+        return self._after_a_prompt(passages(self._lines), self._count)
 
     def long(self) -> dict[str, Any]:
-        text, tokenizer = " ".join(self._lines), self._vocab.tokenizer.base_tokenizer
-        tokens = min(_LONG_PASSAGE_TOKENS, self._vocab.model.config.max_position_embeddings // 2)
-        size = tokens * len(text.encode()) // len(encode(tokenizer, text))
-        return {"passage_bytes": size, **self.on(passages([text], size), self._count // 8)}
+        size = min(_LONG_PASSAGE_BYTES, self._vocab.model.config.max_position_embeddings * 3 // 4)
+        texts, count = passages([" ".join(self._lines)], size)[:-1], max(1, self._count // 10)
+        return (self._after_a_prompt if self._pack.read_only else self.on)(texts, count)
 
     def copying(self) -> dict[str, Any]:
         return self._by_use(copying)
@@ -92,8 +94,20 @@ class QualityChecks:
             rates[name] = measure(vocab.model, vocab.tokenizer, terms, self._count)
         return rates
 
+    def _after_a_prompt(self, texts: Sequence[str], count: int) -> dict[str, Any]:
+        """Return the cost of a text's second half in base tokens, after its first is merged."""
+        vocab, scores = self._vocab, []
+        self._use("read-only")
+        merged = [[start_token_id(vocab.tokenizer), *encode(vocab.tokenizer, t)] for t in texts]
+        halves = [(ids[: len(ids) // 2], ids[len(ids) // 2 :]) for ids in evenly(merged, count)]
+        for name, read in ("base", vocab.expand), ("read-only", list):
+            self._use(name)
+            scores.append([bits(vocab.model, read(a), vocab.expand(b)) for a, b in halves])
+        lengths = (sum(len(ids) - 1 for ids in rows) for rows in (merged, vocab.expand(merged)))
+        return {"tokens_saved": percent(1 - truediv(*lengths)), **rise(*scores)}
+
     def _second_halves(self, name: str) -> dict[str, Any]:
-        """Return the cost of a passage's second half, when its first half is the prompt."""
+        """Return the cost of a passage's second half as a chat's reply to its first."""
         vocab, scores, tokens = self._vocab, [], []
         pairs = [passages([text], 520) for text in evenly(passages(self._lines), self._count)]
         pairs = [parts for parts in pairs if len(parts) > 1]
@@ -101,8 +115,7 @@ class QualityChecks:
             self._use(side)
             reply_tokenizer = vocab.tokenizer if side == "pack" else vocab.tokenizer.base_tokenizer
             prompts = [self._prompt(parts[0]) for parts in pairs]
-            gap = " " if " " in pairs[0][0] and not self._chat else ""
-            replies = [encode(reply_tokenizer, gap + parts[1]) for parts in pairs]
+            replies = [encode(reply_tokenizer, parts[1]) for parts in pairs]
             scores.append([bits(vocab.model, *pair) for pair in zip(prompts, replies, strict=True)])
             tokens.append(sum(map(len, prompts + replies if name == "pack" else prompts)))
         return {"tokens_saved": percent(1 - tokens[1] / tokens[0]), **rise(*scores)}
@@ -132,7 +145,7 @@ def main(
     vocab.load(loaded, "pack")
     vocab.load(loaded, "read-only", read_only=True)
     if loaded.read_only:  # The others score text in merged tokens, which it never writes.
-        check = check or [Check.read_only, Check.copying, Check.recall, Check.writing]
+        check = check or [Check.read_only, Check.long, Check.copying, Check.recall, Check.writing]
     checks = QualityChecks(vocab, read_lines(test), count, chat=chat)
     for name in check or Check:
         if name is not Check.ordinary:

@@ -39,6 +39,7 @@ _EXPORTS = {
         "Training",
         "CausalMeasure",
         "MaskedMeasure",
+        "Drafting",
         "Fidelity",
         "Rate",
     ],
@@ -71,6 +72,7 @@ if TYPE_CHECKING:  # The same names for type checkers, to which `as` marks an ex
     from sidevocab.pack.account import Outcome as Outcome
     from sidevocab.pack.fingerprint import BaseFingerprint as BaseFingerprint
     from sidevocab.pack.manifest import CausalMeasure as CausalMeasure
+    from sidevocab.pack.manifest import Drafting as Drafting
     from sidevocab.pack.manifest import Fidelity as Fidelity
     from sidevocab.pack.manifest import Manifest as Manifest
     from sidevocab.pack.manifest import MaskedMeasure as MaskedMeasure

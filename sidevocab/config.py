@@ -45,7 +45,7 @@ class BuildConfig(Record):
 
     Args:
         size: The most terms to keep. Listed terms count towards it, but are never dropped. By
-            default it is 7,500 for a causal model and 4,000 for a masked one, or with listed terms,
+            default it is 5,000 for a causal model and 4,000 for a masked one, or with listed terms,
             those alone.
         max_cost: The most that the pack may cost on held-out text from the domain.
         max_ordinary_cost: The most that it may cost on text from outside the domain.

@@ -9,8 +9,10 @@ from types import SimpleNamespace
 
 import architectures
 import baselines
+import chart
 import compare
 import dictionaries
+import drafting
 import health
 import initializers
 import masked
@@ -40,7 +42,7 @@ from sidevocab.cli.options import load_base
 @pytest.fixture(autouse=True)
 def steady_clocks(monkeypatch):
     """Baselines train by the clock, and what they reach must not depend on the machine."""
-    for module, tick in ((compare, 2), (masked, 2), (baselines, 0.04)):
+    for module, tick in ((masked, 2), (baselines, 0.04)):
         clock = SimpleNamespace(monotonic=itertools.count(step=tick).__next__)
         monkeypatch.setattr(module, "time", clock)
 
@@ -107,14 +109,15 @@ def test_a_tied_base_stays_tied_and_its_new_rows_move(task, tokenizer, name):
     assert not torch.equal(trained.lm_head.weight, baselines.piece_mean(task).lm_head.weight)
 
 
-def test_the_comparison_writes_every_method_and_a_chart(folder, tmp_path):
-    compare.main(folder, tmp_path, str(folder / "base"), 12, 2000, folder / "pack", count=6)
-    rows = json.loads((tmp_path / f"{folder.name}.json").read_text())["rows"]
-    *same_terms, add_tokens, _ = rows
-    assert len({row["cost"] for row in rows}) == len(rows) == 9
-    assert len({row["tokens_saved"] for row in same_terms}) == 1
-    assert add_tokens["tokens_saved"] < same_terms[0]["tokens_saved"]
-    assert (tmp_path / f"{folder.name}.png").read_bytes().startswith(b"\x89PNG")
+def test_the_comparison_gives_every_method_the_same_terms(folder, capsys):
+    model = str(folder / "base")
+    compare.main(str(folder / "pack"), folder, seconds=1, ablations=True, count=6, model=model)
+    base, *rows = map(json.loads, capsys.readouterr().out.splitlines())
+    by_method = {row["method"]: row for row in rows}
+    assert len({row["cost"] for row in rows}) == len(rows) == 8 and "recalled" in base
+    add_tokens = by_method.pop("add_tokens, single words")
+    (saved,) = {row["tokens_saved"] for row in by_method.values()}
+    assert add_tokens["tokens_saved"] < saved
 
 
 def test_every_quality_check_reports(folder, capsys):
@@ -135,7 +138,7 @@ def test_the_tasks_take_their_answers_from_the_documents(model, tokenizer):
 
     tokenizer.chat_template = "{{ messages[0].content }}"
     vocab, seen = sidevocab.wrap(model, tokenizer), []
-    vocab.load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]), "pack")
+    vocab.load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]), "pack", drafting=False)
     model.register_forward_pre_hook(
         lambda _, args, inputs: seen.append(inputs["input_ids"].shape[1]), with_kwargs=True
     )
@@ -216,7 +219,9 @@ def test_the_glossary_benchmarks_run(folder, encoder, tmp_path, capsys):
     assert mean["piece mean"]["tokens_saved"] == built["no corpus"]["tokens_saved"] > 10
 
     dictionaries.size(str(encoder), terms, most=8)
-    assert all(row["trained_mb"] > row["untrained_mb"] for row in printed(capsys))
+    compact, *others = printed(capsys)
+    assert compact["trained_mb"] < min(row["trained_mb"] for row in others)
+    assert all(row["trained_mb"] > row["untrained_mb"] for row in others)
 
 
 def test_the_serving_benchmarks_run(folder, tmp_path, capsys):
@@ -227,3 +232,15 @@ def test_the_serving_benchmarks_run(folder, tmp_path, capsys):
     serving.stack(list(packs), [test, test], count=4, model=base)
     alone, stacked, *_ = printed(capsys)
     assert 0 < alone["alone"]["tokens_saved"] < stacked["stacked"]["tokens_saved"]
+
+
+def test_every_drafting_method_writes_the_bases_greedy_text(folder, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(drafting, "_PROMPT_TOKENS", 20)
+    options = {"temperature": 0, "count": 2, "tokens": 24, "model": str(folder / "base")}
+    drafting.main(str(folder / "pack"), folder, peer=list(drafting.Peer), length=[3], **options)
+    (tmp_path / "jargon.jsonl").write_text(printed := capsys.readouterr().out)
+    rows = list(map(json.loads, printed.splitlines()))
+    chart.draw([tmp_path / "jargon.jsonl"], tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert [row["method"] for row in rows] == ["base", "sidevocab", "lookup, 3", "ngrams, 3"]
+    assert {row["same_texts"] for row in rows} == {2} and rows[0]["tokens_a_step"] == 1

@@ -1,19 +1,27 @@
 """The `demo` command. It builds on a small model, from text that every Python install has."""
 
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import regex
 
-from sidevocab.cli.display import print_piece, print_summary, print_tokens, save_trained
+from sidevocab.cli.display import print_piece, print_summary, save_trained
 from sidevocab.cli.options import OUT, Overwrite, check_outputs, load_base
 from sidevocab.config import BuildConfig
 
+if TYPE_CHECKING:
+    from sidevocab.tokenization.decoding import TextPiece
+    from sidevocab.wrapper import SideVocab
+
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-CONFIG = BuildConfig(tokens=40_000, max_cost=5.0)
-SAMPLE = "A user-defined function returns the value of the expression list in its return statement."
-PROMPT = "When an exception is raised in the"
+CONFIG = BuildConfig(exact=True, tokens=60_000)
+PROMPT = (
+    "A function definition is an executable statement. Its execution binds the function name in "
+    "the current local namespace to a function object. When the function is called,"
+)
+NEW_TOKENS = 80
 
 _DOCUMENT_CHARACTERS = 800
 _MIN_LETTER_SHARE = 0.6  # A paragraph with fewer letters is a table or code.
@@ -38,13 +46,12 @@ def language_reference() -> list[str]:
 
 
 def demo(out: Annotated[Path | None, OUT] = None, overwrite: Overwrite = False) -> None:
-    """Build a pack from Python's language reference and try it: 5 to 10 minutes on two cores."""
+    """Build a pack from Python's language reference, and race it against its base."""
     from sidevocab import build, wrap
-    from sidevocab.inference.generate import Continuation
 
     if out:
         check_outputs(out, None, [], overwrite=overwrite)
-    print(f"Teaching {MODEL} the vocabulary of Python's language reference.\n", flush=True)
+    print(f"Teaching {MODEL} to draft Python's language reference.\n", flush=True)
     model, tokenizer = load_base(MODEL)
     pack = build(model, tokenizer, language_reference(), config=CONFIG)
     if out:
@@ -54,8 +61,29 @@ def demo(out: Annotated[Path | None, OUT] = None, overwrite: Overwrite = False) 
 
     vocab = wrap(model, tokenizer)
     vocab.load(pack)
-    print()
-    print_tokens(vocab.tokenizer, SAMPLE)
-    print(f"\n{PROMPT}", end="")
-    Continuation(vocab, PROMPT, max_new_tokens=40).stream(print_piece)
-    print(f"\n\nNow with your own text: sidevocab build {MODEL} TEXT... --out PACK")
+    vocab.generate(PROMPT[::-1], max_new_tokens=NEW_TOKENS // 2)  # Warms both up.
+    print(f"\nThe prompt: {PROMPT}")
+    with vocab.using():
+        base_text, base_seconds = _write(vocab, "The base")
+    text, seconds = _write(vocab, "With the pack")
+    verdict = "The same text" if text == base_text else "The texts differ, as they may at a tie"
+    print(f"\n{verdict}, at {base_seconds / seconds:.1f} times the speed.")
+    print(f"Now with your own text: sidevocab build {MODEL} TEXT... --exact --out PACK")
+
+
+def _write(vocab: "SideVocab", label: str) -> tuple[str, float]:
+    """Print the text as it comes, and return it with the time that it took."""
+    from sidevocab.inference.generate import Continuation
+
+    pieces = []
+
+    def show(piece: "TextPiece") -> None:
+        pieces.append(piece.text)
+        print_piece(piece)
+
+    print(f"\n{label}:")
+    began = time.perf_counter()
+    Continuation(vocab, PROMPT, max_new_tokens=NEW_TOKENS).stream(show)
+    seconds, text = time.perf_counter() - began, "".join(pieces)
+    print(f"\n[{len(vocab.tokenizer.tokenize(text)) / seconds:.0f} tokens a second]")
+    return text, seconds

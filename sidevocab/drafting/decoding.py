@@ -28,6 +28,7 @@ class Row:
         criteria: When it stops.
         config: The call's settings.
         streamer: Is given each new token.
+        context_length: The most positions that the model has, if it has a limit.
 
     Attributes:
         scores: The processed logits of each new token, if `config` asks for them.
@@ -41,7 +42,9 @@ class Row:
         criteria: StoppingCriteriaList,
         config: GenerationConfig,
         streamer: BaseStreamer | None,
+        context_length: int | None,
     ) -> None:
+        self._last_drafted = min(config.max_length, context_length or config.max_length)
         self.ids, self.is_finished = ids, False
         self._processors, self._criteria = processors, criteria
         self._config, self._streamer = config, streamer
@@ -70,8 +73,8 @@ class Row:
         self.follow([self._root], logits, hidden)
 
     def draft(self, size: int, *, branching: bool) -> Tree:
-        """Return a tree of at most `size` nodes, which stays within the length limit."""
-        depth = min(size, self._config.max_length - self.ids.shape[1]) - 1
+        """Return a tree of at most `size` nodes, which stays within the length limits."""
+        depth = min(size, self._last_drafted - self.ids.shape[1]) - 1
         if self.is_finished or depth < 1 or not self._builder:
             return [self._root]
         return self._builder.build(self._hidden, size, depth, branching=branching)

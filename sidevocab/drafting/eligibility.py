@@ -21,6 +21,8 @@ _FEWEST_NEW_TOKENS = 4
 _PLAIN_INPUTS = frozenset(
     {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 )
+# benchmarks/drafted_architectures.py finds these.
+_ONE_TOKEN_AT_A_TIME = "cpmant", "dory", "openai-gpt", "prophetnet"
 _CROPPABLE_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 
 # These keep no state and ignore the other rows, so each row of a batch can go at its own pace.
@@ -67,7 +69,8 @@ def can_draft(
 def _has_plain_inputs(input_ids: Tensor, model_kwargs: dict[str, Any]) -> bool:
     """Return whether there is only text, and a cache that can be cropped."""
     given = {name for name, value in model_kwargs.items() if value is not None}
-    cache, positions = model_kwargs.get("cache"), model_kwargs.get("position_ids")
+    cache: Any = model_kwargs.get("cache")
+    positions = model_kwargs.get("position_ids")
     return (
         given <= _PLAIN_INPUTS
         and input_ids.ndim == 2
@@ -86,7 +89,12 @@ def _runs_plainly(model: PreTrainedModel, max_length: int) -> bool:
     is_rescaled = rope.get("rope_type") in ("dynamic", "longrope") and max_length > rope.get(
         "original_max_position_embeddings", config.max_position_embeddings
     )
-    is_compiled = model._compiled_call_impl or hasattr(model.forward, "_torchdynamo_orig_callable")
-    # peft's prompt learning replaces this method, to put its own tokens in the cache.
-    prepare = getattr(model.prepare_inputs_for_generation, "__self__", None)
-    return prepare is model and not (is_rescaled or is_compiled or model.training)
+    is_compiled = any(
+        module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+    # Drafted passes skip this method. Other code may rely on it, as peft's learned prompts do.
+    preparer = getattr(model.prepare_inputs_for_generation, "__module__", "")
+    is_stock = preparer.startswith("transformers.") and not model.is_remote_code()
+    is_known = is_stock and config.model_type not in _ONE_TOKEN_AT_A_TIME
+    return is_known and not (is_rescaled or is_compiled or model.training)

@@ -20,7 +20,7 @@ from sidevocab.runtime.logits_processors import PerRowProcessor
 from sidevocab.runtime.registry import PackRegistry
 
 
-class Drafting:
+class DraftedDecoding:
     """Stands in for transformers' `_sample`, to which it leaves any call that it can't speed up.
 
     Args:
@@ -29,12 +29,12 @@ class Drafting:
 
     def __init__(self, registry: PackRegistry) -> None:
         self._registry = registry
-        self._sources = DraftSources(registry.view)
+        self._sources = DraftSources()
         self._costs: dict[object, Costs] = {}
 
-    def __reduce__(self) -> tuple[type["Drafting"], tuple[PackRegistry]]:
+    def __reduce__(self) -> tuple[type["DraftedDecoding"], tuple[PackRegistry]]:
         """Leave the caches out of a copy, which may run on another machine."""
-        return Drafting, (self._registry,)
+        return DraftedDecoding, (self._registry,)
 
     def __call__(
         self,
@@ -49,10 +49,11 @@ class Drafting:
     ) -> Tensor | GenerateDecoderOnlyOutput:
         config = generation_config
         call = input_ids, logits_processor, stopping_criteria, config
-        if synced_gpus or not can_draft(model, *call, streamer, model_kwargs):
+        view = self._registry.view
+        if synced_gpus or not view.head or not can_draft(model, *call, streamer, model_kwargs):
             return model._sample(*call, synced_gpus, streamer, **model_kwargs)
 
-        verifier = Verifier(model, self._registry.view.head, model_kwargs)
+        verifier = Verifier(model, view.head, view.device, model_kwargs)
         logits, hidden = verifier.prefill(input_ids, config)
         selections, mask = self._registry.rows, model_kwargs.get("attention_mask")
         is_real = torch.ones_like(input_ids) if mask is None else mask[:, -input_ids.shape[1] :]
@@ -60,13 +61,16 @@ class Drafting:
         for index, ids in enumerate(input_ids):
             owner = index * len(selections) // len(input_ids)  # Its copies follow each prompt.
             processors = _of_row(logits_processor, owner)
-            row = Row(ids[None], processors, stopping_criteria, config, streamer)
+            row = Row(
+                ids[None], processors, stopping_criteria, config, streamer, view.context_length
+            )
             prompt = ids[is_real[index].to(ids.device).bool()].tolist()
-            row.start(self._sources.of(selections[owner]), prompt, logits[index], hidden[index])
+            source = self._sources.of(selections[owner], view)
+            row.start(source, prompt, logits[index], hidden[index])
             rows.append(row)
 
         layers = plain_cpu_layers(model)
-        setting = model.device, model.dtype, len(rows), bool(layers), torch.get_num_threads()
+        setting = view.device, model.dtype, len(rows), bool(layers), torch.get_num_threads()
         costs = self._costs.setdefault(setting, Costs(kernels_for(layers)))
         with verifier.croppable():
             decode(rows, verifier, Planner(costs), layers)
@@ -82,7 +86,9 @@ class Drafting:
 
 
 def _of_row(processors: LogitsProcessorList, index: int) -> LogitsProcessorList:
-    lists = (step.rows[index] if isinstance(step, PerRowProcessor) else [step] for step in processors)
+    lists = (
+        step.rows[index] if isinstance(step, PerRowProcessor) else [step] for step in processors
+    )
     return LogitsProcessorList(chain.from_iterable(lists))
 
 

@@ -33,7 +33,8 @@ def plain_cpu_layers(model: nn.Module) -> list[nn.Linear]:
     return [
         module
         for module in model.modules()
-        if type(module) is nn.Linear
+        if isinstance(module, nn.Linear)
+        and type(module).forward is nn.Linear.forward
         and type(module.weight) is nn.Parameter
         and module.weight.is_cpu
         and module.weight.dtype == torch.float32

@@ -15,7 +15,7 @@ _SAMPLES = 5
 _COST_PER_TOKEN = 0.03  # These two are guesses that stand until a plan has been timed.
 _COST_PER_KERNEL = 0.2
 _AGING = 0.999  # A plan that isn't used looks a little cheaper with each pass, until it is retried.
-_CALIBRATION_PASSES = 2
+_CALIBRATION_PASSES = 3
 
 _MEMORY = 0.9
 _PRIOR_TOKENS = 2.0
@@ -52,6 +52,10 @@ class Costs:
         """Return the measured cost of `plan`."""
         return median_low(self._samples[plan])
 
+    def is_known(self, plan: Plan) -> bool:
+        """Return whether measurements outweigh the guess. A plan's first pass is often slow."""
+        return plan == PLAIN or len(self._samples[plan]) > 2
+
     def hoped(self) -> dict[Plan, float]:
         """Return each plan's cost, with the benefit of the doubt for old measurements."""
         return {
@@ -76,7 +80,7 @@ class Planner:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._step_seconds: deque[float] = deque(maxlen=3)
-        self._rest = max(0, _CALIBRATION_PASSES + 1 - costs.passes)
+        self._rest = 0 if costs.passes else _CALIBRATION_PASSES
         self._next_rest = _REST_STEPS[0]
         self._expected = self._accepted = 0.0
         self._gain = _PRIOR_TOKENS  # In steps: a fading sum of what drafting has saved.
@@ -96,7 +100,12 @@ class Planner:
             for width in (1, *_WIDTHS)
             if width // 2 < largest
         }
-        costs = {plan: cost for plan, cost in self._costs.hoped().items() if plan.width in tokens}
+        costs = {
+            plan: cost
+            for plan, cost in self._costs.hoped().items()
+            # A call's first pass sets the scale of the rest.
+            if plan.width in tokens and (self._step_seconds or self._costs.is_known(plan))
+        }
         return max(costs, key=lambda plan: tokens[plan.width] / costs[plan])
 
     def record(
@@ -108,9 +117,10 @@ class Planner:
         pass_seconds: float,
     ) -> None:
         """Learn from a pass, in which a row accepted so many drafts on average."""
-        if self._step_seconds:
+        if self._step_seconds and not self._rest:
             self._costs.record(plan, pass_seconds / median_low(self._step_seconds))
-        self._step_seconds.append(pass_seconds / self._costs.of(plan))
+        if self._costs.is_known(plan):
+            self._step_seconds.append(pass_seconds / self._costs.of(plan))
         if self._rest:
             self._rest -= 1
             return

@@ -19,25 +19,23 @@ _Key = tuple[torch.device, int]
 class DraftSources:
     """Makes each `DraftSource` on first use, and keeps it while its pack is loaded."""
 
-    def __init__(self, view: ModelView) -> None:
-        self._view = view
+    def __init__(self) -> None:
         self._made: WeakKeyDictionary[LoadedPack, dict[_Key, DraftSource]] = WeakKeyDictionary()
 
-    def of(self, selection: Selection) -> DraftSource | None:
+    def of(self, selection: Selection, view: ModelView) -> DraftSource | None:
         """Return the source for `selection`. The first pack that has a trained drafter serves."""
         drafting = [loaded for loaded in selection.packs.values() if loaded.options.drafting]
         if not drafting:
             return None
         owner = min(drafting, key=lambda loaded: loaded.pack.drafter is None)
         stack = hash(tuple(selection.packs.values()))
-        made, key = self._made.setdefault(owner, {}), (self._view.device, stack)
+        made, key = self._made.setdefault(owner, {}), (view.device, stack)
         if key not in made:
-            made[key] = self._make(owner, selection)
+            made[key] = self._make(owner, selection, view)
         return made[key]
 
-    def _make(self, owner: LoadedPack, selection: Selection) -> DraftSource:
-        pack, view = owner.pack, self._view
-        phrases = []
+    def _make(self, owner: LoadedPack, selection: Selection, view: ModelView) -> DraftSource:
+        pack, phrases = owner.pack, []
         if pack.drafter:
             drafter = pack.drafter.weights(pack.manifest.base)
         else:

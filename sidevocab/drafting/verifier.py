@@ -37,6 +37,7 @@ class Verifier:
     Args:
         model: A causal model.
         head: Its output head.
+        device: Where its inputs go.
         model_kwargs: What `generate` would call it with.
 
     Attributes:
@@ -44,9 +45,13 @@ class Verifier:
     """
 
     def __init__(
-        self, model: PreTrainedModel, head: nn.Module, model_kwargs: dict[str, Any]
+        self,
+        model: PreTrainedModel,
+        head: nn.Module,
+        device: torch.device,
+        model_kwargs: dict[str, Any],
     ) -> None:
-        self._model, self._head = model, head
+        self._model, self._head, self._device = model, head, device
         self._kwargs = {name: value for name, value in model_kwargs.items() if name != "tokenizer"}
         self.cache: Cache = model_kwargs["cache"]
         self.branching = can_branch(model, model_kwargs)
@@ -65,7 +70,7 @@ class Verifier:
         """Run one pass over a tree for each row."""
         self._width = width = max(map(len, trees))
         trees = [tree + tree[:1] * (width - len(tree)) for tree in trees]
-        device = self._model.device
+        device = self._device
         inputs = {"input_ids": torch.tensor([[n.token for n in t] for t in trees], device=device)}
         if self._positions is not None:
             depths = torch.tensor([[node.depth for node in tree] for tree in trees], device=device)
@@ -109,7 +114,7 @@ class Verifier:
                 layer.record_past = False
 
     def _move_to_front(self, row: int, path: Sequence[int], start: int) -> None:
-        sources = torch.tensor(path, device=self._model.device) + start
+        sources = torch.tensor(path, device=self._device) + start
         for layer in self.cache.layers:
             for states in (layer.keys, layer.values) if layer.is_initialized else ():
                 moved = states[row].index_select(-2, sources.to(states.device))
@@ -118,7 +123,7 @@ class Verifier:
     def _past_mask(self, rows: int, length: int) -> Tensor:
         if self._mask is not None:
             return self._mask
-        return torch.ones(rows, length, dtype=torch.long, device=self._model.device)
+        return torch.ones(rows, length, dtype=torch.long, device=self._device)
 
     def _tree_mask(self, trees: Sequence[Tree]) -> Tensor:
         """Return what to add to attention scores: (rows, 1, nodes, past + nodes)."""

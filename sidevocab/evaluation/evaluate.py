@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.data.corpus import Documents, sample_documents
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.evaluation import budget, checks
+from sidevocab.evaluation.drafting import measure_drafting
 from sidevocab.evaluation.figures import (
     PROMPT_COUNT,
     generation_figures,
@@ -16,7 +17,7 @@ from sidevocab.evaluation.figures import (
 )
 from sidevocab.evaluation.passages import PassageScore, PassageScorer, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
-from sidevocab.evaluation.report import Check, Report
+from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.evaluation.terms import report_terms
 from sidevocab.host.view import ModelView
@@ -82,6 +83,10 @@ def evaluate(
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
     domain_texts = sample_documents(documents)
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
+    if pack.exact:
+        speed, same_text = _drafting(view, pack, domain_texts, passages, show=progress)
+        figures = {"drafting_speed": speed}
+        return Report(title=str(pack), pack_digest=pack.digest, figures=figures, checks=[same_text])
     finite_rows = checks.finite_rows(pack, view)
     if not finite_rows.passed:
         return Report(title=str(pack), pack_digest=pack.digest, checks=[finite_rows])
@@ -120,6 +125,11 @@ def evaluate(
         ]
         wrapped_logits = checks.sample_logits(view, pack)
 
+    drafting_checks = []
+    if view.is_causal:
+        speed, same_text = _drafting(view, pack, domain_texts, passages, show=progress)
+        figures["drafting_speed"], drafting_checks = speed, [same_text]
+
     training = pack.manifest.training
     return Report(
         title=str(pack),
@@ -130,6 +140,7 @@ def evaluate(
             finite_rows,
             checks.base_unchanged(checks.sample_logits(view, pack), wrapped_logits),
             *budget_checks,
+            *drafting_checks,
             checks.ordinary_cost(figures.get("ordinary"), is_synthetic=is_synthetic),
             checks.near_related_words(terms),
         ],
@@ -139,6 +150,15 @@ def evaluate(
         samples=samples,
         curves=training.curves if training else {},
     )
+
+
+def _drafting(
+    view: ModelView, pack: Pack, texts: Sequence[str], passages: int, *, show: bool
+) -> tuple[Figure, Check]:
+    announce("Drafting", show=show)
+    options = {"exact": True, "allow_other_weights": True}  # The base has been checked.
+    with temporary_pack(view.model, view.tokenizer, pack, **options) as vocab:
+        return measure_drafting(vocab, texts, passages)
 
 
 def _writer(view: ModelView, *, is_needed: bool) -> FrozenModel | None:

@@ -17,7 +17,7 @@ from sidevocab.evaluation.scoring import evenly_spaced, percent
 from sidevocab.layers.context import Context, TermTable
 from sidevocab.layers.pointer import Pointer
 from sidevocab.pack.manifest import Rate
-from sidevocab.teacher.synthetic import TOP_K
+from sidevocab.teacher.synthetic import OPENING_TOKENS, TOP_K
 from sidevocab.terms import Term
 
 SHORT_PASSAGE_BYTES = 1000
@@ -116,7 +116,7 @@ def score_tokens(
     """
     table, pointer = correction or (None, None)
     context = table and Context(table, ids[None])
-    parts = []
+    scores, first = torch.zeros(len(TokenScores._fields), len(ids) - 1 - start), start
     for chunk in logits:
         positions = torch.arange(start, start + len(chunk), device=ids.device)
         targets, start = ids[positions + 1, None], start + len(chunk)
@@ -130,8 +130,9 @@ def score_tokens(
         top = log_probs.topk(min(TOP_K, log_probs.shape[1]))
         is_correct = target_log_probs >= top.values[:, 0]
         term_mass = (top.values.softmax(1) * (top.indices >= base_size)).sum(1)
-        parts.append((-target_log_probs, is_correct, first_piece_nll, term_mass))
-    return TokenScores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        columns = torch.stack([-target_log_probs, is_correct, first_piece_nll, term_mass])
+        scores[:, start - first - len(chunk) : start - first] = columns
+    return TokenScores(scores[0], scores[1].bool(), *scores[2:])
 
 
 def compare(
@@ -221,14 +222,14 @@ def terms_to_recall(terms: Sequence[Term], count: int) -> list[Term]:
 def term_rate_trials(predictor: Predictor, texts: Sequence[str]) -> list[tuple[bool, float]]:
     """On text that the base wrote: whether each token is a term, and how likely the pack made one.
 
-    The first third of each text is taken to be the base's prompt, and is left out.
+    The `OPENING_TOKENS` of each text are the base's prompt, and are left out.
     """
-    prompts = [text[: len(text) // 3] for text in texts]
-    return [
-        trial
-        for lengths, _, pack, _ in compare(predictor, texts, prompts)
-        for trial in zip((lengths > 1).tolist(), pack.term_mass.tolist(), strict=True)
-    ]
+    trials: list[tuple[bool, float]] = []
+    for lengths, _, pack, _ in compare(predictor, texts, [""] * len(texts)):
+        is_written = lengths.cumsum(0) - lengths >= OPENING_TOKENS
+        sides = (lengths > 1)[is_written].tolist(), pack.term_mass[is_written].tolist()
+        trials += zip(*sides, strict=True)
+    return trials
 
 
 def rate_of(trials: Sequence[tuple[float, float]]) -> Rate:

@@ -114,8 +114,9 @@ class Report(Record):
         figures: The measurements, by name. They are `tokens`, `per_term` and `unknown` for token
             counts, `domain` and `ordinary` for the loss, `cloze` for terms guessed, and
             `reading_speed`. A causal model adds `long` for the loss on long passages, `copied`,
-            `recalled`, `terms_sampled`, `writing_speed`, `terms_written`, `terms_written_outside`
-            and `repetition`. One that couldn't be measured is left out.
+            `recalled`, `terms_sampled`, `writing_speed`, `terms_written`, `terms_written_outside`,
+            `repetition`, and `drafting_speed` for exact use, which is all that an exact pack has.
+            One that couldn't be measured is left out.
         terms: A report on each term in use.
         nats_elsewhere: How much the pack raises the loss on the domain's passages, beyond what
             is attributed to its terms.

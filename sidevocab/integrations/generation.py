@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import GenerationMixin, GenerationMode
 
-from sidevocab.drafting.generation import Drafting
+from sidevocab.drafting.generation import DraftedDecoding
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.runtime.registry import PackRegistry
 
@@ -19,7 +19,7 @@ class GenerationIntegration:
     def __init__(self, registry: PackRegistry) -> None:
         self._registry = registry
         self._model = registry.view.model
-        self._drafting = Drafting(registry)
+        self._drafting = DraftedDecoding(registry)
         self._overrides = MethodOverrides()
 
     def attach(self) -> None:

@@ -118,7 +118,7 @@ def read_card(folder: Path) -> str:
         return ""
 
 
-def _serialise(version: int, content: JsonValue, contents: Contents) -> dict[str, bytes]:
+def _serialise(version: int, content: Any, contents: Contents) -> dict[str, bytes]:
     terms = contents.terms
     groups = {str(number): part.stored for number, part in enumerate(contents.parts)}
     groups |= {_DRAFTER: contents.drafter.stored} if contents.drafter else {}

@@ -22,7 +22,7 @@ MAX_VERSIONS = 1000
 
 _MAX_COPYING_DROP = 5.0
 _MIN_RECALL_RATIO = 0.75
-_MAX_TERM_RATE_RATIO = 1.5
+MAX_TERM_RATE_RATIO = 1.5
 _MIN_CASES = 15
 _MIN_MASKED_TOKENS = 50
 
@@ -119,6 +119,11 @@ class Rate(Record):
         """In how many cases it happened, on the side where it happened most."""
         return max(self.base, self.pack) * self.trials / 100
 
+    @property
+    def base_at_most(self) -> float:
+        """The base's percentage plus its standard error, for something that is rare."""
+        return self.base + (100 * self.base / max(1, self.trials)) ** 0.5
+
     def __str__(self) -> str:
         return f"{self.pack:.1f}% of {self.trials:,}, against the base's {self.base:.1f}%"
 
@@ -142,13 +147,17 @@ class Fidelity(Record):
         """By field: whether the rate is within the budget, or None if it has too few cases.
 
         A pack may copy 5 points less often than its base, must have three quarters of its recall,
-        and may write terms 1.5 times as often as the base spells them.
+        and may write terms 1.5 times as often as the base spells them, give or take the sample's
+        error.
         """
         copied, recalled, written = self.copied, self.recalled, self.written
         cases_and_verdicts = {
             "copied": (copied.trials, copied.pack >= copied.base - _MAX_COPYING_DROP),
             "recalled": (recalled.most_hits, recalled.pack >= _MIN_RECALL_RATIO * recalled.base),
-            "written": (written.most_hits, written.pack <= _MAX_TERM_RATE_RATIO * written.base),
+            "written": (
+                written.most_hits,
+                written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
+            ),
         }
         return {
             name: verdict if cases >= _MIN_CASES else None

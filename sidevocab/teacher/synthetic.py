@@ -21,6 +21,9 @@ from sidevocab.tokenization.scripts import starts_unspaced
 TEXT_TOKENS = 96
 """The length of an ordinary text."""
 
+OPENING_TOKENS = TEXT_TOKENS // 3
+"""The length of the domain's text that the base continues."""
+
 TOP_K = 100
 """Each token is sampled from this many of the likeliest."""
 
@@ -98,7 +101,7 @@ def write_continuations(
     """
     tokenizer, chosen = frozen.view.tokenizer, random.Random(seed).choices(documents, k=count)
     encoded = tokenizer(chosen, add_special_tokens=False, verbose=False).input_ids
-    openings = tokenizer.batch_decode([ids[: TEXT_TOKENS // 3] for ids in encoded])
+    openings = tokenizer.batch_decode([ids[:OPENING_TOKENS] for ids in encoded])
     prompts = [opening.rstrip("\ufffd") for opening in openings]
     distributed = distributed or Distributed(alone=True)
     return _complete(frozen, prompts, seed, distributed, "Writing on in the domain", show=show)

@@ -74,15 +74,15 @@ class ValidationResult:
         return max(cost - config.max_cost, ordinary)
 
     def _excesses(self) -> Iterator[float]:
-        """Start with the limit that is most often broken, which spares measuring the rest."""
+        """Start with the limits that are quick to measure or often broken, to spare the rest."""
         config, source = self.validator.config, self.validator.data.ordinary_source
+        if self.ordinary:
+            margin = 1 if source == "given" or config.read_only else _SYNTHETIC_TEXT_MARGIN
+            yield margin * _upper_bound(self.ordinary) - config.max_ordinary_cost
         if config.fidelity and self.long:
             yield _upper_bound(self.long) - config.max_cost
         is_telling = self.held_out.is_telling
         yield _upper_bound(self.held_out) - config.max_cost if is_telling else _UNKNOWN_EXCESS
-        if self.ordinary:
-            margin = 1 if source == "given" else _SYNTHETIC_TEXT_MARGIN
-            yield margin * _upper_bound(self.ordinary) - config.max_ordinary_cost
 
     def _measure(self, kind: str, passages: Sequence[object]) -> AnyMeasure:
         config, distributed = self.validator.config, self.validator.distributed

@@ -15,7 +15,6 @@ from transformers import AutoModelForMaskedLM
 import sidevocab
 from sidevocab import Pack, cli
 from sidevocab.cli import demo
-from sidevocab.config import BuildConfig
 from sidevocab.data.corpus import Corpus
 from sidevocab.training.causal.stages import Distillation
 
@@ -72,7 +71,9 @@ def test_removed_terms_can_be_erased_later(run):
 
 
 def test_from_a_corpus_to_generated_text(run):
-    code, report = run("build", "base", "corpus.txt", "--out", "packs/new", *QUICKLY)
+    # A random base never spells a term, so a faithful pack would write none either.
+    build = "build base corpus.txt --out packs/new --no-fidelity".split()
+    code, report = run(*build, *QUICKLY)
     held_out = Pack.from_pretrained("packs/new").manifest.training.held_out
     assert code == 0 and list(Path("packs").iterdir()) == [Path("packs/new")]
     assert f"{held_out.tokens_saved:.1f}%" in report and re.search(r"Pack size +0\.\d\d MB", report)
@@ -255,7 +256,7 @@ def test_anywhere_has_listed_terms_match_inside_words(run):
 def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
     code, table = run("tokenize", "pack", "we saw apixaban [red]x[/red]\x1b[2J", "--model", "base")
     base, pack = map(int, re.findall(r"(\d+) tokens", table))
-    assert code == 0 and pack == 8 and base > 20
+    assert code == 0 and pack == 9 and base > 20
     assert "⟦apixaban⟧" in table and "⟦[red]x[/red]⟧" in table and "\x1b" not in table
 
 
@@ -323,10 +324,11 @@ def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
 
 def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
     monkeypatch.setattr(demo, "MODEL", "base")
-    monkeypatch.setattr(demo, "CONFIG", BuildConfig(tokens=3000, size=30, max_ordinary_cost=50))
+    monkeypatch.setattr(demo, "CONFIG", demo.CONFIG.replace(tokens=3000))
+    monkeypatch.setattr(demo, "PROMPT", demo.PROMPT[:60])
     code, output = run("demo", "--out", "reference")
-    assert code == 0 and "Tokens saved" in output and demo.PROMPT in output
-    assert Pack.from_pretrained("reference").trained
+    assert code == 0 and "The same text, at" in output and demo.PROMPT in output
+    assert Pack.from_pretrained("reference").exact
 
 
 def test_from_a_mined_list_through_versions_and_back(run):

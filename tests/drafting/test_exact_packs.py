@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from drafting import always_drafting, exact_pack, pass_widths, peaked_model
+from drafts import always_drafting, exact_pack, pass_widths, peaked_model
 from hypothesis import given
 from hypothesis import strategies as st
 from models import FORMAT_1, JARGON, domain_documents, masked_tokenizer, tiny_bert
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
+from sidevocab.drafting.verifier import Verifier
 from sidevocab.errors import ConfigError, PackError
 from sidevocab.layers.drafter import LONGEST_MATCH, match_lengths
 from sidevocab.pack.drafter import StoredDrafter
@@ -104,3 +105,15 @@ def test_match_lengths_are_those_of_common_suffixes(ids):
         for end in places
     ]
     assert match_lengths(torch.tensor(ids), torch.arange(len(ids))).tolist() == expected
+
+
+def test_eval_fails_a_pack_whose_drafted_text_differs(model, tokenizer, monkeypatch):
+    def report():
+        options = {"passages": 16, "progress": False}
+        return sidevocab.evaluate(model, tokenizer, exact_pack(), domain_documents(4), **options)
+
+    honest = report()
+    assert honest.passed and honest.checks[0].detail == "2 of 2 greedy texts"
+    assert honest.figures["drafting_speed"].pack > 0
+    monkeypatch.setattr(Verifier, "keep", lambda self, paths: None)
+    assert not report().passed

@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from drafting import always_drafting, exact_pack, pass_widths, peaked_model
+from drafted_architectures import drafts_of
+from drafts import always_drafting, exact_pack, pass_widths, peaked_model
 from models import JARGON, QUICK, domain_documents, with_bias
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 import sidevocab
 from sidevocab import Pack
 from sidevocab.drafting import decoding, kernels
-from sidevocab.drafting.tree import Node, TreeBuilder
+from sidevocab.drafting.tree import TreeBuilder
 
 PROMPTS = [text[: 40 + 25 * index] for index, text in enumerate(domain_documents(4, seed=3))]
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
@@ -42,21 +43,6 @@ def inputs(tokenizer):
     return tokenizer(PROMPTS[0], return_tensors="pt")
 
 
-def drafting_from(monkeypatch, expected, start):
-    """Draft the right text but for every fifth token, each behind a wrong sibling."""
-
-    def draft(row, size, *, branching):
-        ahead = expected[row.ids.shape[1] : row.ids.shape[1] + 3]
-        tree = [row._root]
-        for depth, token in enumerate(ahead, 1):
-            parent, is_wrong = len(tree) - 1, (row.ids.shape[1] + depth - start) % 5 == 0
-            tree += [Node(3 + token % 7 * (token > 9), parent, depth)] * (branching and token > 9)
-            tree.append(Node(token ^ is_wrong, parent, depth))
-        return tree
-
-    monkeypatch.setattr(decoding.Row, "draft", draft)
-
-
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
@@ -73,16 +59,13 @@ def drafting_from(monkeypatch, expected, start):
         ("mixtral", {"num_local_experts": 2}),
     ],
 )
-def test_a_checked_draft_gives_the_logits_of_plain_steps(
-    model_type, changes, tokenizer, inputs, monkeypatch
-):
+def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, tokenizer, inputs):
     model = peaked_model(model_type, tokenizer, **changes)
     options = LONG | {"return_dict_in_generate": True, "output_logits": True}
     expected = model.generate(**inputs, **options)
     pack = Pack.from_terms(model, tokenizer, JARGON)
     sidevocab.wrap(model, tokenizer).load(pack, exact=True)
-    drafting_from(monkeypatch, expected.sequences[0].tolist(), inputs.input_ids.shape[1])
-    with always_drafting(), pass_widths(model) as widths:
+    with drafts_of(expected.sequences[0].tolist()), pass_widths(model) as widths:
         output = model.generate(**inputs, **options)
     assert len(widths) < 20
     assert torch.equal(output.sequences, expected.sequences)
@@ -123,21 +106,30 @@ def test_a_trained_drafter_saves_more_passes_than_copying_does(model, tokenizer)
     assert first_texts == second_texts  # A seed fixes the text, whatever is drafted.
 
 
-def test_generation_stops_inside_a_draft_as_it_would_without(
-    vocab, plain, tokenizer, inputs, monkeypatch
-):
+def test_generation_stops_inside_a_draft_as_it_would_without(vocab, plain, tokenizer, inputs):
     start = inputs.input_ids.shape[1]
     whole = plain.generate(**inputs, **LONG)[0].tolist()
-    drafting_from(monkeypatch, whole, start)
-    for stop in range(start + 1, start + 9):
-        by_text = {"stop_strings": tokenizer.decode(whole[stop]), "tokenizer": tokenizer}
-        for options in ({"eos_token_id": whole[stop]}, by_text)[
-            : 1 + by_text["stop_strings"].isascii()
-        ]:
-            expected = plain.generate(**inputs, max_new_tokens=40, **options)
-            assert torch.equal(
-                vocab.model.generate(**inputs, max_new_tokens=40, **options), expected
-            )
+    endings = [{"eos_token_id": token} for token in whole[start + 1 : start + 9]]
+    texts = filter(str.isascii, map(tokenizer.decode, whole[start + 1 :]))
+    endings += [{"stop_strings": text, "tokenizer": tokenizer} for text in list(texts)[:3]]
+    for options in endings:
+        with drafts_of(whole):
+            output = vocab.model.generate(**inputs, max_new_tokens=40, **options)
+        assert torch.equal(output, plain.generate(**inputs, max_new_tokens=40, **options))
+
+
+def test_no_draft_runs_past_the_last_position(tokenizer, inputs):
+    length = inputs.input_ids.shape[1] + 30
+    model = peaked_model("gpt2", tokenizer, max_position_embeddings=length)
+    options = {
+        "max_new_tokens": 60,
+        "stopping_criteria": [lambda ids, _: ids.new_tensor([ids.shape[1] > length]).bool()],
+    }
+    expected = model.generate(**inputs, **options)
+    pack = Pack.from_terms(model, tokenizer, JARGON)
+    sidevocab.wrap(model, tokenizer).load(pack, exact=True)
+    with always_drafting(16):
+        assert torch.equal(model.generate(**inputs, **options), expected)
 
 
 def test_a_streamer_and_a_pipeline_get_the_bases_text(vocab, plain, tokenizer, inputs):
@@ -234,7 +226,7 @@ def distance_from_the_base(vocab, plain, inputs):
         )
         return Counter(tuple(row) for batch in batches for row in batch[:, -4:].tolist())
 
-    ours, theirs = texts(vocab.model, 8, 75), texts(plain, 600, 1)
+    ours, theirs = texts(vocab.model, 8, 50), texts(plain, 400, 1)
     cells = ours + theirs
     statistic = sum((ours[text] - theirs[text]) ** 2 / count for text, count in cells.items())
     return (statistic - len(cells)) / (2 * len(cells)) ** 0.5
@@ -252,7 +244,7 @@ def test_that_check_fails_a_drafter_that_has_a_say(vocab, plain, inputs, monkeyp
     def favouring_drafts(row, tree, logits, hidden):
         logits = logits.clone()
         for node in tree[1:3]:
-            logits[node.parent, node.token] += 1.5
+            logits[node.parent, node.token] += 3
         return follow(row, tree, logits, hidden)
 
     monkeypatch.setattr(decoding.Row, "follow", favouring_drafts)

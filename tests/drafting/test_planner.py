@@ -43,7 +43,11 @@ def test_it_finds_the_best_width_and_kernel():
 
 @pytest.mark.parametrize(
     ("cost_of", "acceptance", "draft_cost"),
-    [(flat_to_four, 0.0, 0.1), (lambda plan: plan.width, 0.7, 0.1), (flat_to_four, 0.7, 3)],
+    [
+        (flat_to_four, 0.0, 0.1),
+        (lambda plan: plan.width.bit_length(), 0.7, 0.1),
+        (flat_to_four, 0.7, 3),
+    ],
     ids=["wrong drafts", "dear checks", "dear drafts"],
 )
 def test_it_loses_next_to_nothing_where_drafting_cant_pay(cost_of, acceptance, draft_cost):

@@ -1,6 +1,5 @@
 """Growing, shrinking, merging and rolling back packs, and the compact tables."""
 
-
 import pytest
 import torch
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer

@@ -21,7 +21,7 @@ GROUPS = {
     "Mining terms": "mine Survey Finding",
     "Evaluating and exporting": "evaluate Report Figure Check TermReport mend export Comparison",
     "What a pack records": "AccountEntry Outcome Manifest BaseFingerprint Version Training "
-    "Fidelity Rate "
+    "Drafting Fidelity Rate "
     "CausalMeasure MaskedMeasure",
 }
 _WIDTH = 100

@@ -23,6 +23,7 @@ INTERNAL = {
     "Manifest": {"after"},
     "Pack": {
         "parts",
+        "drafter",
         "edited_card",
         "state_files",
         "contents",

@@ -193,13 +193,13 @@ def test_the_head_is_not_validated_before_the_terms_can_be_read(model, tokenizer
         distil(self, index)
 
     monkeypatch.setattr(stages.Distillation, "step", step)
-    held_out, rising = Validator.held_out, itertools.count()
+    measure, rising = ValidationResult._measure, itertools.count()
 
-    def ever_worse(self, student, *, quick=False):
-        measure = held_out(self, student, quick=quick)
-        return measure.model_copy(update={"cost": next(rising)}) if quick else measure
+    def ever_worse(self, *arguments):
+        measured = measure(self, *arguments)
+        return measured.model_copy(update={"cost": next(rising)}) if self.quick else measured
 
-    monkeypatch.setattr(Validator, "held_out", ever_worse)
+    monkeypatch.setattr(ValidationResult, "_measure", ever_worse)
     build(model, tokenizer, max_cost=100)
     assert fitted[0]
 

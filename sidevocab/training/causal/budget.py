@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from sidevocab.evaluation import fidelity
-from sidevocab.pack.manifest import Fidelity, Rate
+from sidevocab.pack.manifest import MAX_TERM_RATE_RATIO, Fidelity, Rate
 from sidevocab.training.budget import BudgetFit, Validator, fit_budget
 from sidevocab.training.causal.data import CausalData
 from sidevocab.training.causal.student import CausalStudent
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 _QUOTES = 32
 _RECALLED_TERMS = 96
 _RECALL_MARGIN = 0.94
+_FEWEST_WRITTEN = 3
 _MAX_QUIETINGS = 3
 _MOST_NATS_AT_ONCE = 2.0
 _SHRINK = 0.6
@@ -42,16 +43,17 @@ def _fit_one_mode(
     With `may_change` False, the only means is to leave out the dearest terms.
     """
     fixed, may_drop, quietings = student.side.fixed_count, may_change, may_change * _MAX_QUIETINGS
+    measured: Fidelity | None = None
     while True:
         fit = fit_budget(student, validator)
         if fit.failure:
-            return fit
+            return replace(fit, failure=_why_not(measured)) if measured else fit
         student = student.with_first(fit.student.count)
         measured = _measure(student, validator, data)
         fit, verdicts = replace(fit, fidelity=measured), _verdicts(measured)
         if not validator.config.fidelity:
             return fit
-        if verdicts["written"] is False and quietings:
+        if quietings and _is_loud(measured.written):
             quietings -= 1
             _quieten(student, measured.written)
         elif student.count == fixed or False not in verdicts.values():
@@ -89,11 +91,16 @@ def _measure(student: CausalStudent, validator: Validator, data: CausalData) -> 
 
 
 def _verdicts(measured: Fidelity) -> dict[str, bool | None]:
-    """Judge with a margin on recall, since a user will ask in other words."""
-    recalled = measured.recalled.model_copy(
-        update={"pack": _RECALL_MARGIN * measured.recalled.pack}
-    )
+    """Judge with a margin, since a user will ask in other words."""
+    recalled = measured.recalled
+    recalled = recalled.model_copy(update={"pack": _RECALL_MARGIN * recalled.pack})
     return measured.model_copy(update={"recalled": recalled}).verdicts
+
+
+def _is_loud(written: Rate) -> bool:
+    """Judge on less evidence than the budget asks for, since a lower bias costs little."""
+    is_high = written.pack > MAX_TERM_RATE_RATIO * written.base
+    return is_high and written.most_hits >= _FEWEST_WRITTEN
 
 
 def _unrecalled(student: CausalStudent, validator: Validator) -> frozenset[int]:

@@ -74,10 +74,12 @@ class PointerFit(Stage[CausalStudent, CausalData]):
             batch_by_length(sequences, lambda item: len(item.ids), config.micro_batch_tokens)
         )
         self._gathering_steps = max(distributed.gather(len(self._batches)))
-        targets = sum(distributed.gather(sum(len(sequence.targets) for sequence in sequences)))
+        self._row_count = sum(len(sequence.targets) for sequence in sequences)
+        targets = sum(distributed.gather(self._row_count))
         fewest, most = _STEPS
         self.steps = self._gathering_steps + min(max(fewest, _EPOCHS * targets // _BATCH), most)
-        self._stored: list[tuple[Tensor, ...]] = []
+        self._stored: list[Tensor] = []
+        self._filled = 0
 
         self._pointer = Pointer(*(nn.Parameter(m.clone()) for m in self.side.weights.pointer))
         if not self._pointer.hidden.any():
@@ -94,11 +96,11 @@ class PointerFit(Stage[CausalStudent, CausalData]):
             self._gather(self._batches[index])
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"stored": self._stored}
+        return super().state_dict() | {"stored": self._stored, "filled": self._filled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._stored = state["stored"]
+        self._stored, self._filled = state["stored"], state["filled"]
 
     def _sequences(self, rng: random.Random) -> Iterator[_Sequence]:
         predictor, data = self._predictors[False], self.data
@@ -145,10 +147,10 @@ class PointerFit(Stage[CausalStudent, CausalData]):
             yield _Sequence(ids[: predictor.max_tokens], targets, read_only, _DRILL_WEIGHT)
             left -= len(ids)
 
-        for ids in () if self.config.read_only else map(predictor.encode, data.synthetic_reserved):
-            ids = ids[: predictor.max_tokens]
-            targets = list(range(len(ids) // 3, len(ids)))  # After the base's prompt.
-            yield _Sequence(ids, targets, False, _SYNTHETIC_WEIGHT)
+        for ids in map(predictor.encode, data.synthetic_reserved):
+            split = len(ids) // 3  # After the base's prompt.
+            sequence = continued(ids[:split], ids[split:], self.config.read_only)
+            yield replace(sequence, weight=_SYNTHETIC_WEIGHT)
 
     @torch.no_grad()
     def _gather(self, batch: list[_Sequence]) -> None:
@@ -176,17 +178,19 @@ class PointerFit(Stage[CausalStudent, CausalData]):
             predictor.table.is_written(targets),
             log_probs.new_full((len(targets),), weight),
         )
-        self._stored.append(tuple(column.cpu() for column in columns))
+        # One allocation, since small ones that outlive the logits fragment the heap by gigabytes.
+        self._stored = self._stored or [
+            column.new_zeros(self._row_count, *column.shape[1:], device="cpu") for column in columns
+        ]
+        for store, column in zip(self._stored, columns, strict=True):
+            store[self._filled : self._filled + len(targets)] = column
+        self._filled += len(targets)
 
     def _fit(self, index: int) -> None:
-        if len(self._stored) > 1:
-            self._stored = [tuple(map(torch.cat, zip(*self._stored, strict=True)))]
-        if self._stored and len(self._stored[0][0]):
-            rows = torch.randint(
-                len(self._stored[0][0]), (_BATCH,), generator=self._generator(index)
-            )
+        if self._filled:
+            rows = torch.randint(self._filled, (_BATCH,), generator=self._generator(index))
             *found, targets, log_probs, is_term, weights = (
-                column[rows].to(self.side.frozen.device) for column in self._stored[0]
+                column[rows].to(self.side.frozen.device) for column in self._stored
             )
             self._backward(
                 (

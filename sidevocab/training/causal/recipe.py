@@ -65,7 +65,7 @@ _MOST_RESERVED = 0.2  # Of the corpus.
 class CausalRecipe(Recipe[CausalData]):
     """Mines by predicted cost, then trains the head, the input rows, both, and the pointer."""
 
-    default_size = 5800  # As many as keep a pack under 4 MB, for a base of SmolLM2-135M's width.
+    default_size = 5000  # As many as keep a pack under 4 MB, for a base of SmolLM2-135M's width.
 
     def prepare_text(
         self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]

@@ -1,0 +1,99 @@
+"""Check drafting on every causal architecture: python benchmarks/drafted_architectures.py
+
+Each shrunk model checks drafts that are mostly right, and must give the logits of plain steps. The
+exit status is 1 if any gives others.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+from unittest.mock import patch
+
+import torch
+import transformers
+import typer
+from shrinking import KINDS, character_tokenizer, shrunk_model
+from transformers import GenerationConfig
+
+import sidevocab
+from sidevocab.drafting.decoding import Row
+from sidevocab.drafting.planner import PLAIN, Planner
+from sidevocab.drafting.tree import Node, Tree
+
+_TEXT = "an ECG, a stent or apixaban"
+_NEW_TOKENS = 14
+_WRONG = "WRONG"
+
+
+@contextmanager
+def drafts_of(expected: list[int]) -> Iterator[set[str]]:
+    """Draft `expected` but for every fifth token, each behind a wrong sibling if there may be one.
+
+    Yields:
+        The shapes that were drafted, "trees" or "chains".
+    """
+    shapes = set()
+
+    def draft(row: Row, size: int, *, branching: bool) -> Tree:
+        shapes.add("trees" if branching else "chains")
+        tree, start = [Node(int(row.ids[0, -1]))], row.ids.shape[1]
+        for depth, token in enumerate(expected[start : start + 3], 1):
+            parent = len(tree) - 1
+            tree += [Node(abs(token - 2) + (token == 1), parent, depth)] * branching
+            tree.append(Node(abs(token - ((start + depth) % 5 == 0)), parent, depth))
+        return tree
+
+    with (
+        patch.object(Row, "draft", draft),
+        patch.object(Planner, "should_draft", True),
+        patch.object(Planner, "choose", lambda *_: PLAIN._replace(width=8)),
+        patch.object(Planner, "record", lambda *_: None),
+    ):
+        yield shapes
+
+
+@torch.no_grad()
+def check_drafting(model_type: str) -> str:
+    """Return what was drafted for a shrunk model, or why nothing was."""
+    tokenizer = character_tokenizer()
+    ids = torch.tensor([tokenizer.encode(_TEXT)])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    try:
+        model = shrunk_model("causal", model_type)
+        model.generation_config = GenerationConfig(
+            max_new_tokens=_NEW_TOKENS, output_logits=True, return_dict_in_generate=True
+        )
+        expected = model.generate(**inputs)
+        pack = sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"])
+        sidevocab.wrap(model, tokenizer).load(pack, exact=True)
+    except Exception:
+        return "not compared"
+    with drafts_of(expected.sequences[0].tolist()) as shapes:
+        try:
+            logits = model.generate(**inputs).logits
+        except Exception as error:
+            return f"{_WRONG}: {error!r:.100}"
+    if not shapes:
+        return "steps aside"
+    is_close = torch.allclose(torch.cat(logits), torch.cat(expected.logits), 1e-4, 1e-4)
+    return shapes.pop() if is_close else f"{_WRONG}: its {shapes.pop()} give other logits"
+
+
+def main(
+    model_types: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+) -> None:
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    counts: Counter[str] = Counter()
+    for model_type in model_types or sorted(KINDS["causal"][1]):
+        outcome = check_drafting(model_type)
+        counts[outcome.partition(":")[0]] += 1
+        print(model_type, outcome, sep="\t", flush=True)
+    print(dict(counts))
+    raise typer.Exit(_WRONG in counts)
+
+
+if __name__ == "__main__":
+    typer.run(main)
