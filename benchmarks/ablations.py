@@ -19,7 +19,14 @@ class _PlainRows(RowNetwork):
     """Input rows without the MLP, in which each term has a table row of the model's full width."""
 
     def __init__(
-        self, terms: int, clusters: int, table: Table, width: int, _: int, row_width: int, **__: bool
+        self,
+        terms: int,
+        clusters: int,
+        table: Table,
+        width: int,
+        _: int,
+        row_width: int,
+        **__: bool,
     ) -> None:
         super().__init__(terms, clusters, table, width, row_width, row_width)
 

@@ -48,7 +48,7 @@ def run_ablations(
 ) -> Iterator[Row]:
     """Build the pack again with one part taken out, and with all of its terms."""
     terms = [term.text for term in pack.terms]
-    config = pack.manifest.training.settings.replace(size=None)
+    config = pack.manifest.training.settings.replace(size=None, keep_terms=True)
     for name, variant in VARIANTS.items():
         with variant():
             built = sidevocab.build(*base_model, documents, terms=terms, config=config)

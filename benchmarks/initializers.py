@@ -44,7 +44,7 @@ def main(
         packs = {"untrained": Pack.from_terms(base, tokenizer, **options)}
         if name in (trained or []):
             packs["trained"] = sidevocab.build(
-                base, tokenizer, tokens=tokens, progress=False, **options
+                base, tokenizer, tokens=tokens, keep_terms=True, progress=False, **options
             )
         costs = {
             s: rise(spelled, neighbours_nats(base, tokenizer, snippets, p))

@@ -39,10 +39,13 @@ _EXPORTS = {
         "Training",
         "CausalMeasure",
         "MaskedMeasure",
+        "Neighbours",
+        "ReadoutMeasure",
         "Drafting",
         "Fidelity",
         "Rate",
     ],
+    "runtime.nearest": ["Neighbour"],
     "terms": ["Term"],
     "tokenization.tokenizer": ["PackTokenizer"],
     "wrapper": ["wrap", "SideVocab"],
@@ -76,9 +79,12 @@ if TYPE_CHECKING:  # The same names for type checkers, to which `as` marks an ex
     from sidevocab.pack.manifest import Fidelity as Fidelity
     from sidevocab.pack.manifest import Manifest as Manifest
     from sidevocab.pack.manifest import MaskedMeasure as MaskedMeasure
+    from sidevocab.pack.manifest import Neighbours as Neighbours
     from sidevocab.pack.manifest import Rate as Rate
+    from sidevocab.pack.manifest import ReadoutMeasure as ReadoutMeasure
     from sidevocab.pack.manifest import Training as Training
     from sidevocab.pack.manifest import Version as Version
+    from sidevocab.runtime.nearest import Neighbour as Neighbour
     from sidevocab.terms import Term as Term
     from sidevocab.tokenization.tokenizer import PackTokenizer as PackTokenizer
     from sidevocab.wrapper import SideVocab as SideVocab

@@ -12,7 +12,7 @@ from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.data.corpus import Corpus, Documents, sample_documents
 from sidevocab.data.term_lists import Terms
 from sidevocab.distributed import Distributed
-from sidevocab.errors import BudgetError, ConfigError, SideVocabError, UnsupportedModelError
+from sidevocab.errors import BudgetError, ConfigError, SideVocabError
 from sidevocab.files import user_path
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, Mixture, parse
@@ -38,13 +38,16 @@ from sidevocab.training.budget import Validator
 from sidevocab.training.causal.recipe import CausalRecipe
 from sidevocab.training.data import GivenTerms
 from sidevocab.training.drafter import TrainedDrafter
-from sidevocab.training.encoder.recipe import MaskedRecipe
+from sidevocab.training.encoder.recipe import EncoderRecipe
 from sidevocab.training.recipe import Recipe, resolve_config
 from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
 
+_FEW_TERMS = (
+    256  # Up to here, whole rows of their own learn faster than an adapter, and weigh less.
+)
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
 _NOTHING_TO_MINE = (
     "No new word or phrase recurs in enough documents to be worth a token. "
@@ -80,15 +83,16 @@ def build(
     Under `torchrun` or `accelerate launch`, the processes share the work and get the same pack.
 
     Args:
-        model: A causal or a masked language model. It is left as it is.
+        model: A causal or masked language model, an encoder-decoder for text, a model with a
+            task's head or none, or a `SentenceTransformer`. It is left as it is.
         tokenizer: Its tokenizer.
         documents: Text from the domain, of which a tenth is held out to measure the cost. Without
             it, text is written for `terms`, and the pack learns only to read them.
-        terms: Terms that are kept whatever they cost. Others are mined beside them only if a
-            `size` leaves room.
+        terms: Terms to train. Those that break the budget are left out, and the pack's `account`
+            names them. Others are mined beside them only if a `size` leaves room.
         extend: A pack to add to. The new terms follow its own, which stay as they are.
         ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
-            default a causal base writes it, and a masked one goes without.
+            default a causal or masked base writes it. Others never write a term, and need none.
         initializer: Where the input rows start: a name, names with weights, or a function.
         decomposition: A file of the components of Chinese characters, for the initializer.
         config: The budget, the size and the other options.
@@ -114,13 +118,14 @@ def build(
     view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
     decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
-    config = resolve_config(_with_options(config, options), view)
+    config = _with_options(config, options)
     if (config.read_only or config.exact) and not view.is_causal:
         raise ConfigError("exact and read_only are for causal models. Leave them out for this one.")
     if config.exact:
         _check_exact(config, documents, terms, extend)
     corpus = None if documents is None else Corpus.split(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
+    config = resolve_config(config, view, len(given.listed))
     base_encoder = base_encoder.cutting_at(given.fixed)
     if documents is None and (not given.listed or config.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
@@ -132,7 +137,7 @@ def build(
     checkpoint = state.load()
     dtype = getattr(torch, str(config.precision))
     frozen = FrozenModel(view, dtype, checkpointing=config.gradient_checkpointing)
-    recipe_class: type[Recipe] = CausalRecipe if view.is_causal else MaskedRecipe
+    recipe_class: type[Recipe] = CausalRecipe if view.is_causal else EncoderRecipe
     recipe = recipe_class(frozen, base_encoder, config, distributed, show)
 
     if config.exact:
@@ -170,6 +175,7 @@ def build(
         config.seed,
         len(given.inherited),
         copying=view.is_causal,
+        compact=not view.is_causal and config.table == "full" and len(candidates) <= _FEW_TERMS,
     )
     side = SideModel(frozen, candidates, weights, given)
     plan = recipe.plan_training(text, teacher_pass, side)
@@ -189,6 +195,9 @@ def build(
         raise BudgetError(fit.failure if trained.completed else _STOPPED_TOO_SOON)
 
     # 6. Pack: put the kept terms, their weights and their figures after any that were there.
+    harmful = {side.terms[index].text for index in fit.student.dropped if index < side.fixed_count}
+    account = with_outcome(account, harmful, Outcome.HARMFUL)
+    warn_of_surprises(entry for entry in account if entry.outcome is Outcome.HARMFUL)
     training = Training(
         settings=config,
         completed=trained.completed,
@@ -213,16 +222,8 @@ def build(
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
     """Return a view of the model, or refuse one that no recipe can build for."""
     wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
-    view, name = ModelView(model, tokenizer), type(model).__name__
-    if view.model.config.is_encoder_decoder and not view.is_causal:
-        raise UnsupportedModelError(f"build has no recipe for an encoder-decoder. {_OWN_LOOP}")
-    if not (view.is_causal or view.is_masked):
-        raise UnsupportedModelError(
-            f"build needs a causal or a masked language model, and {name} is neither. Load the "
-            "base with AutoModelForCausalLM or AutoModelForMaskedLM; its pack fits other heads too."
-        )
-    if view.is_masked and tokenizer.mask_token_id is None:
-        raise UnsupportedModelError("The tokenizer has no mask token. Set its mask_token.")
+    view = ModelView(model, tokenizer)
+    view.check_is_a_text_model()
     return view
 
 
@@ -266,7 +267,7 @@ def _given_terms(
                 f"The base can't teach the control term {term.text!r}. {_OWN_LOOP}"
             )
         is_dropped = not base_encoder.base_ids(term, term.forms[0])
-        if is_dropped or (view.is_causal and any(map(has_unknown, term.forms))):
+        if is_dropped or (not view.is_masked and any(map(has_unknown, term.forms))):
             raise SideVocabError(
                 f"The base can't teach {term.text!r}: it doesn't know its characters. {_OWN_LOOP}"
             )

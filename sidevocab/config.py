@@ -24,6 +24,7 @@ class BuildOptions(TypedDict, total=False):
     size: int | None
     max_cost: float
     max_ordinary_cost: float
+    keep_terms: bool
     fidelity: bool
     exact: bool
     read_only: bool
@@ -44,11 +45,13 @@ class BuildConfig(Record):
     >>> sidevocab.build(model, tokenizer, documents, config=BuildConfig(size=500, max_cost=5))
 
     Args:
-        size: The most terms to keep. Listed terms count towards it, but are never dropped. By
-            default it is 5,000 for a causal model and 4,000 for a masked one, or with listed terms,
-            those alone.
+        size: The most terms to keep. Listed terms count towards it, but may exceed it. By default
+            it is 5,000 for a causal model and 4,000 for an encoder, or with listed terms, those
+            alone.
         max_cost: The most that the pack may cost on held-out text from the domain.
         max_ordinary_cost: The most that it may cost on text from outside the domain.
+        keep_terms: Whether listed terms are kept whatever they cost. By default those that break
+            the budget stay in base tokens.
         fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
             use, and copy, recall and write its terms about as the base does. False trades these
             for savings.
@@ -57,7 +60,7 @@ class BuildConfig(Record):
         read_only: Whether a causal pack only shortens prompts. Its cost is then that of the text
             after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
-            device.
+            device, and for an encoder the number of listed terms.
         rounds: The most rounds of training for a causal pack, each on `tokens` of text. They stop
             when held-out text stops improving. By default there is one on a CPU, and there are
             twelve on an accelerator unless `tokens` is given. More `tokens` than fit in memory are
@@ -77,6 +80,7 @@ class BuildConfig(Record):
     size: int | None = Field(default=None, gt=0, le=50_000)
     max_cost: float = Field(default=2.0, ge=0)
     max_ordinary_cost: float = Field(default=2.0, ge=0)
+    keep_terms: bool = False
     fidelity: bool = True
     exact: bool = False
     read_only: bool = False

@@ -12,11 +12,16 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import PROCESSOR_NAME
 
 from sidevocab.errors import PackError, SideVocabError, first_line
-from sidevocab.host.loading import ACCESS_OPTIONS, load_config, load_model, load_tokenizer
-from sidevocab.host.quirks import SentenceModule
+from sidevocab.host.loading import (
+    ACCESS_OPTIONS,
+    load_config,
+    load_model,
+    load_sentence_encoder,
+    load_tokenizer,
+)
+from sidevocab.host.quirks import SENTENCE_MODULES, SentenceModule
 from sidevocab.integrations.checkpoint_index import (
     INDEX,
-    SENTENCE_MODULES,
     CheckpointIndex,
     locate_checkpoint,
 )
@@ -38,6 +43,7 @@ _LOAD_OPTIONS = (
     "exact",
     "read_only",
     "drafting",
+    "phrases",
     "restrain",
     "allow_other_weights",
 )
@@ -73,15 +79,16 @@ def from_pretrained(
         revision: The branch, tag or commit of `source` on the Hub.
         capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
-        **options: `name`, `activate`, `exact`, `read_only`, `drafting`, `restrain` and
+        **options: `name`, `activate`, `exact`, `read_only`, `drafting`, `phrases`, `restrain` and
             `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only the last.
             `token`, `cache_dir`, `local_files_only` and `force_download` apply to downloads. The
             rest, such as `dtype` and `device_map`, go to the base's `from_pretrained`.
 
     Returns:
-        For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `tokenizer`
-        and `processor`. For a sentence-transformers model, one of the class that was saved, with
-        the wrapper as its `sidevocab`. For a tokenizer or a processor alone, that.
+        For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `encoder`,
+        `tokenizer` and `processor`. For a checkpoint of a sentence-transformers model, one of the
+        class that was saved, with the wrapper as its `sidevocab`. For a tokenizer or a processor
+        alone, that.
 
     Raises:
         PackError: `source` is missing or damaged.
@@ -101,6 +108,10 @@ def from_pretrained(
                 else _load_tokenizer(folder, options)
             )
         pack = Pack.from_pretrained(folder)
+        if model_class is None and not isinstance(model, nn.Module):
+            encoder = load_sentence_encoder(*base_name(pack.manifest.base, model), **options)
+            if encoder:
+                model, tokenizer, options = encoder, tokenizer or encoder.tokenizer, {}
         model, tokenizer = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
         load_options.setdefault("name", Path(source).absolute().name)
         with _wrapped_unless_it_fails(model, tokenizer, capacity) as vocab:
@@ -118,7 +129,7 @@ def from_pretrained(
     model, tokenizer = _load_base(
         index.base, model, tokenizer, model_class or _saved_class(index), options, labels
     )
-    encoder: Any = _in_saved_encoder(folder, model) if has_encoder else None
+    encoder = _in_saved_encoder(folder, model) if has_encoder else None
     processor = _in_saved_processor(folder, tokenizer)
     with _wrapped_unless_it_fails(encoder or model, processor, capacity or index.capacity) as vocab:
         vocab.checkpoints.allow_other_weights = allow_other_weights
@@ -221,6 +232,8 @@ def _load_base(
     unused = options.keys() - set(_DOWNLOAD_OPTIONS)
     if unused:
         raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
+    if SentenceModule.find(model):
+        return model, tokenizer or model.tokenizer
     return model, tokenizer or load_tokenizer(model.name_or_path, **options)
 
 

@@ -1,6 +1,7 @@
 """Wrapping a model, and loading, switching and unloading packs on it."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,13 +19,14 @@ from transformers import (
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.patches import ModelPatches
-from sidevocab.host.quirks import tokenizer_of
+from sidevocab.host.quirks import SentenceModule, tokenizer_of
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
+from sidevocab.integrations.pipelines import PipelineIntegration
 from sidevocab.integrations.sentence_transformers import SentenceIntegration
 from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
@@ -33,9 +35,10 @@ from sidevocab.pack.hub import HubOptions
 from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
 from sidevocab.runtime.hooks import RouterHooks, cloned_rows
 from sidevocab.runtime.labels import LabelCheck
+from sidevocab.runtime.nearest import Neighbour, nearest_tokens
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.router import Router
-from sidevocab.runtime.selection import LoadOptions
+from sidevocab.runtime.selection import LoadOptions, is_phrase
 from sidevocab.runtime.special_ids import SpecialIds
 from sidevocab.tokenization.settings import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -43,6 +46,13 @@ from sidevocab.tokenization.tokenizer import PackTokenizer
 if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import ProcessorMixin
+
+logger = logging.getLogger(__name__)
+
+_PHRASES_LEFT_OUT = (
+    "On a tagger, terms that span several words stay in base tokens, as they do in pre-split text. "
+    "If you train and predict on whole texts, load the pack with phrases=True."
+)
 
 
 def wrap(
@@ -142,6 +152,7 @@ class SideVocab(nn.Module):
             self.head_access,
             TrlIntegration(self._registry),
             SentenceIntegration(view, self.checkpoints, self),
+            PipelineIntegration(view.model),
         ]
         with ExitStack() as undo_on_error:
             for part in self._parts:
@@ -159,6 +170,11 @@ class SideVocab(nn.Module):
     def peft_model(self) -> "PeftModel | None":
         """The `PeftModel` around the model, if it has one."""
         return self._view.peft_model
+
+    @property
+    def encoder(self) -> nn.Sequential | None:
+        """The `SentenceTransformer` around the model, if it has one."""
+        return self._view.sentence_module.encoder if self._view.sentence_module else None
 
     @property
     def packs(self) -> dict[str, Pack]:
@@ -193,6 +209,7 @@ class SideVocab(nn.Module):
         exact: bool | None = None,
         read_only: bool | None = None,
         drafting: bool = True,
+        phrases: bool | None = None,
         restrain: bool = True,
         is_trainable: bool = False,
         allow_other_weights: bool = False,
@@ -212,6 +229,8 @@ class SideVocab(nn.Module):
                 pack was built.
             drafting: Whether `generate` drafts with it. That changes nothing but the time, the
                 rounding, and which text a seed gives.
+            phrases: Whether terms of several words or of several Chinese characters are merged. By
+                default they are, except on a tagger: its pre-split training text never has them.
             restrain: Whether sampling holds back the terms of a pack that was built in format 1,
                 to use them as often as the base would. Later packs need no such correction.
             is_trainable: Whether its weights are to be among the model's parameters.
@@ -235,8 +254,16 @@ class SideVocab(nn.Module):
         registry = self._registry
         pack.manifest.base.check(self._view, registry.base, allow_other_weights=allow_other_weights)
         options = LoadOptions.of(
-            pack, exact, read_only, drafting=drafting, restrain=restrain, is_trainable=is_trainable
+            pack,
+            exact,
+            read_only,
+            drafting=drafting,
+            phrases=not self._view.is_tagger if phrases is None else phrases,
+            restrain=restrain,
+            is_trainable=is_trainable,
         )
+        if phrases is None and not options.phrases and any(map(is_phrase, pack.terms)):
+            logger.warning(_PHRASES_LEFT_OUT)
         if options.exact and not self._view.is_causal:
             raise SideVocabError("Only a causal model can draft. Leave out exact.")
         registry.add(name, pack, options)
@@ -325,6 +352,22 @@ class SideVocab(nn.Module):
         if ids and hasattr(ids[0], "__len__"):
             return [self.expand(row) for row in ids]
         return self.tokenizer.backend_tokenizer.base_ids(ids)
+
+    def nearest(self, term: str, count: int = 10) -> list[Neighbour]:
+        """List the tokens whose input rows are nearest to a term's.
+
+        Args:
+            term: The text of a term of an active pack.
+            count: How many to list.
+
+        Returns:
+            Base tokens and other terms, the nearest first.
+
+        Raises:
+            SideVocabError: No active pack has the term, or the model was unwrapped.
+        """
+        self._check_wrapped()
+        return nearest_tokens(self._view, self.tokenizer, term, count)
 
     def tokenizer_for(self, *names: str) -> PackTokenizer:
         """Return a tokenizer for certain packs.
@@ -459,7 +502,9 @@ def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> Pre
         # The copy gets new parameters on the same storage, since unwrapping unfreezes some.
         is_plain = type(weight) is nn.Parameter
         memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad) if is_plain else weight
-    return copy.deepcopy(vocab.model, memo).sidevocab.unwrap()
+    copied = copy.deepcopy(model if SentenceModule.find(model) else vocab.model, memo)
+    ModelView(copied, tokenizer).model.sidevocab.unwrap()
+    return copied
 
 
 @contextmanager

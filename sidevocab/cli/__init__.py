@@ -17,7 +17,7 @@ from sidevocab.errors import SideVocabError
 
 _HELP_PANELS: dict[str, list[Callable[..., None]]] = {
     "Make a pack": [demo.demo, make.build, make.mine, make.init],
-    "Try it": [run.tokenize, run.generate, run.fill, versions.inspect, release.eval],
+    "Try it": [run.tokenize, run.generate, run.fill, run.nearest, versions.inspect, release.eval],
     "Change and ship it": [
         versions.add,
         versions.remove,

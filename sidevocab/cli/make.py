@@ -57,8 +57,11 @@ def build(
     corpus: Annotated[list[Path] | None, CORPUS] = None,
     terms: Annotated[
         Path | None,
-        typer.Option(help="Terms to keep at any cost, in place of mining. They need no corpus."),
+        typer.Option(help="Terms to train, in place of mining. They need no corpus."),
     ] = None,
+    keep_terms: Annotated[
+        bool, typer.Option("--keep-terms", help="Keep all listed terms, even over the budget.")
+    ] = BUILD_DEFAULTS.keep_terms,
     extend: Annotated[
         str | None,
         typer.Option(metavar="PACK", help="Add to this pack, whose terms stay as they are."),
@@ -74,7 +77,7 @@ def build(
     ] = BUILD_DEFAULTS.max_ordinary_cost,
     ordinary: Annotated[
         list[Path] | None,
-        typer.Option(help="Such text. Repeat for more. A causal base can write it."),
+        typer.Option(help="Such text. Repeat for more. Otherwise the base writes it."),
     ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Only draft: the base's own text, sooner. It is quick.")
@@ -139,6 +142,7 @@ def build(
         size=size,
         max_cost=max_cost,
         max_ordinary_cost=max_ordinary_cost,
+        keep_terms=keep_terms,
         fidelity=fidelity,
         exact=exact,
         read_only=read_only,
@@ -305,7 +309,7 @@ def init(
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
     listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
     pack = Pack.from_terms(
-        *load_base(model, needs_head=False),
+        *load_base(model),
         listed_terms,
         initializer=initializer,
         table=table,

@@ -116,20 +116,16 @@ def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
 
 
 def load_base(
-    name: str, revision: str | None = None, *, needs_head: bool = True
+    name: str, revision: str | None = None
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
-    """Load a model and its tokenizer.
-
-    Args:
-        name: A Hub id or a folder.
-        revision: The revision on the Hub.
-        needs_head: Whether to refuse a checkpoint that lacks its language modelling head.
-    """
-    from sidevocab.host.loading import load_model, load_tokenizer
+    """Load a model or a sentence encoder, and its tokenizer, from a Hub id or a folder."""
+    from sidevocab.host.loading import load_model, load_sentence_encoder, load_tokenizer
 
     _hide_loading_bars()
+    if encoder := load_sentence_encoder(name, revision):
+        return encoder, encoder.tokenizer
     tokenizer = load_tokenizer(name, revision)
-    return load_model(name, revision, needs_head=needs_head), tokenizer
+    return load_model(name, revision), tokenizer
 
 
 def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":

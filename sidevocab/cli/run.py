@@ -1,4 +1,4 @@
-"""The commands that run a pack on a text: `tokenize`, `generate` and `fill`."""
+"""The commands that run a pack on a text: `tokenize`, `generate`, `fill` and `nearest`."""
 
 from functools import partial
 from typing import Annotated
@@ -94,7 +94,25 @@ def fill(
     for number, guesses in enumerate(fill_masks(vocab, text, top, terms_only=terms_only), 1):
         table = plain_table(f"Mask {number}", "Probability")
         for guess in guesses:
-            shown = one_line(guess.text)
-            label = marked_term(shown) if guess.is_term else Text(shown)
+            label = _token_label(guess.text, is_term=guess.is_term)
             table.add_row(label, f"{guess.probability:.1%}")
         console().print(table)
+
+
+def nearest(
+    pack: PackName,
+    term: PlainText,
+    model: LocalModel = None,
+    top: Annotated[int, typer.Option(min=1, help="How many to show.")] = 10,
+    allow_other_weights: AllowOtherWeights = False,
+) -> None:
+    """List the tokens whose input rows are nearest to a term's. Other terms are shown in ⟦ ⟧."""
+    vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights)
+    table = plain_table("Token", "Cosine")
+    for text, is_term, similarity in vocab.nearest(term, top):
+        table.add_row(_token_label(text, is_term=is_term), f"{similarity:.2f}")
+    console().print(table)
+
+
+def _token_label(text: str, *, is_term: bool) -> Text:
+    return marked_term(one_line(text)) if is_term else Text(one_line(text))

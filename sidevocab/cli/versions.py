@@ -146,7 +146,7 @@ def add(
     loaded = Pack.from_pretrained(pack)
     listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
     changed = loaded.add_terms(
-        *load_base(*base_of(loaded, model), needs_head=False),
+        *load_base(*base_of(loaded, model)),
         listed_terms,
         initializer=initializer,
         decomposition=decomposition,

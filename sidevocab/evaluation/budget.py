@@ -1,9 +1,11 @@
-"""The figures and checks that say whether a causal pack keeps its budget."""
+"""The figures and checks that say whether a pack keeps its budget."""
 
 from collections.abc import Sequence
 
 from sidevocab.config import BuildConfig
 from sidevocab.evaluation import fidelity
+from sidevocab.evaluation.figures import paired_loss
+from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Check, Figure
 from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced
 from sidevocab.pack import Pack
@@ -63,30 +65,47 @@ def fidelity_figures(rates: Fidelity) -> dict[str, Figure]:
     }
 
 
-def budget_checks(pack: Pack, short: Figure | None, long: Figure, rates: Fidelity) -> list[Check]:
-    """Check a built pack against the loosest budget of its builds. Others have none to keep."""
-    builds = [version.training.settings for version in pack.versions if version.training]
-    if not builds:
+def domain_checks(pack: Pack, scores: Sequence[PassageScore]) -> list[Check]:
+    """Check the cost in the domain. A pack that its user trained has no budget to keep."""
+    budget = _budget(pack)
+    if budget is None and set(pack.terms) <= set(pack.trained_terms):
         return []
-    budget = BuildConfig(
-        max_cost=max(build.max_cost for build in builds),
-        fidelity=all(build.fidelity for build in builds),
-    )
-    domain = _cost_check("The domain", short, budget.max_cost)
-    others = [
+    loss = paired_loss(scores, with_quiet_cost=False)
+    change = loss.cost if any(loss.base) else None
+    figure = Figure(label="", base=0, pack=0, change=change, interval=loss.interval)
+    return [_cost_check("The domain", figure, (budget or BuildConfig()).max_cost)]
+
+
+def fidelity_checks(pack: Pack, long: Figure, rates: Fidelity) -> list[Check]:
+    """Check the rest of a built causal pack's budget."""
+    budget = _budget(pack)
+    if budget is None:
+        return []
+    checks = [
         _cost_check("Long passages", long, budget.max_cost),
         _rate_check("Terms copied", rates.copied, rates.verdicts["copied"]),
         _rate_check("Terms recalled", rates.recalled, rates.verdicts["recalled"]),
         _rate_check("Terms sampled in proportion", rates.written, rates.verdicts["written"]),
     ]
-    if not budget.fidelity:
-        others = [Check(label=check.label, passed=None, detail=_TRADED) for check in others]
-    return [domain, *others]
+    if budget.fidelity:
+        return checks
+    return [Check(label=check.label, passed=None, detail=_TRADED) for check in checks]
 
 
-def _cost_check(text: str, loss: Figure | None, max_cost: float) -> Check:
+def _budget(pack: Pack) -> BuildConfig | None:
+    """Return the loosest limits of the pack's builds, if it has any."""
+    builds = [version.training.settings for version in pack.versions if version.training]
+    if not builds:
+        return None
+    return BuildConfig(
+        max_cost=max(build.max_cost for build in builds),
+        fidelity=all(build.fidelity for build in builds),
+    )
+
+
+def _cost_check(text: str, loss: Figure, max_cost: float) -> Check:
     label = f"{text} within {max_cost:g}%"
-    if loss is None or loss.change is None:
+    if loss.change is None:
         return Check(label=label, passed=None, detail="too little text to tell")
     return Check(label=label, passed=loss.change <= max_cost, detail=loss.change_text)
 

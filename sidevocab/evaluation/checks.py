@@ -84,12 +84,14 @@ def finite_rows(pack: Pack, view: ModelView) -> Check:
 def sample_logits(view: ModelView, pack: Pack) -> Tensor:
     """Return the base's logit columns for a fixed text in base tokens: (1, length, columns).
 
-    Base tokens that the pack has side rows for are left out of both the text and the columns.
+    A model without a head gives its hidden states. Base tokens that the pack has side rows for are
+    left out of both the text and the columns.
     """
     listed = {term.base_id for term in pack.terms}
     ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
-    logits: Tensor = view.run(torch.tensor([[i for i in ids if i not in listed]])).logits
-    return logits[..., [column for column in range(view.head_rows) if column not in listed]]
+    output: Tensor = view.run(torch.tensor([[i for i in ids if i not in listed]]))[0]
+    columns = [column for column in range(view.head_rows) if column not in listed]
+    return output[..., columns] if view.head else output
 
 
 def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:

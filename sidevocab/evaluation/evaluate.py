@@ -1,6 +1,7 @@
 """Evaluating a pack: every figure is measured for the base too, on the same text."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -15,9 +16,11 @@ from sidevocab.evaluation.figures import (
     passage_figures,
     token_figures,
 )
-from sidevocab.evaluation.passages import PassageScore, PassageScorer, select_passages
+from sidevocab.evaluation.passages import Passage, PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.report import Check, Figure, Report
+from sidevocab.evaluation.retrieval import retrieval_figures
+from sidevocab.evaluation.scorers import scorer_for
 from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.evaluation.terms import report_terms
 from sidevocab.host.view import ModelView
@@ -29,6 +32,7 @@ from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
 
 _SAMPLE_COUNT = 3
+_SEARCHED_PER_PASSAGE = 50
 
 
 @torch.no_grad()
@@ -50,14 +54,14 @@ def evaluate(
     (True, -0.6)
 
     Args:
-        model: The pack's base, as a causal or a masked language model. If it is wrapped, the
-            packs that it has loaded play no part.
+        model: The pack's base, of any kind that `build` takes. If it is wrapped, the packs that it
+            has loaded play no part.
         tokenizer: The base's tokenizer.
         pack: The pack to evaluate.
         documents: Text from the domain that the pack wasn't built from. Tokens are counted on
             all of it, or on a sample of 16 MB.
-        ordinary: Text from outside the domain. Without it, a causal base writes some, and for a
-            masked base that check is skipped.
+        ordinary: Text from outside the domain. Without it, a causal or masked base writes some,
+            and for others that check is skipped.
         passages: How many passages of each kind of text the model reads. Each has at most 256
             tokens. The numbers of long passages, quotes and terms to recall follow from it.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
@@ -67,7 +71,7 @@ def evaluate(
         The report. A failed check raises nothing, so look at `report.passed`.
 
     Raises:
-        UnsupportedModelError: If the model is neither a causal nor a masked language model.
+        UnsupportedModelError: If the model is of a kind that `build` doesn't take.
         WrongBaseError: If the pack was built for another model.
         CorpusError: If the text is empty or can't be read.
         SideVocabError: If `pack` or `passages` is invalid, the model's loss isn't finite, or the
@@ -75,10 +79,7 @@ def evaluate(
     """
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
-    if not (view.is_causal or (view.is_masked and tokenizer.mask_token)):
-        raise UnsupportedModelError(
-            "eval needs a causal or a masked language model, with its head."
-        )
+    view.check_is_a_text_model()
     if not (isinstance(pack, Pack) and isinstance(passages, int) and passages > 0):
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
     domain_texts = sample_documents(documents)
@@ -92,12 +93,12 @@ def evaluate(
         return Report(title=str(pack), pack_digest=pack.digest, checks=[finite_rows])
 
     ordinary_texts = [] if ordinary is None else sample_documents(ordinary)
-    is_synthetic = ordinary is None and view.is_causal
-    writer = _writer(view, is_needed=is_synthetic) if view.is_causal else None
+    is_synthetic = ordinary is None and (view.is_causal or view.is_masked)
+    writer = _writer(view, is_needed=is_synthetic) if view.is_causal or is_synthetic else None
     count, continuations = max(PROMPT_COUNT, passages // 2), []
     if writer and is_synthetic:
         ordinary_texts = write_ordinary(writer, domain_texts, count, show=progress)
-    if writer and not pack.read_only:
+    if writer and view.is_causal and not pack.read_only:
         continuations = write_continuations(writer, domain_texts, count, show=progress)
 
     with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
@@ -106,15 +107,17 @@ def evaluate(
         ordinary_scores = _score(vocab, ordinary_texts, passages, is_ordinary=True, show=progress)
 
         figures = token_figures(vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts)
-        figures |= passage_figures(domain_scores, ordinary_scores, is_causal=view.is_causal)
-        budget_checks: list[Check] = []
+        figures |= passage_figures(domain_scores, ordinary_scores, view)
+        budget_checks = budget.domain_checks(pack, domain_scores)
+        if not view.head:
+            figures |= retrieval_figures(vocab, pack.terms, domain_texts, passages)
         if view.is_causal:
             announce("Reading long passages, copying and recalling", show=progress)
             predictor = WrappedPredictor(vocab)
             long = budget.long_figure(predictor, domain_texts, passages)
             rates = budget.fidelity_rates(predictor, pack, domain_texts, continuations, passages)
             figures |= {"long": long} | budget.fidelity_figures(rates)
-            budget_checks = budget.budget_checks(pack, figures.get("domain"), long, rates)
+            budget_checks += budget.fidelity_checks(pack, long, rates)
             announce("Writing with both", show=progress)
             figures |= generation_figures(vocab, domain_scores, ordinary_scores)
 
@@ -178,15 +181,25 @@ def _score(
 ) -> list[PassageScore]:
     if not texts:
         return []
-    scorer = PassageScorer(vocab)
+    scorer = scorer_for(vocab)
     passages = select_passages(vocab, texts, count)
+    if not (is_ordinary or ModelView(vocab.model, vocab.tokenizer).head):
+        passages = _with_terms(vocab, texts, count) or passages
     label = "Reading ordinary text" if is_ordinary else "Reading the domain's text"
     scores = []
     with track(label, len(passages), show=show) as advance:
         for passage in passages:
-            scores.append(scorer.score(passage, is_ordinary=is_ordinary))
+            scores.append(scorer.score(passage))
             advance(1)
     return scores
+
+
+def _with_terms(vocab: SideVocab, texts: Sequence[str], count: int) -> list[Passage]:
+    """Return passages that hold a term. Any other has the base's own embedding."""
+    passages = select_passages(vocab, texts, _SEARCHED_PER_PASSAGE * count)
+    rows = vocab.tokenizer([passage.text for passage in passages]).input_ids
+    holds_term = (max(ids) >= vocab.router.side_start for ids in rows)
+    return evenly_spaced(list(compress(passages, holds_term)), count)
 
 
 def _spans(vocab: SideVocab, text: str) -> list[tuple[list[str], str | None]]:

@@ -10,7 +10,7 @@ from sidevocab.data.corpus import cut
 from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Figure
 from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced, percent
-from sidevocab.host.view import evaluating, start_token_id
+from sidevocab.host.view import ModelView, evaluating, start_token_id
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
@@ -56,13 +56,20 @@ def token_figures(
 
 
 def passage_figures(
-    domain: Sequence[PassageScore], ordinary: Sequence[PassageScore], *, is_causal: bool
+    domain: Sequence[PassageScore], ordinary: Sequence[PassageScore], view: ModelView
 ) -> dict[str, Figure]:
     """Return the loss on both kinds of text, and the accuracy and speed on the domain's."""
     figures = {}
     for name, scores in {"domain": domain, "ordinary": ordinary}.items():
         if any(score.size for score in scores):
-            figures[name] = _loss_figure(name, scores, is_causal=is_causal)
+            figures[name] = _loss_figure(name, scores, view)
+
+    if neighbours := sum(score.neighbours for score in domain):
+        figures["neighbours"] = _with_change(
+            f"Masked loss, {neighbours:,} beside terms",
+            sum(score.base.neighbour_nll for score in domain) / neighbours,
+            sum(score.pack.neighbour_nll for score in domain) / neighbours,
+        )
 
     terms_asked = sum(score.terms_asked for score in domain)
     if terms_asked:
@@ -105,18 +112,28 @@ def generation_figures(
     }
 
 
-def _loss_figure(name: str, scores: Sequence[PassageScore], *, is_causal: bool) -> Figure:
-    loss = PairedLoss(
+def paired_loss(scores: Sequence[PassageScore], *, with_quiet_cost: bool = True) -> PairedLoss:
+    """Return both sides' losses on some passages, grouped by their documents."""
+    return PairedLoss(
         base=[score.base.nll for score in scores],
-        pack=[score.pack.nll for score in scores],
+        pack=[score.pack.nll - (0 if with_quiet_cost else score.quiet_cost) for score in scores],
         groups=[score.passage.document for score in scores],
     )
-    measure, nats_per_unit = ("Bits per byte", math.log(2)) if is_causal else ("Masked loss", 1)
-    size = sum(score.size for score in scores)
+
+
+def _loss_figure(name: str, scores: Sequence[PassageScore], view: ModelView) -> Figure:
+    loss, size = paired_loss(scores), sum(score.size for score in scores)
+    base, pack = sum(loss.base) / size, sum(loss.pack) / size
+    if view.is_causal:
+        measure, base, pack = "Bits per byte", base / math.log(2), pack / math.log(2)
+    elif view.head:
+        measure = "Masked loss" if view.is_masked else "Nats on the base's output"
+    else:
+        measure, pack = "Cosine to the base's", 2 - pack
     return Figure(
         label=f"{measure}, {name}",
-        base=round(sum(loss.base) / size / nats_per_unit, 4),
-        pack=round(sum(loss.pack) / size / nats_per_unit, 4),
+        base=round(base, 4),
+        pack=round(pack, 4),
         change=loss.cost if any(loss.base) else None,
         interval=loss.interval,
     )

@@ -76,7 +76,7 @@ class TermReport(Record):
         scored_tokens_saved: How many tokens the scored uses save.
         cost: How much it raises the loss, in nats a use, or None if no use was scored. For a
             causal model this counts the term and the four tokens after it, and for a masked
-            model its two neighbours.
+            model its two neighbours. For any other it is its share of its passage's rise.
         nearest: The base tokens whose input rows are nearest to its own, by cosine similarity.
         is_near_related: Whether at most a tenth of the base's tokens are nearer to it than its
             related words are. Without such words, its own pieces stand in. It is None for a
@@ -116,7 +116,8 @@ class Report(Record):
             `reading_speed`. A causal model adds `long` for the loss on long passages, `copied`,
             `recalled`, `terms_sampled`, `writing_speed`, `terms_written`, `terms_written_outside`,
             `repetition`, and `drafting_speed` for exact use, which is all that an exact pack has.
-            One that couldn't be measured is left out.
+            A masked model adds `neighbours`, and a sentence encoder `bare_terms`, `retrieval` and
+            `retrieval_old_index`. One that couldn't be measured is left out.
         terms: A report on each term in use.
         nats_elsewhere: How much the pack raises the loss on the domain's passages, beyond what
             is attributed to its terms.

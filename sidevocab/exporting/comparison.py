@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from sidevocab.host.view import ModelView
+from sidevocab.host.view import ModelView, evaluating
 from sidevocab.runtime.router import MASKED
 from sidevocab.wrapper import SideVocab
 
 _MAX_EXACT_LOGIT_GAP = 1e-4
 _MAX_DIVERGENCE = 0.01
 _MIN_SHARE_ALIKE = 0.99
+_EMBEDDED_TEXTS = 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Comparison:
         divergence: The mean KL divergence from the wrapped model, in nats a token, on the kind of
             text where it is largest.
         dtype: The export's dtype, such as "float32".
+        embedding_gap: For a sentence encoder, the largest distance between what the two `encode`
+            methods return, over the length of the wrapped model's. Otherwise it is None.
     """
 
     documents: int
@@ -37,17 +41,21 @@ class Comparison:
     largest_logit_gap: float
     divergence: float
     dtype: str
+    embedding_gap: float | None = None
 
     @property
     def is_exact(self) -> bool:
-        """Whether ids and text are the same on every passage, and logits are within 1e-4."""
+        """Whether ids and text are the same on every passage, and outputs are within 1e-4."""
         is_same = self.same_ids == self.same_text == self.documents
-        return is_same and self.largest_logit_gap <= _MAX_EXACT_LOGIT_GAP
+        return (
+            is_same and max(self.largest_logit_gap, self.embedding_gap or 0) <= _MAX_EXACT_LOGIT_GAP
+        )
 
     @property
     def is_close(self) -> bool:
-        """Whether ids and text are the same on 99% of passages, and `divergence` is within 0.01."""
-        return self._tokenizes_alike and self.divergence <= _MAX_DIVERGENCE
+        """Whether ids and text are the same on 99% of passages, and the differences within 0.01."""
+        difference = max(self.divergence, self.embedding_gap or 0)
+        return self._tokenizes_alike and difference <= _MAX_DIVERGENCE
 
     @property
     def advice(self) -> str:
@@ -63,10 +71,11 @@ class Comparison:
         return min(self.same_ids, self.same_text) >= _MIN_SHARE_ALIKE * self.documents
 
     def __str__(self) -> str:
+        gap = "" if self.embedding_gap is None else f" embeddings within {self.embedding_gap:.2g},"
         return (
             f"the same ids on {self.same_ids:,} and the same text on {self.same_text:,} of "
-            f"{self.documents:,} documents, logits within {self.largest_logit_gap:.2g}, and a mean "
-            f"KL divergence of {self.divergence:.2g} in {self.dtype}"
+            f"{self.documents:,} documents, logits within {self.largest_logit_gap:.2g},{gap} and a "
+            f"mean KL divergence of {self.divergence:.2g} in {self.dtype}"
         )
 
 
@@ -91,6 +100,7 @@ def compare_export(
     wrapped = ModelView(vocab.model, vocab.tokenizer)
     exported = ModelView(model.to(vocab.model.device), tokenizer)
     differences = [_compare_logits(wrapped, exported, windows) for windows in window_sets]
+    alike = [text for text, a, b in zip(texts, expected_ids, actual_ids, strict=True) if a == b]
     return Comparison(
         documents=len(texts),
         same_ids=_count_equal(expected_ids, actual_ids),
@@ -98,7 +108,21 @@ def compare_export(
         largest_logit_gap=max(gap for gap, _ in differences),
         divergence=max(0.0, *(divergence for _, divergence in differences)),
         dtype=str(model.dtype).removeprefix("torch."),
+        embedding_gap=_embedding_gap(vocab.encoder, folder, alike[:_EMBEDDED_TEXTS]),
     )
+
+
+def _embedding_gap(encoder: Any, folder: Path, texts: list[str]) -> float | None:
+    # The library's other encoders give scores, or a vector for each token.
+    if not texts or all(c.__name__ != "SentenceTransformer" for c in type(encoder).__mro__):
+        return None
+    exported = type(encoder)(str(folder), device=str(encoder.device), local_files_only=True)
+    with evaluating(encoder):
+        expected, actual = (
+            model.encode(texts, convert_to_tensor=True, show_progress_bar=False).float()
+            for model in (encoder, exported)
+        )
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 def _count_equal(expected: Sequence[object], actual: Sequence[object]) -> int:

@@ -5,10 +5,11 @@ import logging
 import os
 import random
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -92,8 +93,9 @@ def export(
     True
 
     Args:
-        model: The pack's base. It must be in memory, not quantised, and have any peft adapter
-            merged. If it is wrapped, the packs that it has loaded play no part.
+        model: The pack's base, which may be a `SentenceTransformer`. It must be in memory, not
+            quantised, and have any peft adapter merged. If it is wrapped, the packs that it has
+            loaded play no part.
         tokenizer: The base's tokenizer.
         pack: The pack to export. Its removed terms are erased from the checkpoint.
         folder: Where to write the model and its tokenizer.
@@ -129,8 +131,12 @@ def export(
 
     pack = pack.erase_removed()  # An export gets shipped, as a push does.
     texts = _Texts.of(view, pack.terms, documents, show=progress)
-    with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
-        return _write(vocab, view, texts, folder, overwrite=overwrite)
+    options = {"allow_other_weights": allow_other_weights}
+    with TemporaryDirectory() as modules:
+        if view.sentence_module:
+            view.sentence_module.encoder.save(modules, create_model_card=False)
+        with temporary_pack(model, tokenizer, pack, **options) as vocab:
+            return _write(vocab, view, texts, folder, Path(modules), overwrite=overwrite)
 
 
 def export_checkpoint(
@@ -162,9 +168,7 @@ def export_checkpoint(
     terms = [term for name in vocab.active for term in packs[name].terms]
     base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)
     texts = _Texts.of(base, terms, documents, show=True)
-    others = [path for pattern in SENTENCE_FILES for path in checkpoint.glob(pattern)]
-    other_files = {path.relative_to(checkpoint): path for path in others if path.is_file()}
-    return _write(vocab, view, texts, folder, other_files, overwrite=overwrite)
+    return _write(vocab, view, texts, folder, checkpoint, overwrite=overwrite)
 
 
 def _check_writes(is_read_only: bool) -> None:
@@ -206,20 +210,24 @@ def _write(
     view: ModelView,
     texts: _Texts,
     folder: Path,
-    other_files: Mapping[Path, Path] = {},
+    modules: Path,
     *,
     overwrite: bool,
 ) -> Comparison:
-    """Write the wrapped model and its active packs, and put them in place if they compare well."""
+    """Write the wrapped model and its active packs, and put them in place if they compare well.
+
+    A sentence encoder's other modules, such as its pooling, are copied from the folder `modules`.
+    """
     with replacing(folder, EXPORT_FOLDER) as staged:
         # The texts that the logits are compared on are held out from the fit.
         held_out = [list(_encode(vocab, view, kind[:_COMPARED_WINDOWS])) for kind in texts.by_kind]
         fitting_texts = _interleave(kind[_COMPARED_WINDOWS:] for kind in texts.by_kind)
         plain_model(view, vocab.router, _encode(vocab, view, fitting_texts)).save_pretrained(staged)
         plain_processor(vocab.tokenizer, vocab.processor).save_pretrained(staged)
-        for name, source in other_files.items():
-            (staged / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, staged / name)
+        for source in chain.from_iterable(map(modules.glob, SENTENCE_FILES)):
+            copy = staged / source.relative_to(modules)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, copy)
 
         comparison = compare_export(staged, vocab, texts.passages, held_out)
         if not comparison.is_close:

@@ -1,5 +1,6 @@
 """Loading a base model by name."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 from sidevocab.errors import SideVocabError, UnsupportedModelError, first_line
 from sidevocab.files import user_path
 from sidevocab.host.hub import SNAPSHOT, hub_trouble
+from sidevocab.host.quirks import SENTENCE_MODULES, SentenceModule
 from sidevocab.host.view import looks_both_ways, quietly
 
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
@@ -58,7 +60,6 @@ def load_model(
     name: str,
     revision: str | None = None,
     *,
-    needs_head: bool = True,
     model_class: Any = None,
     **options: Any,
 ) -> PreTrainedModel:
@@ -67,9 +68,8 @@ def load_model(
     Args:
         name: A Hub id or a folder.
         revision: A Hub revision.
-        needs_head: If False, a checkpoint without a language-modelling head gives the bare model.
         model_class: A model class or an auto class, which may add a new head. By default it is
-            the language model that suits the config.
+            the language model that suits the config, or the bare model if it has no such head.
         **options: Passed to `from_pretrained`.
 
     Raises:
@@ -90,14 +90,46 @@ def load_model(
         raise _not_loaded(name, error) from error
     missing = sorted(loading_info["missing_keys"])  # transformers has filled them in at random.
     if missing and model_class is None:
-        if needs_head or any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
+        if any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
             raise UnsupportedModelError(
-                f"{name} isn't a whole language model: it has no {missing[0]}. "
+                f"{name} isn't a whole model: it has no {missing[0]}. "
                 "Use the checkpoint that it was made from."
             )
         model = model.base_model
     setattr(model, SNAPSHOT, Path(config_file).parent)
     return model if "device_map" in options else model.to(device)
+
+
+def load_sentence_encoder(name: str, revision: str | None = None, **options: Any) -> Any:
+    """Load a `SentenceTransformer` as `load_model` would, or return None if `name` isn't one.
+
+    Raises:
+        SideVocabError: If it can't be loaded, or that library isn't installed.
+    """
+    name, hub_options = _expanded(name), _hub_options(revision, options)
+    classes = load_config(name, revision, **options).architectures or ()
+    if any("For" in class_name or "LMHead" in class_name for class_name in classes):
+        return None
+    try:
+        modules = cached_file(name, SENTENCE_MODULES, **hub_options)
+    except OSError:
+        return None
+    if find_spec("sentence_transformers") is None:
+        raise SideVocabError(
+            f"{name} is a sentence encoder. Run: pip install sentence-transformers"
+        )
+    from sentence_transformers import SentenceTransformer
+
+    model_options = {key: value for key, value in options.items() if key not in ACCESS_OPTIONS}
+    hub_options["cache_folder"] = hub_options.pop("cache_dir", None)
+    try:
+        with quietly():
+            encoder = SentenceTransformer(name, model_kwargs=model_options, **hub_options)
+    except (OSError, ValueError, TypeError, ImportError, SafetensorError) as error:
+        raise _not_loaded(name, error) from error
+    if module := SentenceModule.find(encoder):
+        setattr(module.model, SNAPSHOT, Path(modules).parent)
+    return encoder.eval()
 
 
 def _expanded(name: str) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+SENTENCE_MODULES = "modules.json"  # sentence-transformers lists its modules here.
+
 _ID_TABLES = (
     "embed_tokens_per_layer",  # Gemma 4.
     "ple_embedding",  # Qwen 4's n-grams.
@@ -72,7 +74,7 @@ class SentenceModule:
     """The part of a sentence-transformers model that holds its transformer and its tokenizer."""
 
     def __init__(self, encoder: nn.Sequential, module: nn.Module) -> None:
-        self.encoder = encoder
+        self.encoder: Any = encoder
         self.model: Any = module.auto_model
         self._module = module
         self._name = "processor" if "processor" in vars(module) else "tokenizer"

@@ -158,6 +158,23 @@ class ModelView:
         return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.writes_in_order
 
     @property
+    def is_seq2seq(self) -> bool:
+        """Whether this is an encoder-decoder from text to text, with its head."""
+        reads_text = self.model.main_input_name not in _OTHER_INPUTS
+        return self.writes_in_order and reads_text and not self.is_causal
+
+    @property
+    def is_tagger(self) -> bool:
+        """Whether this model labels each token."""
+        return any(c.__name__.endswith("ForTokenClassification") for c in type(self.model).__mro__)
+
+    @property
+    def encoder(self) -> PreTrainedModel:
+        """What turns the ids of a text into states, without any decoder or head."""
+        body = self.model.base_model
+        return body.get_encoder() if body.config.is_encoder_decoder else body
+
+    @property
     def writes_in_order(self) -> bool:
         """Whether a logit is for the next token, so that a term competes with its first piece."""
         return self.is_causal or bool(self.head and self.model.config.is_encoder_decoder)
@@ -248,6 +265,16 @@ class ModelView:
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise self.refusal(f"a trial pass failed ({cause})") from error
+
+    def check_is_a_text_model(self) -> None:
+        """Refuse a model that packs can't be built for or evaluated on, though they may run."""
+        if self.head and not (self.is_causal or self.is_masked or self.is_seq2seq):
+            raise UnsupportedModelError(
+                f"{type(self.model).__name__} is no causal, masked or text-to-text model. Load the "
+                "base as one, or make a pack with Pack.from_terms and train it in your own loop."
+            )
+        if self.is_masked and self.tokenizer.mask_token_id is None:
+            raise UnsupportedModelError("The tokenizer has no mask token. Set its mask_token.")
 
     def refusal(self, reason: str) -> UnsupportedModelError:
         """Return the error to raise if this model can't be served. `reason` is a clause."""

@@ -15,6 +15,7 @@ from sidevocab import guards
 from sidevocab.config import Record
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import OutputKind
+from sidevocab.host.quirks import SENTENCE_MODULES
 from sidevocab.integrations.injected_adapters import InjectedAdapter
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
@@ -26,7 +27,6 @@ from sidevocab.tokenization import saving
 INDEX = "sidevocab.json"
 PACKS = "sidevocab_packs"
 WEIGHTS_NAMES = SAFE_WEIGHTS_NAME, "sidevocab.safetensors"  # Without adapters, and with.
-SENTENCE_MODULES = "modules.json"  # sentence-transformers lists its modules here.
 
 _PROCESSOR_FILES = "*processor_config.json", "*chat_template*"
 SENTENCE_FILES = (

@@ -9,9 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sidevocab.errors import PackError
+from sidevocab.host.quirks import SENTENCE_MODULES
 from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
-from sidevocab.integrations.checkpoint_index import INDEX, SENTENCE_MODULES, CheckpointIndex
+from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
 
 _LIBRARY = "sentence_transformers"

@@ -11,7 +11,7 @@ from sidevocab.layers.pieces import VIEWS
 _ADAPTER_WIDTH = 128
 _CONTRAST_RANK = 512
 COMPACT_ADAPTER_WIDTH = 4  # It has only to tell one term's forms apart.
-_COMPACT_TABLE_GAIN = 16  # So that a step moves a row about as far as it would an embedding's.
+COMPACT_TABLE_GAIN = 16  # So that a step moves a row about as far as it would an embedding's.
 _OFFSET_WIDTH = 8  # Of a term's own row, where its cluster has the full one.
 
 _TERMS_PER_CLUSTER = 16
@@ -69,6 +69,7 @@ class RowNetwork(nn.Module):
             takes far fewer weights.
 
     Attributes:
+        is_compact: As it was given.
         contrast: Its `Contrast`, which only the input network of a causal build has.
     """
 
@@ -84,6 +85,7 @@ class RowNetwork(nn.Module):
         compact: bool = False,
     ) -> None:
         super().__init__()
+        self.is_compact = compact
         # Pieces can't be mixed into a row of another width, as RemBERT's head has.
         self.mix = nn.Parameter(torch.zeros(len(VIEWS), width if width == row_width else 0))
         adapter_width = COMPACT_ADAPTER_WIDTH if compact else _ADAPTER_WIDTH
@@ -143,7 +145,7 @@ class RowNetwork(nn.Module):
             return rows
         table_rows = functional.embedding(terms, self.table)
         if self.table_out is None:
-            return rows + _COMPACT_TABLE_GAIN * table_rows
+            return rows + COMPACT_TABLE_GAIN * table_rows
         if self.cluster_table is not None:
             cluster_rows = functional.embedding(clusters, self.cluster_table)
             padding = cluster_rows.shape[1] - table_rows.shape[1]

@@ -36,6 +36,7 @@ class Outcome(StrEnum):
             In most places in the corpus, it is one base token.
         OLD_ID: It is a token of the base. It keeps its id, and got side rows that can be trained.
         ONE_TOKEN: It was left out, because the base already has one token for it.
+        HARMFUL: It was left out, because as one token it would take the pack over its budget.
         DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
         IN_THE_PACK: It was left out, because the pack that is being extended has it.
         UNSPELLABLE: It was left out, because it holds a special token, or only characters that
@@ -49,6 +50,7 @@ class Outcome(StrEnum):
     MOSTLY_ONE_TOKEN = f"added, but {_MOSTLY_ONE_TOKEN}"
     OLD_ID = "added under the base's own id"
     ONE_TOKEN = "left out: already one token"
+    HARMFUL = "left out: as one token it costs too much"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
     UNSPELLABLE = "left out: the base can't spell it"

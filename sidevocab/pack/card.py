@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure, Training
+from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure, ReadoutMeasure, Training
 from sidevocab.terms import Term, count_forms
 
 CARD_SOURCE = "this pack's folder or Hub id"
@@ -13,7 +13,7 @@ SUMMARY_LABELS = (
     *("Base model", "Terms", "State", "Removed terms", "Measured", "Tokens saved", "Bits per byte"),
     *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
     *("Listed terms", "Long passages", "Terms copied", "Terms recalled", "Terms sampled"),
-    *("Read-only use", "Base tokens", "Drafter"),
+    *("Read-only use", "Base tokens", "Drafter", "Masked loss", "Embeddings", "Output"),
 )
 """Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
 
@@ -142,19 +142,21 @@ def _caveats(manifest: Manifest, all_terms: Sequence[Term], term_count: int) -> 
 
 def _figures(training: Training) -> dict[str, str]:
     held_out = training.held_out
-    loss = _loss_against(held_out, training.settings.max_cost)
-    lines = {"Tokens saved": f"{held_out.tokens_saved:.1f}% of held-out text"}
-    if isinstance(held_out, MaskedMeasure):
-        lines["Neighbours' loss"] = loss
-        lines["Terms guessed"] = _terms_guessed(held_out)
-        if held_out.base_unknowns:
-            lines["Unknown tokens"] = f"{held_out.base_unknowns:,} -> {held_out.pack_unknowns:,}"
+    loss = _loss_against(held_out, training)
+    text = "held-out" if training.had_corpus else "the written"
+    lines = {"Tokens saved": f"{held_out.tokens_saved:.1f}% of {text} text"}
+    if isinstance(held_out, ReadoutMeasure):
+        lines["Embeddings" if held_out.output == "embedding" else "Output"] = loss
+    elif isinstance(held_out, MaskedMeasure):
+        lines |= _masked_figures(held_out, loss)
     else:
         lines["Bits per byte"] = loss
         lines |= _fidelity(training)
-    if held_out.is_telling and not training.fidelity:
+    has_head = not isinstance(held_out, ReadoutMeasure)
+    if has_head and held_out.is_telling and not training.fidelity:
         lines["Reading alone"] = f"{held_out.read_only_cost:+.1f}%"
-    lines["Ordinary text"] = _ordinary_cost(training)
+    if has_head or training.ordinary:
+        lines["Ordinary text"] = _ordinary_cost(training)
 
     listed = training.listed_terms
     if listed:
@@ -166,13 +168,25 @@ def _figures(training: Training) -> dict[str, str]:
     return lines
 
 
+def _masked_figures(measure: MaskedMeasure, loss: str) -> dict[str, str]:
+    beside = measure.neighbours
+    lines = {"Masked loss" if beside else "Neighbours' loss": loss}
+    if beside and beside.masked_tokens:
+        change = f"{beside.base_loss:.3f} -> {beside.pack_loss:.3f}"
+        lines["Neighbours' loss"] = f"{change}, on {beside.masked_tokens:,} masks"
+    lines["Terms guessed"] = _terms_guessed(measure)
+    if measure.base_unknowns:
+        lines["Unknown tokens"] = f"{measure.base_unknowns:,} -> {measure.pack_unknowns:,}"
+    return lines
+
+
 def _fidelity(training: Training) -> dict[str, str]:
     """Return the lines on long passages, copying, recall and read-only use."""
     settings, rates, lines = training.settings, training.fidelity, {}
     if rates is None:
         return {"Terms recalled": "not measured, and likely poor: build this format 1 pack again"}
     if training.long:
-        lines["Long passages"] = _loss_against(training.long, settings.max_cost)
+        lines["Long passages"] = _loss_against(training.long, training)
     for label, (name, rate) in zip(("copied", "recalled", "sampled"), rates, strict=True):
         if rate.trials:
             remark = ", which is OUTSIDE the budget" if rates.verdicts[name] is False else ""
@@ -186,12 +200,19 @@ def _fidelity(training: Training) -> dict[str, str]:
     return lines
 
 
-def _loss_against(measure: AnyMeasure, budget: float) -> str:
+def _loss_against(measure: AnyMeasure, training: Training) -> str:
+    if not training.had_corpus:
+        return f"{_loss_change(measure)}, on written text. Check real text with sidevocab eval"
+    budget = training.settings.max_cost
     verdict = f", {'within' if measure.cost <= budget else 'OVER'} the budget of {budget:g}%"
     return _loss_change(measure) + (verdict if measure.is_telling else "")
 
 
 def _loss_change(measure: AnyMeasure) -> str:
+    if isinstance(measure, ReadoutMeasure):
+        if measure.output == "text":
+            return f"the loss on the base's own changes by {measure.cost_text}"
+        return f"a cosine of {1 - measure.cost / 100:.3f} to the base's ({measure.cost_text})"
     if isinstance(measure, MaskedMeasure):
         if not measure.is_telling:
             return f"unknown: too few tokens were masked ({measure.masked_tokens})"

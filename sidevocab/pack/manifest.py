@@ -74,13 +74,29 @@ class CausalMeasure(Measure):
     lead: float = 0.0
 
 
+class Neighbours(Record):
+    """The loss on masked tokens that touch a term, among base tokens alone.
+
+    Attributes:
+        masked_tokens: How many there were.
+        base_loss: The mean loss on them without the pack, in nats.
+        pack_loss: The same with the pack.
+    """
+
+    masked_tokens: int
+    base_loss: float
+    pack_loss: float
+
+
 class MaskedMeasure(Measure):
-    """A `Measure` on a masked model, whose loss is on base tokens that are masked near terms.
+    """A `Measure` on a masked model, whose loss is on masked base tokens all over the text.
 
     Attributes:
         masked_tokens: How many base tokens were masked. They are the same on both sides.
         base_loss: The mean loss on them without the pack, in nats.
         pack_loss: The same with the pack.
+        neighbours: The loss beside terms. It is None in format 1, where no other token of the
+            domain's text was masked, so that the figures above are the neighbours'.
         masked_terms: How many terms were masked.
         term_accuracy: How often the likeliest token for a masked term is that term, in percent.
         base_unknowns: How many unknown tokens the sample has without the pack.
@@ -90,6 +106,7 @@ class MaskedMeasure(Measure):
     masked_tokens: int
     base_loss: float
     pack_loss: float
+    neighbours: Neighbours | None = None
     masked_terms: int
     term_accuracy: float
     base_unknowns: int
@@ -99,6 +116,17 @@ class MaskedMeasure(Measure):
     def is_telling(self) -> bool:
         """Whether enough tokens were masked for the cost and its error to decide anything."""
         return self.masked_tokens >= _MIN_MASKED_TOKENS
+
+
+class ReadoutMeasure(Measure):
+    """A `Measure` on a model with neither a causal nor a masked head, against the base's output.
+
+    Attributes:
+        output: For an "embedding", the cost is how far the mean cosine to the base's lies below 1,
+            in percent. For an encoder-decoder's "text", the loss is on what the base writes.
+    """
+
+    output: Literal["embedding", "text"]
 
 
 class Rate(Record):
@@ -165,7 +193,7 @@ class Fidelity(Record):
         }
 
 
-AnyMeasure = CausalMeasure | MaskedMeasure
+AnyMeasure = CausalMeasure | MaskedMeasure | ReadoutMeasure
 
 OrdinaryText = Literal["given", "written by the base"] | None
 """Where the ordinary text, which is text from outside the domain, came from. None if nowhere."""

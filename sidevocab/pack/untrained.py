@@ -144,17 +144,19 @@ def initial_weights(
     return weights, description
 
 
+def quiet_bias(id_count: int, view: ModelView) -> float:
+    """Return a bias so low that `id_count` untrained ids together are hardly ever predicted."""
+    # No side logit exceeds a base one by more than the bias, so their sum is bounded.
+    bias = math.log(_UNTRAINED_PROBABILITY / id_count)
+    # A cap squeezes the logits together, which a lower bias makes up for.
+    return 3 * bias if view.measure_logit_scale().cap else bias
+
+
 def _set_quiet_bias(
     weights: SideWeights, terms: Sequence[Term], id_count: int, view: ModelView
 ) -> None:
-    """Set the bias so low that `id_count` untrained ids together are hardly ever predicted.
-
-    A token that has rows in the base starts with the logit that it has there.
-    """
-    # No side logit exceeds a base one by more than the bias, so their sum is bounded.
-    bias = math.log(_UNTRAINED_PROBABILITY / id_count)
-    if view.measure_logit_scale().cap:
-        bias *= 3  # A cap squeezes the logits together, which a lower bias makes up for.
+    """Give terms the `quiet_bias`. A token with rows in the base keeps the logit that it has."""
+    bias = quiet_bias(id_count, view)
     biases = [0.0 if has_base_rows(term) else bias for term in terms for _ in term.forms]
     weights.bias.data.copy_(torch.tensor(biases))
 

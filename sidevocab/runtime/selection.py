@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import regex
 import torch
 from torch import Tensor
 
@@ -18,7 +19,10 @@ from sidevocab.layers.trainable import TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term, has_unknown
+from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.tokenization.term_index import TermIndex
+
+_WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 
 
 class LoadOptions(Record):
@@ -27,6 +31,7 @@ class LoadOptions(Record):
     exact: bool = False
     read_only: bool = False
     drafting: bool = True
+    phrases: bool = True
     restrain: bool = True
     is_trainable: bool = False
 
@@ -62,7 +67,15 @@ class LoadOptions(Record):
                 start, stop = version.terms
                 unfit = slice(start + version.training.read_only_terms, stop)
                 terms[unfit] = [replace(term, removed=True) for term in terms[unfit]]
+        if not self.phrases:
+            return [replace(term, removed=True) if is_phrase(term) else term for term in terms]
         return terms
+
+
+def is_phrase(term: Term) -> bool:
+    """Return whether splitting a text into words, or Chinese into characters, may cut `term`."""
+    is_word = _WORD.fullmatch(term.text) and not any(map(starts_unspaced, term.text))
+    return len(term.text) > 1 and not (is_word or term.is_added_token)
 
 
 class LoadedPack:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -17,13 +17,20 @@ from sidevocab.teacher.cpu_attention import use_plain_attention
 from sidevocab.teacher.head import BaseHead
 
 _DISTILLATION_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
+_ENCODER_LAYERS = 6  # An encoder is distilled at this many depths, up to its last.
 _LENGTH_MULTIPLE = 16  # Few distinct shapes keep the matrix kernels' caches warm.
+_ENCODER_LENGTH_MULTIPLE = 4  # Its windows are too short for more padding.
 _ASSUMED_CONTEXT = 512
 _SPARE_POSITIONS = 4  # For a masked model's special tokens, and RoBERTa's offset.
 
 
 class HiddenStates(NamedTuple):
-    """The states of several windows, end to end and without padding. Each is (tokens, width)."""
+    """The states of several windows, end to end and without padding. Each is (tokens, ...).
+
+    Attributes:
+        middle: Those to distil on. An encoder has those of several layers side by side.
+        final: The input of the head, or the encoder's output if it has no head of its own.
+    """
 
     middle: Tensor
     final: Tensor
@@ -66,20 +73,29 @@ class FrozenModel:
         if target:
             self.model.to(target)
         self.view = ModelView(self.model, view.tokenizer)
-        self.head = BaseHead(self.view)
+        self.view.sentence_module = view.sentence_module
         self._pad_id = min(view.tokenizer.pad_token_id or 0, view.token_count - 1)  # It has a row.
         self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.
         self._needs_padding_mask = not view.is_causal  # A causal model can't see what comes last.
 
-        layers = self._layers()
-        self._middle_layer = (
-            layers[round(_DISTILLATION_DEPTH * len(layers)) - 1] if layers else None
-        )
+        self._has_own_head = view.is_causal or view.is_masked
+        self._body = self.model if self._has_own_head else self.view.encoder
+        self._embeddings, layers = self.view.embeddings, self._layers()
+        if view.is_causal:
+            self._middle_layers = layers[: round(_DISTILLATION_DEPTH * len(layers))][-1:]
+        else:
+            self._middle_layers = layers[:: -max(1, len(layers) // _ENCODER_LAYERS)]
         for layer in layers if checkpointing else ():
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         if self.device.type == "cpu":
             use_plain_attention(self.model)
-        self.head.module.register_forward_pre_hook(as_one_matrix)
+        if self._has_own_head:
+            self.head.module.register_forward_pre_hook(as_one_matrix)
+
+    @cached_property
+    def head(self) -> BaseHead:
+        """The head of a causal or a masked model."""
+        return BaseHead(self.view)
 
     @property
     def max_window_tokens(self) -> int:
@@ -105,7 +121,8 @@ class FrozenModel:
         ids, is_real = self._pad(windows)
         attention_mask = is_real.to(ids) if self._needs_padding_mask else torch.ones_like(ids)
         is_side = ids >= self.view.side_start
-        captured: list[Tensor] = []
+        middle: list[Tensor] = []
+        last: list[Tensor] = []
 
         def insert_side_rows(module: nn.Module, args: object, rows: Tensor) -> Tensor:
             return rows if side_rows is None else rows.index_put((is_side,), side_rows.to(rows))
@@ -113,29 +130,32 @@ class FrozenModel:
         def capture_middle(
             module: nn.Module, args: object, output: Tensor | Sequence[Tensor]
         ) -> None:
-            captured.append(output if isinstance(output, Tensor) else output[0])
+            middle.append(output if isinstance(output, Tensor) else output[0])
             if not final:
                 raise _StopForward
 
         def capture_final(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            captured.append(args[0])
+            last.append(args[0])
             raise _StopForward
 
         with ExitStack() as hooks, suppress(_StopForward):
-            hooks.enter_context(self.view.embedding.register_forward_hook(insert_side_rows))
-            if self._middle_layer:
-                hooks.enter_context(self._middle_layer.register_forward_hook(capture_middle))
-            hooks.enter_context(self.head.module.register_forward_pre_hook(capture_final))
-            self.model(
-                input_ids=ids.masked_fill(is_side, self._plain_id),
-                attention_mask=attention_mask,
-                use_cache=False,
-            )
-        # Some models pad further, to a whole number of attention windows.
-        middle, last = (
-            states[:, : ids.shape[1]][is_real] for states in (captured[0], captured[-1])
+            for embedding in self._embeddings:
+                hooks.enter_context(embedding.register_forward_hook(insert_side_rows))
+            for layer in self._middle_layers:
+                hooks.enter_context(layer.register_forward_hook(capture_middle))
+            if self._has_own_head:
+                hooks.enter_context(self.head.module.register_forward_pre_hook(capture_final))
+            inputs: dict[str, object] = {"input_ids": ids.masked_fill(is_side, self._plain_id)}
+            inputs |= {"use_cache": False} if self._has_own_head else {}
+            last.append(self._body(**inputs, attention_mask=attention_mask)[0])
+
+        def real(states: Tensor) -> Tensor:
+            # Some models pad further, to a whole number of attention windows.
+            return states[:, : ids.shape[1]][is_real].to(self.device)
+
+        return HiddenStates(
+            torch.cat(list(map(real, middle or last)), 1), real((last or middle)[0])
         )
-        return HiddenStates(middle.to(self.device), last.to(self.device))
 
     def states_before(
         self, windows: Sequence[Tensor], side_rows: Tensor | None = None, *, final: bool = True
@@ -149,7 +169,8 @@ class FrozenModel:
         """Return the ids as one batch, and a mask of those that aren't padding."""
         ids = nn.utils.rnn.pad_sequence(list(windows), batch_first=True, padding_value=self._pad_id)
         longest = ids.shape[1]
-        padded = longest + -longest % _LENGTH_MULTIPLE
+        multiple = _ENCODER_LENGTH_MULTIPLE if self._needs_padding_mask else _LENGTH_MULTIPLE
+        padded = longest + -longest % multiple
         padded = min(padded, self.view.context_length or padded)
         ids = functional.pad(ids, (0, padded - longest), value=self._pad_id)
         lengths = torch.tensor([len(window) for window in windows])
@@ -157,8 +178,10 @@ class FrozenModel:
 
     def _layers(self) -> Sequence[nn.Module]:
         """Return the stack of layers. ALBERT has none, so its final states stand in."""
-        stacks = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
-        count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
+        stacks = [module for module in self._body.modules() if isinstance(module, nn.ModuleList)]
+        config = self.model.config
+        config = config if config.is_encoder_decoder else config.get_text_config()
+        count = getattr(config, "num_hidden_layers", None)
         return next((list(stack) for stack in stacks if len(stack) == count), [])
 
 

@@ -15,7 +15,8 @@ from sidevocab.distributed import Distributed
 from sidevocab.host.view import start_token_id
 from sidevocab.progress import track
 from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.terms import Term, by_importance
+from sidevocab.teacher.infilling import Seed, write_around
+from sidevocab.terms import Term, by_importance, has_unknown
 from sidevocab.tokenization.scripts import starts_unspaced
 
 TEXT_TOKENS = 96
@@ -33,7 +34,7 @@ _DISTINCT_PROMPTS = 16
 _EVALUATION_SEED = 2**32 - 1
 
 _TERM_TEXT_TOKENS = 32
-_MOST_TEXTS_FOR_A_TERM = 12
+_MOST_TEXTS_FOR_A_TERM = 16
 _FEWEST_TEXTS = 40
 _LONGEST_DEFINITION = 400
 
@@ -71,19 +72,23 @@ def write_ordinary(
     *,
     show: bool,
 ) -> list[str]:
-    """Have a causal base write texts in the language of `documents`, on topics of its own.
+    """Have a causal or masked base write on topics of its own, in the language of `documents`.
 
     Args:
         frozen: The base.
         documents: Text from the domain.
-        count: How many texts to write, each of `TEXT_TOKENS`.
+        count: How many texts to write. A causal base writes `TEXT_TOKENS` for each.
         seed: The default gives texts that builds don't train on.
         distributed: The processes that share the work. By default this one does it all.
         show: Whether to show progress.
     """
-    prompts = _neutral_prompts(frozen, documents, count)
-    distributed = distributed or Distributed(alone=True)
-    return _complete(frozen, prompts, seed, distributed, "Writing ordinary text", show=show)
+    distributed, label = distributed or Distributed(alone=True), "Writing ordinary text"
+    if frozen.view.is_causal:
+        prompts = _neutral_prompts(frozen, documents, count)
+        return _complete(frozen, prompts, seed, distributed, label, show=show)
+    pairs = random.Random(seed).choices(_common_pairs(documents) or ["a"], k=count)
+    seeds = [Seed(pair[0] if starts_unspaced(pair) else pair.split()[0], "") for pair in pairs]
+    return write_around(seeds, frozen, seed, distributed, label, show=show)
 
 
 def write_continuations(
@@ -118,25 +123,32 @@ def write_for(
 ) -> list[str]:
     """Return about `tokens` of short texts in which the terms take turns, and their definitions.
 
-    A causal base continues prompts that end in a term. For a masked one, templates are filled in.
+    A causal base continues prompts that end in a term. A masked one writes around each term that it
+    can spell. Otherwise templates are filled in.
     """
     rng, is_causal = random.Random(seed), frozen.view.is_causal
     spaced, unspaced = (
         (_PROMPTS, _UNSPACED_PROMPTS) if is_causal else (_TEMPLATES, _UNSPACED_TEMPLATES)
     )
-    ordered, texts = by_importance(terms), []
+    ordered, texts, seeds = by_importance(terms), [], {}
     for index, term in enumerate(islice(cycle(ordered), _text_count(terms, tokens))):
         templates = unspaced if starts_unspaced(term.text) else spaced
         other, third = (rng.choice([*dict(term.related), rng.choice(terms).text]) for _ in range(2))
         turn, rank = divmod(index, len(terms))
         template = templates[(turn + rank) % len(templates)]
         texts.append(template.format(term=term.text, other=other, third=third))
+        if frozen.view.is_masked and not any(map(has_unknown, term.forms)):
+            seeds[index] = Seed(term.text, other)
+    label = "Writing text for the terms"
     if is_causal:
-        label = "Writing text for the terms"
         texts = _complete(frozen, texts, seed, distributed, label, _TERM_TEXT_TOKENS, show=show)
+    elif seeds:
+        written = write_around(list(seeds.values()), frozen, seed, distributed, label, show=show)
+        for index, text in zip(seeds, written, strict=True):
+            texts[index] = text
     explained = ((term.text, term.definition or term.full_form) for term in ordered[: len(texts)])
     texts += [f"{text}: {meaning[:_LONGEST_DEFINITION]}" for text, meaning in explained if meaning]
-    return rng.sample(texts, len(texts))
+    return texts
 
 
 def terms_without_text(terms: Sequence[Term], tokens: float) -> list[Term]:
@@ -149,15 +161,19 @@ def _text_count(terms: Sequence[Term], tokens: float) -> int:
     return max(_FEWEST_TEXTS, min(int(tokens / _TERM_TEXT_TOKENS), most))
 
 
+def _common_pairs(texts: Sequence[str]) -> list[str]:
+    sample = texts[:: 1 + len(texts) // 2000]
+    counts = Counter(pair for text in sample for pair in dict.fromkeys(_PAIR.findall(text)))
+    return [pair for pair, _ in counts.most_common(_COMMON_PAIRS)]
+
+
 @torch.no_grad()
 def _neutral_prompts(frozen: FrozenModel, texts: Sequence[str], count: int) -> list[str]:
     """Return word pairs that fix the language and hardly the topic.
 
     They are common all over the corpus, and of those, the ones that the base expects most anyway.
     """
-    sample = texts[:: 1 + len(texts) // 2000]
-    counts = Counter(pair for text in sample for pair in dict.fromkeys(_PAIR.findall(text)))
-    pairs = sorted({pair[0].upper() + pair[1:] for pair, _ in counts.most_common(_COMMON_PAIRS)})
+    pairs = sorted({pair[0].upper() + pair[1:] for pair in _common_pairs(texts)})
     if not pairs:
         return [""] * count
     encoded = frozen.view.tokenizer(pairs, add_special_tokens=False).input_ids

@@ -2,15 +2,19 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from statistics import fmean, stdev
 from typing import Any, Generic
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
 from sidevocab.pack.manifest import AnyMeasure, Fidelity
+from sidevocab.terms import has_unknown
 from sidevocab.training.data import PassageT, TrainingData
+from sidevocab.training.scores import Measurement
 from sidevocab.training.student import Student
 
 logger = logging.getLogger(__name__)
@@ -21,10 +25,20 @@ _MARGIN = 2.0
 _SYNTHETIC_TEXT_MARGIN = 1.25
 """Real text is more varied than what the base writes, which the head has also trained on."""
 
+_LISTED_MARGIN = 0.25
+"""The most margin for listed terms, as a share of the limit. A small sample shouldn't drop them."""
+
+_BYTES_PER_USE = 200
+"""Text that was written for terms is thick with them, so it is judged as if it were this thin."""
+
 _READ_ONLY_COST_RECOVERED = 0.4  # About what joint training goes on to win back.
 _UNKNOWN_EXCESS = 100.0
 _CLOSE_ENOUGH = 0.2
 _QUICK_STRIDE = 3
+_ADVICE = (
+    "More text from the domain would help, as would more --tokens, or a larger --max-cost or "
+    "--max-ordinary-cost"
+)
 
 
 @dataclass(frozen=True)
@@ -39,23 +53,29 @@ class ValidationResult:
     quick: bool = False
 
     @cached_property
-    def held_out(self) -> AnyMeasure:
-        """The figures on short passages from the domain."""
+    def measurement(self) -> Measurement:
+        """What was measured on short passages from the domain."""
         passages = self.validator.data.held_out[:: _QUICK_STRIDE if self.quick else 1]
         return self._measure("held-out", passages)
+
+    @property
+    def held_out(self) -> AnyMeasure:
+        """The figures on those passages."""
+        return self.measurement.figures
 
     @cached_property
     def long(self) -> AnyMeasure | None:
         """The figures on long passages, if there are any."""
         passages = self.validator.data.long_held_out
         has_any = any(self.validator.distributed.gather(bool(passages)))
-        return self._measure("long", passages) if has_any else None
+        return self._measure("long", passages).figures if has_any else None
 
     @cached_property
     def ordinary(self) -> AnyMeasure | None:
         """The figures on text from outside the domain, if there is any."""
         data = self.validator.data
-        return self._measure("ordinary", data.ordinary_held_out) if data.ordinary_source else None
+        passages = data.ordinary_held_out
+        return self._measure("ordinary", passages).figures if data.ordinary_source else None
 
     def excess(self) -> float:
         """Return how far a cost may lie over its limit, in points. If none does, the nearest's."""
@@ -78,17 +98,38 @@ class ValidationResult:
         config, source = self.validator.config, self.validator.data.ordinary_source
         if self.ordinary:
             margin = 1 if source == "given" or config.read_only else _SYNTHETIC_TEXT_MARGIN
-            yield margin * _upper_bound(self.ordinary) - config.max_ordinary_cost
+            limit = config.max_ordinary_cost
+            yield margin * self._upper_bound(self.ordinary, limit) - limit
         if config.fidelity and self.long:
-            yield _upper_bound(self.long) - config.max_cost
-        is_telling = self.held_out.is_telling
-        yield _upper_bound(self.held_out) - config.max_cost if is_telling else _UNKNOWN_EXCESS
+            yield self._upper_bound(self.long, config.max_cost) - config.max_cost
+        if self.held_out.is_telling:
+            yield (
+                self._thinning * self._upper_bound(self.held_out, config.max_cost) - config.max_cost
+            )
+        else:
+            yield _UNKNOWN_EXCESS if self._has_mined_terms else -config.max_cost
 
-    def _measure(self, kind: str, passages: Sequence[object]) -> AnyMeasure:
+    @property
+    def _has_mined_terms(self) -> bool:
+        return self.student.count > self.student.side.fixed_count
+
+    @property
+    def _thinning(self) -> float:
+        figures = self.held_out
+        if self.validator.data.has_corpus:
+            return 1
+        return min(1, figures.bytes / max(1, figures.term_uses) / _BYTES_PER_USE)
+
+    def _upper_bound(self, measure: AnyMeasure, limit: float) -> float:
+        most = math.inf if self._has_mined_terms else _LISTED_MARGIN * limit
+        return measure.cost + min(most, _MARGIN * measure.cost_error)
+
+    def _measure(self, kind: str, passages: Sequence[object]) -> Measurement:
         config, distributed = self.validator.config, self.validator.distributed
-        measure = self.student.measure(passages, config.micro_batch_tokens, distributed)
-        logger.info("With %d terms, on %s text: %s", self.student.count, kind, measure)
-        return measure
+        measurement = self.student.measure(passages, config.micro_batch_tokens, distributed)
+        term_count = len(self.student.new_indices)
+        logger.info("With %d new terms, on %s text: %s", term_count, kind, measurement.figures)
+        return measurement
 
 
 @dataclass(frozen=True)
@@ -126,21 +167,60 @@ class BudgetFit:
 
 
 def fit_budget(student: Student, validator: Validator) -> BudgetFit:
-    """Find how many of the student's terms fit the budget. Fixed ones stay whatever they cost."""
+    """Find the terms that fit the budget: the listed ones that do no harm, then the best mined."""
     config, fixed = validator.config, student.side.fixed_count
-    result_of = cache(lambda count: validator.validate(student.with_first(count)))
+    listed = validator.validate(student.with_first(fixed))
+    if fixed > student.side.inherited_count and not config.keep_terms:
+        everything, listed = listed, _without_harmful(listed)
+        if listed.excess() > 0 or not (listed.student.new_indices or student.count > fixed):
+            return BudgetFit(student, everything, None, _why_listed_terms_fail(everything))
+        student = listed.student.with_first(student.count)
+
+    result_of = cache(
+        lambda count: listed if count == fixed else validator.validate(student.with_first(count))
+    )
     count = largest_within(
         lambda count: result_of(count).excess(),
         fixed,
-        result_of(fixed).excess() if fixed else _excess_at_no_cost(config),
+        listed.excess() if fixed else _excess_at_no_cost(config),
         student.count,
         tries=3,
     )
-    fixed_only = result_of(fixed).held_out if fixed else None
-    if count > student.side.inherited_count and (fixed or result_of(count).held_out.term_uses):
-        return BudgetFit(student.with_first(count), result_of(count), fixed_only)
+    kept, fixed_only = student.with_first(count), listed.held_out if fixed else None
+    if kept.new_indices and (fixed or result_of(count).held_out.term_uses):
+        return BudgetFit(kept, result_of(count), fixed_only)
     result = result_of(student.count)
-    return BudgetFit(student, result, fixed_only, _why_nothing_fits(result, student.count, config))
+    return BudgetFit(student, result, fixed_only, _why_nothing_fits(result))
+
+
+def _without_harmful(result: ValidationResult) -> ValidationResult:
+    """Leave out any listed term that does great harm, and then the dearest until the rest fit."""
+    student = result.student
+    owners, harms = student.side.pieces.terms.tolist(), defaultdict(list)
+    for token_id, cost in result.measurement.uses:
+        harms[owners[token_id - student.side.side_start]].append(cost)
+
+    def harm_for_each_token_saved(index: int) -> float:
+        costs = harms[index] or [use.cost for use in result.measurement.uses] or [0]
+        return fmean(costs) / max(1, len(student.terms[index].forms[0]) - 1)
+
+    # The base has nothing better for a term that it can't spell.
+    spellable = [
+        i for i in student.new_indices if not any(map(has_unknown, student.terms[i].forms))
+    ]
+    harmful = {index for index in spellable if _lower_bound(harms[index]) > student.max_harm}
+    ranked = sorted(sorted(set(spellable) - harmful), key=harm_for_each_token_saved)
+
+    @cache
+    def result_of(count: int) -> ValidationResult:
+        dropped = student.dropped | harmful | set(ranked[count:])
+        if dropped == student.dropped:
+            return result
+        return result.validator.validate(replace(student, dropped=dropped))
+
+    at_no_cost = _excess_at_no_cost(result.validator.config)
+    count = largest_within(lambda n: result_of(n).excess(), 0, at_no_cost, len(ranked), tries=3)
+    return result_of(count)
 
 
 def trim_early(student: Student, validator: Validator) -> tuple[Student, float]:
@@ -191,25 +271,37 @@ def largest_within(
     return low
 
 
-def _upper_bound(measure: AnyMeasure) -> float:
-    return measure.cost + _MARGIN * measure.cost_error
+def _lower_bound(costs: Sequence[float]) -> float:
+    """Return the mean less its standard error."""
+    return fmean(costs) - stdev(costs) / len(costs) ** 0.5 if len(costs) > 1 else -math.inf
 
 
 def _excess_at_no_cost(config: BuildConfig) -> float:
     return -min(config.max_cost, config.max_ordinary_cost)
 
 
-def _why_nothing_fits(result: ValidationResult, count: int, config: BuildConfig) -> str:
+def _why_nothing_fits(result: ValidationResult) -> str:
     if not result.held_out.is_telling:
         return (
             "Terms occur too seldom in the held-out text for their cost to be measured. Give "
             "more text from the domain, or list the terms yourself."
         )
-    texts = {"held-out": result.held_out, "long": result.long, "ordinary": result.ordinary}
-    costs = ", ".join(f"{cost.cost_text} on {name} text" for name, cost in texts.items() if cost)
     return (
-        f"No terms fit the budget of {config.max_cost:g}%, with a margin for error. The "
-        f"{count:,} best would save {result.held_out.tokens_saved:.1f}% of tokens, at {costs}. "
-        "More text from the domain would help, as would more --tokens, or a larger --max-cost "
-        "or --max-ordinary-cost."
+        f"No terms fit the budget of {result.validator.config.max_cost:g}%, with a margin for "
+        f"error. The {result.student.count:,} best would save {_gain_and_costs(result)}. {_ADVICE}."
     )
+
+
+def _why_listed_terms_fail(result: ValidationResult) -> str:
+    return (
+        f"The listed terms don't fit the budget of {result.validator.config.max_cost:g}%, even "
+        f"with the dearest left out. All of them would save {_gain_and_costs(result)}. "
+        f"{_ADVICE}. To keep them at any cost, pass --keep-terms (keep_terms=True)."
+    )
+
+
+def _gain_and_costs(result: ValidationResult) -> str:
+    domain = "held-out" if result.validator.data.has_corpus else "written"
+    texts = {domain: result.held_out, "long": result.long, "ordinary": result.ordinary}
+    costs = ", ".join(f"{cost.cost_text} on {name} text" for name, cost in texts.items() if cost)
+    return f"{result.held_out.tokens_saved:.1f}% of tokens, at {costs}"

@@ -89,6 +89,7 @@ class TrainingData(Generic[WindowT, PassageT]):
     ordinary_held_out: list[PassageT]
     ordinary_source: OrdinaryText
     synthetic: list[WindowT]
+    has_corpus: bool
 
 
 def training_tokens(config: BuildConfig) -> int:

@@ -31,6 +31,9 @@ _EXACT_WORK = 2.0  # The base only reads, so this takes a few minutes.
 _CPU_TOKENS = 20_000, 250_000
 _ACCELERATOR_ROUNDS = 12
 _STORED_STATE_BYTES = 4e9
+_ENCODER_WORK_PER_TERM = 6e10
+_ENCODER_TOKENS_PER_TERM = 900, 2500
+_FEWEST_TERMS = 16
 
 _FEWEST_USES = 2
 _SYNTHETIC_CORPUS_SHARE = 0.5  # These two are shares of `BuildConfig.tokens`.
@@ -39,19 +42,24 @@ _RARE_TERMS_SHARE = 0.15
 TeacherPassT = TypeVar("TeacherPassT")
 
 
-def resolve_config(config: BuildConfig, view: ModelView) -> BuildConfig:
-    """Return `config` with a `precision`, `tokens` and `rounds` that suit the model and device."""
+def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) -> BuildConfig:
+    """Return `config` with a `precision`, `tokens` and `rounds` that suit the job and device."""
     device = training_device(view)
     precision = config.precision or ("bfloat16" if has_fast_bfloat16(device) else "float32")
     # Each token has three hidden states in memory: two of the teacher's, and one for the head.
     value_bytes = 2 if precision == "bfloat16" else 4
     storable = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
     tokens, rounds = storable, 1 if config.tokens else _ACCELERATOR_ROUNDS
+    parameters = view.model.num_parameters(exclude_embeddings=not view.is_causal)
     if device.type == "cpu":
         fewest, most = _CPU_TOKENS
         share = _EXACT_WORK if config.exact else _READ_ONLY_WORK if config.read_only else 1
-        affordable = share * _CPU_WORK[precision] / view.model.num_parameters()
+        affordable = share * _CPU_WORK[precision] / parameters
         tokens, rounds = min(storable, most, max(fewest, affordable)), 1
+    if listed_count and not (view.is_causal or config.size):
+        fewest, most = _ENCODER_TOKENS_PER_TERM
+        per_term = min(most, max(fewest, _ENCODER_WORK_PER_TERM / parameters))
+        tokens = min(tokens, per_term * max(listed_count, _FEWEST_TERMS))
     tokens, rounds = config.tokens or int(round(tokens, -3)), config.rounds or rounds
     if not view.is_causal or config.exact:
         return config.replace(precision=precision, tokens=tokens, rounds=1)
@@ -89,7 +97,9 @@ class Recipe(ABC, Generic[TeacherPassT]):
         left_out: Sequence[Term] = ()
         if corpus is None:
             texts, left_out = self._write_for(listed, _SYNTHETIC_CORPUS_SHARE)
-            corpus = Corpus(train=texts[len(texts) // 10 :], held_out=texts[: len(texts) // 10])
+            # The terms take turns, so each is checked if there is text enough.
+            checked = max(len(texts) // 10, min(_FEWEST_USES * len(listed), len(texts) // 5))
+            corpus = Corpus(train=texts[checked:], held_out=texts[:checked])
         train, stream = self._training_windows(corpus.train)
         synthetic: Sequence[str] = ()
         if has_corpus and (rare := _rare_terms(listed, stream)):

@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from sidevocab.evaluation.attribution import TermUse
 from sidevocab.evaluation.scoring import PairedLoss, percent
-from sidevocab.pack.manifest import Measure
+from sidevocab.pack.manifest import AnyMeasure, Measure
 
 _GROUPS = 16
+
+
+class Measurement(NamedTuple):
+    """A student's figures on some text, and what each use of a term in it cost."""
+
+    figures: AnyMeasure
+    uses: list[TermUse]
 
 
 @dataclass(frozen=True)
@@ -17,8 +25,8 @@ class WindowScore:
     """One window, scored by the base in its tokens and by the pack in its own."""
 
     bytes: int
-    base_tokens: int
-    pack_tokens: int
+    base_tokens: float
+    pack_tokens: float
     term_uses: int
     base_nll: float
     pack_nll: float

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
+from sidevocab.layers.network import COMPACT_TABLE_GAIN
 from sidevocab.layers.weights import SideWeights
 from sidevocab.training.data import TrainingData, training_tokens
 from sidevocab.training.student import Student
@@ -144,6 +145,9 @@ def distillation_loss(student_states: Tensor, teacher_states: Tensor, std: Tenso
 def input_optimizers(weights: SideWeights, lr_scale: float = 1.0) -> list[Optimizer]:
     """Return the optimizers of the network that makes input rows."""
     network = weights.inputs
+    if network.is_compact:
+        lr = 0.2 * lr_scale / COMPACT_TABLE_GAIN
+        return [adamw({"params": network.tables, "lr": lr, "betas": (0.8, 0.99), "eps": 1e-12})]
     matrices = [network.adapter_in.weight, network.adapter_out.weight]
     matrices += network.contrast.parameters() if network.contrast else ()
     others = [network.adapter_in.bias, network.adapter_out.bias, *network.table_projection]
@@ -159,8 +163,9 @@ def head_optimizer(weights: SideWeights) -> Optimizer:
     """Return the optimizer of the network that makes output rows, and of the bias."""
     network = weights.outputs
     adapter = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
+    lr, decay = (3e-2 / COMPACT_TABLE_GAIN, 0.0) if network.is_compact else (8e-3, 2.0)
     return adamw(
-        {"params": network.tables, "lr": 8e-3, "weight_decay": 2.0},
+        {"params": network.tables, "lr": lr, "weight_decay": decay},
         {"params": [network.mix], "lr": 1e-2},
         {"params": [*adapter, *network.table_projection], "lr": 1e-3},
         {"params": [weights.bias], "lr": 2e-2},

@@ -1,5 +1,6 @@
 """The frozen model with side weights, and the same cut down to its first so many terms."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,13 +19,13 @@ from sidevocab.layers.rows import LinearHead, Rows, fold_anchors
 from sidevocab.layers.weights import SideWeights
 from sidevocab.mining.usage import with_usage
 from sidevocab.pack import Pack
-from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.pack.part import Part, compress, expand
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.terms import Form, Term, count_forms
 from sidevocab.tokenization.stream import Ints, TokenStream
 from sidevocab.tokenization.trie import Trie, merge, number_forms
 from sidevocab.training.data import GivenTerms, PassageT
+from sidevocab.training.scores import Measurement
 
 _UNSEEN_USES = 0.05
 
@@ -157,6 +158,11 @@ class Student(ABC, Generic[PassageT]):
         return self.side.terms[: self.count]
 
     @property
+    def max_harm(self) -> float:
+        """The most that a use of one listed term may cost, however well the rest do."""
+        return math.inf
+
+    @property
     def new_indices(self) -> list[int]:
         """The indices of the terms that this build would add to a pack."""
         indices = range(self.side.inherited_count, self.count)
@@ -206,7 +212,7 @@ class Student(ABC, Generic[PassageT]):
     @abstractmethod
     def measure(
         self, windows: Sequence[PassageT], batch_tokens: int, distributed: Distributed
-    ) -> AnyMeasure:
+    ) -> Measurement:
         """Compare the student with the base on every process's `windows` together."""
 
     @abstractmethod
@@ -216,7 +222,7 @@ class Student(ABC, Generic[PassageT]):
 
 @torch.no_grad()
 def _copy_input_adapter(pack: Pack, weights: SideWeights) -> None:
-    if pack.trained and pack.parts and not pack.parts[-1].is_compact:
+    if pack.trained and pack.parts and not (pack.parts[-1].is_compact or weights.inputs.is_compact):
         for name, parameter in pack.parts[-1].weights(pack.manifest.base).inputs.named_parameters():
             if "table" not in name:
                 weights.inputs.get_parameter(name).copy_(parameter)

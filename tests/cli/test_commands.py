@@ -105,6 +105,16 @@ def test_a_checkpoint_without_its_head_gets_an_untrained_pack(run):
     assert "⟦rivaroxaban⟧" in run("fill", "new", "[MASK]", "--model", "encoder", "--terms-only")[1]
 
 
+def test_a_checkpoint_without_its_head_is_built_on_and_evaluated(run):
+    Path("terms.txt").write_text("apixaban\n")
+    build = "build headless corpus.txt --terms terms.txt --keep-terms --tokens 1000 --out new"
+    code, report = run(*build.split())
+    assert code == 0 and "a cosine of" in report
+    assert "bare terms" in run(*"eval new corpus.txt --model headless --passages 2".split())[1]
+    code, table = run(*"nearest new apixaban --model headless --top 3".split())
+    assert code == 0 and len(table.splitlines()) == 4
+
+
 def test_ctrl_c_never_replaces_a_finished_pack_and_resume_does(run, monkeypatch):
     command, before = ["build", "base", "corpus.txt", "--out", "pack", "--overwrite"], snapshot()
     with monkeypatch.context() as patch:
@@ -282,7 +292,7 @@ def test_tokenize_shows_both_sides_and_keeps_text_as_text(run):
         ("generate cloze hello --model encoder", "Use fill"),
         ("fill pack [MASK] --model base", "Use generate"),
         ("fill cloze hello --model encoder", "no mask"),
-        ("build headless corpus.txt --out new", "isn't a whole language model"),
+        ("nearest pack warfarin --model base", "No active pack has"),
         ("generate pack hello --model base --chat", "chat template"),
     ],
 )

@@ -101,7 +101,7 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
     report = evaluate(model, tokenizer, pack)
-    assert [check.passed for check in report.checks] == [True] * 6
+    assert [check.passed for check in report.checks] == [True] * 7
     assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == ["Ordinary text within 2%"]
 
     loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)

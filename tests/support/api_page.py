@@ -17,12 +17,12 @@ MARKER = "<!-- The rest is written from the docstrings by: python tests/support/
 
 GROUPS = {
     "Making packs": "build BuildConfig Pack Term Sources read_documents read_terms",
-    "Running packs": "wrap from_pretrained SideVocab PackTokenizer",
+    "Running packs": "wrap from_pretrained SideVocab PackTokenizer Neighbour",
     "Mining terms": "mine Survey Finding",
     "Evaluating and exporting": "evaluate Report Figure Check TermReport mend export Comparison",
     "What a pack records": "AccountEntry Outcome Manifest BaseFingerprint Version Training "
     "Drafting Fidelity Rate "
-    "CausalMeasure MaskedMeasure",
+    "CausalMeasure MaskedMeasure Neighbours ReadoutMeasure",
 }
 _WIDTH = 100
 

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
 from scoring import TextScores
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
@@ -197,16 +197,17 @@ def test_the_head_is_not_validated_before_the_terms_can_be_read(model, tokenizer
 
     def ever_worse(self, *arguments):
         measured = measure(self, *arguments)
-        return measured.model_copy(update={"cost": next(rising)}) if self.quick else measured
+        worse = measured.figures.model_copy(update={"cost": next(rising)})
+        return measured._replace(figures=worse) if self.quick else measured
 
     monkeypatch.setattr(ValidationResult, "_measure", ever_worse)
     build(model, tokenizer, max_cost=100)
     assert fitted[0]
 
 
-def test_listed_terms_are_kept_at_any_cost_and_measured(model, tokenizer):
+def test_listed_terms_can_be_kept_at_any_cost_and_measured(model, tokenizer):
     listed = ["apixaban", "never in the text"]
-    alone = build(model, tokenizer, terms=listed, size=None, max_cost=0, max_ordinary_cost=0)
+    alone = build(model, tokenizer, terms=listed, size=None, max_ordinary_cost=0, keep_terms=True)
     assert [(term.text, term.uses > 0) for term in alone.terms] == [
         (listed[0], True),
         (listed[1], False),
@@ -244,9 +245,7 @@ def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
 def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
     for other, message in [
         (tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM), "no mask token"),
-        (tiny_model("bert", tokenizer, auto=AutoModel), "neither"),
-        (tiny_model("roberta", tokenizer), "neither"),
-        (tiny_model("t5", tokenizer, auto=AutoModelForSeq2SeqLM), "is_trainable"),
+        (tiny_model("roberta", tokenizer), "no causal, masked or text-to-text"),
     ]:
         with pytest.raises(UnsupportedModelError, match=message):
             sidevocab.build(other, tokenizer, DOCUMENTS)

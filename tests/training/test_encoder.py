@@ -1,24 +1,31 @@
 import copy
 import random
 import signal
+from statistics import fmean
 
 import pytest
 import torch
-from models import COMMON, masked_tokenizer, sentences, tiny_model, tiny_tokenizer
+from models import COMMON, masked_tokenizer, sentences, tiny_model, tiny_tokenizer, with_bias
 from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
-from sidevocab import Pack, SideVocabError, Term
+from sidevocab import BuildConfig, Pack, SideVocabError, Term
 from sidevocab.data.corpus import Corpus
 from sidevocab.errors import BudgetError
+from sidevocab.evaluation.masking import MEASURING_RATES, MaskRates, draw_masks
+from sidevocab.host.view import ModelView
 from sidevocab.inference.fill_mask import fill_masks
-from sidevocab.training.encoder import stages
-from sidevocab.training.encoder.data import MaskRates
-from sidevocab.training.encoder.student import MaskedStudent
+from sidevocab.training.encoder import head_stage
+from sidevocab.training.encoder.data import NO_MASKS
+from sidevocab.training.encoder.head_stage import HeadStage
+from sidevocab.training.encoder.input_stage import InputStage
+from sidevocab.training.encoder.masked import MaskedStudent
+from sidevocab.training.recipe import resolve_config
 
 # Each term has a neighbour of its own. The base doesn't know 肌 or 梗.
 PHRASES = ["with apixaban for", "had renal stenosis on", "心肌", "梗死"]
-QUICK = {"tokens": 6000, "max_cost": 50, "precision": "float32", "progress": False}
+QUICK = {"tokens": 6000, "precision": "float32", "progress": False}
+QUICK |= {"max_cost": 50, "max_ordinary_cost": 50}
 
 
 def documents(count, seed=0):
@@ -46,21 +53,29 @@ def built():
     return build(*masked_model())
 
 
+@pytest.fixture(scope="module")
+def unguarded():
+    """Its head isn't held down outside the domain, which a random base can hardly tell apart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(head_stage, "_OUT_OF_DOMAIN_MARGIN", -100)
+        return build(*masked_model())
+
+
 def test_unknown_characters_and_whole_terms_are_mined(built):
     texts = [term.text for term in built.terms]
     assert set(texts[:2]) == {"肌", "梗"}
     assert not {word for text in texts for word in (text.split()[0], text.split()[-1])} & {*COMMON}
     figures = built.manifest.training.held_out
     assert figures.base_unknowns > 10 and figures.pack_unknowns == 0
-    assert built.manifest.training.ordinary is None and not built.manifest.anchored
-    assert b"Neighbours' loss" in built.files()["README.md"]
+    assert built.manifest.training.ordinary_text == "written by the base"
+    assert not built.manifest.anchored
+    assert all(label in built.files()["README.md"] for label in (b"Masked loss", b"Neighbours'"))
 
 
-def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, monkeypatch):
-    monkeypatch.setattr(stages, "_OUT_OF_DOMAIN_MARGIN", -100)
+def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, unguarded):
     vocab = sidevocab.wrap(*masked_model())
     vocab.load(built, "built")
-    vocab.load(build(*masked_model()), "unguarded")
+    vocab.load(unguarded, "unguarded")
     rng = random.Random(0)
     texts = [" ".join(rng.sample([*"qzxjkvwyfg", *["[MASK]"] * 3], 13)) for _ in range(20)]
 
@@ -97,44 +112,52 @@ def test_the_reported_losses_are_those_of_the_base_and_the_loaded_pack(
     before, seen, score = copy.deepcopy(model.state_dict()), {}, MaskedStudent._score
 
     def spy(self, head, window, example, *states):
-        seen[window.text] = example
+        seen[window] = example
         return score(self, head, window, example, *states)
 
     monkeypatch.setattr(MaskedStudent, "_score", spy)
-    pack = build(model, tokenizer, terms=TERMS, tokens=2000)
+    pack = build(model, tokenizer, terms=TERMS, tokens=2000, keep_terms=True)
     assert all(torch.equal(before[key], value) for key, value in model.state_dict().items())
-    assert set(seen) <= set(Corpus.split(DOCUMENTS).held_out)
+    held_out = " ".join(Corpus.split(DOCUMENTS).held_out)
+    seen = {window: example for window, example in seen.items() if window.text in held_out}
 
     base, vocab = copy.deepcopy(model), sidevocab.wrap(model, tokenizer)
     start = vocab.ids(vocab.load(pack)).start
-    base_losses, pack_losses = [], []
-    for text, example in seen.items():
-        assert example.labels.tolist() == vocab.tokenizer.encode(text)
+    base_losses, pack_losses, weights = [], [], []
+    for window, example in seen.items():
+        assert example.labels.tolist() == vocab.tokenizer.encode(window.text)
         at = example.is_masked & (example.labels < start)
-        base_logits = base(example.base_ids[None]).logits[
-            0, (example.piece_counts.cumsum(0) - 1)[at]
-        ]
+        base_logits = base(example.base_ids[None]).logits[0, example.base_places[at]]
         pack_logits = model(example.ids[None]).logits[0, at]
+        weights += (window.weight * example.mask_weights[at]).tolist()
         for losses, logits in ((base_losses, base_logits), (pack_losses, pack_logits)):
             losses += (-logits.log_softmax(-1)).gather(1, example.labels[at, None])[:, 0].tolist()
     figures = pack.manifest.training.held_out
-    assert figures.masked_tokens == len(base_losses) > 10
-    assert figures.base_loss == pytest.approx(sum(base_losses) / len(base_losses), abs=2e-3)
-    assert figures.pack_loss == pytest.approx(sum(pack_losses) / len(pack_losses), abs=2e-3)
+    assert figures.masked_tokens == len(weights) > figures.neighbours.masked_tokens > 10
+    assert figures.base_loss == pytest.approx(fmean(base_losses, weights), abs=2e-3)
+    assert figures.pack_loss == pytest.approx(fmean(pack_losses, weights), abs=2e-3)
+
+
+def test_weighted_masks_stand_for_every_base_token_alike():
+    is_term = torch.arange(100_000) % 10 == 0
+    weights = draw_masks(
+        is_term, is_term & False, MEASURING_RATES, torch.Generator().manual_seed(0)
+    )
+    assert weights.view(-1, 10).mean(0).tolist() == pytest.approx([0] + [1] * 9, abs=0.08)
 
 
 def test_an_example_spells_the_base_tokens_and_masks_only_neighbours(monkeypatch):
     model, tokenizer = masked_model()
     seen = []
-    monkeypatch.setattr(stages.InputStage, "step", lambda self, _: seen.append(self))
-    build(model, tokenizer, terms=TERMS, tokens=1000)
-    masker, windows = seen[0].student.masker, seen[0].data.train
+    monkeypatch.setattr(InputStage, "step", lambda self, _: seen.append(self))
+    build(model, tokenizer, terms=TERMS, tokens=1000, keep_terms=True)
+    maker, windows = seen[0].student.maker, seen[0].data.train
     generator = torch.Generator().manual_seed(0)
     assert windows
     for window in windows:
-        unmasked = masker.mask(window, MaskRates(0, 0, 0), generator)
+        unmasked = maker.example(maker.encode(window), NO_MASKS, generator)
         assert unmasked.base_ids.tolist() == tokenizer.encode(window.text)
-        example = masker.mask(window, MaskRates(0, 1, 0), generator)
+        example = maker.example(maker.encode(window), MaskRates(0, 1, 0), generator)
         is_term = (example.labels >= len(tokenizer)).tolist()
         inner = range(1, len(is_term) - 1)
         expected = [(is_term[i - 1] or is_term[i + 1]) and not is_term[i] for i in inner]
@@ -196,10 +219,10 @@ def test_one_mask_is_filled_with_a_whole_term(built):
             fill_masks(vocab, bad)
 
 
-def test_terms_are_about_as_likely_as_they_are_frequent(built):
+def test_terms_are_about_as_likely_as_they_are_frequent(unguarded):
     model, tokenizer = masked_model()
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(built)
+    vocab.load(unguarded)
     inputs = vocab.tokenizer(documents(60, seed=1), padding=True, return_tensors="pt")
     is_text = inputs.input_ids > tokenizer.mask_token_id
     share = (inputs.input_ids[is_text] >= len(tokenizer)).float().mean()
@@ -211,7 +234,7 @@ def test_terms_are_about_as_likely_as_they_are_frequent(built):
 
 def test_given_ordinary_text_is_measured_all_over():
     ordinary = sentences([*COMMON, "apixaban"], 40, seed=2)
-    training = build(*masked_model(), ordinary=ordinary, max_ordinary_cost=50).manifest.training
+    training = build(*masked_model(), ordinary=ordinary).manifest.training
     assert training.ordinary_text == "given"
     assert training.ordinary.masked_tokens > 2 * training.ordinary.term_uses
 
@@ -236,9 +259,7 @@ def test_byte_level_bpe_builds_too():
     assert figures.tokens_saved > 20 and figures.base_unknowns == 0
 
 
-@pytest.mark.parametrize(
-    ("stage", "at"), [(stages.InputStage, 1), (stages.HeadStage, 1), (stages.HeadStage, -2)]
-)
+@pytest.mark.parametrize(("stage", "at"), [(InputStage, 1), (HeadStage, 1), (HeadStage, -2)])
 def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, at):
     step, state = stage.step, tmp_path / "state"
 
@@ -253,11 +274,13 @@ def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, a
     assert build(*masked_model(), state_file=state).files() == built.files()
 
 
-def test_terms_alone_train_on_frames_and_definitions():
+def test_terms_alone_train_on_written_text_and_are_never_called_within_the_budget():
     model, tokenizer = masked_model()
     terms = [Term("apixaban", frequency=900), Term("肌", definition="one day", frequency=100)]
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK)
     assert pack.parts[0].stored["inputs.table"].any(1).all()
+    card = pack.files()["README.md"]
+    assert b"on written text" in card and b"the budget" not in card
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     (guesses,) = fill_masks(vocab, "we saw [MASK] for one day", terms_only=True)
@@ -280,3 +303,32 @@ def test_a_new_script_fits_the_context_and_passed_over_terms_are_named():
     assert pack.manifest.training.held_out.pack_unknowns == 0
     passed_over = [entry.term for entry in pack.account if "no room" in entry.outcome]
     assert passed_over == [term.text for term in unseen[:10]]
+
+
+def test_a_glossary_trains_for_as_long_as_it_has_terms():
+    view = ModelView(*masked_model())
+    lengths = [resolve_config(BuildConfig(), view, count).tokens for count in (20, 40, 0)]
+    assert 2 * lengths[0] == lengths[1] < lengths[2]
+
+
+def test_a_term_that_has_settled_is_passed_over(monkeypatch):
+    examples, compute = [], InputStage._compute_losses
+    monkeypatch.setattr(
+        InputStage,
+        "_compute_losses",
+        lambda self, batch: examples.extend(batch) or compute(self, batch),
+    )
+    build(*masked_model(), terms=TERMS[:2], keep_terms=True)
+    count, examples[:] = len(examples), []
+    monkeypatch.setattr(MaskedStudent, "settled_loss", 1e4)
+    build(*masked_model(), terms=TERMS[:2], keep_terms=True)
+    assert len(examples) < count / 2
+
+
+def test_the_pipeline_names_a_chinese_term_without_spaces():
+    model, tokenizer = masked_model()
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(with_bias(Pack.from_terms(model, tokenizer, ["心死"])))
+    fill = pipeline("fill-mask", model=model, tokenizer=vocab.tokenizer, top_k=1)
+    assert fill("we saw [MASK]")[0]["token_str"] == "心死"
+    assert [row[0]["token_str"] for row in fill("[MASK] saw [MASK]")] == ["心死"] * 2

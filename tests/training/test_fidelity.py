@@ -95,7 +95,7 @@ def test_the_terms_that_are_not_recalled_go_first(model, tokenizer, monkeypatch)
     lost, poor = "renal artery stenosis", {"recalled": Rate(base=90, pack=50, trials=100)}
     students = measuring(monkeypatch, lambda student: {} if student.dropped else poor)
     monkeypatch.setattr(
-        fidelity, "recall_trials", lambda _, terms, **__: [(True, t.text != lost) for t in terms]
+        fidelity, "recall_trials", lambda _, terms, *__: [(True, t.text != lost) for t in terms]
     )
     kept = [term.text for term in build(model, tokenizer).terms]
     assert kept == [term.text for term in students[0].terms if term.text != lost]

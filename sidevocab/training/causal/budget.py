@@ -17,6 +17,7 @@ _RECALLED_TERMS = 96
 _RECALL_MARGIN = 0.94
 _FEWEST_WRITTEN = 3
 _MAX_QUIETINGS = 3
+_MAX_WORDINGS = 3  # In which listed terms are asked for. Mined ones are too many for more than one.
 _MOST_NATS_AT_ONCE = 2.0
 _SHRINK = 0.6
 
@@ -31,7 +32,8 @@ def fit_causal_budget(student: CausalStudent, validator: Validator, data: Causal
     short_only = replace(data, long_held_out=[], ordinary_source=None)
     reader = replace(fit.student, read_only=True)
     reading = _fit_one_mode(reader, replace(validator, data=short_only), data, may_change=False)
-    count = student.side.inherited_count if reading.failure else reading.student.count
+    count = min([reading.student.count, *reading.student.dropped - reader.dropped])
+    count = student.side.inherited_count if reading.failure else count
     return replace(fit, read_only_terms=len(reader.with_first(count).new_indices))
 
 
@@ -42,26 +44,34 @@ def _fit_one_mode(
 
     With `may_change` False, the only means is to leave out the dearest terms.
     """
-    fixed, may_drop, quietings = student.side.fixed_count, may_change, may_change * _MAX_QUIETINGS
+    side, config = student.side, validator.config
+    fixed, first_droppable = side.fixed_count, side.inherited_count
+    first_droppable = fixed if config.keep_terms else first_droppable
+    quietings = may_change * _MAX_QUIETINGS
+    wordings = list(range(_MAX_WORDINGS, 0, -1)) if may_change else []
     measured: Fidelity | None = None
     while True:
         fit = fit_budget(student, validator)
         if fit.failure:
             return replace(fit, failure=_why_not(measured)) if measured else fit
-        student = student.with_first(fit.student.count)
+        student = replace(student, count=fit.student.count, dropped=fit.student.dropped)
         measured = _measure(student, validator, data)
         fit, verdicts = replace(fit, fidelity=measured), _verdicts(measured)
-        if not validator.config.fidelity:
+        if not config.fidelity:
             return fit
         if quietings and _is_loud(measured.written):
             quietings -= 1
             _quieten(student, measured.written)
-        elif student.count == fixed or False not in verdicts.values():
+        elif student.count == first_droppable or False not in verdicts.values():
             return fit
-        elif verdicts["recalled"] is False and may_drop:
-            student, may_drop = replace(student, dropped=_unrecalled(student, validator)), False
-        else:
+        elif verdicts["recalled"] is False and wordings:
+            lost = _unrecalled(student, validator, first_droppable, wordings.pop())
+            student = replace(student, dropped=student.dropped | lost)
+            wordings = wordings if student.count == fixed else []
+        elif student.count > fixed:
             student = student.with_first(fixed + int(_SHRINK * (student.count - fixed)))
+        else:
+            return replace(fit, failure=_why_not(measured))
         if not student.new_indices:
             return replace(fit, failure=_why_not(measured))
 
@@ -103,12 +113,16 @@ def _is_loud(written: Rate) -> bool:
     return is_high and written.most_hits >= _FEWEST_WRITTEN
 
 
-def _unrecalled(student: CausalStudent, validator: Validator) -> frozenset[int]:
-    """Return the indices of the mined terms that the base recalls and the student doesn't."""
-    indices = validator.distributed.share(range(student.side.fixed_count, student.count))
+def _unrecalled(
+    student: CausalStudent, validator: Validator, start: int, wording: int
+) -> frozenset[int]:
+    """Return the indices, from `start`, of the terms that the base recalls and the student doesn't.
+
+    With `wording` above 0, each term gets another one than it is then measured with.
+    """
+    indices = validator.distributed.share([i for i in student.new_indices if i >= start])
     predictor = student.predictor(validator.config.micro_batch_tokens)
-    # Each term gets another wording than the one that it is then measured with.
-    trials = fidelity.recall_trials(predictor, [student.terms[i] for i in indices], first_prompt=1)
+    trials = fidelity.recall_trials(predictor, [student.terms[i] for i in indices], wording)
     lost = [i for i, (base, pack) in zip(indices, trials, strict=True) if base and not pack]
     return frozenset(validator.distributed.join(lost))
 
@@ -117,5 +131,6 @@ def _why_not(measured: Fidelity) -> str:
     return (
         f"No terms keep the model's fidelity: it copies {measured.copied}, recalls "
         f"{measured.recalled}, and writes terms as {measured.written}. More text or more --tokens "
-        "would help. To trade these for savings, pass --no-fidelity (fidelity=False)."
+        "would help. To trade these for savings, pass --no-fidelity (fidelity=False), or "
+        "--keep-terms (keep_terms=True) for listed terms."
     )

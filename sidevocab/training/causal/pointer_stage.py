@@ -149,8 +149,10 @@ class PointerFit(Stage[CausalStudent, CausalData]):
 
         for ids in map(predictor.encode, data.synthetic_reserved):
             split = len(ids) // 3  # After the base's prompt.
-            sequence = continued(ids[:split], ids[split:], self.config.read_only)
-            yield replace(sequence, weight=_SYNTHETIC_WEIGHT)
+            # With no corpus, read-only use would otherwise be learned from drills alone.
+            for read_only in sorted({self.config.read_only, self.config.read_only or not passages}):
+                sequence = continued(ids[:split], ids[split:], read_only)
+                yield replace(sequence, weight=_SYNTHETIC_WEIGHT)
 
     @torch.no_grad()
     def _gather(self, batch: list[_Sequence]) -> None:

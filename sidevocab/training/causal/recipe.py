@@ -111,6 +111,7 @@ class CausalRecipe(Recipe[CausalData]):
             ordinary_held_out=list(share(held_out_ordinary)),
             ordinary_source=text.ordinary_source,
             synthetic=synthetic,
+            has_corpus=text.has_corpus,
             window_order=order,
             windows_per_round=len(first_round),
             reserved=list(share(passages)),

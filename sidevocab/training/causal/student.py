@@ -8,8 +8,16 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sidevocab.distributed import Distributed
+from sidevocab.evaluation.attribution import (
+    CAUSAL_OFFSETS,
+    TermUse,
+    owners_of,
+    uses_alike,
+    uses_by_owner,
+)
 from sidevocab.evaluation.fidelity import Comparison, compare
 from sidevocab.mining.cost_model import CostModel
 from sidevocab.mining.usage import Usage
@@ -19,7 +27,7 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.training.causal.data import Example, Window
 from sidevocab.training.causal.drills import Drills
 from sidevocab.training.causal.predictor import BaseScores, StudentPredictor
-from sidevocab.training.scores import WindowScore, sum_scores, summarize
+from sidevocab.training.scores import Measurement, WindowScore, sum_scores, summarize
 from sidevocab.training.student import Student
 
 _HIGHEST_STARTING_BIAS = -0.1
@@ -72,16 +80,28 @@ class CausalStudent(Student[str]):
 
     def measure(
         self, windows: Sequence[str], batch_tokens: int, distributed: Distributed
-    ) -> CausalMeasure:
-        comparisons = compare(self.predictor(batch_tokens), windows)
+    ) -> Measurement:
+        predictor, uses = self.predictor(batch_tokens), []
+        comparisons = compare(predictor, windows)
+        for text, comparison in zip(windows, comparisons, strict=True):
+            uses += self._uses(torch.tensor(predictor.encode(text)), comparison)
         own_scores = list(map(_stretch_scores, windows, comparisons))
         scores = [score for stretches in distributed.join(own_scores) for score in stretches]
         total = sum_scores(scores)
-        return CausalMeasure(
+        measure = CausalMeasure(
             **summarize(scores).model_dump(),
             base_bits_per_byte=round(total.base_nll / math.log(2) / max(1, total.bytes), 4),
             pack_bits_per_byte=round(total.pack_nll / math.log(2) / max(1, total.bytes), 4),
         )
+        return Measurement(measure, distributed.join(uses))
+
+    def _uses(self, ids: Tensor, comparison: Comparison) -> list[TermUse]:
+        lengths, base, pack, all_lengths = comparison
+        ids, is_term = ids[: len(all_lengths)], all_lengths > 1
+        if not self.read_only:
+            return uses_by_owner(ids, pack.nll - base.nll, owners_of(is_term, CAUSAL_OFFSETS))
+        is_term[len(ids) - len(lengths) :] = False  # After the prompt, they are spelled out.
+        return uses_alike(ids[is_term].tolist(), float((pack.nll - base.nll).sum()))
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         """Compare how often a form is used with how often the base expects its anchor."""

@@ -1,1 +1,1 @@
-"""Training for a masked model, on masked terms and their masked neighbours."""
+"""Training for an encoder: a masked model, a sentence encoder, or an encoder-decoder."""

@@ -1,14 +1,19 @@
-"""The steps of a build for a masked model."""
+"""The steps of a build for an encoder."""
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from sidevocab.data.corpus import Corpus
+from sidevocab.evaluation.masking import MEASURING_RATES
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.units import most_used, unit_terms, unknown_terms
 from sidevocab.teacher.outputs import batch_by_length
+from sidevocab.teacher.readouts import readout_of
+from sidevocab.teacher.synthetic import write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.training.data import (
@@ -20,30 +25,42 @@ from sidevocab.training.data import (
     window_lengths,
     windows_holding,
 )
-from sidevocab.training.encoder.data import UNIFORM_RATES, MaskedData, Masker, TextWindow
-from sidevocab.training.encoder.stages import HeadStage, InputStage
-from sidevocab.training.encoder.student import (
-    InputOnlyMaskedStudent,
-    MaskedStudent,
-    initialize_head,
-)
+from sidevocab.training.encoder.data import NO_MASKS, EncoderData, ExampleMaker, TextWindow
+from sidevocab.training.encoder.head_stage import HeadStage
+from sidevocab.training.encoder.input_stage import InputStage
+from sidevocab.training.encoder.masked import InputOnlyMaskedStudent, MaskedStudent, initialize_head
+from sidevocab.training.encoder.readout import ReadoutStudent
 from sidevocab.training.recipe import Recipe
 from sidevocab.training.stages import normalized_std
 from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import TrainingPlan
 
 _WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
-_HELD_OUT_WINDOW_TOKENS = 126
+_HELD_OUT_WINDOW_TOKENS = 64
 _HELD_OUT_SHARE = 0.3  # These two are shares of `BuildConfig.tokens`, and come on top of it.
 _ORDINARY_SHARE = 0.2
-_SAMPLE_WINDOWS = 100
+_HELD_OUT_TOKENS = 4000, 40_000
+_TERM_FREE_SHARE = 0.2  # Of the held-out sample, at most. Such windows say little about a pack.
+_WRITTEN_ORDINARY_TEXTS = 32
+_SAMPLE_WINDOWS = 50
 _FEWEST_SAMPLE_MASKS = 16
 _FEWEST_USES = 8
 _TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
 
 
-class MaskedRecipe(Recipe[None]):
-    """Mines by frequency, then trains the input rows, and then the head."""
+class EncoderRecipe(Recipe[None]):
+    """Mines by frequency, then trains the input rows, and then any masked model's head."""
+
+    def prepare_text(
+        self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]
+    ) -> TrainingText:
+        """Prepare the text. A masked base writes any missing ordinary text."""
+        text = super().prepare_text(corpus, ordinary, listed)
+        if ordinary is not None or not self.frozen.view.is_masked:
+            return text
+        writing = text.train.windows, _WRITTEN_ORDINARY_TEXTS, self.config.seed, self.distributed
+        ordinary = write_ordinary(self.frozen, *writing, show=self.show)
+        return replace(text, ordinary=ordinary, ordinary_source="written by the base")
 
     def run_teacher(self, text: TrainingText, listed: Sequence[Term]) -> None:
         """Do nothing yet. The masks depend on the terms, so the teacher runs within each step."""
@@ -56,7 +73,9 @@ class MaskedRecipe(Recipe[None]):
         searched = _TOKENS_SEARCHED_PER_TOKEN_READ * training_tokens(self.config)
         min_uses = _FEWEST_USES * max(1, train.stream.token_count / searched)
         units = encoder.with_forms(unit_terms(train, encoder, min_uses), given.taken)
-        unknown = encoder.with_forms(unknown_terms(train, encoder), given.taken)
+        # Only masks can teach what the base doesn't read.
+        unknown = unknown_terms(train, encoder) if self.frozen.view.is_masked else []
+        unknown = encoder.with_forms(unknown, given.taken)
         return (unknown + most_used(given.fixed, units, train.stream, min_uses))[:size]
 
     def plan_training(
@@ -64,24 +83,27 @@ class MaskedRecipe(Recipe[None]):
     ) -> TrainingPlan:
         rng, share = random.Random(self.config.seed), self.distributed.share
         train = self._windows_with(side.terms[side.inherited_count :], text, rng)
-        held_out = self._sample_windows(text.held_out, _HELD_OUT_SHARE, rng, is_ordinary=False)
-        ordinary = self._sample_windows(text.ordinary, _ORDINARY_SHARE, rng, is_ordinary=True)
-        half = (len(ordinary) + 1) // 2
+        ordinary = self._ordinary_windows(text.ordinary, rng)
+        checked = (len(ordinary) + 1) // 2 if text.ordinary_source == "given" else len(ordinary)
         sample_middle, sample_final = self._sample_states(train[-_SAMPLE_WINDOWS:])
-        data = MaskedData(
+        data = EncoderData(
             train=share(train),
-            held_out=share(held_out),
-            ordinary_train=share(ordinary[half:]),
-            ordinary_held_out=share(ordinary[:half]),
+            held_out=share(self._held_out_windows(text.held_out, side.terms, rng)),
+            ordinary_train=share(ordinary[checked:]),
+            ordinary_held_out=share(ordinary[:checked]),
             ordinary_source=text.ordinary_source if ordinary else None,
             synthetic=share(self._synthetic_windows(text.synthetic)),
+            has_corpus=text.has_corpus,
             middle_std=normalized_std(sample_middle),
         )
-        starting_head = initialize_head(side, sample_final)
-        arguments = side, text.stream, len(side.terms), self.base_encoder, starting_head
+        common = side, text.stream, len(side.terms), self.base_encoder
+        if not self.frozen.view.is_masked:
+            student = ReadoutStudent(*common, readout_of(self.frozen.view))
+            return TrainingPlan(student, data, [InputStage])
+        head = initialize_head(side, sample_final)
         if text.has_corpus:
-            return TrainingPlan(MaskedStudent(*arguments), data, [InputStage, HeadStage])
-        return TrainingPlan(InputOnlyMaskedStudent(*arguments), data, [InputStage])
+            return TrainingPlan(MaskedStudent(*common, head), data, [InputStage, HeadStage])
+        return TrainingPlan(InputOnlyMaskedStudent(*common, head), data, [InputStage])
 
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
         text = self._cut(documents, _WINDOW_TOKENS)
@@ -91,19 +113,35 @@ class MaskedRecipe(Recipe[None]):
         self, terms: Sequence[Term], text: TrainingText, rng: random.Random
     ) -> list[TextWindow]:
         """Choose training windows that hold `terms`, or any if none does."""
-        stream, tokens = text.stream, training_tokens(self.config)
+        stream, tokens = text.stream, _TOKENS_SEARCHED_PER_TOKEN_READ * training_tokens(self.config)
         holding = take_tokens(windows_holding(terms, stream), stream, tokens)
         chosen = holding or choose_windows(stream, tokens, rng)
         return _text_windows(text.train, chosen, is_synthetic=not text.has_corpus)
 
-    def _sample_windows(
-        self, documents: Sequence[str], share: float, rng: random.Random, *, is_ordinary: bool
+    def _held_out_windows(
+        self, documents: Sequence[str], terms: Sequence[Term], rng: random.Random
     ) -> list[TextWindow]:
+        """Sample the windows with terms and those without apart, each with its weight."""
+        text = self._cut(documents, _HELD_OUT_WINDOW_TOKENS)
+        stream, (fewest, most) = text.with_unknown_characters(self.base_encoder), _HELD_OUT_TOKENS
+        tokens = min(most, max(fewest, _HELD_OUT_SHARE * training_tokens(self.config)))
+        holding = sorted(windows_holding(terms, stream))
+        free = sorted(set(range(len(text.windows))) - set(holding))
+        if holding and not self.frozen.view.head:
+            free = []  # They have the base's own embeddings, and would only thin the figure.
+        weights: dict[int, float] = {}
+        for stratum, share in (holding, 1 - _TERM_FREE_SHARE), (free, _TERM_FREE_SHARE):
+            chosen = take_tokens(rng.sample(stratum, len(stratum)), text.stream, share * tokens)
+            weights |= {index: len(stratum) / len(chosen) for index in chosen}
+        windows = zip(sorted(weights), _text_windows(text, sorted(weights)), strict=True)
+        return [window._replace(weight=weights[index]) for index, window in windows]
+
+    def _ordinary_windows(self, documents: Sequence[str], rng: random.Random) -> list[TextWindow]:
         if not documents:
             return []
         text = self._cut(documents, _HELD_OUT_WINDOW_TOKENS)
-        chosen = sorted(choose_windows(text.stream, share * training_tokens(self.config), rng))
-        return _text_windows(text, chosen, is_ordinary=is_ordinary)
+        chosen = choose_windows(text.stream, _ORDINARY_SHARE * training_tokens(self.config), rng)
+        return _text_windows(text, sorted(chosen))
 
     def _synthetic_windows(self, documents: Sequence[str]) -> list[TextWindow]:
         if not documents:
@@ -114,9 +152,10 @@ class MaskedRecipe(Recipe[None]):
     @torch.no_grad()
     def _sample_states(self, windows: Sequence[TextWindow]) -> tuple[Tensor, Tensor]:
         """Return the base's middle states at all tokens, and its final states at masks."""
-        masker = Masker(self.frozen, self.base_encoder)
+        maker = ExampleMaker(self.frozen, self.base_encoder)
+        rates = MEASURING_RATES if self.frozen.view.is_masked else NO_MASKS
         generator = torch.Generator().manual_seed(self.config.seed)
-        examples = [masker.mask(window, UNIFORM_RATES, generator) for window in windows]
+        examples = [maker.example(maker.encode(window), rates, generator) for window in windows]
         batches = list(batch_by_length(examples, len, self.config.micro_batch_tokens))
         states = [self.frozen.states([example.ids for example in batch]) for batch in batches]
         middle, final = map(torch.cat, zip(*states, strict=True))
@@ -125,11 +164,7 @@ class MaskedRecipe(Recipe[None]):
 
 
 def _text_windows(
-    text: WindowedText,
-    indices: Sequence[int],
-    *,
-    is_ordinary: bool = False,
-    is_synthetic: bool = False,
+    text: WindowedText, indices: Sequence[int], *, is_synthetic: bool = False
 ) -> list[TextWindow]:
     lengths = window_lengths(text.stream).tolist()
-    return [TextWindow(text.windows[i], lengths[i], is_ordinary, is_synthetic) for i in indices]
+    return [TextWindow(text.windows[i], lengths[i], is_synthetic=is_synthetic) for i in indices]

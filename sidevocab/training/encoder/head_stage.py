@@ -1,8 +1,8 @@
-"""The two stages of training for a masked model."""
+"""The stage that teaches a masked model to guess terms."""
 
 import random
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,32 +10,18 @@ from torch.nn import functional
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
+from sidevocab.evaluation.masking import MaskRates
 from sidevocab.teacher.out_of_domain import out_of_domain_states
 from sidevocab.teacher.outputs import batch_by_length
-from sidevocab.terms import has_unknown
-from sidevocab.training.encoder.data import (
-    MaskedData,
-    MaskedExample,
-    MaskRates,
-    TextWindow,
-    masked_labels,
-    near,
-)
-from sidevocab.training.encoder.student import MaskedStudent
-from sidevocab.training.stages import (
-    BATCH_TOKENS,
-    Stage,
-    distillation_loss,
-    head_optimizer,
-    input_optimizers,
-    linear_schedule,
-)
+from sidevocab.training.encoder.data import EncoderData, TextWindow, masked_labels
+from sidevocab.training.encoder.masked import MaskedStudent
+from sidevocab.training.stages import BATCH_TOKENS, Stage, head_optimizer, linear_schedule
 
+_MASK_RATES = MaskRates(term=0.7, neighbour=0.07, other=0.07)
 _MAX_EPOCHS = 3
 _MIN_STEPS = 60  # A corpus of a few sentences is gone through more often, for this many.
 _SHORT_WINDOW = 32  # Shorter ones count as this long, so that a batch doesn't hold too many.
-
-_DISTILLATION_REACH = 3
+_FEW_TERMS_SHARE = 0.5  # Of `BuildConfig.tokens`.
 
 _HEAD_BATCH = 512
 _OUT_OF_DOMAIN_INTERVAL = 10  # In steps.
@@ -46,95 +32,22 @@ _Chunks = list[tuple[Tensor, ...]]
 """Stored values at masks, on the CPU. Each tensor of a chunk has a row for each of its masks."""
 
 
-class _MaskedStage(Stage[MaskedStudent, MaskedData]):
-    """A stage that goes through `BuildConfig.tokens` of the text, with new masks each epoch."""
-
-    _mask_rates: ClassVar[MaskRates]
-
-    def __init__(
-        self,
-        student: MaskedStudent,
-        data: MaskedData,
-        config: BuildConfig,
-        distributed: Distributed,
-    ) -> None:
-        super().__init__(student, data, config, distributed)
-        self._batches = self._draw_batches(self._epochs, lambda window: window.base_tokens)
-        self.steps = len(self._batches)
-
-    def _windows(self) -> list[TextWindow]:
-        return self.data.train + self.data.ordinary_train
-
-    def _epochs(self, rng: random.Random) -> list[list[list[TextWindow]]]:
-        epoch = list(batch_by_length(self._windows(), _padded_length, BATCH_TOKENS))
-        return [epoch] * max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))
-
-    def _micro_batches(self, index: int) -> list[list[MaskedExample]]:
-        mask, generator = self.student.masker.mask, self._generator(index)
-        examples = [mask(window, self._mask_rates, generator) for window in self._batches[index]]
-        return list(batch_by_length(examples, len, self.config.micro_batch_tokens))
-
-
-class InputStage(_MaskedStage):
-    """Trains the input rows: to predict a term's masked neighbours, and to match the teacher."""
-
-    label = "Teaching the model to read terms"
-    _mask_rates = MaskRates(term=0, neighbour=0.45, other=0.05)
-
-    def __init__(
-        self,
-        student: MaskedStudent,
-        data: MaskedData,
-        config: BuildConfig,
-        distributed: Distributed,
-    ) -> None:
-        super().__init__(student, data, config, distributed)
-        self.optimizers = input_optimizers(self.side.weights)
-        forms = (form for term in student.terms for form in term.forms)
-        self._has_unknown = torch.tensor([has_unknown(form) for form in forms])
-
-    def step(self, index: int) -> None:
-        for examples in self._micro_batches(index):
-            batch = [example for example in examples if example.ids.max() >= self.side.side_start]
-            if batch:
-                self._backward(self._compute_loss(batch) / BATCH_TOKENS)
-        self._optimizer_step(linear_schedule(index, self.steps))
-
-    def _windows(self) -> list[TextWindow]:
-        return super()._windows() + self.data.synthetic
-
-    def _compute_loss(self, batch: list[MaskedExample]) -> Tensor:
-        middle, final = self.student.states(batch)
-        is_masked, labels = masked_labels(batch)
-        loss = self.side.frozen.head.nll(final[is_masked], labels).sum()
-        is_distilled = torch.cat([self._is_distilled(example.ids) for example in batch])
-        if is_distilled.any():
-            target = self.student.teacher_states(batch, final=False)[is_distilled]
-            loss += distillation_loss(middle[is_distilled], target, self.data.middle_std)
-        return loss
-
-    def _is_distilled(self, ids: Tensor) -> Tensor:
-        """Flag the tokens near a term, unless the teacher reads an unknown token there."""
-        is_term = ids >= self.side.side_start
-        is_unknown = is_term & self._has_unknown[(ids - self.side.side_start).clamp(min=0)]
-        return near(is_term, _DISTILLATION_REACH) & ~near(is_unknown, _DISTILLATION_REACH)
-
-
-class HeadStage(_MaskedStage):
+class HeadStage(Stage[MaskedStudent, EncoderData]):
     """Stores states at masks, in the domain and far from it, and then trains the head on those."""
 
     label = "Teaching the model to guess terms"
     is_validated = False  # The cost is on base tokens, so it favours a head that offers no term.
-    _mask_rates = MaskRates(term=0.7, neighbour=0.07, other=0.07)
 
     def __init__(
         self,
         student: MaskedStudent,
-        data: MaskedData,
+        data: EncoderData,
         config: BuildConfig,
         distributed: Distributed,
     ) -> None:
         super().__init__(student, data, config, distributed)
+        share = _FEW_TERMS_SHARE if self.side.weights.outputs.is_compact else 1
+        self._batches = self._draw_batches(self._epochs, lambda window: window.base_tokens, share)
         self.optimizers = [head_optimizer(self.side.weights)]
         self._in_domain: _Chunks = []  # Hidden states, log-normalizers and labels.
         self._out_of_domain: _Chunks = []  # The same without labels.
@@ -162,10 +75,17 @@ class HeadStage(_MaskedStage):
         super().load_state_dict(state)
         self._in_domain, self._out_of_domain = state["in_domain"], state["out_of_domain"]
 
+    def _epochs(self, rng: random.Random) -> list[list[list[TextWindow]]]:
+        windows = self.data.train + self.data.ordinary_train
+        epoch = list(batch_by_length(windows, _padded_length, BATCH_TOKENS))
+        return [epoch] * max(_MAX_EPOCHS, _MIN_STEPS // max(1, len(epoch)))
+
     @torch.no_grad()
     def _store_states(self, index: int) -> None:
-        frozen = self.side.frozen
-        for batch in self._micro_batches(index):
+        frozen, maker, generator = self.side.frozen, self.student.maker, self._generator(index)
+        encoded = map(maker.encode, self._batches[index])
+        examples = [maker.example(ids, _MASK_RATES, generator) for ids in encoded]
+        for batch in batch_by_length(examples, len, self.config.micro_batch_tokens):
             is_masked, labels = masked_labels(batch)
             if is_masked.any():
                 hidden = self.student.states(batch).final[is_masked]

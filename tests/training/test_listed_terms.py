@@ -1,0 +1,74 @@
+"""Listed terms keep the budget too."""
+
+import pytest
+import torch
+from models import COMMON, masked_tokenizer, sentences, tiny_bert
+
+import sidevocab
+from sidevocab import Outcome, Pack
+from sidevocab.errors import BudgetError
+from sidevocab.training.encoder.masked import MaskedStudent
+from sidevocab.training.scores import Measurement
+
+TERMS = ["apixaban", "renal stenosis", "warfarin"]
+DOCUMENTS = sentences([*COMMON * 2, *TERMS], 200)
+
+
+@pytest.fixture
+def base():
+    tokenizer = masked_tokenizer()
+    return tiny_bert(tokenizer, pad_token_id=0, initializer_range=0.3), tokenizer
+
+
+def build(base, **options):
+    options = {"tokens": 3000, "max_cost": 30, "max_ordinary_cost": 50} | options
+    return sidevocab.build(*base, DOCUMENTS, terms=TERMS, progress=False, **options)
+
+
+def with_harm(monkeypatch, harm_of):
+    """Add to the measured cost, and to each use's, for as long as a term is kept."""
+    measure = MaskedStudent.measure
+
+    def harmed(student, *arguments):
+        figures, uses = measure(student, *arguments)
+        harms = {i: harm_of.get(term.text, 0) for i, (term, _) in student.entries}
+        cost = figures.cost + 100 * sum(harms[i] for i in {use.token_id for use in uses})
+        uses = [use._replace(cost=harms[use.token_id]) for use in uses]
+        return Measurement(figures.model_copy(update={"cost": cost}), uses)
+
+    monkeypatch.setattr(MaskedStudent, "measure", harmed)
+
+
+def test_the_dearest_term_stays_in_base_tokens_and_the_account_says_so(base, monkeypatch):
+    with_harm(monkeypatch, {"renal stenosis": 1})
+    pack = build(base)
+    assert [term.text for term in pack.terms] == ["apixaban", "warfarin"]
+    assert [entry.outcome for entry in pack.account][1] is Outcome.HARMFUL
+    assert pack.manifest.training.held_out.cost < 30
+
+    kept = build(base, keep_terms=True)
+    assert len(kept.terms) == 3 and b"OVER the budget" in kept.files()["README.md"]
+
+
+def test_no_pack_is_made_if_every_term_does_harm(base, monkeypatch):
+    with_harm(monkeypatch, dict.fromkeys(TERMS, 1))
+    with pytest.raises(BudgetError, match="--keep-terms"):
+        build(base)
+
+
+def test_eval_fails_an_untrained_pack_that_does_harm(base):
+    model, tokenizer = base
+    ids = tokenizer(DOCUMENTS[0], return_tensors="pt").input_ids
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in range(40):  # The base learns one text by heart, so it has much to lose.
+        inputs = ids.clone()
+        inputs[0, step % 4 :: 4] = tokenizer.mask_token_id
+        model(inputs, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    pack = Pack.from_terms(model, tokenizer, TERMS)
+    report = sidevocab.evaluate(model, tokenizer, pack, DOCUMENTS[:1], progress=False)
+    assert "The domain within 2%" in [
+        check.label for check in report.checks if check.passed is False
+    ]
+    assert report.figures["neighbours"].pack > report.figures["neighbours"].base
