@@ -4,6 +4,7 @@ Each RESULT holds the lines that drafting.py printed for one corpus, and is name
 """
 
 import json
+from math import nan
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,7 @@ def draw(results: list[Path], out: Annotated[Path, typer.Option()]) -> None:
     corpora = [list(map(json.loads, file.read_text().splitlines())) for file in results]
     for index, (method, (label, colour)) in enumerate(_METHODS.items()):
         best = [
-            max(row["speed_up"] for row in rows if row["method"].startswith(method))
+            max((row["speed_up"] for row in rows if row["method"].startswith(method)), default=nan)
             for rows in corpora
         ]
         places = [corpus + _BAR * (index - 1) for corpus in range(len(corpora))]

@@ -147,7 +147,7 @@ def main(
             tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
             if side == "pack":
                 vocab = sidevocab.wrap(tagger, tokenizer)
-                vocab.load(loaded)
+                vocab.load(loaded, phrases=True)
                 tokenizer = vocab.tokenizer
             began = time.monotonic()
             fine_tune(tagger, tokenizer, train, epochs, rate, random.Random(seed))

@@ -32,7 +32,7 @@ def new_user(model, tokenizer, tmp_path, monkeypatch):
     # A random base needs no more training than this, and has no ordinary language to lose.
     small, resolve = QUICK | {"size": None}, building.resolve_config
     monkeypatch.setattr(
-        building, "resolve_config", lambda config, view: resolve(config.replace(**small), view)
+        building, "resolve_config", lambda config, *rest: resolve(config.replace(**small), *rest)
     )
 
 

@@ -102,10 +102,11 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
     report = evaluate(model, tokenizer, pack)
     assert [check.passed for check in report.checks] == [True] * 7
-    assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == ["Ordinary text within 2%"]
+    costs = ["The domain within 2%", "Ordinary text within 2%"]
+    assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == costs
 
     loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
-    assert failed(loud) == ["Ordinary text within 2%"]
+    assert failed(loud) == costs
     terms_written = loud.figures["terms_written_outside"]
     assert terms_written.pack > 50 > terms_written.base
 

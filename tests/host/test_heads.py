@@ -50,7 +50,7 @@ def test_a_pack_loads_under_any_head_of_its_base(model_type, head, tmp_path):
     rows = []
     for reader in (base, model):
         vocab = sidevocab.wrap(reader, tokenizer)
-        vocab.load(pack)
+        vocab.load(pack, phrases=True)
         rows.append(rows_read(reader, vocab.tokenizer))
     assert torch.equal(*rows) and len(rows[0]) == 7
 

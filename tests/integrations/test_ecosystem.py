@@ -37,7 +37,7 @@ def encoder(head, **changes):
         "bert", tokenizer, auto=getattr(transformers, f"AutoModelFor{head}"), **changes
     )
     vocab = sidevocab.wrap(model, tokenizer)
-    vocab.load(Pack.from_terms(model, tokenizer, [*TERMS, "肌"]))
+    vocab.load(Pack.from_terms(model, tokenizer, [*TERMS, "肌"]), phrases=True)
     return vocab
 
 
