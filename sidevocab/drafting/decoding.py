@@ -33,6 +33,7 @@ class Row:
     Attributes:
         scores: The processed logits of each new token, if `config` asks for them.
         logits: The raw ones, likewise.
+        path: The nodes of its last tree that it has passed.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Row:
         self._noise: GumbelNoise | None = None
         self._builder: TreeBuilder | None = None
         self._root = Node(0)
+        self.path: list[int] = []
 
     def start(
         self, source: DraftSource | None, prompt: Sequence[int], logits: Tensor, hidden: Tensor
@@ -79,16 +81,15 @@ class Row:
             return [self._root]
         return self._builder.build(self._hidden, size, depth, branching=branching)
 
-    def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> list[int]:
-        """Choose tokens until one isn't in the tree. Return the nodes that were passed."""
+    def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> None:
+        """Choose tokens until one isn't in the tree."""
         children = {(node.parent, node.token): i for i, node in enumerate(tree) if node.depth}
-        path: list[int] = []
+        self.path = []
         index: int | None = 0
         while index is not None and not self.is_finished:
-            path.append(index)
+            self.path.append(index)
             self._hidden, self._root = hidden[index], Node(self._choose(logits[index]))
             index = children.get((index, self._root.token))
-        return path
 
     def _choose(self, raw: Tensor) -> int:
         logits = raw[None].to(self.ids.device, torch.float32, copy=True)
@@ -103,7 +104,7 @@ class Row:
             raise RuntimeError("The logits leave no token to sample: they are all -inf, or NaN.")
         self.ids = torch.cat([self.ids, best.indices[:, None]], dim=1)
         self.is_finished = bool(self._criteria(self.ids, self.scores))
-        if self._streamer:
+        if self._streamer is not None:
             self._streamer.put(best.indices.cpu())
         token = int(best.indices)
         if self._builder:
@@ -135,7 +136,10 @@ def decode(
             logits, hidden = verifier.check(trees)
         checked = time.perf_counter()
 
-        paths = list(map(Row.follow, rows, trees, logits, hidden))
-        verifier.keep(paths)
-        accepted = sum(map(len, paths)) / len(running) - 1
+        try:
+            for index, row in enumerate(rows):
+                row.follow(trees[index], logits[index], hidden[index])
+        finally:  # A streamer may raise to cancel, and a user's cache must not keep the drafts.
+            verifier.keep([row.path for row in rows])
+        accepted = sum(len(row.path) for row in rows) / len(running) - 1
         planner.record(plan, running, accepted, drafted - began, checked - drafted)

@@ -61,7 +61,8 @@ def can_draft(
         # Only then does transformers stop each row by itself, and pad it.
         and any(isinstance(criterion, hf.EosTokenCriteria) for criterion in criteria)
         # These get the rows in step, or a cache without gaps.
-        and not (streamer or config.return_dict_in_generate)
+        and streamer is None
+        and not config.return_dict_in_generate
         and not getattr(model_kwargs["cache"], "_is_user_defined", False)
     )
 
@@ -86,8 +87,12 @@ def _runs_plainly(model: PreTrainedModel, max_length: int) -> bool:
     """Return whether a pass over several tokens gives what a pass over each would, as quickly."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    is_rescaled = rope.get("rope_type") in ("dynamic", "longrope") and max_length > rope.get(
-        "original_max_position_embeddings", config.max_position_embeddings
+    is_rescaled = any(
+        kind.get("rope_type") in ("dynamic", "longrope")
+        and max_length
+        > kind.get("original_max_position_embeddings", config.max_position_embeddings)
+        for kind in (rope, *rope.values())  # Some models have settings for each kind of layer.
+        if isinstance(kind, dict)
     )
     is_compiled = any(
         module._compiled_call_impl or hasattr(module.forward, "_torchdynamo_orig_callable")

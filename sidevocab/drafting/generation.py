@@ -74,7 +74,7 @@ class DraftedDecoding:
         costs = self._costs.setdefault(setting, Costs(kernels_for(layers)))
         with verifier.croppable():
             decode(rows, verifier, Planner(costs), layers)
-        if streamer:
+        if streamer is not None:
             streamer.end()
 
         sequences = _padded([row.ids[0] for row in rows], config)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import Cache, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from sidevocab.drafting.tree import Tree
@@ -23,11 +23,13 @@ class Predictions(NamedTuple):
 
 def can_branch(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> bool:
     """Return whether the mask and the position ids alone say what a token attends to."""
+    # A user's own cache may not show a sliding window, which a tree's mask would replace.
+    layers = model_kwargs["cache"].layers + DynamicCache(config=model.config).layers
     return (
         model._supports_attention_backend
         and model.config._attn_implementation in ("sdpa", "eager")
         and model_kwargs.get("position_ids") is not None
-        and all(type(layer) is DynamicLayer for layer in model_kwargs["cache"].layers)
+        and all(type(layer) is DynamicLayer for layer in layers)
     )
 
 

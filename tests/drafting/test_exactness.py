@@ -212,6 +212,30 @@ def test_threads_draft_side_by_side(vocab, plain, tokenizer):
         assert list(pool.map(lambda text: vocab.generate(text, **LONG), PROMPTS)) == expected
 
 
+def test_a_sliding_window_holds_with_a_cache_that_does_not_show_it(tokenizer, inputs):
+    model = peaked_model("mistral", tokenizer, sliding_window=8)
+    options = LONG | {"return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(**inputs, **options)
+    sidevocab.wrap(model, tokenizer).load(Pack.from_terms(model, tokenizer, JARGON), exact=True)
+    with drafts_of(expected.sequences[0].tolist()):
+        output = model.generate(**inputs, **options, cache=DynamicCache())
+    torch.testing.assert_close(output.logits, expected.logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stop", range(10, 16))
+def test_a_streamer_that_cancels_leaves_no_draft_in_the_cache(vocab, inputs, stop):
+    class Cancelling(list):  # It is falsy until the first token, too.
+        def put(self, ids):
+            self.extend(ids.tolist() if ids.ndim == 1 else ())
+            if len(self) == stop:
+                raise InterruptedError
+
+    cache = DynamicCache()
+    with pytest.raises(InterruptedError):
+        vocab.model.generate(**inputs, **LONG, cache=cache, streamer=Cancelling())
+    assert cache.get_seq_length() == inputs.input_ids.shape[1] + stop - 1
+
+
 SAMPLING = {"do_sample": True, "max_new_tokens": 4, "min_new_tokens": 4, "temperature": 1.3}
 SAMPLING |= {"top_k": 3, "top_p": 0.9, "repetition_penalty": 1.1, "suppress_tokens": [20, 21]}
 

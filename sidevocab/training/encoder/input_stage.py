@@ -65,6 +65,8 @@ class InputStage(Stage[EncoderStudent, EncoderData]):
             output_losses, state_loss = self._compute_losses(batch)
             self._backward((output_losses.sum() + state_loss) / len(self._batches[index]))
             for example, loss in zip(batch, output_losses.tolist(), strict=True):
+                if not loss:  # It had no mask.
+                    continue
                 earlier = self._recent_loss.get(term_of[example], max(loss, student.settled_loss))
                 self._recent_loss[term_of[example]] = loss + _LOSS_MEMORY * (earlier - loss)
         self._optimizer_step(linear_schedule(index, self.steps))
