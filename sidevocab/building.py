@@ -45,9 +45,8 @@ from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import unwrapped, wrap
 
-_FEW_TERMS = (
-    256  # Up to here, whole rows of their own learn faster than an adapter, and weigh less.
-)
+# Up to here, whole rows of their own learn faster than an adapter, and weigh less.
+_FEW_TERMS = 256
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
 _NOTHING_TO_MINE = (
     "No new word or phrase recurs in enough documents to be worth a token. "

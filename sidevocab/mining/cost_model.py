@@ -79,9 +79,10 @@ class CostModel:
         run = self.text.stream.symbols[start : start + length].tolist()
         positions = self._ordinary_bigrams.get((run[0], run[1]), ())
         uses = sum(self.ordinary[position : position + length] == run for position in positions)
-        if not uses or self.read_only:
+        if not uses:
             return 0
-        return _NATS_PER_ORDINARY_USE * uses * len(self.nll) / len(self.ordinary)
+        share = _AFTER_PROMPT_SHARE if self.read_only else 1
+        return share * _NATS_PER_ORDINARY_USE * uses * len(self.nll) / len(self.ordinary)
 
     def _gain(self, starts: Ints, length: int) -> float:
         """Return the nats that a use saves by guessing the term in place of writing its rest.

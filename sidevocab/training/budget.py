@@ -200,9 +200,10 @@ def _without_harmful(result: ValidationResult) -> ValidationResult:
     for token_id, cost in result.measurement.uses:
         harms[owners[token_id - student.side.side_start]].append(cost)
 
+    typical = fmean([use.cost for use in result.measurement.uses] or [0])
+
     def harm_for_each_token_saved(index: int) -> float:
-        costs = harms[index] or [use.cost for use in result.measurement.uses] or [0]
-        return fmean(costs) / max(1, len(student.terms[index].forms[0]) - 1)
+        return fmean(harms[index] or [typical]) / max(1, len(student.terms[index].forms[0]) - 1)
 
     # The base has nothing better for a term that it can't spell.
     spellable = [

@@ -16,7 +16,7 @@ _QUOTES = 32
 _RECALLED_TERMS = 96
 _RECALL_MARGIN = 0.94
 _FEWEST_WRITTEN = 3
-_MAX_QUIETINGS = 3
+_MAX_QUIETINGS = 4
 _MAX_WORDINGS = 3  # In which listed terms are asked for. Mined ones are too many for more than one.
 _MOST_NATS_AT_ONCE = 2.0
 _SHRINK = 0.6
@@ -24,31 +24,33 @@ _SHRINK = 0.6
 
 def fit_causal_budget(student: CausalStudent, validator: Validator, data: CausalData) -> BudgetFit:
     """Keep the terms that fit every limit, and find how many of them fit read-only use too."""
-    fit = _fit_one_mode(student, validator, data)
+    if validator.config.fidelity and not student.read_only:
+        _quieten(student, validator, data)
+    fit = _fit_one_mode(student, validator, data, wordings=_MAX_WORDINGS)
     if fit.failure or student.read_only or not validator.config.fidelity:
         return fit
     assert isinstance(fit.student, CausalStudent)
     # Reading costs most just after the prompt, so short passages are the harder test.
     short_only = replace(data, long_held_out=[], ordinary_source=None)
     reader = replace(fit.student, read_only=True)
-    reading = _fit_one_mode(reader, replace(validator, data=short_only), data, may_change=False)
+    reading = _fit_one_mode(reader, replace(validator, data=short_only), data, wordings=0)
     count = min([reading.student.count, *reading.student.dropped - reader.dropped])
     count = student.side.inherited_count if reading.failure else count
     return replace(fit, read_only_terms=len(reader.with_first(count).new_indices))
 
 
 def _fit_one_mode(
-    student: CausalStudent, validator: Validator, data: CausalData, *, may_change: bool = True
+    student: CausalStudent, validator: Validator, data: CausalData, *, wordings: int
 ) -> BudgetFit:
     """Fit the costs, and then mend what else is outside the budget, until all of it holds.
 
-    With `may_change` False, the only means is to leave out the dearest terms.
+    Terms that aren't recalled are sought in up to `wordings` wordings. After that, the only means
+    is to leave out the dearest terms.
     """
     side, config = student.side, validator.config
-    fixed, first_droppable = side.fixed_count, side.inherited_count
-    first_droppable = fixed if config.keep_terms else first_droppable
-    quietings = may_change * _MAX_QUIETINGS
-    wordings = list(range(_MAX_WORDINGS, 0, -1)) if may_change else []
+    fixed = side.fixed_count
+    first_droppable = fixed if config.keep_terms else side.inherited_count
+    wordings_left = list(range(wordings, 0, -1))
     measured: Fidelity | None = None
     while True:
         fit = fit_budget(student, validator)
@@ -57,17 +59,16 @@ def _fit_one_mode(
         student = replace(student, count=fit.student.count, dropped=fit.student.dropped)
         measured = _measure(student, validator, data)
         fit, verdicts = replace(fit, fidelity=measured), _verdicts(measured)
-        if not config.fidelity:
+        if not config.fidelity or False not in verdicts.values():
             return fit
-        if quietings and _is_loud(measured.written):
-            quietings -= 1
-            _quieten(student, measured.written)
-        elif student.count == first_droppable or False not in verdicts.values():
+        if verdicts["written"] is False and _quieten(student, validator, data):
+            continue
+        if student.count == first_droppable:
             return fit
-        elif verdicts["recalled"] is False and wordings:
-            lost = _unrecalled(student, validator, first_droppable, wordings.pop())
+        if verdicts["recalled"] is False and wordings_left:
+            lost = _unrecalled(student, validator, first_droppable, wordings_left.pop())
             student = replace(student, dropped=student.dropped | lost)
-            wordings = wordings if student.count == fixed else []
+            wordings_left = wordings_left if student.count == fixed else []
         elif student.count > fixed:
             student = student.with_first(fixed + int(_SHRINK * (student.count - fixed)))
         else:
@@ -76,10 +77,21 @@ def _fit_one_mode(
             return replace(fit, failure=_why_not(measured))
 
 
-def _quieten(student: CausalStudent, written: Rate) -> None:
-    """Lower every term's bias by about as much as the pack writes terms too often."""
-    ratio = written.pack / written.base if written.base else math.inf
-    student.side.weights.bias.data -= min(math.log(ratio), _MOST_NATS_AT_ONCE)
+def _quieten(student: CausalStudent, validator: Validator, data: CausalData) -> bool:
+    """Lower every term's bias while terms are written too often. Return whether that cured it."""
+    for attempt in range(_MAX_QUIETINGS):
+        written = _term_rate(student, validator, data)
+        if not _is_loud(written):
+            return attempt > 0
+        ratio = written.pack / written.base if written.base else math.inf
+        student.side.weights.bias.data -= min(math.log(ratio), _MOST_NATS_AT_ONCE)
+    return False
+
+
+def _term_rate(student: CausalStudent, validator: Validator, data: CausalData) -> Rate:
+    predictor = student.predictor(validator.config.micro_batch_tokens)
+    trials = [] if student.read_only else fidelity.term_rate_trials(predictor, data.continuations)
+    return fidelity.rate_of(validator.distributed.join(trials))
 
 
 def _measure(student: CausalStudent, validator: Validator, data: CausalData) -> Fidelity:
@@ -90,11 +102,10 @@ def _measure(student: CausalStudent, validator: Validator, data: CausalData) -> 
     asked = distributed.share(fidelity.terms_to_recall(terms, _RECALLED_TERMS))
     copied = fidelity.copying_trials(predictor, data.held_out, quotes)
     recalled = fidelity.recall_trials(predictor, asked)
-    written = [] if student.read_only else fidelity.term_rate_trials(predictor, data.continuations)
     measured = Fidelity(
         copied=fidelity.rate_of(distributed.join(copied)),
         recalled=fidelity.rate_of(distributed.join(recalled)),
-        written=fidelity.rate_of(distributed.join(written)),
+        written=_term_rate(student, validator, data),
     )
     logger.info("With %d terms: %s", len(terms), measured)
     return measured

@@ -52,6 +52,7 @@ _MINING_SLACK = 3.5  # In points. Mining only predicts costs, and terms can't be
 _HELD_OUT_SHARE = 0.15
 _LONG_HELD_OUT_SHARE = 0.27
 _ORDINARY_SHARE = 0.12  # And as much again for the base's continuations.
+_READ_ONLY_ORDINARY_SHARE = 0.2  # Only the half of a passage after the prompt is scored.
 _RESERVED_SHARE = 0.3
 
 _MIN_HELD_OUT_TOKENS = 1500
@@ -184,8 +185,8 @@ class CausalRecipe(Recipe[CausalData]):
 
     @property
     def _ordinary_tokens(self) -> float:
-        tokens = _ORDINARY_SHARE * training_tokens(self.config)
-        return max(tokens, _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
+        share = _READ_ONLY_ORDINARY_SHARE if self.config.read_only else _ORDINARY_SHARE
+        return max(share * training_tokens(self.config), _MIN_ORDINARY_TEXTS * TEXT_TOKENS)
 
     def _read_round(self, text: TrainingText, first: CausalData, number: int) -> CausalData:
         """Have the teacher read the windows that follow the last round's, around the corpus."""
