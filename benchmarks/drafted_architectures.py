@@ -1,13 +1,14 @@
 """Check drafting on every causal architecture: python benchmarks/drafted_architectures.py
 
-Each shrunk model checks drafts that are mostly right, and must give the logits of plain steps. The
-exit status is 1 if any gives others.
+Each shrunk model checks drafts that are mostly right, and must give the logits of plain steps. So
+must each row of a continuous batch. The exit status is 1 if any gives others.
 """
 
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 from unittest.mock import patch
 
@@ -15,9 +16,11 @@ import torch
 import transformers
 import typer
 from shrinking import KINDS, character_tokenizer, shrunk_model
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 import sidevocab
+from sidevocab.batching.batch import ContinuousBatch, can_batch
+from sidevocab.batching.job import GenerationJob
 from sidevocab.drafting.decoding import Row
 from sidevocab.drafting.planner import PLAIN, Planner
 from sidevocab.drafting.tree import Node, Tree
@@ -81,6 +84,47 @@ def check_drafting(model_type: str) -> str:
     return shapes.pop() if is_close else f"{_WRONG}: its {shapes.pop()} give other logits"
 
 
+@torch.no_grad()
+def check_batching(model_type: str) -> str:
+    """Return whether a shrunk model's rows share passes, when they differ in length and start."""
+    tokenizer = character_tokenizer()
+    ids = tokenizer.encode(_TEXT)
+    prompts = ids, ids[3:9], ids[1:]
+    try:
+        model = shrunk_model("causal", model_type)
+        model.generation_config = GenerationConfig(max_new_tokens=_NEW_TOKENS, pad_token_id=0)
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        inputs = [torch.tensor([prompt]) for prompt in prompts]
+        expected = [model.generate(x, attention_mask=(x >= 0).long(), **options) for x in inputs]
+        registry = sidevocab.wrap(model, tokenizer).registry
+    except Exception:
+        return "not compared"
+    if not can_batch(registry.view, len(ids) + _NEW_TOKENS):
+        return "one at a time"
+
+    batch, jobs, seen = ContinuousBatch(registry), [], [[] for _ in prompts]
+    with drafts_of(expected[0].sequences[0].tolist()):
+        for prompt, logits in zip(prompts, seen, strict=True):
+            record = LogitsProcessorList([partial(_recorded, logits)])
+            config, _ = model._prepare_generation_config(None)
+            jobs.append(GenerationJob(prompt, registry.active, config, record))
+            batch.add(jobs[-1])
+            batch.step()
+        while len(batch):
+            batch.step()
+    for job, logits, alone in zip(jobs, seen, expected, strict=True):
+        if job.error:
+            return f"{_WRONG}: {job.error!r:.100}"
+        if not torch.allclose(torch.cat(logits), torch.cat(alone.logits), 1e-4, 1e-4):
+            return f"{_WRONG}: a batch gives other logits"
+    return "batches"
+
+
+def _recorded(seen: list[torch.Tensor], ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    seen.append(scores)
+    return scores
+
+
 def main(
     model_types: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
 ) -> None:
@@ -88,9 +132,9 @@ def main(
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()
     for model_type in model_types or sorted(KINDS["causal"][1]):
-        outcome = check_drafting(model_type)
-        counts[outcome.partition(":")[0]] += 1
-        print(model_type, outcome, sep="\t", flush=True)
+        outcomes = check_drafting(model_type), check_batching(model_type)
+        counts.update(outcome.partition(":")[0] for outcome in outcomes)
+        print(model_type, *outcomes, sep="\t", flush=True)
     print(dict(counts))
     raise typer.Exit(_WRONG in counts)
 

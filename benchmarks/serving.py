@@ -18,7 +18,7 @@ import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 
-_STEPS = 16
+_STEPS = 32
 
 app = typer.Typer()
 

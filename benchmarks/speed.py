@@ -82,11 +82,11 @@ def generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text:
 
 def decoding_step(base: PreTrainedModel, wrapped: PreTrainedModel, steps: int = 400) -> float:
     def stepper(model: PreTrainedModel) -> Callable[[int], None]:
-        cache = model(torch.arange(100, 228, device=model.device)[None]).past_key_values
+        cache = model(torch.arange(100, 228, device=model.device)[None]).cache
         token = torch.tensor([[100]], device=model.device)
 
         def step(index: int) -> None:
-            model(token, past_key_values=cache).logits.argmax()
+            model(token, cache=cache).logits.argmax()
             cache.crop(-1)
 
         return step

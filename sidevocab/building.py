@@ -8,6 +8,7 @@ from typing import Unpack
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.borrowing import unwrapped
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.data.corpus import Corpus, Documents, sample_documents
 from sidevocab.data.term_lists import Terms
@@ -43,7 +44,7 @@ from sidevocab.training.recipe import Recipe, resolve_config
 from sidevocab.training.resume import StateFile, deferred_interrupt
 from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import Trainer
-from sidevocab.wrapper import unwrapped, wrap
+from sidevocab.wrapper import wrap
 
 # Up to here, whole rows of their own learn faster than an adapter, and weigh less.
 _FEW_TERMS = 256

@@ -19,8 +19,9 @@ from transformers import (
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.patches import ModelPatches
-from sidevocab.host.quirks import SentenceModule, tokenizer_of
+from sidevocab.host.quirks import tokenizer_of
 from sidevocab.host.view import ModelView
+from sidevocab.integrations.batching import BatchingIntegration
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
@@ -135,22 +136,23 @@ class SideVocab(nn.Module):
 
         scale = view.measure_logit_scale()
         patches = ModelPatches(view, self.tokenizer)
-        self._registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
+        self.registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
         self._special_ids = SpecialIds(view.model)
-        self.checkpoints = Checkpoints(self._registry)
+        self.checkpoints = Checkpoints(self.registry)
         self.head_access = HeadAccess(view, self.router)
         label_check = LabelCheck(view, self.router)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),
-            self._registry,
-            GenerationIntegration(self._registry),
+            self.registry,
+            GenerationIntegration(self.registry),
+            BatchingIntegration(self.registry),
             WhisperIntegration(view),
             self.checkpoints,
             label_check,
             PeftIntegration(view, self.router, self.checkpoints, label_check),
             self.head_access,
-            TrlIntegration(self._registry),
+            TrlIntegration(self.registry),
             SentenceIntegration(view, self.checkpoints, self),
             PipelineIntegration(view.model),
         ]
@@ -179,12 +181,12 @@ class SideVocab(nn.Module):
     @property
     def packs(self) -> dict[str, Pack]:
         """The loaded packs, by name. A trainable one has its weights as they are now."""
-        return {name: loaded.snapshot() for name, loaded in self._registry.loaded.items()}
+        return {name: loaded.snapshot() for name, loaded in self.registry.loaded.items()}
 
     @property
     def active(self) -> tuple[str, ...]:
         """The names of the active packs, in order of precedence."""
-        return tuple(self._registry.active.packs)
+        return tuple(self.registry.active.packs)
 
     def ids(self, name: str) -> range:
         """Return the token ids that a pack owns.
@@ -198,7 +200,7 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack of that name is loaded.
         """
-        return self._registry.get(name).ids
+        return self.registry.get(name).ids
 
     def load(
         self,
@@ -251,7 +253,7 @@ class SideVocab(nn.Module):
         pack = source if isinstance(source, Pack) else Pack.from_pretrained(source, **hub_options)
         if name is None:
             name = "default" if isinstance(source, Pack) else Path(source).absolute().name
-        registry = self._registry
+        registry = self.registry
         pack.manifest.base.check(self._view, registry.base, allow_other_weights=allow_other_weights)
         options = LoadOptions.of(
             pack,
@@ -282,7 +284,7 @@ class SideVocab(nn.Module):
             SideVocabError: A pack isn't loaded, or the model was unwrapped.
         """
         self._check_wrapped()
-        self._registry.use(names)
+        self.registry.use(names)
 
     @contextmanager
     def using(self, *names: str) -> Iterator[None]:
@@ -297,7 +299,7 @@ class SideVocab(nn.Module):
             SideVocabError: A pack isn't loaded, or the model was unwrapped.
         """
         self._check_wrapped()
-        with self._registry.using(names):
+        with self.registry.using(names):
             yield
 
     def unload(self, name: str) -> None:
@@ -310,7 +312,7 @@ class SideVocab(nn.Module):
             SideVocabError: No pack of that name is loaded.
         """
         ids = self.ids(name)
-        self._registry.remove(name)
+        self.registry.remove(name)
         self._special_ids.release(ids)
 
     def unwrap(self) -> PreTrainedModel:
@@ -382,7 +384,7 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: A pack isn't loaded.
         """
-        return self.tokenizer.with_active(self._registry.select(names).term_indexes)
+        return self.tokenizer.with_active(self.registry.select(names).term_indexes)
 
     @overload
     def generate(
@@ -424,7 +426,7 @@ class SideVocab(nn.Module):
         if not isinstance(prompts, str) and not prompts:
             return []
         self._check_wrapped()
-        with open_batch(self._registry, prompts, packs) as batch:
+        with open_batch(self.registry, prompts, packs) as batch:
             texts = batch.generate(skip_special_tokens, **options)
         return texts[0] if isinstance(prompts, str) and len(texts) == 1 else texts
 
@@ -451,7 +453,7 @@ class SideVocab(nn.Module):
                 loaded or is unloaded during the block.
         """
         self._check_wrapped()
-        with open_batch(self._registry, texts, packs) as batch:
+        with open_batch(self.registry, texts, packs) as batch:
             yield batch.inputs
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
@@ -463,7 +465,7 @@ class SideVocab(nn.Module):
         Returns:
             The processors for the open `request`, or outside one for the active packs.
         """
-        return self._registry.logits_processors(config)
+        return self.registry.logits_processors(config)
 
     def parameter_groups(self, side_lr: float) -> list[dict[str, Any]]:
         """Return parameter groups for an optimiser, giving the packs their own learning rate.
@@ -482,7 +484,7 @@ class SideVocab(nn.Module):
     def extra_repr(self) -> str:
         """List the loaded packs when the model is printed."""
         entries = []
-        for name, loaded in self._registry.loaded.items():
+        for name, loaded in self.registry.loaded.items():
             state = "active" if name in self.active else "inactive"
             entries.append(f"{name!r} ({state}{'' if loaded.pack.trained else ', untrained'})")
         return ", ".join(entries)
@@ -490,32 +492,3 @@ class SideVocab(nn.Module):
     def _check_wrapped(self) -> None:
         if getattr(self.model, "sidevocab", None) is not self:
             raise SideVocabError("This model was unwrapped. Call sidevocab.wrap() on it again.")
-
-
-def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    """Return `model` itself, or if it is wrapped, an unwrapped copy that shares its weights."""
-    vocab = getattr(ModelView(model, tokenizer).model, "sidevocab", None)
-    if vocab is None:
-        return model
-    memo: dict[int, Any] = {}
-    for weight in vocab.model.parameters():
-        # The copy gets new parameters on the same storage, since unwrapping unfreezes some.
-        is_plain = type(weight) is nn.Parameter
-        memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad) if is_plain else weight
-    copied = copy.deepcopy(model if SentenceModule.find(model) else vocab.model, memo)
-    ModelView(copied, tokenizer).model.sidevocab.unwrap()
-    return copied
-
-
-@contextmanager
-def temporary_pack(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
-) -> Iterator[SideVocab]:
-    """Wrap `model` and load `pack` for a block. `options` go to `SideVocab.load`."""
-    vocab = wrap(model, tokenizer)
-    try:
-        vocab.load(pack, **options)
-        carry_over(tokenizer_of(tokenizer), vocab.tokenizer)  # Now also those that name its terms.
-        yield vocab
-    finally:
-        vocab.unwrap()

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from sidevocab import __version__
-from sidevocab.cli import demo, make, release, run, versions
+from sidevocab.cli import demo, make, release, run, serve, versions
 from sidevocab.cli.display import printable, terminal_output
 from sidevocab.errors import SideVocabError
 
@@ -27,6 +27,7 @@ _HELP_PANELS: dict[str, list[Callable[..., None]]] = {
         versions.diff,
         release.push,
         release.export,
+        serve.serve,
     ],
 }
 

@@ -6,6 +6,7 @@ stopping criterion and streamer sees just what it would see without drafting.
 
 import time
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ from transformers.generation import BaseStreamer
 
 from sidevocab.drafting.kernels import using_kernel
 from sidevocab.drafting.noise import GumbelNoise
-from sidevocab.drafting.planner import PLAIN, Planner
+from sidevocab.drafting.planner import Planner
 from sidevocab.drafting.tree import DraftSource, Node, Tree, TreeBuilder
-from sidevocab.drafting.verifier import Verifier
+from sidevocab.drafting.verifier import Predictions
 
 
 class Row:
@@ -58,18 +59,24 @@ class Row:
         self.path: list[int] = []
 
     def start(
-        self, source: DraftSource | None, prompt: Sequence[int], logits: Tensor, hidden: Tensor
+        self,
+        source: DraftSource | None,
+        prompt: Sequence[int],
+        logits: Tensor,
+        hidden: Tensor,
+        seed: int | None = None,
     ) -> None:
         """Choose the first token, and get ready to draft with `source` if there is one.
 
         Args:
             source: The drafter of its packs.
             prompt: Its ids without padding.
-            logits: (1, vocabulary), the model's after the prompt.
+            logits: (1, vocabulary), the model's after the prompt. Later ones are cut to its width.
             hidden: (1, head width), the input of the head there.
+            seed: For sampling. By default it is drawn from the global generator.
         """
-        config = self._config
-        self._noise = GumbelNoise(logits.shape[1], self.ids.device) if config.do_sample else None
+        config, self._width = self._config, logits.shape[1]
+        self._noise = GumbelNoise(self._width, self.ids.device, seed) if config.do_sample else None
         if source:
             self._builder = TreeBuilder(source, prompt, self._noise, config.temperature or 1.0)
         self.follow([self._root], logits, hidden)
@@ -92,7 +99,7 @@ class Row:
             index = children.get((index, self._root.token))
 
     def _choose(self, raw: Tensor) -> int:
-        logits = raw[None].to(self.ids.device, torch.float32, copy=True)
+        logits = raw[None, : self._width].to(self.ids.device, torch.float32, copy=True)
         scores = self._processors(self.ids, logits)
         if self.scores is not None:
             self.scores += (scores,)
@@ -112,34 +119,43 @@ class Row:
         return token
 
 
-def decode(
-    rows: Sequence[Row], verifier: Verifier, planner: Planner, layers: Sequence[nn.Linear]
+class TreeChecker(Protocol):
+    """A model with the cache of a batch, as `Verifier` describes."""
+
+    branching: bool
+
+    def check(self, trees: Sequence[Tree]) -> Predictions: ...
+
+    def keep(self, paths: Sequence[Sequence[int]]) -> None: ...
+
+
+def step(
+    rows: Sequence[Row], verifier: TreeChecker, planner: Planner, layers: Sequence[nn.Linear]
 ) -> None:
-    """Run until all rows are finished. Each must have chosen its first token.
+    """Run one pass, which gives each unfinished row at least one token.
 
     Args:
-        rows: The batch.
+        rows: The batch. Each row must have chosen its first token.
         verifier: The model, which has read the prompts.
-        planner: Chooses the width and the kernel of each pass.
+        planner: Chooses the width and the kernel of the pass.
         layers: The linear layers that the kernel is for.
     """
-    while not all(row.is_finished for row in rows):
-        began = time.perf_counter()
-        size = planner.tree_size if planner.should_draft else 1
-        trees = [row.draft(size, branching=verifier.branching) for row in rows]
-        running = [tree for tree, row in zip(trees, rows, strict=True) if not row.is_finished]
-        plan = planner.choose(running) if planner.should_draft else PLAIN
-        trees = [tree[: plan.width] for tree in trees]
+    began = time.perf_counter()
+    size = planner.tree_size if planner.should_draft else 1
+    trees = [row.draft(size, branching=verifier.branching) for row in rows]
+    running = [tree for tree, row in zip(trees, rows, strict=True) if not row.is_finished]
+    plan = planner.choose(running)
+    trees = [tree[: plan.width] for tree in trees]
 
-        drafted = time.perf_counter()
-        with using_kernel(layers, plan.kernel):
-            logits, hidden = verifier.check(trees)
-        checked = time.perf_counter()
+    drafted = time.perf_counter()
+    with using_kernel(layers, plan.kernel):
+        logits, hidden = verifier.check(trees)
+    checked = time.perf_counter()
 
-        try:
-            for index, row in enumerate(rows):
-                row.follow(trees[index], logits[index], hidden[index])
-        finally:  # A streamer may raise to cancel, and a user's cache must not keep the drafts.
-            verifier.keep([row.path for row in rows])
-        accepted = sum(len(row.path) for row in rows) / len(running) - 1
-        planner.record(plan, running, accepted, drafted - began, checked - drafted)
+    try:
+        for index, row in enumerate(rows):
+            row.follow(trees[index], logits[index], hidden[index])
+    finally:  # A streamer may raise to cancel, and a user's cache must not keep the drafts.
+        verifier.keep([row.path for row in rows])
+    accepted = sum(len(row.path) for row in rows) / len(running) - 1
+    planner.record(plan, running, accepted, drafted - began, checked - drafted)

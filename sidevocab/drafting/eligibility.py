@@ -52,7 +52,7 @@ def can_draft(
         return False
     if config.output_attentions or config.output_hidden_states:
         return False
-    if not (_has_plain_inputs(input_ids, model_kwargs) and _runs_plainly(model, config.max_length)):
+    if not (_has_plain_inputs(input_ids, model_kwargs) and runs_plainly(model, config.max_length)):
         return False
     return rows == 1 or (
         rows <= MAX_ROWS
@@ -83,7 +83,7 @@ def _has_plain_inputs(input_ids: Tensor, model_kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _runs_plainly(model: PreTrainedModel, max_length: int) -> bool:
+def runs_plainly(model: PreTrainedModel, max_length: int) -> bool:
     """Return whether a pass over several tokens gives what a pass over each would, as quickly."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
-from sidevocab.drafting.decoding import Row, decode
+from sidevocab.drafting.decoding import Row, step
 from sidevocab.drafting.eligibility import can_draft
 from sidevocab.drafting.kernels import kernels_for, plain_cpu_layers
 from sidevocab.drafting.planner import Costs, Planner
@@ -72,8 +72,10 @@ class DraftedDecoding:
         layers = plain_cpu_layers(model)
         setting = view.device, model.dtype, len(rows), bool(layers), torch.get_num_threads()
         costs = self._costs.setdefault(setting, Costs(kernels_for(layers)))
+        planner = Planner(costs)
         with verifier.croppable():
-            decode(rows, verifier, Planner(costs), layers)
+            while not all(row.is_finished for row in rows):
+                step(rows, verifier, planner, layers)
         if streamer is not None:
             streamer.end()
 
@@ -87,7 +89,7 @@ class DraftedDecoding:
 
 def _of_row(processors: LogitsProcessorList, index: int) -> LogitsProcessorList:
     lists = (
-        step.rows[index] if isinstance(step, PerRowProcessor) else [step] for step in processors
+        part.rows[index] if isinstance(part, PerRowProcessor) else [part] for part in processors
     )
     return LogitsProcessorList(chain.from_iterable(lists))
 

@@ -14,11 +14,12 @@ class GumbelNoise:
     Args:
         size: The width of the logits.
         device: Where they are.
+        seed: By default it is drawn from the global generator.
     """
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        # One draw from the global generator, so that a seed fixes the text however far we look.
-        seed = int(torch.randint(2**62, ()))
+    def __init__(self, size: int, device: torch.device, seed: int | None = None) -> None:
+        # A generator of its own, so that a seed fixes the text however far we look.
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
         self._generator = torch.Generator(device).manual_seed(seed)
         self._size, self._device = size, device
         self._ahead: list[Tensor] = []

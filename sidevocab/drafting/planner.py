@@ -12,7 +12,8 @@ from sidevocab.drafting.tree import Tree
 
 _WIDTHS = 2, 4, 8, 16
 _SAMPLES = 5
-_COST_PER_TOKEN = 0.03  # These two are guesses that stand until a plan has been timed.
+_COST_PER_TOKEN = 0.03  # These three are guesses that stand until a plan has been timed.
+_COST_OF_NEW_KERNEL = 0.95
 _COST_PER_KERNEL = 0.2
 _AGING = 0.999  # A plan that isn't used looks a little cheaper with each pass, until it is retried.
 _CALIBRATION_PASSES = 3
@@ -39,7 +40,8 @@ class Costs:
     """
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
-        guesses = {PLAIN: 1.0} | {
+        undrafted = {Plan(1, kernel): _COST_OF_NEW_KERNEL for kernel in kernels} | {PLAIN: 1.0}
+        guesses = undrafted | {
             Plan(width, kernel): 1 + _COST_PER_TOKEN * width + _COST_PER_KERNEL * rank
             for width in _WIDTHS
             for rank, kernel in enumerate(kernels)
@@ -55,6 +57,11 @@ class Costs:
     def is_known(self, plan: Plan) -> bool:
         """Return whether measurements outweigh the guess. A plan's first pass is often slow."""
         return plan == PLAIN or len(self._samples[plan]) > 2
+
+    def undrafted(self) -> float:
+        """Return the cost of the quickest known pass without a draft."""
+        plans = (plan for plan in self._samples if plan.width == 1 and self.is_known(plan))
+        return min(map(self.of, plans))
 
     def hoped(self) -> dict[Plan, float]:
         """Return each plan's cost, with the benefit of the doubt for old measurements."""
@@ -80,7 +87,8 @@ class Planner:
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
         self._step_seconds: deque[float] = deque(maxlen=3)
-        self._rest = 0 if costs.passes else _CALIBRATION_PASSES
+        self._calibration = 0 if costs.passes else _CALIBRATION_PASSES
+        self._rest = 0
         self._next_rest = _REST_STEPS[0]
         self._expected = self._accepted = 0.0
         self._gain = _PRIOR_TOKENS  # In steps: a fading sum of what drafting has saved.
@@ -89,10 +97,12 @@ class Planner:
     @property
     def should_draft(self) -> bool:
         """Whether the next pass gets a draft."""
-        return self._rest == 0
+        return not (self._calibration or self._rest)
 
     def choose(self, trees: Sequence[Tree]) -> Plan:
         """Return the plan that promises the most tokens for its time. Each row has a tree."""
+        if self._calibration:
+            return PLAIN
         trust = (self._accepted + _PRIOR_TOKENS) / (self._expected + _PRIOR_TOKENS)
         largest = max(map(len, trees))
         tokens = {
@@ -117,17 +127,17 @@ class Planner:
         pass_seconds: float,
     ) -> None:
         """Learn from a pass, in which a row accepted so many drafts on average."""
-        if self._step_seconds and not self._rest:
+        if self._step_seconds and not self._calibration:
             self._costs.record(plan, pass_seconds / median_low(self._step_seconds))
         if self._costs.is_known(plan):
             self._step_seconds.append(pass_seconds / self._costs.of(plan))
-        if self._rest:
-            self._rest -= 1
+        if not self.should_draft:
+            self._calibration, self._rest = max(0, self._calibration - 1), max(0, self._rest - 1)
             return
         self._expected = _MEMORY * self._expected + _expected_drafts(trees, plan.width)
         self._accepted = _MEMORY * self._accepted + accepted
         spent = self._costs.of(plan) + draft_seconds / median_low(self._step_seconds)
-        self._gain = _MEMORY * self._gain + 1 + accepted - spent / self._costs.of(PLAIN)
+        self._gain = _MEMORY * self._gain + 1 + accepted - spent / self._costs.undrafted()
         self.tree_size = min(max(4 * plan.width, _WIDTHS[-2]), _WIDTHS[-1])
         if self._gain < -_PRIOR_TOKENS / 4:
             # The longer it has failed, the longer it waits before it tries again.

@@ -21,13 +21,43 @@ class Predictions(NamedTuple):
     hidden: Tensor
 
 
+class TreeBatch(NamedTuple):
+    """A tree for each row, padded with copies of its root.
+
+    Attributes:
+        ids: (rows, nodes)
+        depths: (rows, nodes)
+        ancestry: (rows, nodes, nodes), which nodes each attends to.
+    """
+
+    ids: Tensor
+    depths: Tensor
+    ancestry: Tensor
+
+    @classmethod
+    def of(cls, trees: Sequence[Tree]) -> "TreeBatch":
+        """Return `trees` as tensors on the CPU."""
+        width = max(map(len, trees))
+        trees = [tree + tree[:1] * (width - len(tree)) for tree in trees]
+        return cls(
+            torch.tensor([[node.token for node in tree] for tree in trees]),
+            torch.tensor([[node.depth for node in tree] for tree in trees]),
+            torch.tensor(list(map(_ancestry, trees))),
+        )
+
+
+def takes_any_mask(model: PreTrainedModel) -> bool:
+    """Return whether the model's attention uses a 4D mask as it is given."""
+    is_masked_by_tensor = model.config._attn_implementation in ("sdpa", "eager")
+    return is_masked_by_tensor and model._supports_attention_backend
+
+
 def can_branch(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> bool:
     """Return whether the mask and the position ids alone say what a token attends to."""
     # A user's own cache may not show a sliding window, which a tree's mask would replace.
     layers = model_kwargs["cache"].layers + DynamicCache(config=model.config).layers
     return (
-        model._supports_attention_backend
-        and model.config._attn_implementation in ("sdpa", "eager")
+        takes_any_mask(model)
         and model_kwargs.get("position_ids") is not None
         and all(type(layer) is DynamicLayer for layer in layers)
     )
@@ -64,30 +94,22 @@ class Verifier:
 
     def prefill(self, input_ids: Tensor, config: GenerationConfig) -> Predictions:
         """Read the prompts, and return the prediction after each."""
-        with self._head_inputs() as hidden:
+        with _head_inputs(self._head) as hidden:
             logits = self._model._prefill(input_ids, config, self._kwargs).logits
         return Predictions(logits[:, -1:], hidden[-1][:, -1:])
 
     def check(self, trees: Sequence[Tree]) -> Predictions:
         """Run one pass over a tree for each row."""
-        self._width = width = max(map(len, trees))
-        trees = [tree + tree[:1] * (width - len(tree)) for tree in trees]
-        device = self._device
-        inputs = {"input_ids": torch.tensor([[n.token for n in t] for t in trees], device=device)}
+        nodes, device = TreeBatch.of(trees), self._device
+        self._width = width = nodes.ids.shape[1]
+        inputs = {"input_ids": nodes.ids.to(device)}
         if self._positions is not None:
-            depths = torch.tensor([[node.depth for node in tree] for tree in trees], device=device)
-            inputs["position_ids"] = self._positions.to(device) + depths
+            inputs["position_ids"] = self._positions.to(device) + nodes.depths.to(device)
         if self.branching and width > 1:
-            inputs["attention_mask"] = self._tree_mask(trees).to(device)
+            inputs["attention_mask"] = self._tree_mask(nodes).to(device)
         elif self._mask is not None:
             inputs["attention_mask"] = functional.pad(self._mask, (0, width), value=1).to(device)
-        with self._head_inputs() as hidden:
-            logits = self._model(
-                **inputs, cache=self.cache, use_cache=True, return_dict=True
-            ).logits
-        if not logits.is_cpu:
-            torch.accelerator.synchronize(logits.device)  # The pass is timed.
-        return Predictions(logits, hidden[-1])
+        return predict(self._model, self._head, self.cache, **inputs)
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
         """Drop all nodes of the last pass from the cache, but for a path in each row."""
@@ -127,27 +149,40 @@ class Verifier:
             return self._mask
         return torch.ones(rows, length, dtype=torch.long, device=self._device)
 
-    def _tree_mask(self, trees: Sequence[Tree]) -> Tensor:
+    def _tree_mask(self, nodes: TreeBatch) -> Tensor:
         """Return what to add to attention scores: (rows, 1, nodes, past + nodes)."""
-        past = self._past_mask(len(trees), self.cache.get_seq_length()).bool()
-        own = torch.tensor(list(map(_ancestry, trees)), device=past.device)
-        is_seen = torch.cat([past[:, None].expand(-1, self._width, -1), own], dim=2)[:, None]
-        dtype = self._model.dtype
-        return is_seen.new_zeros(is_seen.shape, dtype=dtype).masked_fill_(
-            ~is_seen, torch.finfo(dtype).min
-        )
+        past = self._past_mask(len(nodes.ids), self.cache.get_seq_length()).bool()
+        own = nodes.ancestry.to(past.device)
+        is_seen = torch.cat([past[:, None].expand(-1, self._width, -1), own], dim=2)
+        return additive_mask(is_seen, self._model.dtype)
 
-    @contextmanager
-    def _head_inputs(self) -> Iterator[list[Tensor]]:
-        inputs: list[Tensor] = []
-        thread = threading.get_ident()
 
-        def record(head: nn.Module, args: tuple[Tensor, ...]) -> None:
-            if threading.get_ident() == thread:
-                inputs.append(args[0])
+def predict(model: PreTrainedModel, head: nn.Module, cache: Cache, **inputs: Any) -> Predictions:
+    """Run one pass, and wait until it is done, so that it can be timed."""
+    with _head_inputs(head) as hidden:
+        logits = model(**inputs, cache=cache, use_cache=True, return_dict=True).logits
+    if not logits.is_cpu:
+        torch.accelerator.synchronize(logits.device)
+    return Predictions(logits, hidden[-1])
 
-        with self._head.register_forward_pre_hook(record, prepend=True):
-            yield inputs
+
+def additive_mask(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return what to add to attention scores: (rows, queries, keys) -> (rows, 1, queries, keys)."""
+    zeros = is_seen.new_zeros(is_seen.shape, dtype=dtype)
+    return zeros.masked_fill_(~is_seen, torch.finfo(dtype).min)[:, None]
+
+
+@contextmanager
+def _head_inputs(head: nn.Module) -> Iterator[list[Tensor]]:
+    inputs: list[Tensor] = []
+    thread = threading.get_ident()
+
+    def record(head: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if threading.get_ident() == thread:
+            inputs.append(args[0])
+
+    with head.register_forward_pre_hook(record, prepend=True):
+        yield inputs
 
 
 def _ancestry(tree: Tree) -> list[list[bool]]:

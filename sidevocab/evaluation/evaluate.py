@@ -6,6 +6,7 @@ from itertools import compress
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.borrowing import temporary_pack, unwrapped
 from sidevocab.data.corpus import Documents, sample_documents
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.evaluation import budget, checks
@@ -29,7 +30,7 @@ from sidevocab.progress import announce, track
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.synthetic import write_continuations, write_ordinary
 from sidevocab.tokenization.decoding import compare_tokens
-from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
+from sidevocab.wrapper import SideVocab
 
 _SAMPLE_COUNT = 3
 _SEARCHED_PER_PASSAGE = 50

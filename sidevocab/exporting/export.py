@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.borrowing import temporary_pack, unwrapped
 from sidevocab.data.corpus import Documents, cut, sample_documents
 from sidevocab.distributed import Distributed
 from sidevocab.errors import ExportError
@@ -38,7 +39,7 @@ from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_unspaced
-from sidevocab.wrapper import SideVocab, temporary_pack, unwrapped
+from sidevocab.wrapper import SideVocab
 
 logger = logging.getLogger(__name__)
 

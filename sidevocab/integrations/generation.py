@@ -9,6 +9,7 @@ from transformers.generation import GenerationMixin, GenerationMode
 from sidevocab.drafting.generation import DraftedDecoding
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.runtime.registry import PackRegistry
+from sidevocab.runtime.router import decoding
 
 _DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 
@@ -52,7 +53,12 @@ class GenerationIntegration:
         """Call the model's own `generate`, with the drafting loop for greedy search or sampling."""
         if not args and self._may_draft(generation_config, kwargs):
             kwargs["custom_generate"] = self._drafting
-        return type(self._model).generate(self._model, inputs, generation_config, *args, **kwargs)
+        generate = type(self._model).generate
+        with decoding():
+            output = generate(self._model, inputs, generation_config, *args, **kwargs)
+        if isinstance(sequences := getattr(output, "sequences", output), Tensor):
+            self._registry.router.check_known(sequences)
+        return output
 
     def _may_draft(self, config: GenerationConfig | None, kwargs: dict[str, Any]) -> bool:
         if kwargs.get("custom_generate") or not any(row.drafts for row in self._registry.rows):

@@ -45,6 +45,7 @@ class TermTable:
 
     Attributes:
         size: One more than the highest id in `forms`.
+        longest: The most pieces that an id has.
         written_ids: (written,) The ids that may be generated.
     """
 
@@ -55,6 +56,9 @@ class TermTable:
             return torch.tensor(list(values), dtype=torch.long, device=device)
 
         self.size = max(forms, default=0) + 1
+        self.longest = max(map(len, forms.values()), default=1)
+        # These are kept here so that a step copies nothing to the device.
+        self.match_lengths, self.recent_pieces = tensor(MATCH_LENGTHS), tensor(_RECENT_PIECES)
         ids, lengths = tensor(forms), tensor([len(form) for form in forms.values()])
         blank = torch.zeros(self.size + 1, dtype=torch.long, device=device)
         self._pieces = tensor([*chain.from_iterable(forms.values()), 0])
@@ -128,13 +132,14 @@ class Context:
     Args:
         table: The terms.
         ids: (batch, length)
+        width: At least as many entries as any row needs. Finding it out waits for the device.
     """
 
-    def __init__(self, table: TermTable, ids: Tensor) -> None:
+    def __init__(self, table: TermTable, ids: Tensor, width: int | None = None) -> None:
         self._table = table
         lengths = table.length(ids)
         self._ends = lengths.cumsum(1)
-        width = max(int(self._ends[:, -1].max()), _EVIDENCE_PLACES)
+        width = max(width or int(self._ends[:, -1].max()), _EVIDENCE_PLACES)
         self._places = torch.arange(width, device=ids.device)
 
         places = self._places.expand(len(ids), -1).contiguous()
@@ -196,7 +201,7 @@ class Context:
             echo + _ECHO_NATS_PER_MATCH * (hidden_matches[..., :2] > 0).sum(2) + _ECHO_OFFSET,
         ]
         logs = [own, first, echo, log_probs.amax(1, keepdim=True), term_share.log()]
-        can_write = is_term.new_tensor(len(table.written_ids) > 0)
+        can_write = is_term.new_full((), len(table.written_ids) > 0)
         counts = [lengths, uses, piece_uses, continues[..., 0]]
         flags = [is_term, uses > 0, can_write]
         scalars = [value.clamp(min=_LOG_FLOOR) / 4 for value in logs]
@@ -214,7 +219,7 @@ class Context:
     def _density(self, end: Tensor, term_mass: Tensor) -> Tensor:
         """Describe how thick with terms the text has been, in ways that padding can't change."""
         merged = functional.pad(self._is_merged.cumsum(1), (1, 0))
-        starts = (end - end.new_tensor(_RECENT_PIECES)).clamp(min=0)
+        starts = (end - self._table.recent_pieces).clamp(min=0)
         since_first = (end - (merged[:, 1:] == 0).sum(1, keepdim=True)).clamp(min=0)
         counts = torch.cat([_at(merged, end) - _at(merged, starts), since_first], dim=1)
         log_mass = term_mass.log().clamp(min=_LOG_FLOOR)
@@ -238,7 +243,7 @@ class Context:
             is_merged=is_merged,
             is_near_merged=is_merged | _at(self._is_merged, (places - 1).clamp(min=0)),
             continues_term=(offsets > 0) & (lengths >= offsets.clamp(max=reach)),
-            matches=(lengths[..., None] >= places.new_tensor(MATCH_LENGTHS)).float(),
+            matches=(lengths[..., None] >= self._table.match_lengths).float(),
         )
 
     def _recall(self, log_probs: Tensor, is_past: Tensor) -> tuple[Tensor, Tensor]:

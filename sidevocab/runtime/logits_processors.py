@@ -2,18 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from sidevocab.layers.context import Context, TermTable
+from sidevocab.errors import SideVocabError
+from sidevocab.layers.context import Context
 from sidevocab.layers.pointer import Pointer
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import Selection
 from sidevocab.terms import Form
 from sidevocab.tokenization.backend import MergingBackend
+
+_LEAST_GRAPHED_LENGTH = 256
+_MOST_GRAPHED_PIECES = 2**20  # Beyond this, padding costs more than launches do.
 
 Expand = Callable[[Sequence[int]], list[int | str]]
 """Turns ids into base ids. A term that the base can't spell gives a token string."""
@@ -44,9 +49,7 @@ def _processors_of(
         return processors
 
     if selection.pointer:
-        table = selection.term_table(router.inputs.device)
-        restraints = selection.restraints() if config.do_sample else None
-        processors.append(TermLogitsProcessor(table, selection.pointer, restraints))
+        processors.append(TermLogitsProcessor(selection, router.device, config.do_sample))
 
     banned = list(config.bad_words_ids or [])
     banned += [[token_id] for token_id in config.suppress_tokens or []]
@@ -76,32 +79,49 @@ class TermLogitsProcessor(LogitsProcessor):
     """Has a pack's pointer share probability among terms, their pieces and the context.
 
     Args:
-        table: The terms of the packs in use.
-        pointer: The pointer.
-        restraints: (table size,) The nats to take off each id's logit first, if any.
+        selection: The packs in use. One of them has a pointer.
+        device: Where it runs.
+        do_sample: Whether the scores are sampled from, so that restraints apply.
     """
 
-    def __init__(self, table: TermTable, pointer: Pointer, restraints: Tensor | None) -> None:
-        device = table.written_ids.device
-        self.table = table
-        self.pointer = Pointer(*(matrix.to(device) for matrix in pointer))
+    def __init__(self, selection: Selection, device: torch.device, do_sample: bool) -> None:
+        assert selection.pointer
+        self.table = selection.term_table(device)
+        self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
+        restraints = selection.restraints() if do_sample else None
         self._restraints = None if restraints is None else restraints.to(device)
+        self._graphs = selection.graphs
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.ndim != 2:
+            raise SideVocabError(
+                "This pack's terms need each request's earlier ids, which transformers' continuous "
+                "batching withholds. Use model.generate_batch(), or sidevocab serve."
+            )
         if scores.shape[1] < self.table.size or input_ids.shape[1] == 0:
             return scores  # They are an assistant model's, or the prompt was given as embeddings.
-        device = self.table.written_ids.device
-        logits = scores.to(device, torch.float32)
+        device, (rows, length) = self.table.written_ids.device, input_ids.shape
+        ids, logits = input_ids.to(device), scores.to(device, torch.float32)
+        last = ids.new_full((rows,), length - 1)
+        room = max(_LEAST_GRAPHED_LENGTH, 1 << (length - 1).bit_length())
+        width = room * self.table.longest
+        if not logits.is_cuda or logits.requires_grad or rows * width > _MOST_GRAPHED_PIECES:
+            return self._correct(ids, last, logits).to(scores)
+        # Launching its many small kernels one by one would take a good part of a step.
+        ids, correct = functional.pad(ids, (0, room - length)), partial(self._correct, width=width)
+        return self._graphs.run(self._restraints is None, correct, ids, last, logits).to(scores)
+
+    def _correct(
+        self, ids: Tensor, last: Tensor, logits: Tensor, width: int | None = None
+    ) -> Tensor:
         total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
         if self._restraints is None:
             log_probs = logits - total
         else:
             padding = (0, logits.shape[1] - len(self._restraints))
             log_probs = (logits - functional.pad(self._restraints, padding)).log_softmax(1)
-        ids = input_ids.to(device)
-        last = ids.new_full((len(ids),), ids.shape[1] - 1)
-        candidates = Context(self.table, ids).candidates(last, log_probs)
-        return self.pointer.correct(candidates, log_probs, self.table).add_(total).to(scores)
+        candidates = Context(self.table, ids, width).candidates(last, log_probs)
+        return self.pointer.correct(candidates, log_probs, self.table).add_(total)
 
 
 class BadWordsProcessor(LogitsProcessor):

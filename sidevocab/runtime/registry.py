@@ -31,6 +31,7 @@ from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _ROUNDING = 1e-5
+_KEPT_SELECTIONS = 64
 
 
 class PackRegistry:
@@ -64,6 +65,7 @@ class PackRegistry:
         self.ranges = IdRanges(view.side_start, capacity)
         self.loaded: Mapping[str, LoadedPack] = {}
         self._switches = Switches(router)
+        self._selections: dict[tuple[LoadedPack, ...], Selection] = {}
         tokenizer.backend_tokenizer.get_active = self._switches.active_term_indexes
         self._freed_forms: dict[int, int] = {}  # The hash of the form that each freed id had.
         self._patches = patches
@@ -184,7 +186,13 @@ class PackRegistry:
     def select(self, names: Sequence[str]) -> Selection:
         """Return these packs as a selection, without making them active."""
         with self._lock:
-            return Selection({name: self.get(name) for name in names}, self.router.side_ids)
+            packs = {name: self.get(name) for name in names}
+            stack, kept = tuple(packs.values()), self._selections
+            if stack not in kept:  # It is kept for its pointer's tables, which take long to make.
+                if len(kept) == _KEPT_SELECTIONS:
+                    del kept[next(iter(kept))]
+                kept[stack] = Selection(packs, self.router.side_ids, self.router.device)
+            return kept[stack]
 
     @contextmanager
     def request(self, stacks: Sequence[tuple[str, ...]]) -> Iterator[list[Selection]]:
@@ -288,6 +296,7 @@ class PackRegistry:
         """Fit the tables, the reported sizes and the active mask to the ids that are in use."""
         stop = self.ranges.stop
         self.router.resize(stop)
+        self._selections.clear()
         aliases = (loaded.term_index.aliases for loaded in self.loaded.values())
         self.router.set_aliases(ChainMap(*aliases))
         self._patches.set_width(stop if stop > self.ranges.start else None)

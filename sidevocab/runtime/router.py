@@ -1,6 +1,8 @@
 """The side tables of all loaded packs, and the hooks that read and write side ids with them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ MASKED = -1e4
 """The logit of an id that must not be generated. -inf would make a smoothed loss infinite."""
 
 _ID_TYPES = torch.int32, torch.int64
+_IS_DECODING = ContextVar("is_decoding", default=False)
 
 
 class Router(nn.Module):
@@ -79,6 +82,11 @@ class Router(nn.Module):
         """The ids that the tables have room for."""
         return range(self.side_start, self.side_start + len(self.owned))
 
+    @property
+    def device(self) -> torch.device:
+        """Where the tables are."""
+        return self.inputs.device
+
     def slots(self, ids: range) -> slice:
         """Return where `ids` are in the tables."""
         return slice(ids.start - self.side_start, ids.stop - self.side_start)
@@ -127,6 +135,24 @@ class Router(nn.Module):
         mask = self._current_mask(len(ids) if ids.ndim else 1).mask
         return aliases.read(ids, mask, self.side_start)
 
+    def check_known(self, ids: Tensor) -> None:
+        """Raise an error if the model has no row for one of `ids`. It waits for the device."""
+        ids = ids.to(self.owned.device)
+        # One entry in front stands for all base ids, and one behind for all ids past the tables.
+        is_known = functional.pad(self.owned, (1, 1))
+        is_known[0] = True
+        entries = (ids - self.side_start).clamp(-1, len(is_known) - 2) + 1
+        is_unknown = ~is_known[entries] | (ids < 0)
+        if is_unknown.any():
+            raise UnknownIdError(int(ids[is_unknown][0]))
+        if self._base_rows < self.side_start:
+            past_the_rows = ids[(ids >= self._base_rows) & (ids < self.side_start)]
+            if rowless := set(past_the_rows.tolist()) - {self._pad_id}:
+                raise SideVocabError(
+                    f"Token id {min(rowless)} was added to the tokenizer, and the model has no row "
+                    "for it. List that token in Pack.from_terms, and make the pack active."
+                )
+
     def before_embedding(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -139,8 +165,8 @@ class Router(nn.Module):
         is_compiled = torch.compiler.is_compiling()
         if is_compiled or not hasattr(ids, AS_THE_BASE):
             ids = self.with_aliases(ids)
-        if not is_compiled:
-            self._check_known(ids)
+        if not is_compiled and _may_wait_for(ids):
+            self.check_known(ids)
         base_ids = ids.masked_fill(ids >= self._base_rows, 0)
         # The ids ride on the tensor to the next hook: state on `self` would mix up threads.
         base_ids.sidevocab_ids = ids
@@ -148,10 +174,11 @@ class Router(nn.Module):
 
     def after_embedding(self, module: nn.Module, args: tuple[Any, ...], rows: Tensor) -> Tensor:
         """Return `rows` (..., width) with side rows at the positions of side ids."""
-        if len(self.inputs) == 0:
+        inputs = self.inputs
+        if len(inputs) == 0:
             return rows
-        slots = args[0].sidevocab_ids.to(self.inputs.device) - self.side_start
-        side_rows = functional.embedding(slots.clamp(min=0), self.inputs)
+        slots = args[0].sidevocab_ids.to(inputs.device) - self.side_start
+        side_rows = functional.embedding(slots.clamp(0, len(inputs) - 1), inputs)
         for part in self._trainable_packs():
             side_rows = part.read(slots, side_rows)
         is_side = (slots >= 0).unsqueeze(-1).to(rows.device)
@@ -193,10 +220,10 @@ class Router(nn.Module):
         for span in spans:
             head = LinearHead(outputs[span], bias[span])
             side = side_logits(hidden, logits, head, anchors[span], any_free=any_free)
-            columns.append(_masked_columns(logits, span.start - next_slot))
+            columns += _masked_columns(logits, span.start - next_slot)
             columns.append(side.where(is_written[..., span], MASKED))
             next_slot = span.stop
-        columns.append(_masked_columns(logits, width - next_slot))
+        columns += _masked_columns(logits, width - next_slot)
         widened = torch.cat(columns, dim=-1)
         if len(aliases):
             slots = aliases.slots.clamp(max=size - 1)  # Any further ones aren't the caller's.
@@ -262,26 +289,25 @@ class Router(nn.Module):
         base_ids = ids.masked_fill(ids >= self._base_rows, 0)
         if len(self.stand_ins) == 0:
             return base_ids
-        stand_ins = self.stand_ins.to(ids)[(ids - self.side_start).clamp(min=0)]
-        return torch.where(ids >= self.side_start, stand_ins, base_ids)
-
-    def _check_known(self, ids: Tensor) -> None:
-        ids = ids.to(self.owned.device)
-        # One entry in front stands for all base ids, and one behind for all ids past the tables.
-        is_known = functional.pad(self.owned, (1, 1))
-        is_known[0] = True
-        entries = (ids - self.side_start).clamp(-1, len(is_known) - 2) + 1
-        is_unknown = ~is_known[entries] | (ids < 0)
-        if is_unknown.any():
-            raise UnknownIdError(int(ids[is_unknown][0]))
-        if self._base_rows < self.side_start:
-            past_the_rows = ids[(ids >= self._base_rows) & (ids < self.side_start)]
-            if rowless := set(past_the_rows.tolist()) - {self._pad_id}:
-                raise SideVocabError(
-                    f"Token id {min(rowless)} was added to the tokenizer, and the model has no row "
-                    "for it. List that token in Pack.from_terms, and make the pack active."
-                )
+        slots = (ids - self.side_start).clamp(0, len(self.stand_ins) - 1)
+        return torch.where(ids >= self.side_start, self.stand_ins.to(ids)[slots], base_ids)
 
 
-def _masked_columns(logits: Tensor, count: int) -> Tensor:
-    return logits.new_full((*logits.shape[:-1], count), MASKED)
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Spare steps of one token the check of their ids, for a block. The caller checks them all."""
+    token = _IS_DECODING.set(True)
+    try:
+        yield
+    finally:
+        _IS_DECODING.reset(token)
+
+
+def _may_wait_for(ids: Tensor) -> bool:
+    if _IS_DECODING.get() and ids.ndim == 2 and ids.shape[1] == 1:
+        return False
+    return not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _masked_columns(logits: Tensor, count: int) -> list[Tensor]:
+    return [logits.new_full((*logits.shape[:-1], count), MASKED)] if count else []

@@ -4,12 +4,12 @@ A slot is a side id less the first side id, and so an index into the router's ta
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import regex
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from sidevocab.config import Record
 from sidevocab.errors import SideVocabError
@@ -18,6 +18,7 @@ from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.trainable import TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import CausalMeasure
+from sidevocab.runtime.cuda_graphs import GraphCache
 from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.tokenization.term_index import TermIndex
@@ -132,7 +133,8 @@ class LoadedPack:
         return self.pack.with_weights([part.weights for part in self.trainable_parts])
 
 
-class LogitMask(NamedTuple):
+@dataclass(eq=False)
+class LogitMask:
     """Says which side ids get logits.
 
     Attributes:
@@ -146,14 +148,16 @@ class LogitMask(NamedTuple):
 
     @classmethod
     def by_row(cls, rows: Sequence["LogitMask"]) -> "LogitMask":
-        """Stack one mask for each row of a batch."""
+        """Stack one mask for each row of a batch. Those from before a load may be shorter."""
         spans = {span.start: span for row in rows for span in row.spans}
-        masks = torch.stack([row.mask for row in rows])
+        masks = pad_sequence([row.mask.to(rows[0].mask.device) for row in rows], batch_first=True)
         return cls(masks, tuple(spans[start] for start in sorted(spans)))
 
     def mask_for(self, logits: Tensor) -> Tensor:
         """Return the mask in a shape that broadcasts over (batch, length, slots)."""
         mask = self.mask.to(logits.device)
+        if not torch.compiler.is_compiling():
+            self.mask = mask  # If the model has moved, the mask is copied only once.
         if mask.ndim == 1:
             return mask
         beams = len(logits) // len(mask)  # A row's beams follow it in the batch.
@@ -166,10 +170,17 @@ class Selection:
     Args:
         packs: The packs by name, in order of precedence.
         side_ids: All the ids that the router has rows for.
+        device: Where the router is.
+
+    Attributes:
+        graphs: The CUDA graphs of its pointer.
     """
 
-    def __init__(self, packs: Mapping[str, LoadedPack], side_ids: range) -> None:
+    def __init__(
+        self, packs: Mapping[str, LoadedPack], side_ids: range, device: torch.device
+    ) -> None:
         self.packs = packs
+        self.graphs = GraphCache()
         self._side_start = side_ids.start
         self._term_tables: dict[torch.device, TermTable] = {}
         stack = list(packs.values())
@@ -185,12 +196,19 @@ class Selection:
                 mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False
             if loaded.ids and not loaded.options.read_only:
                 spans.append(slots)
-        self.logit_mask = LogitMask(mask, tuple(sorted(spans, key=lambda span: span.start)))
+        self._is_offered = mask
+        spans.sort(key=lambda span: span.start)
+        self.logit_mask = LogitMask(mask.to(device), tuple(spans))
 
     @property
     def drafts(self) -> bool:
         """Whether any of these packs drafts in `generate`."""
         return any(loaded.options.drafting for loaded in self.packs.values())
+
+    @property
+    def id_stop(self) -> int:
+        """One more than the highest id of these packs, or of the base."""
+        return max([self._side_start, *(pack.ids.stop for pack in self.packs.values() if pack.ids)])
 
     @property
     def pointer(self) -> Pointer | None:
@@ -203,7 +221,7 @@ class Selection:
         forms, written = {}, []
         for loaded in self.packs.values():
             start = loaded.ids.start - self._side_start
-            is_offered = self.logit_mask.mask[start : start + len(loaded.ids)]
+            is_offered = self._is_offered[start : start + len(loaded.ids)]
             is_written = (loaded.is_built & is_offered).tolist()
             for token_id, (term, form) in loaded.term_index.entries.items():
                 if not (term.control or has_unknown(form)) and len(form) > 1:
@@ -219,7 +237,7 @@ class Selection:
 
     def restraints(self) -> Tensor | None:
         """Return the nats that sampling takes off each id up to these packs' last, if any."""
-        restraints = torch.zeros(max(loaded.ids.stop for loaded in self.packs.values()))
+        restraints = torch.zeros(self.id_stop)
         for loaded in self.packs.values():
             restraints[loaded.ids.start : loaded.ids.stop] = loaded.restraints
         return restraints if restraints.any() else None

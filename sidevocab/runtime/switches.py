@@ -21,7 +21,7 @@ class Switches:
 
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._outside = Request(router, [Selection({}, router.side_ids)])
+        self._outside = Request(router, [Selection({}, router.side_ids, router.device)])
         self._switches: tuple[Request, ...] = (self._outside,)  # The latest is last.
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sidevocab.drafting.planner import PLAIN, Costs, Planner
+from sidevocab.drafting.planner import Costs, Planner
 from sidevocab.drafting.tree import Node
 
 CHAIN = [Node(0, max(0, depth - 1), depth, 0.7**depth) for depth in range(16)]
@@ -21,7 +21,7 @@ def speed_up(cost_of, acceptance, draft_cost, steps=1500):
     for step in range(steps):
         load = (1 + step // 100 % 2) * rng.uniform(0.95, 1.05)
         drafts = planner.should_draft
-        plan = planner.choose([CHAIN]) if drafts else PLAIN
+        plan = planner.choose([CHAIN if drafts else CHAIN[:1]])
         accepted = 0
         while accepted < plan.width - 1 and rng.random() < acceptance:
             accepted += 1

@@ -115,5 +115,5 @@ def test_only_the_wrapped_model_is_recompiled(model, tokenizer):
 def test_a_change_to_one_model_never_waits_for_another(model, tokenizer):
     vocab = sidevocab.wrap(model, tokenizer)
     twin = copy.deepcopy(model).sidevocab
-    with ThreadPoolExecutor(1) as pool, vocab._registry._lock:
+    with ThreadPoolExecutor(1) as pool, vocab.registry._lock:
         assert pool.submit(twin._registry._lock.acquire, blocking=False).result()

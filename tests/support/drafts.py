@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from models import domain_documents, tiny_model, tiny_tokenizer
+from models import QUICK, domain_documents, tiny_model, tiny_tokenizer
 
 import sidevocab
 from sidevocab.drafting.planner import Plan, Planner
@@ -25,6 +25,13 @@ def exact_pack():
     return sidevocab.build(
         model, tokenizer, domain_documents(), exact=True, progress=False, **options
     )
+
+
+@cache
+def built_pack():
+    tokenizer = tiny_tokenizer("byte_level")
+    model, options = peaked_model("llama", tokenizer), QUICK | {"max_cost": 50, "fidelity": False}
+    return sidevocab.build(model, tokenizer, domain_documents(), progress=False, **options)
 
 
 @contextmanager

@@ -105,11 +105,12 @@ def test_the_terms_that_are_not_recalled_go_first(model, tokenizer, monkeypatch)
 def test_a_pack_that_writes_terms_too_often_is_made_quieter(model, tokenizer, monkeypatch):
     biases = []
 
-    def rates_of(student):
+    def term_rate(student, validator, data):
         biases.append(student.side.weights.bias.detach().clone())
-        return {} if biases[1:] else {"written": Rate(base=2, pack=6, trials=1000)}
+        return FINE if biases[1:] else Rate(base=2, pack=6, trials=1000)
 
-    students = measuring(monkeypatch, rates_of)
+    monkeypatch.setattr(budget, "_term_rate", term_rate)
+    students = measuring(monkeypatch, lambda student: {})
     assert len(build(model, tokenizer).terms) == students[0].count
     torch.testing.assert_close(biases[1], biases[0] - math.log(3))
 

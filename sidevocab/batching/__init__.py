@@ -1,0 +1,1 @@
+"""Continuous batching: sequences with different packs share passes, and join as others end."""

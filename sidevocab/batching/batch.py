@@ -1,0 +1,221 @@
+"""A batch that sequences join and leave between passes, each with its own packs and settings.
+
+transformers' continuous batching gives logits processors no history, which the pointer needs, and
+has no place for drafts. So this runs the rows of `drafting` over a cache of its own.
+"""
+
+import inspect
+from collections import defaultdict, deque
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from sidevocab.batching.job import GenerationJob, JobStreamer, Worker
+from sidevocab.batching.slots import FULL, SLIDING, SlotVerifier, layer_types
+from sidevocab.drafting.decoding import Row, step
+from sidevocab.drafting.eligibility import runs_plainly
+from sidevocab.drafting.kernels import kernels_for, plain_cpu_layers, using_kernel
+from sidevocab.drafting.planner import Costs, Planner
+from sidevocab.drafting.sources import DraftSources
+from sidevocab.drafting.tree import Tree
+from sidevocab.drafting.verifier import Predictions, predict, takes_any_mask
+from sidevocab.host.view import ModelView
+from sidevocab.runtime.registry import PackRegistry
+from sidevocab.runtime.request import Request, open_requests
+from sidevocab.runtime.router import decoding
+
+# Between two passes of the batch, so that a long prompt doesn't hold up the other rows.
+_CPU_PROMPT_TOKENS, _ACCELERATOR_PROMPT_TOKENS = 512, 4096
+
+
+def worker_for(registry: PackRegistry, max_length: int) -> Worker[GenerationJob]:
+    """Return the best way to run sequences of up to `max_length` tokens on a model."""
+    is_batched = can_batch(registry.view, max_length)
+    return ContinuousBatch(registry) if is_batched else OneAtATime(registry)
+
+
+def can_batch(view: ModelView, max_length: int) -> bool:
+    """Return whether rows of different lengths can share the model's passes."""
+    model, plain_layers = view.model, (DynamicLayer, DynamicSlidingWindowLayer)
+    return (
+        view.is_causal
+        and takes_any_mask(model)
+        and "position_ids" in inspect.signature(model.forward).parameters
+        and layer_types(model) <= {FULL, SLIDING}
+        and all(type(layer) in plain_layers for layer in DynamicCache(config=model.config).layers)
+        and runs_plainly(model, max_length)
+    )
+
+
+@dataclass
+class _Joining:
+    """A job whose prompt is being read."""
+
+    job: GenerationJob
+    cache: DynamicCache = field(default_factory=DynamicCache)
+
+
+class _JobRow(Row):
+    """A row whose errors are its job's alone."""
+
+    job: GenerationJob
+
+    def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> None:
+        with self.job.keeping_errors():
+            super().follow(tree, logits, hidden)
+
+
+class ContinuousBatch:
+    """Runs jobs together on a model that `can_batch`.
+
+    Args:
+        registry: The packs on the model. A job's packs must stay loaded until it ends.
+    """
+
+    def __init__(self, registry: PackRegistry) -> None:
+        self._registry, self._view = registry, registry.view
+        assert self._view.head
+        self._model, self._head = self._view.model, self._view.head
+        self._verifier = SlotVerifier(self._model, self._head, self._view.device)
+        self._joining: deque[_Joining] = deque()
+        self._rows: list[_JobRow] = []
+        self._sources = DraftSources()
+        self._layers = plain_cpu_layers(self._model)
+        self._kernels = kernels_for(self._layers)
+        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(Costs(self._kernels)))
+
+    def __len__(self) -> int:
+        return len(self._joining) + len(self._rows)
+
+    def add(self, job: GenerationJob) -> None:
+        """Take a job. It joins the batch once its prompt has been read."""
+        self._joining.append(_Joining(job))
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Read some of the waiting prompts, and run one pass of the batch."""
+        self._read_prompts()
+        self._drop_finished()
+        if not self._rows:
+            return
+        jobs = [row.job for row in self._rows]
+        planner = self._planners[(len(jobs) - 1).bit_length()]  # Like sizes cost alike.
+        try:
+            with _following(self._registry, *jobs), decoding():
+                step(self._rows, self._verifier, planner, self._layers)
+        except Exception as error:
+            self._verifier.clear()
+            self._rows = []
+            for job in jobs:
+                job.fail(error)
+                job.finish()
+        self._drop_finished()
+
+    def _read_prompts(self) -> None:
+        is_cpu = self._view.device.type == "cpu"
+        budget = _CPU_PROMPT_TOKENS if is_cpu else _ACCELERATOR_PROMPT_TOKENS
+        while self._joining and budget:
+            job, cache = self._joining[0].job, self._joining[0].cache
+            start, has_joined = cache.get_seq_length(), False
+            if not job.is_stopped:
+                chunk = job.prompt[start : start + budget]
+                budget -= len(chunk)
+                with job.keeping_errors(), _following(self._registry, job):
+                    predictions = self._read(chunk, cache)
+                    if start + len(chunk) < len(job.prompt):
+                        return
+                    row = self._start(job, predictions)
+                    self._verifier.add(cache)
+                    self._rows.append(row)
+                    has_joined = True
+            self._joining.popleft()
+            if not has_joined:
+                job.finish()
+
+    def _read(self, ids: list[int], cache: DynamicCache) -> Predictions:
+        last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+        inputs = torch.tensor([ids], device=self._view.device)
+        with using_kernel(self._layers, self._kernels[0]):
+            return predict(self._model, self._head, cache, input_ids=inputs, **last_only)
+
+    def _start(self, job: GenerationJob, predictions: Predictions) -> _JobRow:
+        """Return the job's row, which has chosen its first token."""
+        model, config, device = self._model, job.config, self._view.device
+        ids = torch.tensor([job.prompt], device=device)
+        config.max_length = len(job.prompt) + config.max_new_tokens
+        model._prepare_special_tokens(config, True, device)
+        processors = model._get_logits_processor(
+            generation_config=config,
+            input_ids_seq_length=len(job.prompt),
+            encoder_input_ids=ids,
+            logits_processor=job.processors,
+            device=device,
+        )
+        criteria = model._get_stopping_criteria(
+            config, StoppingCriteriaList(), self._registry.tokenizer
+        )
+        context_length = self._view.context_length
+        row = _JobRow(ids, processors, criteria, config, JobStreamer(job), context_length)
+        row.job = job
+        logits = predictions.logits[0, -1:, : job.selection.id_stop]
+        source = self._sources.of(job.selection, self._view)
+        row.start(source, job.prompt, logits, predictions.hidden[0, -1:], job.seed)
+        return row
+
+    def _drop_finished(self) -> None:
+        for index, row in reversed(list(enumerate(self._rows))):
+            if row.is_finished or row.job.is_stopped:
+                self._verifier.remove(index)
+                self._rows[index] = self._rows[-1]
+                self._rows.pop()
+                row.job.finish()
+
+
+class OneAtATime:
+    """Runs each job through `generate`, for a model whose rows can't differ in length."""
+
+    def __init__(self, registry: PackRegistry) -> None:
+        self._registry = registry
+        self._jobs: deque[GenerationJob] = deque()
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, job: GenerationJob) -> None:
+        """Take a job."""
+        self._jobs.append(job)
+
+    def step(self) -> None:
+        """Run the oldest job to its end."""
+        job = self._jobs.popleft()
+        if not job.is_stopped:
+            with job.keeping_errors(), _following(self._registry, job):
+                self._generate(job)
+        job.finish()
+
+    def _generate(self, job: GenerationJob) -> None:
+        view = self._registry.view
+        ids = torch.tensor([job.prompt], device=view.device)
+
+        def is_stopped(*args: object, **kwargs: object) -> Tensor:
+            return ids.new_full((1,), job.is_stopped, dtype=torch.bool)
+
+        if job.seed is not None:
+            torch.manual_seed(job.seed)
+        view.generator.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            generation_config=job.config,
+            logits_processor=job.processors,
+            stopping_criteria=StoppingCriteriaList([is_stopped]),
+            streamer=JobStreamer(job),
+        )
+
+
+def _following(registry: PackRegistry, *jobs: GenerationJob) -> AbstractContextManager[None]:
+    """Have the model follow the packs of each job, in a row of its own, for a block."""
+    return open_requests.open(Request(registry.router, [job.selection for job in jobs]))

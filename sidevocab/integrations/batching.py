@@ -1,0 +1,108 @@
+"""Having `model.generate_batch` follow the packs in use."""
+
+import copy
+import time
+from typing import Any
+
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from sidevocab.batching.batch import worker_for
+from sidevocab.batching.job import GenerationJob
+from sidevocab.errors import SideVocabError
+from sidevocab.host.patches import MethodOverrides
+from sidevocab.progress import track
+from sidevocab.runtime.registry import PackRegistry
+from sidevocab.runtime.selection import Selection
+
+_BATCH_SIZE = 32
+_NEW_TOKENS = 20  # As in `generate`.
+
+
+class BatchingIntegration:
+    """Overrides `generate_batch`. With no pack loaded, it is transformers' own."""
+
+    def __init__(self, registry: PackRegistry) -> None:
+        self._registry = registry
+        self._model = registry.view.model
+        self._overrides = MethodOverrides()
+
+    def attach(self) -> None:
+        """Override the method, if the model has it."""
+        if self._registry.view.is_causal and hasattr(self._model, "generate_batch"):
+            self._overrides.set(self._model, "generate_batch", self._generate_batch)
+
+    def detach(self) -> None:
+        """Give the model its own method back."""
+        self._overrides.restore()
+
+    def _generate_batch(
+        self,
+        inputs: list[list[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, GenerationOutput]:
+        stacks = [tuple(row.packs) for row in self._registry.rows]
+        if not inputs or not self._registry.loaded:
+            options = generation_config, continuous_batching_config, record_timestamps, progress_bar
+            return type(self._model).generate_batch(self._model, inputs, *options, *args, **kwargs)
+        if len(stacks) not in (1, len(inputs)):
+            raise SideVocabError("Give generate_batch one input for each text of the open request.")
+
+        config, _ = self._model._prepare_generation_config(generation_config)
+        config.max_new_tokens = kwargs.get("max_new_tokens") or config.max_new_tokens or _NEW_TOKENS
+        if getattr(continuous_batching_config, "return_logprobs", False):
+            raise SideVocabError("With a pack, generate_batch returns only ids. Use generate.")
+        copies, config.num_return_sequences = config.num_return_sequences or 1, 1
+        batch_size = getattr(continuous_batching_config, "max_requests_per_batch", None)
+        with self._registry.request(stacks * (len(inputs) // len(stacks))) as selections:
+            jobs = [
+                _Request(f"req_{index}{suffix}", list(map(int, ids)), selection, config)
+                for index, (ids, selection) in enumerate(zip(inputs, selections, strict=True))
+                for suffix in [*(f"__child#{child}" for child in range(copies - 1)), ""]
+            ]
+            self._run(jobs, batch_size or _BATCH_SIZE, show=progress_bar)
+        return {job.name: job.output(record_timestamps) for job in jobs}
+
+    def _run(self, jobs: list["_Request"], batch_size: int, *, show: bool) -> None:
+        longest = max(len(job.prompt) + job.config.max_new_tokens for job in jobs)
+        worker, waiting = worker_for(self._registry, longest), jobs[::-1]
+        with track("Generating", len(jobs), show=show) as advance:
+            while waiting or len(worker):
+                while waiting and len(worker) < batch_size:
+                    worker.add(waiting.pop())
+                running = len(worker)
+                worker.step()
+                advance(running - len(worker))
+
+
+class _Request(GenerationJob):
+    """A job that records what transformers reports of a request."""
+
+    def __init__(
+        self, name: str, prompt: list[int], selection: Selection, config: GenerationConfig
+    ) -> None:
+        if not prompt:
+            raise SideVocabError("Each input of generate_batch needs at least one id.")
+        super().__init__(prompt, selection, copy.copy(config))
+        self.name, self._times = name, [time.perf_counter()]
+
+    def append(self, token: int) -> None:
+        super().append(token)
+        self._times.append(time.perf_counter())
+
+    def output(self, with_timestamps: bool) -> GenerationOutput:
+        return GenerationOutput(
+            request_id=self.name,
+            prompt_ids=self.prompt,
+            generated_tokens=self.tokens,
+            error=self.error and str(self.error),
+            status=RequestStatus.FAILED if self.error else RequestStatus.FINISHED,
+            created_time=self._times[0],
+            lifespan=(self._times[0], self._times[-1]),
+            timestamps=self._times[1:] if with_timestamps else None,
+        )

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible HTTP server for many packs over one copy of their base."""

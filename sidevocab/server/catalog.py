@@ -1,0 +1,111 @@
+"""The models that requests may name: the plain base, and each pack."""
+
+import itertools
+import re
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sidevocab.errors import SideVocabError
+from sidevocab.pack import Pack
+from sidevocab.runtime.selection import Selection
+from sidevocab.server.config import ServerConfig
+from sidevocab.server.errors import ApiError
+from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.wrapper import SideVocab
+
+BASE = "base"
+
+_FOLDER_NAME = re.compile(r"\w[\w.-]{0,127}")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """The base with one pack, or with none. The pack stays loaded while anything refers to this."""
+
+    name: str
+    selection: Selection
+    tokenizer: PackTokenizer
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def card(self) -> dict[str, Any]:
+        """What the API says of it."""
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "sidevocab",
+        }
+
+
+class Catalog:
+    """Keeps the models by name. A request keeps the one it began with, whatever replaces it.
+
+    Args:
+        vocab: The wrapped model.
+        config: The server's settings.
+        call: Runs a function with some arguments on the model's thread.
+    """
+
+    def __init__(self, vocab: SideVocab, config: ServerConfig, call: Callable[..., object]) -> None:
+        self._vocab, self._config, self._call = vocab, config, call
+        self._sources: dict[str, str] = {}
+        self._versions = itertools.count()
+        self.models = {BASE: self._served(BASE)}
+
+    def get(self, name: str) -> ServedModel:
+        """Return a model, or raise an error that lists the others."""
+        models = self.models
+        if name not in models:
+            message = f"There is no model {name!r:.80}. There are: {', '.join(models)}."
+            raise ApiError(404, message, "model_not_found", "model")
+        return models[name]
+
+    def add_source(self, source: str) -> str:
+        """Allow a folder or a Hub id to be loaded, and return the name that it goes by."""
+        name = Path(source).expanduser().absolute().name
+        if name == BASE or name in self._sources:
+            raise SideVocabError(
+                f"{source} would be the model {name!r}, and that name is taken. Rename its folder, "
+                "or give a link to it."
+            )
+        self._sources[name] = source
+        return name
+
+    def read(self, name: str) -> Pack:
+        """Read the pack that was given at the start, or else the one in the folder of packs."""
+        if name in self._sources:
+            return Pack.from_pretrained(self._sources[name])
+        folder = self._config.pack_dir
+        if folder and name != BASE and _FOLDER_NAME.fullmatch(name) and (folder / name).is_dir():
+            return Pack.from_pretrained(folder.absolute() / name)
+        message = "No such pack was given at the start, or is in the server's --pack-dir."
+        raise ApiError(404, message, "model_not_found", "model")
+
+    def put(self, name: str, pack: Pack) -> ServedModel:
+        """Load a pack in the place of any of that name. Call it on the model's thread."""
+        key = f"{name}#{next(self._versions)}"
+        options: dict[str, Any] = self._config.load_options
+        with warnings.catch_warnings():  # No id outlives its request, so ids are safe to reuse.
+            warnings.filterwarnings("ignore", "This pack takes ids that an unloaded pack had")
+            self._vocab.load(pack, key, activate=False, **options)
+        model = self._served(name, key)
+        weakref.finalize(model, self._call, self._vocab.unload, key)
+        self.models = self.models | {name: model}
+        return model
+
+    def remove(self, name: str) -> None:
+        """Take a pack away from new requests. Call it on the model's thread."""
+        if self.get(name).name == BASE:
+            raise ApiError(400, "The base can't be unloaded.", param="model")
+        self.models = {other: model for other, model in self.models.items() if other != name}
+
+    def _served(self, name: str, *keys: str) -> ServedModel:
+        return ServedModel(
+            name, self._vocab.registry.select(keys), self._vocab.tokenizer_for(*keys)
+        )

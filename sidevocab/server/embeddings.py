@@ -1,0 +1,98 @@
+"""Embedding texts with a sentence encoder, or with the mean state of any other encoder."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sidevocab.batching.job import Job
+from sidevocab.server.catalog import ServedModel
+from sidevocab.server.errors import ApiError
+from sidevocab.wrapper import SideVocab
+
+_TEXTS_PER_PASS = 32
+
+
+class EmbeddingJob(Job):
+    """The texts of one request.
+
+    Args:
+        model: The model that it named.
+        texts: What to embed.
+        context: The most tokens in a text. A longer one is refused, and never cut.
+        on_finish: Is called on the model's thread.
+
+    Attributes:
+        token_count: How many tokens the texts have in all.
+        embeddings: Those that are done, by the index of their text.
+        unread: The indices of those still to do, by length so that a pass needs little padding.
+    """
+
+    def __init__(
+        self, model: ServedModel, texts: list[str], context: int, on_finish: Callable[[], object]
+    ) -> None:
+        super().__init__()
+        lengths = list(map(len, model.tokenizer(texts, verbose=False).input_ids))
+        if max(lengths) > context:
+            message = (
+                f"An input has {max(lengths):,} tokens, and the limit is {context:,}. Split it."
+            )
+            raise ApiError(400, message, "context_length_exceeded", "input")
+        self.model, self.texts, self._on_finish = model, texts, on_finish
+        self.token_count = sum(lengths)
+        self.embeddings: dict[int, Tensor] = {}
+        self.unread = sorted(range(len(texts)), key=lengths.__getitem__)
+
+    def finish(self) -> None:
+        self._on_finish()
+
+
+class Embedder:
+    """Embeds the texts of several requests for one pack in a pass. Requests take turns."""
+
+    def __init__(self, vocab: SideVocab) -> None:
+        self._vocab = vocab
+        self._jobs: list[EmbeddingJob] = []
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, job: EmbeddingJob) -> None:
+        """Take a job."""
+        self._jobs.append(job)
+
+    def step(self) -> None:
+        """Run one pass, for the job whose turn it is and for others with its pack."""
+        model = self._jobs[0].model
+        sharing = [job for job in self._jobs if job.model is model and not job.is_stopped]
+        batch = [(job, index) for job in sharing for index in job.unread[:_TEXTS_PER_PASS]]
+        del batch[_TEXTS_PER_PASS:]
+        try:
+            embeddings = self._embed([job.texts[index] for job, index in batch], model)
+            for (job, index), embedding in zip(batch, embeddings, strict=True):
+                job.embeddings[index] = embedding
+                del job.unread[0]
+        except Exception as error:
+            for job, _ in batch:
+                job.fail(error)
+        self._jobs.append(self._jobs.pop(0))
+        for job in [job for job in self._jobs if job.is_stopped or not job.unread]:
+            self._jobs.remove(job)
+            job.finish()
+
+    @torch.inference_mode()
+    def _embed(self, texts: list[str], model: ServedModel) -> Sequence[Tensor]:
+        vocab = self._vocab
+        if not texts:
+            return []
+        with vocab.using(*model.selection.packs):
+            if vocab.encoder:
+                embeddings = vocab.encoder.encode(  # type: ignore[operator]
+                    texts, convert_to_tensor=True, show_progress_bar=False
+                )
+                return list(embeddings.float().cpu())
+            with vocab.request(texts) as inputs:
+                states = vocab.registry.view.encoder(**inputs)[0].float()
+        total = (states * inputs.attention_mask[..., None]).sum(1)
+        return list(functional.normalize(total, dim=1).cpu())

@@ -1,0 +1,147 @@
+"""A row of a continuous batch gets what it gets alone."""
+
+import random
+
+import pytest
+import torch
+from drafted_architectures import check_batching
+from drafts import always_drafting, built_pack, exact_pack, peaked_model
+from models import JARGON, domain_documents, with_bias
+from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
+
+import sidevocab
+from sidevocab import Pack, SideVocabError
+from sidevocab.batching import batch as batching
+from sidevocab.batching.batch import ContinuousBatch, OneAtATime, worker_for
+from sidevocab.batching.job import GenerationJob
+from sidevocab.errors import UnknownIdError
+
+TEXTS = [text[: 15 + 30 * index] for index, text in enumerate(domain_documents(8, seed=3))]
+STACKS = [(), ("built",), ("exact",), ("listed",), ("listed", "built")]
+
+
+@pytest.fixture
+def vocab(tokenizer):
+    model = peaked_model("llama", tokenizer)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(with_bias(Pack.from_terms(model, tokenizer, JARGON), 14), "listed")
+    vocab.load(exact_pack(), "exact")
+    vocab.load(with_bias(built_pack(), 4), "built")
+    return vocab
+
+
+def job_for(vocab, text, stack, processors=None, seed=None, **options):
+    config, _ = vocab.model._prepare_generation_config(None, **options)
+    prompt = vocab.tokenizer_for(*stack).encode(text)
+    return GenerationJob(prompt, vocab.registry.select(stack), config, processors, seed)
+
+
+def alone(vocab, prompt, stack, **options):
+    with vocab.using(*stack):
+        ids = torch.tensor([prompt])
+        output = vocab.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return output[0, len(prompt) :].tolist()
+
+
+def run(worker, *jobs):
+    for job in jobs:
+        worker.add(job)
+    while len(worker):
+        worker.step()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_come_and_go_get_their_own_greedy_text(vocab, seed, monkeypatch):
+    monkeypatch.setattr(batching, "_CPU_PROMPT_TOKENS", 40)
+    rng, batch, jobs = random.Random(seed), ContinuousBatch(vocab.registry), []
+    with always_drafting(width=[1, 4][seed % 2]):
+        for text in rng.sample(TEXTS, len(TEXTS)):
+            stack = STACKS[len(jobs) % len(STACKS)]
+            jobs.append(job_for(vocab, text, stack, max_new_tokens=rng.randint(1, 40)))
+            batch.add(jobs[-1])
+            for _ in range(rng.randrange(6)):
+                batch.step()
+        run(batch)
+    for job in jobs:
+        options = {"max_new_tokens": job.config.max_new_tokens}
+        assert job.error is None
+        assert job.tokens == alone(vocab, job.prompt, job.selection.packs, **options)
+    assert any(token >= vocab.router.side_start for job in jobs for token in job.tokens)
+
+
+def test_a_seed_gives_one_text_in_any_company(vocab):
+    def sample(seed):
+        return job_for(vocab, TEXTS[1], ["built"], seed=seed, do_sample=True, max_new_tokens=20)
+
+    lone, accompanied, other = sample(1), sample(1), sample(2)
+    run(ContinuousBatch(vocab.registry), lone)
+    with always_drafting():
+        run(ContinuousBatch(vocab.registry), other, accompanied)
+    assert lone.tokens == accompanied.tokens != other.tokens
+
+
+def test_a_job_that_fails_or_is_stopped_leaves_the_rest_alone(vocab):
+    def fail_later(ids, scores):
+        if len(failing.tokens) == 3:
+            raise ValueError("no")
+        return scores
+
+    options = {"max_new_tokens": 12, "min_new_tokens": 12}
+    failing = job_for(vocab, TEXTS[0], [], LogitsProcessorList([fail_later]), **options)
+    stopped, unknown, good = (job_for(vocab, text, ["built"], **options) for text in TEXTS[:3])
+    unknown.prompt = [10**6]
+    batch = ContinuousBatch(vocab.registry)
+    for job in failing, stopped, unknown, good:
+        batch.add(job)
+    batch.step()
+    stopped.is_stopped = True
+    run(batch)
+    assert isinstance(failing.error, ValueError)
+    assert isinstance(unknown.error, UnknownIdError)
+    assert (len(stopped.tokens), stopped.error) == (2, None)
+    assert good.tokens == alone(vocab, good.prompt, ["built"], **options)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen3", "mistral", "gemma2", "gemma3_text"])
+def test_architectures_give_their_plain_logits(model_type):
+    assert check_batching(model_type) == "batches"
+
+
+def test_other_architectures_run_one_at_a_time(tokenizer):
+    model = peaked_model("bloom", tokenizer)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(with_bias(Pack.from_terms(model, tokenizer, JARGON), 14), "listed", activate=False)
+    worker = worker_for(vocab.registry, 100)
+    jobs = [job_for(vocab, TEXTS[0], stack, max_new_tokens=8) for stack in ([], ["listed"])]
+    run(worker, *jobs)
+    assert isinstance(worker, OneAtATime)
+    for job in jobs:
+        assert job.tokens == alone(vocab, job.prompt, job.selection.packs, max_new_tokens=8)
+
+
+def test_generate_batch_gives_what_generate_does(vocab):
+    prompts = vocab.tokenizer(TEXTS).input_ids
+    few_rows = ContinuousBatchingConfig(max_requests_per_batch=3)
+    outputs = vocab.model.generate_batch(prompts, GenerationConfig(max_new_tokens=15), few_rows)
+    assert list(outputs) == [f"req_{index}" for index in range(len(TEXTS))]
+    for prompt, output in zip(prompts, outputs.values(), strict=True):
+        assert output.is_finished() and output.error is None
+        assert output.generated_tokens == alone(vocab, prompt, ["built"], max_new_tokens=15)
+
+
+def test_generate_batch_follows_a_request_and_makes_copies(vocab):
+    stacks = [("listed",), ()]
+    prompts = [vocab.tokenizer_for(*stack).encode(TEXTS[2]) for stack in stacks]
+    with vocab.request([TEXTS[2]] * 2, stacks):
+        outputs = vocab.model.generate_batch(prompts, max_new_tokens=9)
+    expected = [alone(vocab, *row, max_new_tokens=9) for row in zip(prompts, stacks, strict=True)]
+    assert [output.generated_tokens for output in outputs.values()] == expected
+
+    config = GenerationConfig(do_sample=True, num_return_sequences=3, max_new_tokens=9)
+    copies = vocab.model.generate_batch(prompts[1:], config)
+    assert len({tuple(output.generated_tokens) for output in copies.values()}) == 3
+
+
+def test_a_manager_that_would_withhold_the_history_is_refused(vocab):
+    with pytest.raises(SideVocabError, match="generate_batch"):
+        vocab.logits_processors(GenerationConfig())(torch.tensor([5]), torch.zeros(1, 2000))

@@ -1,0 +1,97 @@
+"""Encoders and encoder-decoders, through the app in this process."""
+
+import openai
+import pytest
+import torch
+from fastapi.testclient import TestClient
+from models import JARGON, masked_tokenizer, save_base, tiny_bert, tiny_model, with_bias
+from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForSeq2SeqLM
+
+import sidevocab
+from sidevocab import Pack, SideVocabError
+from sidevocab.server.app import create_app
+from sidevocab.server.config import ServerConfig
+
+TEXTS = [f"we saw {'apixaban and ' * (index % 5)}{index % 3 * 'the '}day" for index in range(40)]
+
+
+def served(model, tokenizer, pack, folder, **settings):
+    pack.save_pretrained(folder / "pack")
+    vocab = sidevocab.wrap(model, tokenizer)
+    app = create_app(vocab, [str(folder / "pack")], ServerConfig(**settings))
+    return vocab, TestClient(app, "http://localhost")
+
+
+def client_of(http):
+    return openai.OpenAI(base_url="http://localhost/v1", api_key="none", http_client=http)
+
+
+@pytest.mark.parametrize("is_sentence_encoder", [True, False])
+def test_embeddings_are_the_encoders_own(tmp_path, is_sentence_encoder):
+    tokenizer = masked_tokenizer()
+    model = tiny_bert(tokenizer)
+    save_base(model, tokenizer, tmp_path / "base")
+    encoder = SentenceTransformer(str(tmp_path / "base"), device="cpu")
+    pack = Pack.from_terms(model, tokenizer, JARGON)
+    base = torch.tensor(encoder.encode(TEXTS, normalize_embeddings=not is_sentence_encoder))
+    with_pack = sidevocab.wrap(encoder, encoder.tokenizer)
+    with_pack.load(pack)
+    own = torch.tensor(encoder.encode(TEXTS, normalize_embeddings=not is_sentence_encoder))
+    counts = sum(map(len, with_pack.tokenizer(TEXTS).input_ids))
+    with_pack.unwrap()
+
+    _, http = served(encoder if is_sentence_encoder else model, tokenizer, pack, tmp_path)
+    with http:
+        create = client_of(http).embeddings.create
+        for name, expected, options in (
+            ("base", base, {"encoding_format": "float"}),
+            ("pack", own, {}),
+        ):
+            reply = create(model=name, input=TEXTS, **options)
+            embeddings = torch.tensor([item.embedding for item in reply.data])
+            torch.testing.assert_close(embeddings, expected)
+        assert reply.usage.prompt_tokens == counts
+        with pytest.raises(openai.BadRequestError, match="limit is 256"):
+            create(model="pack", input="day " * 300)
+        with pytest.raises(openai.BadRequestError, match="embeddings"):
+            client_of(http).completions.create(model="pack", prompt="a")
+
+
+def test_an_encoder_decoder_completes(tmp_path, tokenizer):
+    sizes = {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 1}
+    model = tiny_model("t5", tokenizer, auto=AutoModelForSeq2SeqLM, **sizes)
+    pack = with_bias(Pack.from_terms(model, tokenizer, JARGON))
+    vocab, http = served(model, tokenizer, pack, tmp_path)
+    with http:
+        reply = client_of(http).completions.create(model="pack", prompt=TEXTS[1], temperature=0)
+        with pytest.raises(openai.BadRequestError, match="chat template"):
+            client_of(http).chat.completions.create(model="pack", messages=[{"role": "user"}])
+    assert reply.choices[0].text == vocab.generate(TEXTS[1], *vocab.packs, max_new_tokens=16) != ""
+
+
+def test_without_a_key_only_loopback_is_answered_and_packs_are_fixed(tmp_path, model, tokenizer):
+    _, http = served(model, tokenizer, Pack.from_terms(model, tokenizer, JARGON), tmp_path)
+    with http:
+        assert http.get("/v1/models").status_code == 200
+        assert http.get("/v1/models", headers={"Host": "example.invalid"}).status_code == 403
+        assert http.put("/v1/models/pack").status_code == 403
+        assert http.delete("/v1/models/pack").status_code == 403
+
+
+def test_a_replaced_pack_is_unloaded_once_nothing_uses_it(tmp_path, model, tokenizer):
+    pack = Pack.from_terms(model, tokenizer, JARGON)
+    vocab, http = served(model, tokenizer, pack, tmp_path, api_key="none")
+    with http:
+        client = client_of(http)
+        for _ in range(5):
+            client.completions.create(model="pack", prompt="a", max_tokens=2)
+            client.put("/models/pack", cast_to=object)
+        client.models.delete("pack")
+        client.completions.create(model="base", prompt="a", max_tokens=2)
+        assert not vocab.packs
+
+
+def test_two_packs_of_one_name_are_refused(model, tokenizer):
+    with pytest.raises(SideVocabError, match="taken"):
+        create_app(sidevocab.wrap(model, tokenizer), ["one/pack", "two/pack"], ServerConfig())
