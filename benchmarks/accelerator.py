@@ -54,7 +54,7 @@ def main(
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
     documents, began = read_lines(folder / "train.txt"), time.monotonic()
-    no_budget = {"max_cost": 1000, "max_ordinary_cost": 1000}
+    no_budget = {"max_cost": 1000, "max_ordinary_cost": 1000, "fidelity": False}
     pack = sidevocab.build(base, tokenizer, documents, tokens=tokens, size=size, **no_budget)
     settings = pack.manifest.training.settings
     report(

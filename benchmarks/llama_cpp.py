@@ -1,8 +1,8 @@
 """An export beside its base in llama.cpp, through token ids. It needs llama-server on the PATH.
 
-    python benchmarks/llama_cpp.py BASE BASE.gguf EXPORT EXPORT.gguf TEST_FILE
+    python benchmarks/llama_cpp.py BASE EXPORT TEST_FILE
 
-examples/to_gguf.py writes the two files. No pack is loaded.
+EXPORT was written with --gguf. No pack is loaded.
 """
 
 import http.client
@@ -12,10 +12,11 @@ import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import torch
@@ -23,6 +24,8 @@ import typer
 from scoring import encode, evenly, passages, percent, read_lines
 from speed import in_turns
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+from sidevocab.exporting.gguf import GGUF_FILE, write_gguf
 
 _HOST = "127.0.0.1"
 _SECONDS_TO_START = 60
@@ -92,9 +95,7 @@ def agreement(checkpoint: str, server: Server, prompts: Sequence[str]) -> float:
 
 def main(
     base: str,
-    base_gguf: Path,
     export: str,
-    export_gguf: Path,
     test: Annotated[Path, typer.Argument(help="Domain text, one document a line.")],
     count: Annotated[
         int, typer.Option(min=1, help="How many passages to read and go on from.")
@@ -103,7 +104,11 @@ def main(
 ) -> None:
     lines = read_lines(test)
     texts, prompts = (evenly(passages(lines, size), count) for size in (1000, 200))
-    with serving(base, base_gguf) as plain, serving(export, export_gguf) as packed:
+    with ExitStack() as stack:
+        base_gguf = Path(stack.enter_context(TemporaryDirectory()), GGUF_FILE)
+        write_gguf(base, base_gguf, AutoTokenizer.from_pretrained(base))
+        plain = stack.enter_context(serving(base, base_gguf))
+        packed = stack.enter_context(serving(export, Path(export, GGUF_FILE)))
         reading = in_turns(plain.read, packed.read, texts)
         writing = in_turns(*(lambda t, s=s: s.write(t, tokens) for s in (plain, packed)), prompts)
         own_ids = [packed.ask("/tokenize", content=text)["tokens"] for text in texts]

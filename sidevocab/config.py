@@ -67,7 +67,8 @@ class BuildConfig(Record):
             split into rounds.
         table: What each term has for itself: a `"full"` row of the side table, an offset from a
             row that its `"clusters"` share, or `"none"`.
-        seed: The same seed, options and machine give the same pack, byte for byte.
+        seed: The same seed, options and machine give the same pack, byte for byte. On a GPU that
+            takes `torch.use_deterministic_algorithms(True)`.
         precision: What the frozen model computes in. By default it is bfloat16 where that is fast.
             Side weights always train in float32.
         micro_batch_tokens: The most tokens in one pass. Gradients are accumulated beyond it.

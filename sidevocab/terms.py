@@ -155,7 +155,7 @@ def has_base_rows(term: Term) -> bool:
 
 def has_unknown(form: Form) -> bool:
     """Return whether a form holds a character that the base reads as its unknown token."""
-    return any(isinstance(piece, str) for piece in form)
+    return str in map(type, form)
 
 
 def by_importance(terms: Iterable[Term]) -> list[Term]:

@@ -158,6 +158,7 @@ def export(
         list[Path] | None,
         typer.Option(help="Text of the domain, to fit and compare it on. Repeat for more."),
     ] = None,
+    gguf: Annotated[bool, typer.Option("--gguf", help="Add a model.gguf for llama.cpp.")] = False,
     model: LocalModel = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -175,7 +176,9 @@ def export(
     if (source / INDEX).exists():
         vocab = load_wrapped(str(source), model, allow_other_weights=allow_other_weights)
         packs = [vocab.packs[name] for name in vocab.active]
-        comparison = exporting.export_checkpoint(vocab, source, out, documents, overwrite=overwrite)
+        comparison = exporting.export_checkpoint(
+            vocab, source, out, documents, gguf=gguf, overwrite=overwrite
+        )
     else:
         packs = [Pack.from_pretrained(source)]
         comparison = exporting.export(
@@ -183,6 +186,7 @@ def export(
             packs[0],
             out,
             documents,
+            gguf=gguf,
             overwrite=overwrite,
             allow_other_weights=allow_other_weights,
         )

@@ -21,8 +21,9 @@ from sidevocab.data.corpus import Documents, cut, sample_documents
 from sidevocab.distributed import Distributed
 from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison, compare_export
+from sidevocab.exporting.gguf import GGUF_FILE, check_convertible, write_gguf
 from sidevocab.exporting.model import plain_model
-from sidevocab.exporting.tokenizer import check_exportable, plain_processor
+from sidevocab.exporting.tokenizer import check_exportable, save_plain_tokenizer
 from sidevocab.files import (
     OutputKind,
     check_destination,
@@ -47,7 +48,7 @@ RECORD = "sidevocab_export.json"
 """The file that keeps an export's comparison, and lists the files that belong to it."""
 
 _PASSAGE_COUNT = 500
-_ADDED_TOKEN_PASSAGES = 50
+_ADDED_TOKEN_PASSAGES = _CHAT_PASSAGES = 50
 _PASSAGE_BYTES = 1000
 _WINDOW_TOKENS = 128
 _COMPARED_WINDOWS = 8
@@ -81,6 +82,7 @@ def export(
     folder: str | os.PathLike[str],
     documents: Documents | None = None,
     *,
+    gguf: bool = False,
     overwrite: bool = False,
     allow_other_weights: bool = False,
     progress: bool = True,
@@ -102,6 +104,7 @@ def export(
         folder: Where to write the model and its tokenizer.
         documents: Text from the domain to compare on, and to fit on if the head has no bias.
             Without it, text is made for the terms.
+        gguf: Whether to put a `model.gguf` for llama.cpp in the folder too.
         overwrite: Whether to replace an earlier export. No other folder is ever replaced.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
@@ -111,7 +114,8 @@ def export(
 
     Raises:
         ExportError: If `pack` isn't a pack or is read-only, the folder can't be written, the base
-            isn't plain and in memory, or the checkpoint isn't close to the wrapped model.
+            isn't plain and in memory or can't be written as GGUF, or the checkpoint isn't close to
+            the wrapped model.
         UnsupportedModelError: If the architecture has a weight that can't be grown for the terms.
         WrongBaseError: If the pack was built for another model.
         FileError: If the base was loaded from `folder`.
@@ -127,7 +131,7 @@ def export(
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
     folder = user_path(folder)
-    _check_model_and_folder(view, folder, overwrite=overwrite)
+    _check_model_and_folder(view, folder, gguf=gguf, overwrite=overwrite)
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
 
     pack = pack.erase_removed()  # An export gets shipped, as a push does.
@@ -137,7 +141,7 @@ def export(
         if view.sentence_module:
             view.sentence_module.encoder.save(modules, create_model_card=False)
         with temporary_pack(model, tokenizer, pack, **options) as vocab:
-            return _write(vocab, view, texts, folder, Path(modules), overwrite=overwrite)
+            return _write(vocab, view, texts, folder, Path(modules), gguf=gguf, overwrite=overwrite)
 
 
 def export_checkpoint(
@@ -146,6 +150,7 @@ def export_checkpoint(
     folder: Path,
     documents: Documents | None = None,
     *,
+    gguf: bool = False,
     overwrite: bool = False,
 ) -> Comparison:
     """Export all that a checkpoint trained, with its active packs. The rest is as in `export`.
@@ -163,13 +168,13 @@ def export_checkpoint(
         raise ExportError("A learned prompt can't be merged into a model. Serve it with sidevocab.")
     merge_adapters(vocab.model)
     view = ModelView(vocab.model, vocab.tokenizer)
-    _check_model_and_folder(view, folder, overwrite=overwrite)
+    _check_model_and_folder(view, folder, gguf=gguf, overwrite=overwrite)
 
     packs = vocab.packs
     terms = [term for name in vocab.active for term in packs[name].terms]
     base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)
     texts = _Texts.of(base, terms, documents, show=True)
-    return _write(vocab, view, texts, folder, checkpoint, overwrite=overwrite)
+    return _write(vocab, view, texts, folder, checkpoint, gguf=gguf, overwrite=overwrite)
 
 
 def _check_writes(is_read_only: bool) -> None:
@@ -180,13 +185,15 @@ def _check_writes(is_read_only: bool) -> None:
         )
 
 
-def _check_model_and_folder(view: ModelView, folder: Path, *, overwrite: bool) -> None:
+def _check_model_and_folder(view: ModelView, folder: Path, *, gguf: bool, overwrite: bool) -> None:
     check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)
     check_not_input(folder, [Path(view.model.name_or_path)] if view.model.name_or_path else [])
     is_offloaded = any(weight.is_meta for weight in view.model.parameters())
     if getattr(view.model, "is_quantized", False) or is_offloaded or adapter_keys(view.model):
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     check_exportable(view.tokenizer)
+    if gguf:
+        check_convertible(view.model.config, view.tokenizer)
 
 
 class _Texts(NamedTuple):
@@ -203,6 +210,9 @@ class _Texts(NamedTuple):
         passages = given or _template_passages(terms)
         if added := [term for term in terms if term.is_added_token]:  # A corpus may lack them.
             passages = passages + _template_passages(added)[:_ADDED_TOKEN_PASSAGES]
+        if base.tokenizer.chat_template:  # Text beside special tokens is spaced in its own way.
+            chats = [[{"role": "user", "content": text}] for text in passages[:_CHAT_PASSAGES]]
+            passages = passages + base.tokenizer.apply_chat_template(chats, tokenize=False)
         return cls(_text_sets(base, terms, given, show=show), passages)
 
 
@@ -213,6 +223,7 @@ def _write(
     folder: Path,
     modules: Path,
     *,
+    gguf: bool,
     overwrite: bool,
 ) -> Comparison:
     """Write the wrapped model and its active packs, and put them in place if they compare well.
@@ -224,7 +235,7 @@ def _write(
         held_out = [list(_encode(vocab, view, kind[:_COMPARED_WINDOWS])) for kind in texts.by_kind]
         fitting_texts = _interleave(kind[_COMPARED_WINDOWS:] for kind in texts.by_kind)
         plain_model(view, vocab.router, _encode(vocab, view, fitting_texts)).save_pretrained(staged)
-        plain_processor(vocab.tokenizer, vocab.processor).save_pretrained(staged)
+        save_plain_tokenizer(vocab.tokenizer, vocab.processor, staged)
         for source in chain.from_iterable(map(modules.glob, SENTENCE_FILES)):
             copy = staged / source.relative_to(modules)
             copy.parent.mkdir(exist_ok=True)
@@ -235,6 +246,8 @@ def _write(
             raise ExportError(
                 f"Nothing was written: the export had {comparison}. {comparison.advice}"
             )
+        if gguf:
+            write_gguf(staged, staged / GGUF_FILE, view.tokenizer)
         record = asdict(comparison) | {"files": [RECORD, *(path.name for path in staged.iterdir())]}
         (staged / RECORD).write_text(json.dumps(record, indent=2))
         check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)  # It may have changed since.

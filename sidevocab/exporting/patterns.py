@@ -179,7 +179,12 @@ class _TokenBoundaries:
 
 def whole(text: str) -> str:
     """Return a pattern that matches `text` only where it is the whole string."""
-    return rf"\A{''.join(map(_escape, text))}\z"
+    return rf"\A{literal(text)}\z"
+
+
+def literal(text: str) -> str:
+    """Return a pattern that matches `text`."""
+    return "".join(map(_escape, text))
 
 
 def _byte_symbols(character: str) -> str:

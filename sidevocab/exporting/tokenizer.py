@@ -2,23 +2,28 @@
 
 Its normaliser puts brackets around each term, and each bracketed form is an added token. A form's
 "surface" is its text as the base's own normaliser leaves it. Control terms and those that match
-anywhere are added tokens as they stand, so a pack of those alone leaves the normaliser as it is.
+anywhere are added tokens as they stand.
 """
 
 import copy
+import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import regex
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers
-from transformers import PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
 from sidevocab.errors import ExportError
 from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, TermPatterns, whole
+from sidevocab.exporting.sentencepiece import SPACE, SentencePiece
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import PLAIN_SETTINGS
+from sidevocab.tokenization.term_index import literal_token
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.tokenization.whisper import is_whisper
 
@@ -28,6 +33,14 @@ if TYPE_CHECKING:
 _PUNCTUATION = regex.compile(r"[\p{P}!-/:-@\[-`{-~]")
 _SPACE_AFTER_BREAK = r"(?<=[\t\n\r]) "
 _SPACE_BESIDE_BREAK = rf"{_SPACE_AFTER_BREAK}| (?=[\t\n\r])"
+
+_STUB_MODULE = "tokenization_plain"
+_STUB = """from transformers import TokenizersBackend
+
+
+class PlainTokenizer(TokenizersBackend):
+    pass
+"""
 
 
 def check_exportable(base: PreTrainedTokenizerBase) -> None:
@@ -39,15 +52,23 @@ def check_exportable(base: PreTrainedTokenizerBase) -> None:
         )
 
 
-def plain_processor(
-    tokenizer: PackTokenizer, processor: "ProcessorMixin | None"
-) -> "TokenizersBackend | ProcessorMixin":
-    """Return the plain tokenizer, inside a copy of `processor` if there is one."""
-    if processor is None:
-        return plain_tokenizer(tokenizer)
-    plain = copy.copy(processor)
-    plain.tokenizer = plain_tokenizer(tokenizer)
-    return plain
+def save_plain_tokenizer(
+    tokenizer: PackTokenizer, processor: "ProcessorMixin | None", folder: Path
+) -> None:
+    """Save the plain tokenizer beside its model, inside a copy of `processor` if there is one."""
+    saved = plain = plain_tokenizer(tokenizer)
+    if processor is not None:
+        saved = copy.copy(processor)
+        saved.tokenizer = plain
+    saved.save_pretrained(folder)
+    if type(AutoTokenizer.from_pretrained(folder)) is not TokenizersBackend:
+        # For Qwen2 and some others, `AutoTokenizer` builds the family's own pipeline, unless an
+        # `auto_map` is given. It runs the file only if the user asks for `trust_remote_code`.
+        (folder / f"{_STUB_MODULE}.py").write_text(_STUB)
+        config_file = folder / TOKENIZER_CONFIG_FILE
+        auto_map = {"AutoTokenizer": [None, f"{_STUB_MODULE}.PlainTokenizer"]}
+        config = json.loads(config_file.read_bytes()) | {"auto_map": auto_map}
+        config_file.write_text(json.dumps(config, indent=2))
 
 
 def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
@@ -76,12 +97,21 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.base.to_str())
     backend.no_padding()
     backend.no_truncation()
-    if entries:
-        backend.normalizer = _normalizer(backend, base_encoder, entries.keys(), letters)
-        backend.decoder = _decoder(backend, base_encoder, literals)
-    backend.decoder = _as_written(backend, base_encoder, added.values())
     stop = max(index.ids.stop for index in active)
-    backend.add_tokens(_added_tokens(backend, stop, added, ids_by_surface))
+    tokens = _added_tokens(backend, stop, added, ids_by_surface)
+    pieces = SentencePiece.of(backend)
+    if pieces and (entries or pieces.prefixes_each_stretch):
+        tags = {term.text for term in added.values()}
+        spacing, tokens = pieces.take_over(backend, tokens, tags)
+    else:
+        spacing = _spacing_steps(backend, base_encoder, entries.keys()) if entries else []
+    if spacing:
+        bracketing = _bracketing_steps(base_encoder, entries.keys(), letters) if entries else []
+        backend.normalizer = normalizers.Sequence([*spacing, *bracketing])
+    if entries:
+        backend.decoder = _decoder(backend, base_encoder, literals, pieces)
+    backend.decoder = _as_written(backend, base_encoder, added.values())
+    backend.add_tokens(tokens)
     settings = {name: getattr(tokenizer, name) for name in PLAIN_SETTINGS}
     settings["extra_special_tokens"] = tokenizer.extra_special_tokens
     return TokenizersBackend(tokenizer_object=backend, **settings, **tokenizer.special_tokens_map)
@@ -96,16 +126,19 @@ def _surface(term: Term, form: Form, base_encoder: BaseEncoder) -> str | None:
             return None
         words = base.pre_tokenizer.pre_tokenize_str(base_encoder.normalized(term.text))
         return " ".join(word for word, _ in words)
+    if has_unknown(form):
+        is_spaced = literal_token(term, form, base_encoder).startswith(SPACE)
+        return " " * is_spaced + base_encoder.normalized(term.text)
     # Some decoders strip a leading space, so the form is decoded after another word.
     prefix_ids = base_encoder.known_ids("a")
     prefix, whole = base.decode_batch([prefix_ids, prefix_ids + base_encoder.base_ids(term, form)])
     return str(whole[len(prefix) :])
 
 
-def _normalizer(
-    base: Tokenizer, base_encoder: BaseEncoder, surfaces: Collection[str], letters: set[str]
-) -> normalizers.Normalizer:
-    """Return the base's normaliser, followed by steps that bracket each of `surfaces`."""
+def _spacing_steps(
+    base: Tokenizer, base_encoder: BaseEncoder, surfaces: Collection[str]
+) -> list[normalizers.Normalizer]:
+    """Return the base's normaliser, with steps that leave a text's words spaced as `surfaces`."""
     steps = [normalizers.Replace(Regex(ANY_BRACKET), "")]
     if base.normalizer:
         steps.append(base.normalizer)
@@ -114,18 +147,26 @@ def _normalizer(
         marks = sorted(word for word in words if _PUNCTUATION.fullmatch(word))
         steps += [normalizers.Replace(mark, f" {mark} ") for mark in marks]
         steps += [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip()]
+    return steps
+
+
+def _bracketing_steps(
+    base_encoder: BaseEncoder, surfaces: Collection[str], letters: set[str]
+) -> list[normalizers.Normalizer]:
     # `Replace` can't refer to what it matched, so each bracket replaces an empty match.
     patterns = TermPatterns(surfaces, letters, base_encoder)
-    steps += [
+    return [
         normalizers.Replace(Regex(patterns.ends), CLOSE),
         normalizers.Replace(Regex(patterns.starts), OPEN),
         normalizers.Replace(Regex(NESTED_OPEN), ""),
     ]
-    return normalizers.Sequence(steps)
 
 
 def _decoder(
-    base: Tokenizer, base_encoder: BaseEncoder, literals: dict[str, str]
+    base: Tokenizer,
+    base_encoder: BaseEncoder,
+    literals: dict[str, str],
+    pieces: SentencePiece | None,
 ) -> decoders.Decoder:
     """Return the base's decoder, with steps that take the brackets away.
 
@@ -133,6 +174,8 @@ def _decoder(
     """
     remove_brackets = decoders.Replace(Regex(ANY_BRACKET), "")
     base_steps = [base.decoder] if base.decoder else []
+    if pieces:
+        return decoders.Sequence([*pieces.unbracketing_steps(), *base_steps])
     if not base_encoder.continuation:
         # Byte-level decoding leaves a token alone only if it's bracketed.
         return decoders.Sequence([*base_steps, remove_brackets])

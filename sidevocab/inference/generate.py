@@ -2,28 +2,24 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 from transformers.generation import BaseStreamer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.inference.likelihood import (
+    UnfinishedTerm,
+    path_log_probs,
+    step_log_probs,
+    unfinished_terms,
+)
 from sidevocab.runtime.batch import encode_prompt
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 from sidevocab.wrapper import SideVocab
 
-_MAX_HEALED_TOKENS = 32  # How far back in the prompt an unfinished term is looked for.
 _TOP_K = 50  # As `generate` samples by default.
-
-
-class _UnfinishedTerm(NamedTuple):
-    """A term that would start at token `position` of the prompt and run on past its end."""
-
-    position: int
-    token_id: int
 
 
 class Continuation:
@@ -77,7 +73,7 @@ class Continuation:
         pieces = TextPieces(self._vocab.tokenizer, after=preceding_ids, skip_special_tokens=True)
         streamer = _Streamer(pieces, on_piece)
 
-        unfinished = _find_unfinished_terms(self._vocab, preceding_ids)
+        unfinished = unfinished_terms(self._vocab, preceding_ids)
         if unfinished:
             ids = self._heal_prompt(unfinished, temperature)
             streamer.emit(pieces.rewrite(ids))
@@ -101,7 +97,7 @@ class Continuation:
         end_ids = self._view.model.generation_config.eos_token_id
         return token_id in (end_ids if isinstance(end_ids, list) else [end_ids])
 
-    def _heal_prompt(self, unfinished: Sequence[_UnfinishedTerm], temperature: float) -> list[int]:
+    def _heal_prompt(self, unfinished: Sequence[UnfinishedTerm], temperature: float) -> list[int]:
         """Return the ids after one step, which adds a token or rewrites the end as a longer term.
 
         A model that knows "aim of this study" as one token has never seen "aim of" lead to "this".
@@ -109,47 +105,16 @@ class Continuation:
         """
         ids = self._prompt_ids
         first = min(term.position for term in unfinished)
-        log_probs = self._log_probs_from(first, do_sample=temperature > 0)
-        prompt_log_probs = log_probs[torch.arange(len(ids) - first), ids[first:]]
-        prefix_log_probs = torch.cat([torch.zeros(1), prompt_log_probs.cumsum(0)])
-
-        steps = [term.position - first for term in unfinished]
-        term_ids = [term.token_id for term in unfinished]
-        term_scores = prefix_log_probs[steps] + log_probs[steps, term_ids]
-        next_token_scores = prefix_log_probs[-1] + log_probs[-1]
+        config = copy.copy(self._view.model.generation_config)
+        config.do_sample = temperature > 0
+        log_probs = step_log_probs(self._vocab, ids, first, config)
+        as_it_stands, term_scores = path_log_probs(ids, log_probs, first, unfinished)
+        next_token_scores = as_it_stands + log_probs[-1]
 
         choice = _choose(torch.cat([term_scores, next_token_scores]), temperature)
         if choice >= len(unfinished):
             return [*ids, choice - len(unfinished)]
         return [*ids[: unfinished[choice].position], unfinished[choice].token_id]
-
-    def _log_probs_from(self, first: int, *, do_sample: bool) -> Tensor:
-        """Return the log-probabilities, after the packs' logits processors: (steps, vocabulary).
-
-        There is a step for each token of the prompt from position `first`, and one for the next.
-        """
-        ids = torch.tensor([self._prompt_ids], device=self._view.device)
-        logits = self._view.run(ids).logits[:, first - 1 :].float()
-        config = copy.copy(self._view.model.generation_config)
-        config.do_sample = do_sample
-        process = self._vocab.logits_processors(config)
-        steps = rearrange(logits, "batch step vocabulary -> step batch vocabulary")
-        rows = [process(ids[:, :position], row) for position, row in enumerate(steps, first)]
-        return torch.cat(rows).log_softmax(-1).cpu()
-
-
-def _find_unfinished_terms(vocab: SideVocab, ids: Sequence[int]) -> list[_UnfinishedTerm]:
-    """Return the active terms whose first base tokens are the last ones of `ids`."""
-    backend = vocab.tokenizer.backend_tokenizer
-    positions = range(max(1, len(ids) - _MAX_HEALED_TOKENS), len(ids))
-    position_by_suffix = {tuple(backend.expand(ids[position:])): position for position in positions}
-    return [
-        _UnfinishedTerm(position_by_suffix[form[:length]], token_id)
-        for term_index in backend.active
-        for token_id, (_, form) in term_index.in_use.items()
-        for length in range(1, len(form))
-        if form[:length] in position_by_suffix
-    ]
 
 
 def _choose(scores: Tensor, temperature: float) -> int:

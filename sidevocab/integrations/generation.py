@@ -57,7 +57,8 @@ class GenerationIntegration:
         with decoding():
             output = generate(self._model, inputs, generation_config, *args, **kwargs)
         if isinstance(sequences := getattr(output, "sequences", output), Tensor):
-            self._registry.router.check_known(sequences)
+            router = self._registry.router
+            router.check_known(router.with_aliases(sequences))
         return output
 
     def _may_draft(self, config: GenerationConfig | None, kwargs: dict[str, Any]) -> bool:

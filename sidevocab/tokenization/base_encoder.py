@@ -2,13 +2,14 @@
 
 import copy
 import threading
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import regex
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer, decoders, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
@@ -87,7 +88,9 @@ class BaseEncoder:
         self.settings_lock = SettingsLock()
         self._cuts: AddedTokens | None = None
         self._lacks: dict[str, bool] = {}
-        is_byte_level = base.normalizer is None and isinstance(base.decoder, decoders.ByteLevel)
+        self._composes = isinstance(base.normalizer, normalizers.NFC)
+        is_unchanged = base.normalizer is None or self._composes
+        is_byte_level = is_unchanged and isinstance(base.decoder, decoders.ByteLevel)
         self._byte_counts = _byte_counts(base) if is_byte_level else None
 
     def reading_as_text(self, tags: Collection[str]) -> "BaseEncoder":
@@ -192,6 +195,8 @@ class BaseEncoder:
         Tracking offsets takes longer than all the rest, and here they follow from the ids.
         """
         if self._byte_counts is None:
+            return None
+        if self._composes and not all(unicodedata.is_normalized("NFC", text) for text in texts):
             return None
         distinct = list(dict.fromkeys(texts))  # Most stretches between tags are short, or empty.
         encodings = tokenizer.encode_batch_fast(distinct, add_special_tokens=False)

@@ -11,6 +11,8 @@ from sidevocab.terms import Form, Key, Term, count_forms, has_unknown, key_of
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.trie import Trie, number_forms
 
+_CACHES = "ids_by_name", "names", "side_ids"
+
 
 class SideId(int):
     """A side id that remembers its key, so that it is refused once another term has its number.
@@ -41,8 +43,6 @@ class TermIndex:
         aliases: For each base token that has side rows, the side id that holds them and its own id.
         trie: The forms of the other terms in use.
         has_unknown_characters: Whether one of those forms holds a character that the base lacks.
-        names: The token string of each entry. Another pack may have the same one.
-        ids_by_name: The inverse of `names`.
     """
 
     def __init__(self, terms: Sequence[Term], start: int, base_encoder: BaseEncoder) -> None:
@@ -69,19 +69,28 @@ class TermIndex:
                 merged[token_id] = term, form
         self.trie = Trie.over(merged.items())
         self.has_unknown_characters = any(has_unknown(form) for _, form in merged.values())
-
-        self.ids_by_name: dict[str, int] = {}
-        # Entries in use come first, so that they get the plain strings.
-        for token_id, (term, form) in (self.in_use | self.entries).items():
-            name = _token_string(term, form, base_encoder)
-            while name in self.ids_by_name or base_encoder.bare.token_to_id(name) is not None:
-                name = numbered(name, token_id)
-            self.ids_by_name[name] = token_id
-        self.names = {token_id: name for name, token_id in self.ids_by_name.items()}
+        self._base_encoder = base_encoder
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the cache, so that encoding doesn't change the hash that datasets caches by."""
-        return {name: value for name, value in vars(self).items() if name != "side_ids"}
+        """Leave out the caches, so that use doesn't change the hash that datasets caches by."""
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
+
+    @cached_property
+    def ids_by_name(self) -> dict[str, int]:
+        """The id of each entry's token string. Another pack may have the same one."""
+        ids: dict[str, int] = {}
+        # Entries in use come first, so that they get the plain strings.
+        for token_id, (term, form) in (self.in_use | self.entries).items():
+            name = _token_string(term, form, self._base_encoder)
+            while name in ids or self._base_encoder.bare.token_to_id(name) is not None:
+                name = numbered(name, token_id)
+            ids[name] = token_id
+        return ids
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The inverse of `ids_by_name`."""
+        return {token_id: name for name, token_id in self.ids_by_name.items()}
 
     @cached_property
     def side_ids(self) -> NDArray[np.object_]:

@@ -3,11 +3,11 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from statistics import fmean, stdev
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
@@ -18,6 +18,8 @@ from sidevocab.training.scores import Measurement
 from sidevocab.training.student import Student
 
 logger = logging.getLogger(__name__)
+
+Limit = Literal["held-out", "long", "ordinary"]
 
 _MARGIN = 2.0
 """In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
@@ -77,11 +79,14 @@ class ValidationResult:
         passages = data.ordinary_held_out
         return self._measure("ordinary", passages).figures if data.ordinary_source else None
 
-    def excess(self) -> float:
-        """Return how far a cost may lie over its limit, in points. If none does, the nearest's."""
+    def excess(self, limit: Limit | None = None) -> float:
+        """Return how far a cost may lie over its limit, in points.
+
+        By default that is the first limit that is broken, or else the nearest.
+        """
         worst = -math.inf
-        for excess in self._excesses():
-            worst = max(worst, excess)
+        for name in [limit] if limit else self.validator.limits:
+            worst = max(worst, self._excess_over(name))
             if worst > 0:
                 break
         return worst
@@ -93,21 +98,17 @@ class ValidationResult:
         ordinary = self.ordinary.cost - config.max_ordinary_cost if self.ordinary else -math.inf
         return max(cost - config.max_cost, ordinary)
 
-    def _excesses(self) -> Iterator[float]:
-        """Start with the limits that are quick to measure or often broken, to spare the rest."""
+    def _excess_over(self, limit: Limit) -> float:
         config, source = self.validator.config, self.validator.data.ordinary_source
-        if self.ordinary:
-            margin = 1 if source == "given" or config.read_only else _SYNTHETIC_TEXT_MARGIN
-            limit = config.max_ordinary_cost
-            yield margin * self._upper_bound(self.ordinary, limit) - limit
-        if config.fidelity and self.long:
-            yield self._upper_bound(self.long, config.max_cost) - config.max_cost
-        if self.held_out.is_telling:
-            yield (
-                self._thinning * self._upper_bound(self.held_out, config.max_cost) - config.max_cost
-            )
-        else:
-            yield _UNKNOWN_EXCESS if self._has_mined_terms else -config.max_cost
+        most = config.max_ordinary_cost if limit == "ordinary" else config.max_cost
+        if limit == "held-out":
+            if not self.held_out.is_telling:
+                return _UNKNOWN_EXCESS if self._has_mined_terms else -most
+            return self._thinning * self._upper_bound(self.held_out, most) - most
+        measure = self.long if limit == "long" else self.ordinary
+        is_synthetic = limit == "ordinary" and source != "given" and not config.read_only
+        margin = _SYNTHETIC_TEXT_MARGIN if is_synthetic else 1
+        return margin * self._upper_bound(measure, most) - most if measure else -math.inf
 
     @property
     def _has_mined_terms(self) -> bool:
@@ -139,6 +140,14 @@ class Validator(Generic[PassageT]):
     data: TrainingData[Any, PassageT]
     config: BuildConfig
     distributed: Distributed
+
+    @property
+    def limits(self) -> list[Limit]:
+        """The kinds of text on which a cost is limited. The one that most often binds is first."""
+        long: list[Limit] = ["long"] if self.config.fidelity else []
+        if self.config.read_only:
+            return ["held-out", "ordinary", *long]
+        return ["ordinary", *long, "held-out"]
 
     def validate(self, student: Student[PassageT], *, quick: bool = False) -> ValidationResult:
         """Return the student's figures. Read them before its weights change."""
@@ -179,13 +188,16 @@ def fit_budget(student: Student, validator: Validator) -> BudgetFit:
     result_of = cache(
         lambda count: listed if count == fixed else validator.validate(student.with_first(count))
     )
-    count = largest_within(
-        lambda count: result_of(count).excess(),
-        fixed,
-        listed.excess() if fixed else _excess_at_no_cost(config),
-        student.count,
-        tries=3,
-    )
+
+    def excess_over(limit: Limit, count: int) -> float:
+        return result_of(count).excess(limit)
+
+    count = student.count
+    while count > fixed and result_of(count).excess() > 0:
+        # Only the limit that is broken is measured on the way, since that is what takes the time.
+        limit = next(name for name in validator.limits if result_of(count).excess(name) > 0)
+        at_fixed = max(listed.excess(limit) if fixed else -math.inf, _excess_at_no_cost(config))
+        count = largest_within(partial(excess_over, limit), fixed, at_fixed, count, tries=3)
     kept, fixed_only = student.with_first(count), listed.held_out if fixed else None
     if kept.new_indices and (fixed or result_of(count).held_out.term_uses):
         return BudgetFit(kept, result_of(count), fixed_only)

@@ -7,7 +7,6 @@ from transformers import AddedToken, AutoModelForCausalLM, AutoTokenizer
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.errors import ExportError
 
 KINDS = [
     "<think>",
@@ -63,10 +62,9 @@ def test_without_a_head_bias_a_base_token_still_gets_its_trained_rows(tokenizer,
     assert not torch.allclose(exported[..., : before.shape[-1]], before, atol=1e-2)
 
 
-def test_sentencepiece_takes_a_line_break_but_no_tag_even_if_the_text_has_none(tmp_path):
+@pytest.mark.parametrize("text", ["\n", "<b>"])
+def test_sentencepiece_takes_a_line_break_or_a_tag(text, tmp_path):
     tokenizer = unigram_tokenizer()
     model = tiny_model("phi", tokenizer)
-    line_break, tag = (Pack.from_terms(model, tokenizer, [text]) for text in ("\n", "<b>"))
-    assert sidevocab.export(model, tokenizer, line_break, tmp_path / "out").is_close
-    with pytest.raises(ExportError, match="plain tokenizer can't"):
-        sidevocab.export(model, tokenizer, tag, tmp_path / "tag", domain_documents())
+    pack = Pack.from_terms(model, tokenizer, [text])
+    assert sidevocab.export(model, tokenizer, pack, tmp_path / "out", domain_documents()).is_exact

@@ -72,14 +72,12 @@ def test_without_a_bias_it_is_close_or_leaves_nothing(model, tokenizer, tmp_path
     assert not comparison.is_exact and 0 < comparison.divergence < 0.01
 
 
-@pytest.mark.downloads
-def test_a_tokenizer_that_differs_only_beside_punctuation_is_refused_with_no_text(tmp_path):
-    tokenizer = real_tokenizer("google-t5/t5-small")
+def test_a_tokenizer_that_cannot_follow_the_pack_is_refused(tmp_path):
+    tokenizer = masked_tokenizer()
     model = tiny_model("phi", tokenizer)
+    pack = Pack.from_terms(model, tokenizer, ["ß"])
     with pytest.raises(ExportError, match="plain tokenizer can't"):
-        sidevocab.export(
-            model, tokenizer, Pack.from_terms(model, tokenizer, ["apixaban"]), tmp_path
-        )
+        sidevocab.export(model, tokenizer, pack, tmp_path, ["the straße was not a day"])
 
 
 def test_a_bias_is_fitted_on_chats_too(model, tokenizer, tmp_path):

@@ -42,7 +42,7 @@ def encoder(head, **changes):
 
 
 def encoded(vocab, text=TEXT):
-    return vocab.tokenizer(text, return_tensors="pt")
+    return vocab.tokenizer(text, return_tensors="pt").to(vocab.model.device)
 
 
 def test_the_classification_and_fill_mask_pipelines():

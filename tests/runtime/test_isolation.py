@@ -116,4 +116,4 @@ def test_a_change_to_one_model_never_waits_for_another(model, tokenizer):
     vocab = sidevocab.wrap(model, tokenizer)
     twin = copy.deepcopy(model).sidevocab
     with ThreadPoolExecutor(1) as pool, vocab.registry._lock:
-        assert pool.submit(twin._registry._lock.acquire, blocking=False).result()
+        assert pool.submit(twin.registry._lock.acquire, blocking=False).result()

@@ -15,6 +15,7 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoTokenizer,
     BertTokenizer,
+    Qwen2Tokenizer,
     TokenizersBackend,
 )
 
@@ -56,6 +57,12 @@ def unigram_tokenizer():
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.Metaspace()
     return TokenizersBackend(tokenizer_object=backend, unk_token="<unk>", eos_token="</s>")
+
+
+def qwen_tokenizer():
+    trained = json.loads(_trained_tokenizer("byte_level").backend_tokenizer.to_str())["model"]
+    merges, specials = list(map(tuple, trained["merges"])), ["<|im_start|>", "<|im_end|>"]
+    return Qwen2Tokenizer(trained["vocab"], merges, extra_special_tokens=specials)
 
 
 def tiny_tokenizer(family):

@@ -21,3 +21,17 @@ def test_merging_agrees_with_a_plain_leftmost_longest_scan(tokens, forms):
         at += len(form) if form else 1
     merged = merge(np.array(symbols), np.array(edges), [Trie(enumerate(forms, 10))])
     assert merged.ids.tolist() == expected
+
+    # A long stream is searched in another way. The second trie only has what the first lacks.
+    tries = [Trie(enumerate(forms[:3], 10)), Trie(enumerate(forms, 10))]
+    assert (
+        merge(np.tile(symbols, 2000), np.tile(edges, 2000), tries).ids.tolist() == expected * 2000
+    )
+
+
+def test_many_forms_that_share_slots_of_the_hash_table_are_all_found():
+    rng = np.random.default_rng(0)
+    forms = list(dict.fromkeys(map(tuple, rng.integers(50_000, size=(5000, 3)).tolist())))
+    symbols = np.array([symbol for form in forms for symbol in (*form, -1)])
+    merged = merge(symbols, np.ones(len(symbols), bool), [Trie(enumerate(forms, 50_000))])
+    assert merged.ids[::2].tolist() == list(range(50_000, 50_000 + len(forms)))

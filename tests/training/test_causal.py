@@ -266,7 +266,8 @@ def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
 def test_the_sliced_normalizer_has_the_true_gradient(tokenizer, model_type):
     model = tiny_model(model_type, tokenizer, vocab_size=5000, final_logit_softcapping=3.0)
     head = FrozenModel(ModelView(model, tokenizer), torch.float32).head
-    hidden, ids = torch.randn(7, 32).mul(3).requires_grad_(), torch.arange(7)
+    device = model.to(head.module.weight.device).device
+    hidden, ids = torch.randn(7, 32).mul(3).to(device).requires_grad_(), torch.arange(7).to(device)
     ours = (head.log_normalizer(hidden) - head.logits_of(hidden, ids)).mean()
     logits = model.lm_head(hidden)
     logits = 3 * torch.tanh(logits / 3) if model_type == "gemma2" else logits
@@ -294,7 +295,7 @@ def test_two_processes_build_one_pack(tmp_path):
     script = Path(__file__).with_name("two_process_build.py")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(
         [*launcher, *address, script, tmp_path], check=True, timeout=240, env=environment
     )
