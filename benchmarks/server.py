@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from scoring import evenly, passages, read_lines
 
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, base_of
+
+warnings.filterwarnings("ignore", "deprecated$")  # openai says so of completions.
 
 _KEY = "benchmark"
 _SECONDS_TO_START = 300

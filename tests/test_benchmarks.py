@@ -13,17 +13,19 @@ import chart
 import compare
 import dictionaries
 import drafting
+import fine_tuning
 import health
 import initializers
 import masked
-import ner
 import no_corpus
 import pytest
 import quality
+import server
 import serving
 import shrinking
 import tasks
 import torch
+import typer
 from models import (
     QUICK,
     domain_documents,
@@ -178,7 +180,7 @@ def test_the_masked_comparison_scores_every_method_on_the_same_masks(folder, enc
 def test_entities_survive_tagging_unless_a_token_crosses_their_edge():
     offsets = [(0, 0), (0, 2), (3, 8), (9, 12), (13, 20), (0, 0)]
     for entities, found in [({(3, 12), (13, 20)},) * 2, ({(3, 10)}, {(3, 12)}), (set(), set())]:
-        assert ner.entities_of(offsets, ner.tag(offsets, entities)) == found
+        assert fine_tuning.entities_of(offsets, fine_tuning.tag(offsets, entities)) == found
 
 
 def test_ner_is_learned_with_and_without_a_pack(encoder, tmp_path, capsys):
@@ -193,9 +195,12 @@ def test_ner_is_learned_with_and_without_a_pack(encoder, tmp_path, capsys):
         (tmp_path / name).write_text("\n".join(map(json.dumps, records)))
     pack = sidevocab.Pack.from_terms(*load_base(str(encoder)), ["apixaban"])
     pack.save_pretrained(tmp_path / "pack")
-    ner.main(str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=5e-3, model=str(encoder))
-    base, packed, _ = map(json.loads, capsys.readouterr().out.splitlines())
-    assert packed["tokens"] < base["tokens"] and packed["f1"] > 90 and base["f1"] > 0
+    fine_tuning.main(
+        str(tmp_path / "pack"), tmp_path, seeds=1, epochs=15, rate=5e-3, model=str(encoder)
+    )
+    base, packed, added, _ = map(json.loads, capsys.readouterr().out.splitlines())
+    assert added["tokens"] == packed["tokens"]
+    assert packed["tokens"] < base["tokens"] and packed["score"] > 90 and base["score"] > 0
 
 
 def printed(capsys):
@@ -244,3 +249,21 @@ def test_every_drafting_method_writes_the_bases_greedy_text(folder, capsys, monk
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert [row["method"] for row in rows] == ["base", "sidevocab", "lookup, 3", "ngrams, 3"]
     assert {row["same_texts"] for row in rows} == {2} and rows[0]["tokens_a_step"] == 1
+
+
+def test_a_snippet_is_labelled_by_its_section_and_holds_no_heading(tmp_path):
+    (tmp_path / "train.txt").write_text(
+        f"草釋名短集解{'甲' * 30}氣味{'乙' * 30}附方{'丙' * 24}", "utf-8"
+    )
+    assert list(fine_tuning.read_snippets(tmp_path / "train.txt")) == [
+        ("甲" * 24, 1),
+        ("丙" * 24, 4),
+    ]
+
+
+def test_a_short_soak_of_the_server_loses_nothing(folder, capsys):
+    with pytest.raises(typer.Exit) as end:
+        server.soak([folder / "pack"], [folder / "test.txt"], 150, 4, str(folder / "base"))
+    (result,) = printed(capsys)
+    assert not end.value.exit_code
+    assert result["outcomes"].keys() == {"answered", "left", "refused", "swapped"}
