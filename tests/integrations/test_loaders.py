@@ -90,7 +90,7 @@ def test_a_checkpoint_loads_under_another_head_ready_to_train(saved, base_on_the
     models[0].save_pretrained(tmp_path)
     assert AutoConfig.from_pretrained(tmp_path).num_labels == 3
     for model in [*models, AutoModel.from_pretrained(tmp_path)]:
-        torch.testing.assert_close(model.base_model(**inputs).last_hidden_state, expected)
+        torch.testing.assert_close(model.cpu().base_model(**inputs).last_hidden_state, expected)
         frozen = [weight for weight in model.parameters() if not weight.requires_grad]
         assert frozen == [model.get_input_embeddings().weight]
     with pytest.raises(SideVocabError, match="is for a LlamaForCausalLM"):

@@ -66,7 +66,7 @@ def trainer(encoder, folder, **changes):
 
 
 def embeddings(encoder):
-    return encoder.encode(PAIRS["positive"], prompt_name="query", convert_to_tensor=True)
+    return encoder.encode(PAIRS["positive"], prompt_name="query", convert_to_tensor=True).cpu()
 
 
 @pytest.mark.parametrize("adapter", ["add_adapter", "get_peft_model"])

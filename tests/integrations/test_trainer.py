@@ -69,7 +69,8 @@ def trainer(model, folder, labels=None, optimizer=None, **settings):
 
 @torch.no_grad()
 def logits(vocab):
-    return vocab.model.eval()(**vocab.tokenizer(TEXTS[0], return_tensors="pt")).logits
+    inputs = vocab.tokenizer(TEXTS[0], return_tensors="pt").to(vocab.model.device)
+    return vocab.model.eval()(**inputs).logits.cpu()
 
 
 def lora(**changes):
@@ -430,7 +431,7 @@ def test_a_learned_prompt_trains_with_a_pack_and_comes_back(base, tmp_path, kind
     reloaded = sidevocab.from_pretrained(tmp_path / "run" / "checkpoint-4", base)
     inputs, greedy = vocab.tokenizer(TEXTS[0], return_tensors="pt"), {"max_new_tokens": 6}
     expected = tuned.eval()(**inputs).logits
-    torch.testing.assert_close(reloaded.peft_model(**inputs).logits, expected)
+    torch.testing.assert_close(reloaded.peft_model.cpu()(**inputs).logits, expected)
     written = tuned.generate(**inputs, **greedy)[0, -6:]
     assert reloaded.generate(TEXTS[0], **greedy) == vocab.tokenizer.decode(written, True)
     again = sidevocab.from_pretrained(tmp_path / "run" / "checkpoint-4", base, is_trainable=True)

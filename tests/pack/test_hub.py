@@ -93,7 +93,7 @@ def test_one_call_loads_a_pack_with_its_base(hub, model, tokenizer, tmp_path, mo
 
     vocab = sidevocab.from_pretrained("ward/drugs", token=TOKEN, dtype=torch.bfloat16)
     assert vocab.active == ("drugs",) and len(vocab.tokenizer.encode("apixaban")) == 1
-    assert torch.equal(vocab.model.lm_head.weight, model.lm_head.weight.bfloat16())
+    assert torch.equal(vocab.model.lm_head.weight.cpu(), model.lm_head.weight.bfloat16())
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ward" / "base").mkdir(parents=True)
@@ -214,4 +214,4 @@ def test_a_checkpoint_on_the_hub_loads_with_the_auto_classes(hub, pack, model, t
     )
     reloaded = transformers.AutoModelForCausalLM.from_pretrained("ward/tuned")
     assert inputs.input_ids.item() in vocab.ids("default")
-    assert reloaded(**inputs).logits.equal(vocab.model(**inputs).logits)
+    assert reloaded(**inputs).logits.equal(vocab.model.cpu()(**inputs).logits)

@@ -234,7 +234,7 @@ def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
 def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
     model, tokenizer, tmp_path, monkeypatch, stop, advice
 ):
-    monkeypatch.setattr(ValidationResult, "excess", lambda self: 1.0)
+    monkeypatch.setattr(ValidationResult, "excess", lambda *_: 1.0)
     if stop:
         monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(BudgetError, match=advice):
