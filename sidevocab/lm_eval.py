@@ -21,7 +21,7 @@ from sidevocab.loading import from_pretrained
 from sidevocab.progress import track
 from sidevocab.wrapper import SideVocab
 
-_MAX_LENGTH = 2048  # The harness's own default.
+_MAX_LENGTH = 4096  # A pass keeps a distribution for each token that it scores.
 
 
 @register_model("sidevocab")
@@ -30,7 +30,7 @@ class SideVocabLM(LM):
 
     Args:
         pretrained: A wrapped model, or a pack's folder or Hub id.
-        max_length: The most tokens in a pass. By default it is the model's context.
+        max_length: The most tokens in a pass. By default it is the model's context, up to 4,096.
         batch_size: Ignored, as is `max_batch_size`. Requests run one at a time.
         device: Where a pack's base is loaded. By default it is the best device.
         **options: For `sidevocab.from_pretrained`.
@@ -47,13 +47,13 @@ class SideVocabLM(LM):
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, SideVocab):
-            is_present = device and (device == "cpu" or torch.accelerator.is_available())
-            placement = {"device_map": device} if is_present else {}  # Its default is "cuda:0".
-            pretrained = from_pretrained(pretrained, **placement | options)
+            if device and torch.accelerator.is_available():  # The harness's default is "cuda:0".
+                options.setdefault("device_map", device)
+            pretrained = from_pretrained(pretrained, **options)
         self._vocab, view = pretrained, pretrained.registry.view
         if not view.is_causal:
             raise SideVocabError("lm-evaluation-harness can score only a causal model's packs.")
-        self._max_length = max_length or view.context_length or _MAX_LENGTH
+        self._max_length = max_length or min(view.context_length or _MAX_LENGTH, _MAX_LENGTH)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Return each answer's log-probability, and whether greedy search would write it."""
@@ -109,7 +109,7 @@ class SideVocabLM(LM):
         )
         if not options["do_sample"]:
             options.pop("temperature", None)
-        tokenizer, room = self._vocab.tokenizer, max(1, self._max_length - new_tokens)
+        tokenizer, room = self._vocab.tokenizer, max(2, self._max_length - new_tokens)
         ids = tokenizer.encode(context, verbose=False)
         context = tokenizer.decode(ids[1 - room :]) if len(ids) > room else context
         text = self._vocab.generate(

@@ -6,7 +6,8 @@ has no place for drafts. So this runs the rows of `drafting` over a cache of its
 
 import inspect
 from collections import defaultdict, deque
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -191,11 +192,11 @@ class OneAtATime:
 
     def step(self) -> None:
         """Run the oldest job to its end."""
-        job = self._jobs.popleft()
+        job = self._jobs[0]
         if not job.is_stopped:
-            with job.keeping_errors(), _following(self._registry, job):
+            with job.keeping_errors(), _following(self._registry, job), _seeded(job.seed):
                 self._generate(job)
-        job.finish()
+        self._jobs.popleft().finish()
 
     def _generate(self, job: GenerationJob) -> None:
         view = self._registry.view
@@ -204,8 +205,6 @@ class OneAtATime:
         def is_stopped(*args: object, **kwargs: object) -> Tensor:
             return ids.new_full((1,), job.is_stopped, dtype=torch.bool)
 
-        if job.seed is not None:
-            torch.manual_seed(job.seed)
         view.generator.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -214,6 +213,14 @@ class OneAtATime:
             stopping_criteria=StoppingCriteriaList([is_stopped]),
             streamer=JobStreamer(job),
         )
+
+
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    with torch.random.fork_rng(enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
 
 
 def _following(registry: PackRegistry, *jobs: GenerationJob) -> AbstractContextManager[None]:

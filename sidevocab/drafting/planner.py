@@ -16,6 +16,7 @@ _COST_PER_TOKEN = 0.03  # These three are guesses that stand until a plan has be
 _COST_OF_NEW_KERNEL = 0.95
 _COST_PER_KERNEL = 0.2
 _AGING = 0.999  # A plan that isn't used looks a little cheaper with each pass, until it is retried.
+_MOST_AGE = 5000
 _CALIBRATION_PASSES = 3
 
 _MEMORY = 0.9
@@ -66,7 +67,7 @@ class Costs:
     def hoped(self) -> dict[Plan, float]:
         """Return each plan's cost, with the benefit of the doubt for old measurements."""
         return {
-            plan: self.of(plan) * _AGING ** (self.passes - timed_at)
+            plan: self.of(plan) * _AGING ** min(self.passes - timed_at, _MOST_AGE)
             for plan, timed_at in self._timed_at.items()
         }
 

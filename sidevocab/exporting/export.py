@@ -193,7 +193,7 @@ def _check_model_and_folder(view: ModelView, folder: Path, *, gguf: bool, overwr
         raise ExportError("Export needs the plain base in memory. Merge any adapter into it first.")
     check_exportable(view.tokenizer)
     if gguf:
-        check_convertible(view.model.config, view.tokenizer)
+        check_convertible(view)
 
 
 class _Texts(NamedTuple):

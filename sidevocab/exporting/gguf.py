@@ -9,10 +9,11 @@ import torch
 from einops import rearrange
 from tokenizers import pre_tokenizers
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from sidevocab.errors import ExportError
+from sidevocab.host.view import ModelView
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -33,13 +34,15 @@ _PRE_TOKENIZERS = {
 }
 
 
-def check_convertible(config: PreTrainedConfig, tokenizer: Tokenizer) -> None:
+def check_convertible(view: ModelView) -> None:
     """Raise `ExportError` unless `write_gguf` knows this base in every respect."""
     if not find_spec("gguf"):
         raise ExportError("Writing GGUF needs another library. Run: pip install gguf")
+    config, tokenizer = view.model.config, view.tokenizer
     rope = getattr(config, "rope_parameters", None) or {}
     is_known = {
         f"the architecture {config.model_type}": config.model_type in _ARCHITECTURES,
+        "a model that doesn't write text": view.is_causal and not view.sentence_module,
         "a sliding window": not getattr(config, "sliding_window", None),
         "this activation": getattr(config, "hidden_act", None) == "silu",
         "this scaling of RoPE": rope.get("rope_type") == "default"

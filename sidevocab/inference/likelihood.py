@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.host.view import evaluating, start_token_id
 from sidevocab.wrapper import SideVocab
 
 _MAX_TERM_TOKENS = 32  # How far back an unfinished term is looked for.
@@ -45,10 +45,10 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
         prompt = [start_token_id(tokenizer)]
         ids = prompt + ids
     pieces, known = vocab.expand(ids), vocab.expand(prompt)
-    if pieces[: len(known)] != known:  # A base token spans the two, and goes to the context.
-        ids = pieces
-        prompt = pieces[: len(known)]
-    elif not vocab.registry.active.logit_mask.spans:  # These packs write no terms.
+    if pieces[: len(known)] != known:  # A base token spans the two, so the answer is cut off.
+        rest = tokenizer.encode(text[len(before) :], add_special_tokens=False, verbose=False)
+        ids, pieces = prompt + rest, known + vocab.expand(rest)
+    if not vocab.registry.active.logit_mask.spans:  # These packs write no terms.
         ids = prompt + pieces[len(known) :]
     cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
     ids, prompt = ids[cut:], prompt[cut:]
@@ -86,6 +86,7 @@ def unfinished_terms(vocab: SideVocab, ids: Sequence[int]) -> list[UnfinishedTer
     ]
 
 
+@torch.no_grad()
 def step_log_probs(
     vocab: SideVocab, ids: Sequence[int], first: int, config: GenerationConfig
 ) -> Tensor:
@@ -93,12 +94,15 @@ def step_log_probs(
 
     There is a step for each of `ids` from position `first`, and one for the next.
     """
-    view = ModelView(vocab.model, vocab.tokenizer)
-    inputs = torch.tensor([ids], device=view.device)
-    steps = view.run(inputs).logits[:, first - 1 :].float().unbind(1)
-    process = vocab.logits_processors(config)
-    rows = [process(inputs[:, :position], row) for position, row in enumerate(steps, first)]
-    return torch.cat(rows).log_softmax(-1).cpu()
+    view = vocab.registry.view
+    inputs, count = torch.tensor([ids], device=view.device), len(ids) - first + 1
+    last_only = {"logits_to_keep": count} if view.model._supports_logits_to_keep() else {}
+    with evaluating(view.model):
+        logits = view.model(input_ids=inputs, use_cache=False, **last_only).logits[0, -count:]
+    process, log_probs = vocab.logits_processors(config), torch.empty(logits.shape)
+    for step, row in enumerate(logits):
+        log_probs[step] = process(inputs[:, : first + step], row[None].float())[0].log_softmax(0)
+    return log_probs
 
 
 def path_log_probs(

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from sidevocab.errors import SideVocabError
-from sidevocab.layers.context import Context
+from sidevocab.layers.context import Context, TermTable
 from sidevocab.layers.pointer import Pointer
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import Selection
@@ -89,8 +89,9 @@ class TermLogitsProcessor(LogitsProcessor):
         self.table = selection.term_table(device)
         self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
         restraints = selection.restraints() if do_sample else None
-        self._restraints = None if restraints is None else restraints.to(device)
-        self._graphs = selection.graphs
+        restraints = None if restraints is None else restraints.to(device)
+        self._correct = partial(_correct, self.table, self.pointer, restraints)
+        self._graphs, self._graph_name = selection.graphs, restraints is None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.ndim != 2:
@@ -109,19 +110,26 @@ class TermLogitsProcessor(LogitsProcessor):
             return self._correct(ids, last, logits).to(scores)
         # Launching its many small kernels one by one would take a good part of a step.
         ids, correct = functional.pad(ids, (0, room - length)), partial(self._correct, width=width)
-        return self._graphs.run(self._restraints is None, correct, ids, last, logits).to(scores)
+        return self._graphs.run(self._graph_name, correct, ids, last, logits).to(scores)
 
-    def _correct(
-        self, ids: Tensor, last: Tensor, logits: Tensor, width: int | None = None
-    ) -> Tensor:
-        total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
-        if self._restraints is None:
-            log_probs = logits - total
-        else:
-            padding = (0, logits.shape[1] - len(self._restraints))
-            log_probs = (logits - functional.pad(self._restraints, padding)).log_softmax(1)
-        candidates = Context(self.table, ids, width).candidates(last, log_probs)
-        return self.pointer.correct(candidates, log_probs, self.table).add_(total)
+
+def _correct(
+    table: TermTable,
+    pointer: Pointer,
+    restraints: Tensor | None,
+    ids: Tensor,
+    last: Tensor,
+    logits: Tensor,
+    width: int | None = None,
+) -> Tensor:
+    total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
+    if restraints is None:
+        log_probs = logits - total
+    else:
+        padding = (0, logits.shape[1] - len(restraints))
+        log_probs = (logits - functional.pad(restraints, padding)).log_softmax(1)
+    candidates = Context(table, ids, width).candidates(last, log_probs)
+    return pointer.correct(candidates, log_probs, table).add_(total)
 
 
 class BadWordsProcessor(LogitsProcessor):

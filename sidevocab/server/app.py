@@ -14,11 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from sidevocab.batching.batch import worker_for
+from sidevocab.batching.batch import OneAtATime, worker_for
 from sidevocab.errors import SideVocabError, WrongBaseError
 from sidevocab.server.catalog import Catalog
 from sidevocab.server.config import ServerConfig
-from sidevocab.server.embeddings import Embedder, EmbeddingJob
+from sidevocab.server.embeddings import Embedder, EmbeddingJob, default_prompt
 from sidevocab.server.errors import ApiError
 from sidevocab.server.gate import HEALTH, Gate
 from sidevocab.server.generation import Delta, text_jobs
@@ -68,6 +68,9 @@ class _Api:
             ]
         self._context = min(filter(None, limits))
         worker = worker_for(vocab.registry, self._context) if self._writes else Embedder(vocab)
+        if isinstance(worker, OneAtATime):
+            logger.warning("This base, at this --max-context, answers one request at a time.")
+        self._prefix = default_prompt(vocab)
         self._scheduler = Scheduler(worker, config)
         self._catalog = catalog = Catalog(vocab, config, self._scheduler.call)
         for name in list(map(catalog.add_source, sources)):
@@ -82,8 +85,7 @@ class _Api:
             await asyncio.to_thread(self._scheduler.stop)
 
     async def health(self) -> Response:
-        if not self._scheduler.is_alive:
-            raise ApiError(503, "The model's thread has stopped. Restart the server.")
+        self._scheduler.check_running()
         return JSONResponse({"status": "ok", **self._scheduler.load})
 
     async def list_models(self) -> Response:
@@ -122,7 +124,8 @@ class _Api:
         self._scheduler.check_room(1)
         finished = asyncio.Event()
         on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.set)
-        job = await asyncio.to_thread(EmbeddingJob, model, body.input, self._context, on_finish)
+        arguments = model, body.input, self._prefix, self._context, on_finish
+        job = await asyncio.to_thread(EmbeddingJob, *arguments)
         self._scheduler.submit([job])
         async with stopping_on_disconnect([job], request.receive):
             await finished.wait()
@@ -146,6 +149,7 @@ class _Api:
         return TextReply(body, jobs, deltas)
 
     def _check_may_change(self) -> None:
+        self._scheduler.check_running()
         if not self._config.api_key:  # With one, the gate has checked it.
             raise ApiError(403, "Changing packs needs an API key. Start the server with one.")
 

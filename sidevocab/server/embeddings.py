@@ -14,12 +14,19 @@ from sidevocab.wrapper import SideVocab
 _TEXTS_PER_PASS = 32
 
 
+def default_prompt(vocab: SideVocab) -> str:
+    """Return what a sentence encoder puts before every text."""
+    name = getattr(vocab.encoder, "default_prompt_name", None)
+    return str(getattr(vocab.encoder, "prompts", {}).get(name) or "")
+
+
 class EmbeddingJob(Job):
     """The texts of one request.
 
     Args:
         model: The model that it named.
         texts: What to embed.
+        prefix: What the encoder will put before each text.
         context: The most tokens in a text. A longer one is refused, and never cut.
         on_finish: Is called on the model's thread.
 
@@ -30,10 +37,16 @@ class EmbeddingJob(Job):
     """
 
     def __init__(
-        self, model: ServedModel, texts: list[str], context: int, on_finish: Callable[[], object]
+        self,
+        model: ServedModel,
+        texts: list[str],
+        prefix: str,
+        context: int,
+        on_finish: Callable[[], object],
     ) -> None:
         super().__init__()
-        lengths = list(map(len, model.tokenizer(texts, verbose=False).input_ids))
+        encoded = model.tokenizer([prefix + text for text in texts], verbose=False)
+        lengths = list(map(len, encoded.input_ids))
         if max(lengths) > context:
             message = (
                 f"An input has {max(lengths):,} tokens, and the limit is {context:,}. Split it."

@@ -19,7 +19,6 @@ from sidevocab.tokenization.decoding import TextPiece, TextPieces
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _LEAST_TEMPERATURE = 1e-4  # Below it, sampling is greedy search but for overflows.
-_CONTEXT_IDS = 16
 
 
 class Delta(NamedTuple):
@@ -76,7 +75,7 @@ class TextJob(GenerationJob):
         seed = None if request.seed is None else (request.seed + choice % request.n) % 2**63
         super().__init__(prompt, model.selection, config, processors, seed)
         self._choice, self._model, self._send = choice, model, send
-        after = prompt[-_CONTEXT_IDS:] if continues_prompt else []
+        after = prompt if continues_prompt else []
         self._pieces = TextPieces(model.tokenizer, after, skip_special_tokens=True)
         self._filter = StopFilter(request.stop)
         eos = config.eos_token_id

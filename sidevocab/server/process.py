@@ -25,11 +25,14 @@ def bind(host: str, port: int, api_key: str | None) -> socket.socket:
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise SideVocabError(
             f"Can't listen on port {port} of {host}: {error.strerror}. Try another --port."
         ) from error
+    # Connections inherit this. Without it, each reply on a kept one waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _url_of(listener: socket.socket) -> str:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from sidevocab.batching.job import Job, Worker
 from sidevocab.server.config import ServerConfig
@@ -21,15 +22,11 @@ class Scheduler:
     def __init__(self, worker: Worker[Any], config: ServerConfig) -> None:
         self._worker, self._config = worker, config
         self._waiting: deque[Job] = deque()
+        self._submitted: WeakSet[Job] = WeakSet()
         self._lock = threading.Lock()
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
-
-    @property
-    def is_alive(self) -> bool:
-        """Whether its thread is running."""
-        return self._thread.is_alive()
 
     @property
     def load(self) -> dict[str, int]:
@@ -46,11 +43,17 @@ class Scheduler:
         self._wake()
         self._thread.join()
 
+    def check_running(self) -> None:
+        """Raise an error if its thread has ended."""
+        if self._is_stopping:
+            raise ApiError(503, "The model's thread has stopped. Restart the server.")
+
     def check_room(self, count: int) -> None:
         """Raise an error unless there is room for so many more jobs."""
+        self.check_running()
         room = self._config.max_batch + self._config.max_queue
         if count > room:
-            raise ApiError(400, f"A request may ask for at most {room:,} sequences.", param="n")
+            raise ApiError(400, f"A request may ask for at most {room:,} sequences in all.")
         if count + len(self._worker) + len(self._waiting) > room:
             raise ApiError(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
 
@@ -59,6 +62,7 @@ class Scheduler:
         with self._lock:
             self.check_room(len(jobs))
             self._waiting += jobs
+            self._submitted.update(jobs)
         self._wake()
 
     def call(self, function: Callable[..., T], *args: object) -> Future[T]:
@@ -71,14 +75,24 @@ class Scheduler:
         self._calls.put(lambda: None)
 
     def _run(self) -> None:
-        while not self._is_stopping:
-            if not (self._waiting or len(self._worker)):
-                self._calls.get()()
-            for _ in range(self._calls.qsize()):
-                self._calls.get()()
-            self._admit()
-            if len(self._worker):
-                self._worker.step()
+        try:
+            while not self._is_stopping:
+                self._step()
+        finally:  # Whatever ends the thread, no client is left waiting.
+            with self._lock:
+                self._is_stopping = True
+            for job in list(self._submitted):
+                job.fail(ApiError(503, "The server stopped before it could answer."))
+                job.finish()
+
+    def _step(self) -> None:
+        if not (self._waiting or len(self._worker)):
+            self._calls.get()()
+        for _ in range(self._calls.qsize()):
+            self._calls.get()()
+        self._admit()
+        if len(self._worker):
+            self._worker.step()
 
     def _admit(self) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _CONTEXT_IDS = 16
+_CHARACTER_BYTES = 4
 
 
 class TextPiece(NamedTuple):
@@ -32,24 +33,34 @@ class TextPieces:
         self._backend = tokenizer.backend_tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._ids = list(after)
-        self._shown_length = len(self._decode())
+        self._shown_length, self._is_all_shown = len(self._decode()), True
 
     def append(self, token_id: int) -> TextPiece | None:
         """Add one id. The bytes of an incomplete character are held back."""
         # A few ids are context enough for any decoder, and keep a long text linear in time.
-        if len(self._ids) > 4 * _CONTEXT_IDS and len(self._decode()) == self._shown_length:
-            self._ids = self._ids[-_CONTEXT_IDS:]
-            self._shown_length = len(self._decode())
+        if len(self._ids) > 4 * _CONTEXT_IDS and self._is_all_shown:
+            self._forget_all_but_the_last()
         return self.rewrite([*self._ids, token_id])
 
     def rewrite(self, ids: Sequence[int]) -> TextPiece | None:
         """Replace all the ids so far with `ids`, whose text must start with the text so far."""
         self._ids = list(ids)
-        return self._take_new(self._decode().rstrip("\ufffd"))
+        text = self._decode()
+        self._is_all_shown = not text.endswith("\ufffd")
+        return self._take_new(text.rstrip("\ufffd"))
 
     def finish(self) -> TextPiece | None:
         """Flush any bytes that never became a whole character."""
         return self._take_new(self._decode())
+
+    def _forget_all_but_the_last(self) -> None:
+        """Cut between characters, since one stray byte can spoil a whole run of byte tokens."""
+        ids = self._ids
+        for count in range(_CONTEXT_IDS, _CONTEXT_IDS + _CHARACTER_BYTES):
+            self._ids = ids[-count:]
+            if not self._decode().startswith("\ufffd"):
+                break
+        self._shown_length = len(self._decode())
 
     def _decode(self) -> str:
         return self._backend.decode(self._ids, self._skip_special_tokens)

@@ -52,3 +52,9 @@ def test_it_finds_the_best_width_and_kernel():
 )
 def test_it_loses_next_to_nothing_where_drafting_cant_pay(cost_of, acceptance, draft_cost):
     assert 1 / speed_up(cost_of, acceptance, draft_cost) < 1.03
+
+
+def test_a_plan_that_is_never_used_keeps_a_cost():
+    costs = Costs([fast_kernel])
+    costs.passes = 10**7
+    assert min(costs.hoped().values()) > 0

@@ -19,7 +19,7 @@ from models import (
 )
 from tokenizers.decoders import DecodeStream
 from tokenizers.pre_tokenizers import Digits, Sequence
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import sidevocab
 from sidevocab.errors import ExportError
@@ -90,6 +90,12 @@ def test_gguf_is_refused_for_what_it_would_get_wrong(model_type, family, word, t
     with pytest.raises(ExportError, match=word):
         save_all(tiny_model(model_type, tokenizer), tokenizer, tmp_path, 0, gguf=True)
     assert not (tmp_path / "export").exists()
+
+
+def test_gguf_is_refused_for_a_classifier(tokenizer, tmp_path):
+    model = tiny_model("llama", tokenizer, auto=AutoModelForSequenceClassification)
+    with pytest.raises(ExportError, match="doesn't write text"):
+        save_all(model, tokenizer, tmp_path, 0, gguf=True)
 
 
 @pytest.mark.parametrize("trust_remote_code", [None, True])

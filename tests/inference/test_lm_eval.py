@@ -14,7 +14,7 @@ import sidevocab
 from sidevocab import Pack
 from sidevocab.lm_eval import SideVocabLM
 
-PAIRS = [("we saw atrial", " fibrillation"), ("we saw ", "the day"), ("", "one day"), ("th", "e a")]
+PAIRS = [("we saw atrial", " fibrillation"), ("we saw ", "the day"), ("", "one day")]
 
 
 def ask(method, *arguments):
@@ -41,7 +41,7 @@ def test_an_exact_pack_scores_as_the_base_does_in_the_harness(model, tokenizer):
     vocab.load(exact_pack())
     ours = SideVocabLM(vocab, max_length=24)
     for name, arguments in {
-        "loglikelihood": PAIRS[:3],
+        "loglikelihood": PAIRS,
         "loglikelihood_rolling": [("we saw that it is not " * 9,)],
     }.items():
         own, expected = (torch.tensor(ask(getattr(lm, name), *arguments)) for lm in (ours, theirs))
@@ -81,3 +81,8 @@ def test_the_harness_runs_a_task(model, tokenizer):
     lm = SideVocabLM(wrapped(model, tokenizer))
     results = lm_eval.simple_evaluate(lm, tasks=[task], task_manager=manager, bootstrap_iters=0)
     assert [sample["acc"] for sample in results["samples"]["cloze"]] == [1, 0]
+
+
+def test_an_answer_that_joins_the_contexts_last_token_is_still_scored(model, tokenizer):
+    ((log_prob, _),) = ask(SideVocabLM(wrapped(model, tokenizer)).loglikelihood, ("we saw th", "e"))
+    assert log_prob < -1

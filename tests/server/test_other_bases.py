@@ -4,14 +4,24 @@ import openai
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from models import JARGON, masked_tokenizer, save_base, tiny_bert, tiny_model, with_bias
+from models import (
+    JARGON,
+    masked_tokenizer,
+    save_base,
+    tiny_bert,
+    tiny_model,
+    tiny_tokenizer,
+    with_bias,
+)
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
+from sidevocab.batching.batch import ContinuousBatch
 from sidevocab.server.app import create_app
 from sidevocab.server.config import ServerConfig
+from sidevocab.tokenization.decoding import TextPieces
 
 TEXTS = [f"we saw {'apixaban and ' * (index % 5)}{index % 3 * 'the '}day" for index in range(40)]
 
@@ -95,3 +105,24 @@ def test_a_replaced_pack_is_unloaded_once_nothing_uses_it(tmp_path, model, token
 def test_two_packs_of_one_name_are_refused(model, tokenizer):
     with pytest.raises(SideVocabError, match="taken"):
         create_app(sidevocab.wrap(model, tokenizer), ["one/pack", "two/pack"], ServerConfig())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_no_client_waits_for_a_thread_that_has_died(tmp_path, model, tokenizer, monkeypatch):
+    _, http = served(model, tokenizer, Pack.from_terms(model, tokenizer, JARGON), tmp_path)
+    monkeypatch.setattr(ContinuousBatch, "step", lambda self: 1 / 0)
+    with http:
+        body = {"model": "pack", "prompt": "a"}
+        assert [http.post("/v1/completions", json=body).status_code for _ in range(2)] == [503] * 2
+        assert http.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("offset", range(3))
+def test_a_long_run_of_byte_tokens_streams_whole(offset):
+    tokenizer = tiny_tokenizer("byte_fallback")
+    merging = sidevocab.wrap(tiny_model("llama", tokenizer), tokenizer).tokenizer
+    ids = merging.encode("é" * offset + "熟地" * 40 + "a")
+    pieces = TextPieces(merging, ids[:-91])
+    assert (
+        "".join(piece.text for piece in map(pieces.append, ids[-91:]) if piece) == "熟地" * 15 + "a"
+    )

@@ -52,6 +52,7 @@ def _fit_one_mode(
     first_droppable = fixed if config.keep_terms else side.inherited_count
     wordings_left = list(range(wordings, 0, -1))
     measured: Fidelity | None = None
+    may_quieten = True
     while True:
         fit = fit_budget(student, validator)
         if fit.failure:
@@ -61,7 +62,9 @@ def _fit_one_mode(
         fit, verdicts = replace(fit, fidelity=measured), _verdicts(measured)
         if not config.fidelity or False not in verdicts.values():
             return fit
-        if verdicts["written"] is False and _quieten(student, validator, data):
+        if verdicts["written"] is False and may_quieten:
+            may_quieten = False
+            _quieten(student, validator, data)
             continue
         if student.count == first_droppable:
             return fit
@@ -77,15 +80,14 @@ def _fit_one_mode(
             return replace(fit, failure=_why_not(measured))
 
 
-def _quieten(student: CausalStudent, validator: Validator, data: CausalData) -> bool:
-    """Lower every term's bias while terms are written too often. Return whether that cured it."""
-    for attempt in range(_MAX_QUIETINGS):
+def _quieten(student: CausalStudent, validator: Validator, data: CausalData) -> None:
+    """Lower every term's bias while terms are written too often."""
+    for _ in range(_MAX_QUIETINGS):
         written = _term_rate(student, validator, data)
         if not _is_loud(written):
-            return attempt > 0
+            return
         ratio = written.pack / written.base if written.base else math.inf
         student.side.weights.bias.data -= min(math.log(ratio), _MOST_NATS_AT_ONCE)
-    return False
 
 
 def _term_rate(student: CausalStudent, validator: Validator, data: CausalData) -> Rate:
