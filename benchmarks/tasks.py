@@ -17,7 +17,7 @@ import typer
 from scoring import encode, evenly, passages, percent, read_lines
 
 import sidevocab
-from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
+from sidevocab.cli.options import LocalModel, PackName
 
 _DOCUMENT_BYTES = 2400
 _FEWEST_SENTENCES = 4
@@ -72,7 +72,7 @@ def run(
     """Return each way's mean score, and the 90% interval of its difference from the base's."""
     base, lengths = vocab.tokenizer.base_tokenizer, []
     for item in items:
-        lengths.append([len(encode(each, item.document)) for each in (base, vocab.tokenizer)])
+        lengths.append([len(encode(side, item.document)) for side in (base, vocab.tokenizer)])
     whole = [item.document for item in items]
     cut = [base.decode(encode(base, t)[:n]) for t, (_, n) in zip(whole, lengths, strict=True)]
 
@@ -105,11 +105,11 @@ def main(
     pack: PackName,
     test: Annotated[Path, typer.Argument(help="English documents, one a line.")],
     count: Annotated[int, typer.Option(min=1, help="How many documents each task gets.")] = 150,
+    bfloat16: Annotated[bool, typer.Option(help="Quicker on a CPU that has it.")] = False,
     model: LocalModel = None,
 ) -> None:
-    loaded = sidevocab.Pack.from_pretrained(pack)
-    vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
-    vocab.load(loaded, "pack")
+    options = {"dtype": "bfloat16", "attn_implementation": "eager"} if bfloat16 else {}
+    vocab = sidevocab.from_pretrained(pack, model, name="pack", drafting=False, **options)
     documents = [
         document
         for document in passages(read_lines(test), _DOCUMENT_BYTES)
@@ -117,6 +117,7 @@ def main(
     ]
     for task, metric in (questions, contains), (summaries, rouge_1):
         items = list(task(evenly(documents, count)))
+        items.sort(key=lambda item: len(item.document))  # A batch then needs little padding.
         print(json.dumps({task.__name__: run(vocab, items, metric)}), flush=True)
 
 
