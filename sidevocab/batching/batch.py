@@ -19,8 +19,8 @@ from sidevocab.batching.job import GenerationJob, JobStreamer, Worker
 from sidevocab.batching.slots import FULL, SLIDING, SlotVerifier, layer_types
 from sidevocab.drafting.decoding import Row, step
 from sidevocab.drafting.eligibility import runs_plainly
-from sidevocab.drafting.kernels import kernels_for, plain_cpu_layers, using_kernel
-from sidevocab.drafting.planner import Costs, Planner
+from sidevocab.drafting.kernels import kernel_for_many_passes, plain_cpu_layers, using_kernel
+from sidevocab.drafting.planner import PLAIN, Costs, Planner
 from sidevocab.drafting.sources import DraftSources
 from sidevocab.drafting.tree import Tree
 from sidevocab.drafting.verifier import Predictions, predict, takes_any_mask
@@ -86,8 +86,8 @@ class ContinuousBatch:
         self._rows: list[_JobRow] = []
         self._sources = DraftSources()
         self._layers = plain_cpu_layers(self._model)
-        self._kernels = kernels_for(self._layers)
-        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(Costs(self._kernels)))
+        self._kernel = kernel_for_many_passes(self._layers)
+        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(Costs([PLAIN.kernel])))
 
     def __len__(self) -> int:
         return len(self._joining) + len(self._rows)
@@ -99,22 +99,25 @@ class ContinuousBatch:
     @torch.inference_mode()
     def step(self) -> None:
         """Read some of the waiting prompts, and run one pass of the batch."""
-        self._read_prompts()
+        with using_kernel(self._layers, self._kernel):
+            self._read_prompts()
+            self._drop_finished()
+            if self._rows:
+                self._decode()
         self._drop_finished()
-        if not self._rows:
-            return
+
+    def _decode(self) -> None:
         jobs = [row.job for row in self._rows]
         planner = self._planners[(len(jobs) - 1).bit_length()]  # Like sizes cost alike.
         try:
             with _following(self._registry, *jobs), decoding():
-                step(self._rows, self._verifier, planner, self._layers)
+                step(self._rows, self._verifier, planner, layers=())
         except Exception as error:
             self._verifier.clear()
             self._rows = []
             for job in jobs:
                 job.fail(error)
                 job.finish()
-        self._drop_finished()
 
     def _read_prompts(self) -> None:
         is_cpu = self._view.device.type == "cpu"
@@ -140,8 +143,7 @@ class ContinuousBatch:
     def _read(self, ids: list[int], cache: DynamicCache) -> Predictions:
         last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
         inputs = torch.tensor([ids], device=self._view.device)
-        with using_kernel(self._layers, self._kernels[0]):
-            return predict(self._model, self._head, cache, input_ids=inputs, **last_only)
+        return predict(self._model, self._head, cache, input_ids=inputs, **last_only)
 
     def _start(self, job: GenerationJob, predictions: Predictions) -> _JobRow:
         """Return the job's row, which has chosen its first token."""

@@ -17,6 +17,9 @@ from sidevocab.host.patches import MethodOverrides
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
+_MOST_COPIED_BYTES = 2e9
+_TYPICAL_ROWS = 16
+
 
 def kernels_for(layers: Sequence[nn.Linear]) -> list[Kernel]:
     """Return the kernels that are worth timing on `layers`, the most promising first."""
@@ -24,6 +27,16 @@ def kernels_for(layers: Sequence[nn.Linear]) -> list[Kernel]:
         return [functional.linear]
     first: list[Kernel] = [_onednn] if torch.backends.mkldnn.is_available() else []
     return [*first, _transposed, functional.linear]
+
+
+def kernel_for_many_passes(layers: Sequence[nn.Linear]) -> Kernel:
+    """Return the best kernel for weights that won't change. It may keep a reordered copy."""
+    kernel = kernels_for(layers)[0]
+    if kernel is not _onednn or sum(layer.weight.nbytes for layer in layers) > _MOST_COPIED_BYTES:
+        return kernel
+    reorder = torch.ops.mkldnn._reorder_linear_weight
+    packed = {layer.weight: reorder(layer.weight.detach(), _TYPICAL_ROWS) for layer in layers}
+    return lambda values, weight, bias: _onednn(values, packed[weight], bias)
 
 
 def plain_cpu_layers(model: nn.Module) -> list[nn.Linear]:

@@ -215,16 +215,19 @@ class Router(nn.Module):
             spans = [span for span in logit_mask.spans if span.stop <= size]
         any_free = is_compiled or self._has_unanchored_rows
 
-        columns = [logits]
-        next_slot = logits.shape[-1] - self.side_start  # Negative if the head ends before that.
+        # On a CPU, arithmetic is dearer than more calls, so a row skips the other rows' packs.
+        is_sparse = logits.is_cpu and not is_compiled and len(logits) == len(logit_mask.mask)
+        rows_by_start = logit_mask.rows_by_start if is_sparse else None
+
+        added = self.side_start + width - logits.shape[-1]
+        widened = torch.cat([logits, logits.new_full((*logits.shape[:-1], added), MASKED)], dim=-1)
         for span in spans:
+            rows = rows_by_start[span.start] if rows_by_start else slice(None)
             head = LinearHead(outputs[span], bias[span])
-            side = side_logits(hidden, logits, head, anchors[span], any_free=any_free)
-            columns += _masked_columns(logits, span.start - next_slot)
-            columns.append(side.where(is_written[..., span], MASKED))
-            next_slot = span.stop
-        columns += _masked_columns(logits, width - next_slot)
-        widened = torch.cat(columns, dim=-1)
+            side = side_logits(hidden[rows], logits[rows], head, anchors[span], any_free=any_free)
+            is_own = is_written[rows] if rows_by_start else is_written
+            ids = slice(self.side_start + span.start, self.side_start + span.stop)
+            widened[rows, ..., ids] = side.where(is_own[..., span], MASKED)
         if len(aliases):
             slots = aliases.slots.clamp(max=size - 1)  # Any further ones aren't the caller's.
             head = LinearHead(outputs[slots], bias[slots])
@@ -307,7 +310,3 @@ def _may_wait_for(ids: Tensor) -> bool:
     if _IS_DECODING.get() and ids.ndim == 2 and ids.shape[1] == 1:
         return False
     return not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _masked_columns(logits: Tensor, count: int) -> list[Tensor]:
-    return [logits.new_full((*logits.shape[:-1], count), MASKED)] if count else []

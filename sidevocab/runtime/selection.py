@@ -141,17 +141,23 @@ class LogitMask:
         mask: (slots,), or (rows, slots) where the rows of a batch differ.
         spans: Slices of slots, in order, that cover all that the mask allows. A step computes only
             these, so that other packs cost it nothing.
+        rows_by_start: Where the rows differ, those that need each span, by its first slot.
     """
 
     mask: Tensor
     spans: tuple[slice, ...]
+    rows_by_start: Mapping[int, list[int]] | None = None
 
     @classmethod
     def by_row(cls, rows: Sequence["LogitMask"]) -> "LogitMask":
         """Stack one mask for each row of a batch. Those from before a load may be shorter."""
         spans = {span.start: span for row in rows for span in row.spans}
         masks = pad_sequence([row.mask.to(rows[0].mask.device) for row in rows], batch_first=True)
-        return cls(masks, tuple(spans[start] for start in sorted(spans)))
+        users = {
+            start: [index for index, row in enumerate(rows) if span in row.spans]
+            for start, span in spans.items()
+        }
+        return cls(masks, tuple(spans[start] for start in sorted(spans)), users)
 
     def mask_for(self, logits: Tensor) -> Tensor:
         """Return the mask in a shape that broadcasts over (batch, length, slots)."""

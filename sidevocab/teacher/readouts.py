@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from sidevocab.host.view import ModelView, evaluating
 
-_OUTPUT_TOKENS_PER_TOKEN = 1.5
+_OUTPUT_TOKENS_PER_TOKEN = 1.1
 
 
 class Readout(ABC):

@@ -21,7 +21,6 @@ from sidevocab.training.stages import Stage, distillation_loss, input_optimizers
 _USES_PER_STEP = 32
 _OTHER_TOKENS = 7  # Of an example beyond its reach: the term's pieces, and special tokens.
 _FREQUENCY_POWER = 0.25  # A rare term needs nearly as many examples as a frequent one.
-_STATE_WEIGHT = 5.0
 _LOSS_MEMORY = 0.7
 
 
@@ -119,4 +118,5 @@ class InputStage(Stage[EncoderStudent, EncoderData]):
         )
         target = teacher.middle[base_places(batch)[is_distilled]]
         state_loss = distillation_loss(own.middle[is_distilled], target, self.data.middle_std)
-        return self.student.output_loss(batch, teacher.final, own.final), _STATE_WEIGHT * state_loss
+        output_losses = self.student.output_loss(batch, teacher.final, own.final)
+        return output_losses, self.student.state_weight * state_loss

@@ -103,3 +103,10 @@ class ReadoutStudent(EncoderStudent):
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         return np.full(len(uses), quiet_bias(len(uses), self.side.frozen.view))
+
+
+class DecodingStudent(ReadoutStudent):
+    """A decoder must spell a whole term out of one row. That takes many steps, on short texts."""
+
+    reach = 3
+    state_weight = 0.5

@@ -29,7 +29,7 @@ from sidevocab.training.encoder.data import NO_MASKS, EncoderData, ExampleMaker,
 from sidevocab.training.encoder.head_stage import HeadStage
 from sidevocab.training.encoder.input_stage import InputStage
 from sidevocab.training.encoder.masked import InputOnlyMaskedStudent, MaskedStudent, initialize_head
-from sidevocab.training.encoder.readout import ReadoutStudent
+from sidevocab.training.encoder.readout import DecodingStudent, ReadoutStudent
 from sidevocab.training.recipe import Recipe
 from sidevocab.training.stages import normalized_std
 from sidevocab.training.student import SideModel
@@ -98,7 +98,8 @@ class EncoderRecipe(Recipe[None]):
         )
         common = side, text.stream, len(side.terms), self.base_encoder
         if not self.frozen.view.is_masked:
-            student = ReadoutStudent(*common, readout_of(self.frozen.view))
+            reader = DecodingStudent if self.frozen.view.is_seq2seq else ReadoutStudent
+            student = reader(*common, readout_of(self.frozen.view))
             return TrainingPlan(student, data, [InputStage])
         head = initialize_head(side, sample_final)
         if text.has_corpus:

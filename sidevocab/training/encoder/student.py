@@ -28,10 +28,12 @@ class EncoderStudent(Student[TextWindow]):
     Attributes:
         reach: About how many tokens a training example has on each side of its term.
         settled_loss: The `output_loss` below which a term has little left to learn.
+        state_weight: How much the loss on the states counts against the `output_loss`.
     """
 
     reach: ClassVar[int]
     settled_loss: ClassVar[float]
+    state_weight: ClassVar[float] = 5.0
 
     base_encoder: BaseEncoder
     held_out_states: dict[tuple[int, ...], Tensor] = field(default_factory=dict, kw_only=True)
