@@ -1,14 +1,18 @@
 """The `serve` command."""
 
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sidevocab.cli.options import AllowOtherWeights, LocalModel, base_of, expand_user, load_base
 from sidevocab.errors import SideVocabError
 from sidevocab.server.config import ServerConfig
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 _LIMITS = "Limits"
 
@@ -57,13 +61,18 @@ def serve(
     from sidevocab.server import process
 
     with process.bind(host, port, api_key) as listener:
-        from sidevocab.pack import Pack
-        from sidevocab.server.app import create_app
-        from sidevocab.wrapper import wrap
-
         flags = {"exact": exact, "read_only": read_only, "allow_other_weights": allow_other_weights}
         options = {name: True for name, is_given in flags.items() if is_given}
-        limits = max_batch, max_queue, max_context, max_body
-        vocab = wrap(*load_base(*base_of(Pack.from_pretrained(packs[0]), model)))
-        app = create_app(vocab, packs, ServerConfig(api_key, pack_dir, options, *limits))
-        process.serve(app, listener)
+        config = ServerConfig(
+            api_key, pack_dir, options, max_batch, max_queue, max_context, max_body
+        )
+        process.serve(partial(_load, packs, model, config), listener)
+
+
+def _load(packs: list[str], model: str | None, config: ServerConfig) -> "FastAPI":
+    from sidevocab.pack import Pack
+    from sidevocab.server.app import create_app
+    from sidevocab.wrapper import wrap
+
+    vocab = wrap(*load_base(*base_of(Pack.from_pretrained(packs[0]), model)))
+    return create_app(vocab, packs, config)

@@ -23,7 +23,7 @@ from sidevocab.server.errors import ApiError
 from sidevocab.server.gate import HEALTH, Gate
 from sidevocab.server.generation import Delta, text_jobs
 from sidevocab.server.replies import TextReply, stopping_on_disconnect
-from sidevocab.server.scheduler import Scheduler
+from sidevocab.server.scheduler import Scheduler, in_passing_thread
 from sidevocab.server.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from sidevocab.wrapper import SideVocab
 
@@ -98,7 +98,7 @@ class _Api:
     async def load_model(self, name: str) -> Response:
         self._check_may_change()
         try:
-            pack = await asyncio.to_thread(self._catalog.read, name)
+            pack = await asyncio.wrap_future(in_passing_thread(self._catalog.read, name))
             model = await asyncio.wrap_future(self._scheduler.call(self._catalog.put, name, pack))
         except SideVocabError as error:
             logger.warning("The pack %s wasn't loaded: %s", name, error)  # It may name paths.

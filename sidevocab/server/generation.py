@@ -77,21 +77,24 @@ class TextJob(GenerationJob):
         self._choice, self._model, self._send = choice, model, send
         after = prompt if continues_prompt else []
         self._pieces = TextPieces(model.tokenizer, after, skip_special_tokens=True)
-        self._filter = StopFilter(request.stop)
+        self._filter, self._streams, self._unsent = StopFilter(request.stop), request.stream, ""
         eos = config.eos_token_id
         self._end_ids = eos if isinstance(eos, list) else [eos]
 
     def append(self, token: int) -> None:
         super().append(token)
-        if token not in self._end_ids and (text := self._shown(self._pieces.append(token))):
-            self._send(Delta(self._choice, text))
+        if token not in self._end_ids:
+            self._unsent += self._shown(self._pieces.append(token))
+        if self._streams and self._unsent:
+            self._send(Delta(self._choice, self._unsent))
+            self._unsent = ""
         self.is_stopped |= self._filter.has_stopped
 
     def finish(self) -> None:
-        text = ""
+        text = self._unsent
         if not self.is_stopped:
             with self.keeping_errors():
-                text = self._shown(self._pieces.finish()) + self._filter.held
+                text += self._shown(self._pieces.finish()) + self._filter.held
         has_ended = self._filter.has_stopped or any(i in self._end_ids for i in self.tokens[-1:])
         self._send(Delta(self._choice, text, "stop" if has_ended else "length", self.error))
 

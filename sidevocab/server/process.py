@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
@@ -40,8 +41,11 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
-def serve(app: FastAPI, listener: socket.socket) -> None:
-    """Answer until Ctrl-C or SIGTERM, and then give the open requests time to finish."""
+def serve(load: Callable[[], FastAPI], listener: socket.socket) -> None:
+    """Load the app, answer until Ctrl-C or SIGTERM, and give the open requests time to finish."""
+    from sidevocab.server.scheduler import in_passing_thread  # It imports torch, which is slow.
+
+    app = in_passing_thread(load).result()
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
     server = uvicorn.Server(config)
     for number in signal.SIGINT, signal.SIGTERM:

@@ -103,6 +103,17 @@ class Scheduler:
                 self._worker.add(self._waiting.popleft())
 
 
+def in_passing_thread(function: Callable[..., T], *args: object) -> Future[T]:
+    """Run `function`, which uses torch, in a thread that then ends.
+
+    A thread keeps its OpenMP workers. Once there are more than cores, the scheduler's sleep
+    between operations where they would spin, and a pass takes a quarter longer.
+    """
+    future: Future[T] = Future()
+    threading.Thread(target=_settle, args=(future, partial(function, *args)), daemon=True).start()
+    return future
+
+
 def _settle(future: Future[T], function: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
