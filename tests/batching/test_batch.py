@@ -145,3 +145,11 @@ def test_generate_batch_follows_a_request_and_makes_copies(vocab):
 def test_a_manager_that_would_withhold_the_history_is_refused(vocab):
     with pytest.raises(SideVocabError, match="generate_batch"):
         vocab.logits_processors(GenerationConfig())(torch.tensor([5]), torch.zeros(1, 2000))
+
+
+def test_generate_batch_runs_a_pack_that_is_being_trained(model, tokenizer):
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, JARGON), is_trainable=True)
+    prompt = vocab.tokenizer.encode(TEXTS[3])
+    (output,) = model.generate_batch([prompt], max_new_tokens=6).values()
+    assert output.generated_tokens == alone(vocab, prompt, ["default"], max_new_tokens=6)
