@@ -1,7 +1,7 @@
 """The small table and the shared adapter that together make a row for each form."""
 
 import torch
-from einops import rearrange, reduce
+from einops import einsum, rearrange, reduce
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -122,6 +122,20 @@ class RowNetwork(nn.Module):
             weight.normal_(std=weight.shape[1] ** -0.5, generator=generator)
         if self.contrast:
             nn.init.orthogonal_(self.contrast.down.weight, generator=generator)
+
+    @torch.no_grad()
+    def copy_from(self, other: "RowNetwork", scale: Tensor) -> None:
+        """Give the rows of `other`, times `scale` (row width,). Its tables may be narrower."""
+        self.mix.copy_(other.mix * scale)
+        self.adapter_in.load_state_dict(other.adapter_in.state_dict())
+        for name, value in other.adapter_out.named_parameters():
+            self.adapter_out.get_parameter(name).copy_(
+                einsum(value, scale, "row ..., row -> row ...")
+            )
+        for own, table in zip(self.tables, other.tables, strict=True):
+            own.zero_()[:, : table.shape[1]] = table * scale if self.is_compact else table
+        for own, weight in zip(self.table_projection, other.table_projection, strict=True):
+            own[:, : weight.shape[1]] = weight * scale[:, None]
 
     def forward(self, views: Tensor, terms: Tensor, clusters: Tensor) -> Tensor:
         """Return a row for each form.

@@ -16,6 +16,7 @@ from sidevocab.terms import Term, count_forms
 
 _INPUT_TABLE_WIDTH = 64
 _OUTPUT_TABLE_WIDTH = 96
+_MAX_TIED_SPREAD = 1.5  # Over that of the base's rows.
 _FORMS_PER_CHUNK = 256  # Few enough that their views stay in the processor's cache.
 
 
@@ -156,6 +157,18 @@ class SideWeights(nn.Module):
         states = sample_states.to(self.hidden_mean)
         self.hidden_mean = states.mean(0)
         self.hidden_spread = (states.std(0) + 1e-6) * states.shape[1] ** 0.5 / 4
+
+    @torch.no_grad()
+    def tie_head(self, pieces: Pieces) -> None:
+        """Make each head row a copy of its centred input row, if the widths allow, with no bias."""
+        self.projected.fill_(1)
+        self.bias.zero_()
+        if self.outputs.mix.numel():
+            rows = torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
+            # A layer norm hides how long an input row is, but a logit shows it.
+            spread = (rows - self.embedding_mean).square().mean().sqrt() / self.embedding_spread
+            scale = self.embedding_spread * (_MAX_TIED_SPREAD / spread).clamp(max=1)
+            self.outputs.copy_from(self.inputs, scale * self.hidden_spread)
 
     def pieces(self, terms: Sequence[Term], embed: Embed, *, anchored: bool) -> Pieces:
         """Return the standardised views of `terms`, which are the input of both networks."""

@@ -52,3 +52,23 @@ def test_input_rows_compile_as_one_graph_for_any_length(table):
     compiled = torch.compile(weights.input_rows, backend="eager", fullgraph=True, dynamic=True)
     for forms in (torch.arange(3), torch.arange(12) % 5):
         assert torch.equal(compiled(pieces, forms), weights.input_rows(pieces, forms))
+
+
+@pytest.mark.parametrize(
+    ("table", "compact"), [("full", False), ("full", True), ("clusters", False), ("none", False)]
+)
+@pytest.mark.parametrize("noise", [0.01, 3.0])
+@torch.no_grad()
+def test_a_tied_head_has_the_input_rows_up_to_a_limit_on_their_length(table, compact, noise):
+    torch.manual_seed(0)
+    weights = SideWeights.starting(TERMS, NO_SEEDS, TABLE, embed, 4, table, compact=compact)
+    for parameter in weights.parameters():
+        parameter += noise * torch.randn_like(parameter)
+    weights.set_head_units(torch.randn(20, 4) * torch.arange(1, 5))
+    pieces = weights.pieces(TERMS, embed, anchored=False)
+    weights.tie_head(pieces)
+    rows = weights.fold(pieces)
+    expected = rows.inputs - weights.embedding_mean
+    if noise > 1:
+        expected *= 1.5 * weights.embedding_spread / expected.square().mean().sqrt()
+    torch.testing.assert_close(rows.outputs, expected)

@@ -26,7 +26,8 @@ _FEW_TERMS_SHARE = 0.5  # Of `BuildConfig.tokens`.
 _HEAD_BATCH = 512
 _OUT_OF_DOMAIN_INTERVAL = 10  # In steps.
 _OUT_OF_DOMAIN_MARGIN = 4.0  # In nats. Real text lies further from the domain than those states.
-_DRIFT_WEIGHT = 0.003  # Most terms are masked only a few times, which a free row learns by heart.
+_DRIFT_WEIGHT = 0.01  # Most terms are masked only a few times, which a free row learns by heart.
+_OVERCONFIDENCE = 0.4  # In nats. Without it, terms take more than their share of unseen text.
 
 _Chunks = list[tuple[Tensor, ...]]
 """Stored values at masks, on the CPU. Each tensor of a chunk has a row for each of its masks."""
@@ -51,6 +52,7 @@ class HeadStage(Stage[MaskedStudent, EncoderData]):
         self.optimizers = [head_optimizer(self.side.weights)]
         self._in_domain: _Chunks = []  # Hidden states, log-normalizers and labels.
         self._out_of_domain: _Chunks = []  # The same without labels.
+        self._tied_rows = student.head().weight.detach()
         self._storing_steps = len(self._batches)
         self._fitting_steps = max(_MIN_STEPS, self._storing_steps)
         self.steps = self._storing_steps + self._fitting_steps
@@ -69,11 +71,12 @@ class HeadStage(Stage[MaskedStudent, EncoderData]):
 
     def state_dict(self) -> dict[str, Any]:
         stored = {"in_domain": self._in_domain, "out_of_domain": self._out_of_domain}
-        return super().state_dict() | stored
+        return super().state_dict() | stored | {"tied_rows": self._tied_rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._in_domain, self._out_of_domain = state["in_domain"], state["out_of_domain"]
+        self._tied_rows = state["tied_rows"].to(self._tied_rows)
 
     def _epochs(self, rng: random.Random) -> list[list[list[TextWindow]]]:
         windows = self.data.train + self.data.ordinary_train
@@ -101,7 +104,7 @@ class HeadStage(Stage[MaskedStudent, EncoderData]):
         adjusted = replace(head, bias=head.bias + self._logit_adjustment().to(head.bias))
         hidden, log_normalizer = self._sample(self._out_of_domain, _HEAD_BATCH // 2, generator)
         out_of_domain_log_odds = side.logits(head, hidden).logsumexp(-1) - log_normalizer
-        drift = (head.weight - self.student.starting_head.weight) * side.weights.hidden_spread
+        drift = (head.weight - self._tied_rows) * side.weights.hidden_spread
         return (
             side.nll(adjusted, *in_domain).mean()
             + functional.softplus(out_of_domain_log_odds + _OUT_OF_DOMAIN_MARGIN).mean()
@@ -124,7 +127,7 @@ class HeadStage(Stage[MaskedStudent, EncoderData]):
         masked = torch.bincount(forms[forms >= 0], minlength=len(uses))
         expected = uses * (forms < 0).sum().clamp(min=1) / max(1, counts.unmerged)
         # Most forms are expected far less than once, so adding to both counts would inflate them.
-        return torch.where(masked * uses > 0, masked / expected, 1).log()
+        return torch.where(masked * uses > 0, masked / expected, 1).log() + _OVERCONFIDENCE
 
 
 def _padded_length(window: TextWindow) -> int:

@@ -69,6 +69,8 @@ class InputStage(Stage[EncoderStudent, EncoderData]):
                 earlier = self._recent_loss.get(term_of[example], max(loss, student.settled_loss))
                 self._recent_loss[term_of[example]] = loss + _LOSS_MEMORY * (earlier - loss)
         self._optimizer_step(linear_schedule(index, self.steps))
+        if index == self.steps - 1:
+            student.tie_head()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"recent_loss": self._recent_loss}

@@ -1,4 +1,4 @@
-"""The student of a masked model, and its side head before training."""
+"""The student of a masked model."""
 
 import random
 from collections.abc import Sequence
@@ -19,12 +19,11 @@ from sidevocab.evaluation.attribution import (
 )
 from sidevocab.evaluation.masking import MEASURING_RATES, MaskRates, generator_for, near
 from sidevocab.evaluation.scoring import percent
-from sidevocab.layers.pieces import VIEWS
 from sidevocab.pack.manifest import MaskedMeasure, Neighbours
 from sidevocab.training.encoder.data import Example, TextWindow, base_places, masked_labels
 from sidevocab.training.encoder.student import EncoderStudent
 from sidevocab.training.scores import Measurement, WindowScore, sum_scores, summarize
-from sidevocab.training.student import SideHead, SideModel
+from sidevocab.training.student import SideHead
 
 _INPUT_ONLY_PROBABILITY = 0.01
 _TRAINING_RATES = MaskRates(term=0, neighbour=0.5, other=0.12)
@@ -47,44 +46,31 @@ class _MaskedScore(WindowScore):
     pack_unknowns: int
 
 
-@dataclass(frozen=True)
-class StartingHead:
-    """The side head before training, and with no bias.
-
-    Attributes:
-        weight: (forms, width), its rows.
-        log_odds: By form: the log of its mean odds against all base tokens, at a typical mask.
-    """
-
-    weight: Tensor
-    log_odds: NDArray[np.floating]
-
-
-@torch.no_grad()
-def initialize_head(side: SideModel, states: Tensor) -> StartingHead:
-    """Start each head row as the mean of its pieces' rows, in units that suit `states` at masks."""
-    weights = side.weights
-    weights.set_head_units(states)
-    if weights.outputs.mix.numel():
-        weights.outputs.mix[VIEWS.index("mean")] = weights.embedding_spread * weights.hidden_spread
-    weights.projected.fill_(1)
-    head = side.head(starting_bias=torch.zeros_like(weights.bias))
-    log_odds = side.logits(head, states) - side.frozen.head.log_normalizer(states)[:, None]
-    return StartingHead(head.weight, (log_odds.logsumexp(0) - np.log(len(states))).cpu().numpy())
-
-
 @dataclass(frozen=True, eq=False)
 class MaskedStudent(EncoderStudent):
-    """A student that fills masks. Its starting biases make up for the `starting_head`'s odds."""
+    """A student that fills masks.
+
+    Args:
+        mask_states: (masks, width), a sample of the base's final states at masks.
+    """
 
     reach = 6
     settled_loss = 0.05
 
-    starting_head: StartingHead
+    mask_states: Tensor
 
     @property
     def max_harm(self) -> float:
         return 2.0
+
+    @torch.no_grad()
+    def tie_head(self) -> None:
+        """Make each head row its input row, with mean odds of 1 against the base's tokens."""
+        side, states = self.side, self.mask_states
+        side.weights.tie_head(side.pieces)
+        head = side.head(starting_bias=torch.zeros_like(side.weights.bias))
+        log_odds = side.logits(head, states) - side.frozen.head.log_normalizer(states)[:, None]
+        side.weights.bias.copy_(np.log(len(states)) - log_odds.logsumexp(0))
 
     def training_example(
         self, ids: list[int], at: int, is_synthetic: bool, rng: random.Random
@@ -191,7 +177,7 @@ class MaskedStudent(EncoderStudent):
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         """Make a form as likely at a typical mask as it is frequent in the text."""
-        return np.log(uses / self.stream.token_count) - self.starting_head.log_odds[: len(uses)]
+        return np.log(uses / self.stream.token_count)
 
 
 class InputOnlyMaskedStudent(MaskedStudent):
@@ -203,8 +189,7 @@ class InputOnlyMaskedStudent(MaskedStudent):
         given = [term.frequency for term in terms if term.frequency]
         usual = float(np.median(given)) if given else 1.0
         shares = np.array([term.frequency or usual for term in terms for _ in term.forms])
-        log_probabilities = np.log(_INPUT_ONLY_PROBABILITY * shares / shares.sum())
-        return (log_probabilities - self.starting_head.log_odds)[: len(uses)]
+        return np.log(_INPUT_ONLY_PROBABILITY * shares / shares.sum())[: len(uses)]
 
 
 def _target_shares(example: Example) -> tuple[float, float]:

@@ -28,7 +28,7 @@ from sidevocab.training.data import (
 from sidevocab.training.encoder.data import NO_MASKS, EncoderData, ExampleMaker, TextWindow
 from sidevocab.training.encoder.head_stage import HeadStage
 from sidevocab.training.encoder.input_stage import InputStage
-from sidevocab.training.encoder.masked import InputOnlyMaskedStudent, MaskedStudent, initialize_head
+from sidevocab.training.encoder.masked import InputOnlyMaskedStudent, MaskedStudent
 from sidevocab.training.encoder.readout import DecodingStudent, ReadoutStudent
 from sidevocab.training.recipe import Recipe
 from sidevocab.training.stages import normalized_std
@@ -101,10 +101,13 @@ class EncoderRecipe(Recipe[None]):
             reader = DecodingStudent if self.frozen.view.is_seq2seq else ReadoutStudent
             student = reader(*common, readout_of(self.frozen.view))
             return TrainingPlan(student, data, [InputStage])
-        head = initialize_head(side, sample_final)
+        side.weights.set_head_units(sample_final)
+        kind = MaskedStudent if text.has_corpus else InputOnlyMaskedStudent
+        masked = kind(*common, sample_final)
+        masked.tie_head()
         if text.has_corpus:
-            return TrainingPlan(MaskedStudent(*common, head), data, [InputStage, HeadStage])
-        return TrainingPlan(InputOnlyMaskedStudent(*common, head), data, [InputStage])
+            return TrainingPlan(masked, data, [InputStage, HeadStage])
+        return TrainingPlan(masked, data, [InputStage])
 
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
         text = self._cut(documents, _WINDOW_TOKENS)

@@ -53,6 +53,9 @@ class EncoderStudent(Student[TextWindow]):
         """Return the base's states at each of the `base_ids` of `batch`."""
         return self.side.frozen.states([example.base_ids for example in batch])
 
+    def tie_head(self) -> None:
+        """Start any side head from the input rows as they are now."""
+
     @abstractmethod
     def training_example(
         self, ids: list[int], at: int, is_synthetic: bool, rng: random.Random
