@@ -90,7 +90,8 @@ def build(
             it, text is written for `terms`, and the pack learns only to read them.
         terms: Terms to train. Those that break the budget are left out, and the pack's `account`
             names them. Others are mined beside them only if a `size` leaves room.
-        extend: A pack to add to. The new terms follow its own, which stay as they are.
+        extend: A pack to add to. The new terms follow its own, which stay as they are. If it is
+            read-only, so is the build.
         ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
             default a causal or masked base writes it. Others never write a term, and need none.
         initializer: Where the input rows start: a name, names with weights, or a function.
@@ -125,6 +126,8 @@ def build(
         _check_exact(config, documents, terms, extend)
     corpus = None if documents is None else Corpus.split(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
+    if extend and extend.read_only and not config.exact:
+        config = config.replace(read_only=True)
     config = resolve_config(config, view, len(given.listed))
     base_encoder = base_encoder.cutting_at(given.fixed)
     if documents is None and (not given.listed or config.size):
@@ -198,6 +201,7 @@ def build(
     harmful = {side.terms[index].text for index in fit.student.dropped if index < side.fixed_count}
     account = with_outcome(account, harmful, Outcome.HARMFUL)
     warn_of_surprises(entry for entry in account if entry.outcome is Outcome.HARMFUL)
+    has_listed_alone = given.listed and not given.inherited and text.has_corpus
     training = Training(
         settings=config,
         completed=trained.completed,
@@ -206,12 +210,14 @@ def build(
         held_out=fit.result.held_out,
         ordinary=fit.result.ordinary,
         ordinary_text=plan.data.ordinary_source,
-        listed_terms=fit.fixed_only if given.listed and text.has_corpus else None,
+        listed_terms=fit.fixed_only if has_listed_alone else None,
         long=fit.result.long,
         fidelity=fit.fidelity,
         read_only_terms=fit.read_only_terms,
     )
     part = fit.student.to_part(config.table, record_usage=text.has_corpus)
+    if len(part.terms) < (tried := len(candidates) - len(given.inherited)):
+        initializers_used += f", of {tried:,} candidates"
     version = history.addition(
         [], part.terms, initializer=initializers_used, table=config.table, training=training
     )

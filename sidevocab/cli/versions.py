@@ -68,7 +68,7 @@ def inspect(
         listing = ", ".join(f"{name}={value}" for name, value in settings.items())
         console().print(f"\nBuilt with {listing}")
     console().print("", _versions_table(loaded))
-    if terms:
+    if terms and loaded.terms:
         console().print("", _terms_table(loaded, terms))
 
 

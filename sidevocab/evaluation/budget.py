@@ -73,7 +73,10 @@ def domain_checks(pack: Pack, scores: Sequence[PassageScore]) -> list[Check]:
     loss = paired_loss(scores, with_quiet_cost=False)
     change = loss.cost if any(loss.base) else None
     figure = Figure(label="", base=0, pack=0, change=change, interval=loss.interval)
-    return [_cost_check("The domain", figure, (budget or BuildConfig()).max_cost)]
+    check = _cost_check("The domain", figure, (budget or BuildConfig()).max_cost)
+    if check.passed and not any(score.uses for score in scores):
+        return [Check(label=check.label, passed=None, detail="no term occurs in the passages")]
+    return [check]
 
 
 def fidelity_checks(pack: Pack, long: Figure, rates: Fidelity) -> list[Check]:

@@ -40,7 +40,8 @@ def headline(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term
         state = "untrained"
     else:
         state = f"{untrained:,} of them untrained"
-    return f"Pack of {len(terms):,} terms for {manifest.base.label}, {state}"
+    noun = "term" if len(terms) == 1 else "terms"
+    return f"Pack of {len(terms):,} {noun} for {manifest.base.label}, {state}"
 
 
 def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]) -> dict[str, str]:

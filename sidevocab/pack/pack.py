@@ -131,12 +131,17 @@ class Pack:
 
         Raises:
             WrongBaseError: If they were built for different bases.
-            PackError: If there are none, they were made under different kinds of head, or the
-                result would be over a limit.
+            PackError: If there are none, they were made under different kinds of head, only some
+                are read-only, or the result would be over a limit.
         """
         packs = list(packs)
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
             raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
+        if len({pack.read_only for pack in packs if not pack.exact}) > 1:
+            raise PackError(
+                "Only some of these packs are read-only, and one pack is used in one way. "
+                "Stack them instead."
+            )
         contents = reduce(history.merged, (pack.contents for pack in packs))
         return cls(*contents, state_files=sum((pack.state_files for pack in packs), ()))
 
@@ -188,7 +193,7 @@ class Pack:
     @property
     def read_only(self) -> bool:
         """Whether any of it was built for read-only use, so that it loads that way."""
-        return any(each.training.settings.read_only for each in self.versions if each.training)
+        return any(v.training.settings.read_only for v in self.versions if v.training)
 
     def add_terms(
         self,

@@ -74,7 +74,11 @@ class _Api:
         self._scheduler = Scheduler(worker, config)
         self._catalog = catalog = Catalog(vocab, config, self._scheduler.call)
         for name in list(map(catalog.add_source, sources)):
-            catalog.put(name, catalog.read(name))
+            pack = catalog.read(name)
+            try:
+                catalog.put(name, pack)
+            except SideVocabError as error:
+                raise type(error)(f"{name}: {error}") from error
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:

@@ -97,6 +97,12 @@ def test_a_sample_shows_the_unknown_token_that_a_term_replaces():
     assert [(tokens, term) for tokens, term in spans if term] == [([" [UNK]"], "肌")]
 
 
+def test_a_text_without_terms_does_not_pass_for_the_domain(model, tokenizer):
+    report = evaluate(model, tokenizer, Pack.from_terms(model, tokenizer, ["zolpidem tartrate"]))
+    (check,) = [check for check in report.checks if check.label.startswith("The domain")]
+    assert check.passed is None
+
+
 def test_each_check_can_fail(model, tokenizer, monkeypatch):
     terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")

@@ -102,6 +102,12 @@ def test_a_replaced_pack_is_unloaded_once_nothing_uses_it(tmp_path, model, token
         assert not vocab.packs
 
 
+def test_a_pack_that_does_not_load_is_named(model, tokenizer, tmp_path):
+    pack = Pack.from_terms(model, tokenizer, ["apixaban"])
+    with pytest.raises(SideVocabError, match=r"^pack: "):
+        served(model, tokenizer, pack, tmp_path, load_options={"exact": True, "read_only": True})
+
+
 def test_two_packs_of_one_name_are_refused(model, tokenizer):
     with pytest.raises(SideVocabError, match="taken"):
         create_app(sidevocab.wrap(model, tokenizer), ["one/pack", "two/pack"], ServerConfig())

@@ -144,6 +144,15 @@ def test_a_read_only_pack_loads_that_way(model, tokenizer, reader, tmp_path):
         sidevocab.export(model, tokenizer, reader, tmp_path / "export")
 
 
+def test_a_pack_is_read_only_as_a_whole(model, tokenizer, reader):
+    with pytest.raises(SideVocabError, match="Stack them"):
+        Pack.merge([Pack.from_terms(model, tokenizer, ["apixaban"]), reader])
+    longer = build(model, tokenizer, extend=reader, terms=["zolpidem tartrate"], keep_terms=True)
+    training = longer.manifest.training
+    assert training.settings.read_only
+    assert training.listed_terms is None  # That figure would count the earlier terms too.
+
+
 def test_read_only_use_merges_only_the_terms_that_fit_it(model, tokenizer, reader):
     vocab, text = sidevocab.wrap(model, tokenizer), " ".join(DOCUMENTS)
     vocab.load(with_training(reader, read_only_terms=2))
