@@ -102,7 +102,8 @@ def evaluate(
     if writer and view.is_causal and not pack.read_only:
         continuations = write_continuations(writer, domain_texts, count, show=progress)
 
-    with temporary_pack(model, tokenizer, pack, allow_other_weights=allow_other_weights) as vocab:
+    options = {"allow_other_weights": allow_other_weights, "phrases": True}  # On a tagger too.
+    with temporary_pack(model, tokenizer, pack, **options) as vocab:
         round_trip = checks.round_trip(vocab.tokenizer, domain_texts)
         domain_scores = _score(vocab, domain_texts, passages, is_ordinary=False, show=progress)
         ordinary_scores = _score(vocab, ordinary_texts, passages, is_ordinary=True, show=progress)

@@ -16,7 +16,7 @@ REPORT_FILE = OutputKind("a report", suffixes=(".json", ".html"), is_private=Tru
 MendMethod = Literal["prune", "pull", "retrain"]
 """What `mend` can do about a report's poor terms."""
 
-_MAX_TERM_COST = 2.0  # In nats a use.
+MAX_TERM_NATS = 2.0
 _MIN_SCORED_USES = 2
 
 
@@ -77,6 +77,7 @@ class TermReport(Record):
         cost: How much it raises the loss, in nats a use, or None if no use was scored. For a
             causal model this counts the term and the four tokens after it, and for a masked
             model its two neighbours. For any other it is its share of its passage's rise.
+        max_cost: The most that a use should cost: 2 nats, or 0.1 of an embedding's cosine.
         nearest: The base tokens whose input rows are nearest to its own, by cosine similarity.
         is_near_related: Whether at most a tenth of the base's tokens are nearer to it than its
             related words are. Without such words, its own pieces stand in. It is None for a
@@ -91,14 +92,15 @@ class TermReport(Record):
     scored_uses: int
     scored_tokens_saved: int
     cost: float | None
+    max_cost: float = MAX_TERM_NATS
     nearest: list[str]
     is_near_related: bool | None
     place: tuple[float, float]
 
     @property
     def is_poor(self) -> bool:
-        """Whether it costs over 2 nats a use on two or more uses, or is far from related words."""
-        is_costly = self.scored_uses >= _MIN_SCORED_USES and (self.cost or 0) > _MAX_TERM_COST
+        """Whether it costs over `max_cost` on two or more uses, or is far from related words."""
+        is_costly = self.scored_uses >= _MIN_SCORED_USES and (self.cost or 0) > self.max_cost
         return is_costly or self.is_near_related is False
 
 

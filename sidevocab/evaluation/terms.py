@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.evaluation.passages import PassageScore
-from sidevocab.evaluation.report import TermReport
+from sidevocab.evaluation.report import MAX_TERM_NATS, TermReport
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.sources import Sources, blend
+from sidevocab.teacher.readouts import readout_of
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 
@@ -74,7 +75,7 @@ def report_terms(
     def token_text(base_id: int) -> str:
         return str(backend.base_encoder.bare.decode([base_id], skip_special_tokens=False)).strip()
 
-    reports = []
+    reports, max_cost = [], MAX_TERM_NATS if view.head else readout_of(view).max_harm
     for index, (term, ids) in enumerate(ids_by_term.items()):
         savings = {token_id: len(backend.base_ids([token_id])) - 1 for token_id in ids}
         costs = [cost for token_id in ids for cost in costs_by_id[token_id]]
@@ -87,7 +88,8 @@ def report_terms(
             scored_tokens_saved=sum(
                 len(costs_by_id[token_id]) * savings[token_id] for token_id in ids
             ),
-            cost=round(sum(costs) / len(costs), 2) if costs else None,
+            cost=round(sum(costs) / len(costs), 3) if costs else None,
+            max_cost=max_cost,
             nearest=[token_text(base_id) for base_id in neighbourhoods[index].nearest_ids],
             is_near_related=neighbourhoods[index].is_near_related,
             place=points[index],

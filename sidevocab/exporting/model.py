@@ -42,6 +42,8 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
         section.vocab_size = size
         section.tie_word_embeddings = False
     model = type(view.model)._from_config(config, dtype=view.model.dtype).eval()
+    if getattr(view.model, "pooler", True) is None:  # No config records that it was left out.
+        model.pooler = None
 
     head_keys = {
         f"{name}.weight" for name, module in view.model.named_modules() if module is view.head

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -33,6 +34,8 @@ from sidevocab.host.view import looks_both_ways, quietly
 
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 """The options that say how to reach the Hub, and so apply to a pack and its base alike."""
+
+_TASK_HEADS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"
 
 
 def load_config(name: str, revision: str | None = None, **options: Any) -> PreTrainedConfig:
@@ -69,7 +72,7 @@ def load_model(
         name: A Hub id or a folder.
         revision: A Hub revision.
         model_class: A model class or an auto class, which may add a new head. By default it is
-            the language model that suits the config, or the bare model if it has no such head.
+            the language model that suits the config, or else the checkpoint's own class.
         **options: Passed to `from_pretrained`.
 
     Raises:
@@ -82,7 +85,7 @@ def load_model(
     config = load_config(name, revision, **options)
     try:
         with quietly():
-            model, loading_info = (model_class or _auto_class(config)).from_pretrained(
+            model, loading_info = (model_class or _default_class(config)).from_pretrained(
                 name, output_loading_info=True, **(defaults | options | hub_options)
             )
         config_file = cached_file(name, CONFIG_NAME, **hub_options | {"local_files_only": True})
@@ -96,6 +99,8 @@ def load_model(
                 "Use the checkpoint that it was made from."
             )
         model = model.base_model
+        if config.architectures == [type(model).__name__]:  # It may have a pooler too.
+            return load_model(name, revision, model_class=type(model), **options)
     setattr(model, SNAPSHOT, Path(config_file).parent)
     return model if "device_map" in options else model.to(device)
 
@@ -107,11 +112,12 @@ def load_sentence_encoder(name: str, revision: str | None = None, **options: Any
         SideVocabError: If it can't be loaded, or that library isn't installed.
     """
     name, hub_options = _expanded(name), _hub_options(revision, options)
-    classes = load_config(name, revision, **options).architectures or ()
-    if any("For" in class_name or "LMHead" in class_name for class_name in classes):
-        return None
+    load_config(name, revision, **options)  # Fails unless `name` is a model's.
     try:
         modules = cached_file(name, SENTENCE_MODULES, **hub_options)
+        # Cross-encoders and sparse encoders have modules too, but no plain pooling.
+        if b'.Pooling"' not in Path(modules).read_bytes():
+            return None
     except OSError:
         return None
     if find_spec("sentence_transformers") is None:
@@ -151,7 +157,10 @@ def _not_loaded(name: str, error: Exception) -> SideVocabError:
     )
 
 
-def _auto_class(config: PreTrainedConfig) -> Any:
+def _default_class(config: PreTrainedConfig) -> Any:
+    for class_name in config.architectures or ():
+        if class_name.endswith(_TASK_HEADS) and hasattr(transformers, class_name):
+            return getattr(transformers, class_name)
     model_type = config.model_type
     if config.is_encoder_decoder and model_type in MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
         return AutoModelForSpeechSeq2Seq

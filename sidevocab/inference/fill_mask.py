@@ -40,7 +40,8 @@ def fill_masks(
     tokenizer = vocab.tokenizer
     view = ModelView(vocab.model, tokenizer)
     if not view.is_masked or tokenizer.mask_token is None:
-        raise SideVocabError("This pack's base isn't a masked language model. Use generate.")
+        advice = " Use generate." if view.writes_in_order else ""
+        raise SideVocabError(f"This pack's base isn't a masked language model.{advice}")
     ids = torch.tensor(tokenizer.encode(_ANY_MASK.sub(tokenizer.mask_token, text), verbose=False))
     is_mask = ids == tokenizer.mask_token_id
     if not is_mask.any():

@@ -205,6 +205,8 @@ def _loss_against(measure: AnyMeasure, training: Training) -> str:
     if not training.had_corpus:
         return f"{_loss_change(measure)}, on written text. Check real text with sidevocab eval"
     budget = training.settings.max_cost
+    if not measure.term_uses and measure.cost <= budget:
+        return f"{_loss_change(measure)}, on text with no term. Run sidevocab eval on other text"
     verdict = f", {'within' if measure.cost <= budget else 'OVER'} the budget of {budget:g}%"
     return _loss_change(measure) + (verdict if measure.is_telling else "")
 

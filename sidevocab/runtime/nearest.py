@@ -32,6 +32,8 @@ def nearest_tokens(
     view: ModelView, tokenizer: PackTokenizer, text: str, count: int
 ) -> list[Neighbour]:
     """Return the base tokens and other active terms that are nearest to the term `text`."""
+    if count < 1:
+        raise SideVocabError("count must be at least 1.")
     backend = tokenizer.backend_tokenizer
     term_ids: dict[str, int] = {}
     for term_index in backend.active:

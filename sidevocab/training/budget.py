@@ -19,7 +19,7 @@ from sidevocab.training.student import Student
 
 logger = logging.getLogger(__name__)
 
-Limit = Literal["held-out", "long", "ordinary"]
+Limit = Literal["held-out", "long", "ordinary", "written"]
 
 _MARGIN = 2.0
 """In standard errors. It covers the luck of our sample, and that of whoever checks on another."""
@@ -68,9 +68,13 @@ class ValidationResult:
     @cached_property
     def long(self) -> AnyMeasure | None:
         """The figures on long passages, if there are any."""
-        passages = self.validator.data.long_held_out
-        has_any = any(self.validator.distributed.gather(bool(passages)))
-        return self._measure("long", passages).figures if has_any else None
+        measurement = self._measure_any("long", self.validator.data.long_held_out)
+        return measurement.figures if measurement else None
+
+    @cached_property
+    def written(self) -> Measurement | None:
+        """What was measured on text written for listed terms that the corpus hardly holds."""
+        return self._measure_any("written", self.validator.data.synthetic_held_out)
 
     @cached_property
     def ordinary(self) -> AnyMeasure | None:
@@ -104,7 +108,12 @@ class ValidationResult:
         if limit == "held-out":
             if not self.held_out.is_telling:
                 return _UNKNOWN_EXCESS if self._has_mined_terms else -most
-            return self._thinning * self._upper_bound(self.held_out, most) - most
+            is_thick = not self.validator.data.has_corpus
+            return self._upper_bound(self.held_out, most, is_thick=is_thick) - most
+        if limit == "written":
+            if self._has_mined_terms or not (self.written and self.written.figures.is_telling):
+                return -math.inf
+            return self._upper_bound(self.written.figures, most, is_thick=True) - most
         measure = self.long if limit == "long" else self.ordinary
         is_synthetic = limit == "ordinary" and source != "given" and not config.read_only
         margin = _SYNTHETIC_TEXT_MARGIN if is_synthetic else 1
@@ -114,16 +123,15 @@ class ValidationResult:
     def _has_mined_terms(self) -> bool:
         return self.student.count > self.student.side.fixed_count
 
-    @property
-    def _thinning(self) -> float:
-        figures = self.held_out
-        if self.validator.data.has_corpus:
-            return 1
-        return min(1, figures.bytes / max(1, figures.term_uses) / _BYTES_PER_USE)
-
-    def _upper_bound(self, measure: AnyMeasure, limit: float) -> float:
+    def _upper_bound(self, measure: AnyMeasure, limit: float, *, is_thick: bool = False) -> float:
         most = math.inf if self._has_mined_terms else _LISTED_MARGIN * limit
-        return measure.cost + min(most, _MARGIN * measure.cost_error)
+        bytes_per_use = measure.bytes / max(1, measure.term_uses)
+        thinning = min(1, bytes_per_use / _BYTES_PER_USE) if is_thick else 1
+        return thinning * (measure.cost + min(most, _MARGIN * measure.cost_error))
+
+    def _measure_any(self, kind: str, passages: Sequence[object]) -> Measurement | None:
+        has_any = any(self.validator.distributed.gather(bool(passages)))
+        return self._measure(kind, passages) if has_any else None
 
     def _measure(self, kind: str, passages: Sequence[object]) -> Measurement:
         config, distributed = self.validator.config, self.validator.distributed
@@ -147,7 +155,7 @@ class Validator(Generic[PassageT]):
         long: list[Limit] = ["long"] if self.config.fidelity else []
         if self.config.read_only:
             return ["held-out", "ordinary", *long]
-        return ["ordinary", *long, "held-out"]
+        return ["ordinary", *long, "held-out", "written"]
 
     def validate(self, student: Student[PassageT], *, quick: bool = False) -> ValidationResult:
         """Return the student's figures. Read them before its weights change."""
@@ -209,10 +217,11 @@ def _without_harmful(result: ValidationResult) -> ValidationResult:
     """Leave out any listed term that does great harm, and then the dearest until the rest fit."""
     student = result.student
     owners, harms = student.side.pieces.terms.tolist(), defaultdict(list)
-    for token_id, cost in result.measurement.uses:
+    uses = result.measurement.uses + (result.written.uses if result.written else [])
+    for token_id, cost in uses:
         harms[owners[token_id - student.side.side_start]].append(cost)
 
-    typical = fmean([use.cost for use in result.measurement.uses] or [0])
+    typical = fmean([use.cost for use in uses] or [0])
 
     def harm_for_each_token_saved(index: int) -> float:
         return fmean(harms[index] or [typical]) / max(1, len(student.terms[index].forms[0]) - 1)
@@ -316,5 +325,7 @@ def _why_listed_terms_fail(result: ValidationResult) -> str:
 def _gain_and_costs(result: ValidationResult) -> str:
     domain = "held-out" if result.validator.data.has_corpus else "written"
     texts = {domain: result.held_out, "long": result.long, "ordinary": result.ordinary}
+    if result.written:
+        texts["written"] = result.written.figures
     costs = ", ".join(f"{cost.cost_text} on {name} text" for name, cost in texts.items() if cost)
     return f"{result.held_out.tokens_saved:.1f}% of tokens, at {costs}"

@@ -59,6 +59,7 @@ class TrainingText:
         ordinary: Documents from outside the domain. There may be none.
         ordinary_source: Where those came from.
         synthetic: Documents written for the listed terms that `train` hardly holds.
+        synthetic_held_out: More of those, on which an encoder's reading of them is checked.
         continuations: What a causal base wrote after openings from the domain, with the openings.
         has_corpus: False if `train` and `held_out` were written for the listed terms too.
         terms_without_text: The listed terms that needed synthetic text, and got none.
@@ -70,6 +71,7 @@ class TrainingText:
     ordinary: Sequence[str]
     ordinary_source: OrdinaryText
     synthetic: Sequence[str]
+    synthetic_held_out: Sequence[str] = ()
     continuations: Sequence[str] = ()
     has_corpus: bool
     terms_without_text: Sequence[Term]
@@ -89,6 +91,7 @@ class TrainingData(Generic[WindowT, PassageT]):
     ordinary_held_out: list[PassageT]
     ordinary_source: OrdinaryText
     synthetic: list[WindowT]
+    synthetic_held_out: list[PassageT] = field(default_factory=list)
     has_corpus: bool
 
 

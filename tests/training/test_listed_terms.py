@@ -72,3 +72,13 @@ def test_eval_fails_an_untrained_pack_that_does_harm(base):
         check.label for check in report.checks if check.passed is False
     ]
     assert report.figures["neighbours"].pack > report.figures["neighbours"].base
+
+
+def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypatch):
+    with_harm(monkeypatch, {"zolpidem": 3})
+    options = {"tokens": 3000, "max_cost": 30, "max_ordinary_cost": 500, "progress": False}
+    pack = sidevocab.build(*base, DOCUMENTS, terms=["apixaban", "zolpidem"], **options)
+    assert [term.text for term in pack.terms] == ["apixaban"]
+
+    unseen = sidevocab.build(*base, DOCUMENTS, terms=["zolpidem"], keep_terms=True, **options)
+    assert b"within the budget" not in unseen.files()["README.md"]

@@ -1,14 +1,22 @@
 """Packs for sentence encoders, models with a task's head or none, and encoder-decoders."""
 
+import shutil
+
 import pytest
 import torch
 from models import COMMON, masked_tokenizer, save_base, sentences, tiny_model, unigram_tokenizer
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Normalize
-from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoModel,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 import sidevocab
 from sidevocab import Pack
+from sidevocab.host.loading import load_model
 
 TERMS = ["apixaban", "renal stenosis"]
 DOCUMENTS = sentences([*COMMON, *TERMS], 60)
@@ -110,3 +118,32 @@ def test_a_decoder_is_not_offered_the_terms():
     ids = torch.tensor([vocab.tokenizer.encode(UNSEEN[0])])
     odds = model(input_ids=ids, decoder_input_ids=ids).logits.softmax(-1)
     assert odds[..., vocab.router.side_start :].sum(-1).max() < 1e-3
+
+
+def test_a_sentence_encoder_is_known_by_its_modules_and_not_its_config(folder, tmp_path):
+    copy = shutil.copytree(folder / "encoder", tmp_path / "encoder")
+    config = copy / "config.json"
+    config.write_text(config.read_text().replace('"BertModel"', '"BertForMaskedLM"'))
+    assert sidevocab.from_pretrained(folder / "pack", copy).encoder is not None
+
+
+@pytest.mark.parametrize(
+    "auto", [AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification]
+)
+def test_a_base_is_loaded_and_exported_with_its_own_head(auto, tmp_path):
+    tokenizer = masked_tokenizer()
+    model = bert(tokenizer, auto)
+    save_base(model, tokenizer, tmp_path / "base")
+    loaded, pack = load_model(str(tmp_path / "base")), Pack.from_terms(model, tokenizer, TERMS)
+    sidevocab.export(loaded, tokenizer, pack, tmp_path / "plain", UNSEEN)
+    exported = auto.from_pretrained(tmp_path / "plain").state_dict()
+    for key, weight in model.state_dict().items():
+        assert torch.equal(exported[key][: len(weight)], weight), key
+
+
+def test_a_taggers_phrases_are_evaluated_and_judged_by_the_cosine():
+    tokenizer = masked_tokenizer()
+    model = bert(tokenizer, AutoModelForTokenClassification)
+    (term,) = evaluate(model, tokenizer, Pack.from_terms(model, tokenizer, TERMS[1:])).terms
+    assert term.scored_uses >= 2
+    assert term.model_copy(update={"cost": 0.2, "is_near_related": True}).is_poor

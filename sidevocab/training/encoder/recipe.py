@@ -42,6 +42,7 @@ _ORDINARY_SHARE = 0.2
 _HELD_OUT_TOKENS = 4000, 40_000
 _TERM_FREE_SHARE = 0.2  # Of the held-out sample, at most. Such windows say little about a pack.
 _WRITTEN_ORDINARY_TEXTS = 32
+_WRITTEN_FOR_ONE_CHECKED = 5
 _SAMPLE_WINDOWS = 50
 _FEWEST_SAMPLE_MASKS = 16
 _FEWEST_USES = 8
@@ -56,6 +57,9 @@ class EncoderRecipe(Recipe[None]):
     ) -> TrainingText:
         """Prepare the text. A masked base writes any missing ordinary text."""
         text = super().prepare_text(corpus, ordinary, listed)
+        written = text.synthetic
+        checked = min(len(written) // _WRITTEN_FOR_ONE_CHECKED, max(0, len(written) - len(listed)))
+        text = replace(text, synthetic=written[checked:], synthetic_held_out=written[:checked])
         if ordinary is not None or not self.frozen.view.is_masked:
             return text
         writing = text.train.windows, _WRITTEN_ORDINARY_TEXTS, self.config.seed, self.distributed
@@ -93,6 +97,7 @@ class EncoderRecipe(Recipe[None]):
             ordinary_held_out=share(ordinary[:checked]),
             ordinary_source=text.ordinary_source if ordinary else None,
             synthetic=share(self._synthetic_windows(text.synthetic)),
+            synthetic_held_out=share(self._synthetic_windows(text.synthetic_held_out)),
             has_corpus=text.has_corpus,
             middle_std=normalized_std(sample_middle),
         )
