@@ -86,8 +86,11 @@ def write_ordinary(
     if frozen.view.is_causal:
         prompts = _neutral_prompts(frozen, documents, count)
         return _complete(frozen, prompts, seed, distributed, label, show=show)
-    pairs = random.Random(seed).choices(_common_pairs(documents) or ["a"], k=count)
-    seeds = [Seed(pair[0] if starts_unspaced(pair) else pair.split()[0], "") for pair in pairs]
+    tokenizer, pairs = frozen.view.tokenizer, _common_pairs(documents)
+    words = (pair[0] if starts_unspaced(pair) else pair.split()[0] for pair in pairs)
+    # What the base writes around an unknown token doesn't suit the word that it stood for.
+    known = [word for word in words if tokenizer.unk_token_id not in tokenizer.encode(word)]
+    seeds = [Seed(word, "") for word in random.Random(seed).choices(known or ["a"], k=count)]
     return write_around(seeds, frozen, seed, distributed, label, show=show)
 
 

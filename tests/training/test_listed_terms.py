@@ -1,5 +1,7 @@
 """Listed terms keep the budget too."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from models import COMMON, masked_tokenizer, sentences, tiny_bert
@@ -7,6 +9,10 @@ from models import COMMON, masked_tokenizer, sentences, tiny_bert
 import sidevocab
 from sidevocab import Outcome, Pack
 from sidevocab.errors import BudgetError
+from sidevocab.host.view import ModelView
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.teacher.synthetic import write_ordinary
+from sidevocab.training.encoder import head_stage, recipe
 from sidevocab.training.encoder.masked import MaskedStudent
 from sidevocab.training.scores import Measurement
 
@@ -82,3 +88,18 @@ def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypat
 
     unseen = sidevocab.build(*base, DOCUMENTS, terms=["zolpidem"], keep_terms=True, **options)
     assert b"within the budget" not in unseen.files()["README.md"]
+
+
+def test_a_loud_head_is_lowered_before_any_term_is_left_out(base, monkeypatch):
+    monkeypatch.setattr(head_stage, "_OVERCONFIDENCE", -4.0)
+    pack = build(base, max_cost=2)
+    assert len(pack.terms) == 3 and pack.manifest.training.held_out.cost < 2
+    monkeypatch.setattr(recipe, "_MAX_QUIETINGS", 0)
+    with suppress(BudgetError):
+        assert len(build(base, max_cost=2).terms) < 3
+
+
+def test_ordinary_text_is_not_written_around_what_the_base_cannot_read(base):
+    frozen = FrozenModel(ModelView(*base), torch.float32)
+    texts = write_ordinary(frozen, ["𬭊𬬻", "one day"] * 4, 12, show=False)
+    assert all("one" in text and "𬭊" not in text for text in texts)

@@ -11,11 +11,13 @@ from sidevocab.data.corpus import Corpus
 from sidevocab.evaluation.masking import MEASURING_RATES
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.units import most_used, unit_terms, unknown_terms
+from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.teacher.outputs import batch_by_length
 from sidevocab.teacher.readouts import readout_of
 from sidevocab.teacher.synthetic import write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import TokenStream
+from sidevocab.training.budget import BudgetFit, Limit, ValidationResult, Validator
 from sidevocab.training.data import (
     GivenTerms,
     TrainingText,
@@ -32,7 +34,7 @@ from sidevocab.training.encoder.masked import InputOnlyMaskedStudent, MaskedStud
 from sidevocab.training.encoder.readout import DecodingStudent, ReadoutStudent
 from sidevocab.training.recipe import Recipe
 from sidevocab.training.stages import normalized_std
-from sidevocab.training.student import SideModel
+from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import TrainingPlan
 
 _WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
@@ -43,6 +45,8 @@ _HELD_OUT_TOKENS = 4000, 40_000
 _TERM_FREE_SHARE = 0.2  # Of the held-out sample, at most. Such windows say little about a pack.
 _WRITTEN_ORDINARY_TEXTS = 32
 _WRITTEN_FOR_ONE_CHECKED = 5
+_MAX_QUIETINGS = 4  # Of one nat each.
+_LOUD_HEAD_SHARE = 0.25
 _SAMPLE_WINDOWS = 50
 _FEWEST_SAMPLE_MASKS = 16
 _FEWEST_USES = 8
@@ -114,6 +118,16 @@ class EncoderRecipe(Recipe[None]):
             return TrainingPlan(masked, data, [InputStage, HeadStage])
         return TrainingPlan(masked, data, [InputStage])
 
+    def fit_budget(self, student: Student, validator: Validator, teacher_pass: None) -> BudgetFit:
+        """Lower a head that takes listed terms over the budget, before any term is left out."""
+        listed = student.with_first(student.side.fixed_count)
+        if isinstance(student, MaskedStudent) and listed.new_indices:
+            for _ in range(_MAX_QUIETINGS):
+                if not _head_breaks_budget(validator.validate(listed)):
+                    break
+                student.side.weights.bias.data -= 1
+        return super().fit_budget(student, validator, teacher_pass)
+
     def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
         text = self._cut(documents, _WINDOW_TOKENS)
         return text, text.with_unknown_characters(self.base_encoder)
@@ -170,6 +184,19 @@ class EncoderRecipe(Recipe[None]):
         middle, final = map(torch.cat, zip(*states, strict=True))
         at_masks = final[torch.cat([example.is_masked for batch in batches for example in batch])]
         return middle, at_masks if len(at_masks) >= _FEWEST_SAMPLE_MASKS else final
+
+
+def _head_breaks_budget(result: ValidationResult) -> bool:
+    """Return whether a cost is over its limit, with a fair share of it from the side logits."""
+    measures: dict[Limit, AnyMeasure | None] = {
+        "held-out": result.held_out,
+        "ordinary": result.ordinary,
+    }
+    return any(
+        measure.cost - measure.read_only_cost > _LOUD_HEAD_SHARE * abs(measure.cost)
+        for limit, measure in measures.items()
+        if measure and result.excess(limit) > 0
+    )
 
 
 def _text_windows(
