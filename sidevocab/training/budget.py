@@ -205,7 +205,8 @@ def fit_budget(student: Student, validator: Validator) -> BudgetFit:
         # Only the limit that is broken is measured on the way, since that is what takes the time.
         limit = next(name for name in validator.limits if result_of(count).excess(name) > 0)
         at_fixed = max(listed.excess(limit) if fixed else -math.inf, _excess_at_no_cost(config))
-        count = largest_within(partial(excess_over, limit), fixed, at_fixed, count, tries=3)
+        tries = 6 if limit == "ordinary" else 3  # There is little of that text.
+        count = largest_within(partial(excess_over, limit), fixed, at_fixed, count, tries)
     kept, fixed_only = student.with_first(count), listed.held_out if fixed else None
     if kept.new_indices and (fixed or result_of(count).held_out.term_uses):
         return BudgetFit(kept, result_of(count), fixed_only)
@@ -278,14 +279,17 @@ def largest_within(
     (low, low_excess), (high, high_excess) = (fewest, excess_at_fewest), (most, excess_of(most))
     if high_excess <= 0:
         return most
+    least_share = 0.1
     while high - low > 1 and low_excess <= 0:
         if low > fewest and (tries <= 0 or low_excess > -_CLOSE_ENOUGH):
             break
         share = (-_CLOSE_ENOUGH / 2 - low_excess) / (high_excess - low_excess)
         # Once the tries are spent, shrink fast to reach a count that fits.
-        share = min(max(share, 0.1), 0.9 if tries > 0 else 0.5)
+        share = min(max(share, least_share), 0.9 if tries > 0 else 0.5)
         count = low + max(1, int(share * (high - low)))
         if (excess := excess_of(count)) <= 0:
+            # If that took little of the room, the late terms cost most, so halving is quicker.
+            least_share = 0.5 if excess < low_excess / 2 else 0.1
             low, low_excess = count, excess
         else:
             high, high_excess = count, excess

@@ -291,6 +291,10 @@ def test_the_budget_search_returns_only_a_count_that_it_saw_fit(most, power, cos
     assert len(tried) < 16
 
 
+def test_the_search_does_not_stall_when_the_last_terms_cost_most():
+    assert largest_within(lambda count: max(0, count - 4000) / 50 - 2, 0, -2, 5000, tries=3) > 3500
+
+
 def test_two_processes_build_one_pack(tmp_path):
     script = Path(__file__).with_name("two_process_build.py")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
