@@ -65,7 +65,7 @@ def fidelity_figures(rates: Fidelity) -> dict[str, Figure]:
     }
 
 
-def domain_checks(pack: Pack, scores: Sequence[PassageScore]) -> list[Check]:
+def domain_checks(pack: Pack, scores: Sequence[PassageScore], *, has_terms: bool) -> list[Check]:
     """Check the cost in the domain. A pack that its user trained has no budget to keep."""
     budget = _budget(pack)
     if budget is None and set(pack.terms) <= set(pack.trained_terms):
@@ -74,8 +74,8 @@ def domain_checks(pack: Pack, scores: Sequence[PassageScore]) -> list[Check]:
     change = loss.cost if any(loss.base) else None
     figure = Figure(label="", base=0, pack=0, change=change, interval=loss.interval)
     check = _cost_check("The domain", figure, (budget or BuildConfig()).max_cost)
-    if check.passed and not any(score.uses for score in scores):
-        return [Check(label=check.label, passed=None, detail="no term occurs in the passages")]
+    if check.passed and not has_terms:
+        return [Check(label=check.label, passed=None, detail="no term occurs in the text")]
     return [check]
 
 

@@ -110,7 +110,8 @@ def evaluate(
 
         figures = token_figures(vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts)
         figures |= passage_figures(domain_scores, ordinary_scores, view)
-        budget_checks = budget.domain_checks(pack, domain_scores)
+        has_terms = round_trip.pack_counts != round_trip.base_counts
+        budget_checks = budget.domain_checks(pack, domain_scores, has_terms=has_terms)
         if not view.head:
             figures |= retrieval_figures(vocab, pack.terms, domain_texts, passages)
         if view.is_causal:
