@@ -1,5 +1,6 @@
 """A stand-in for the Rust tokenizer that merges terms after the base has run."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from sidevocab.tokenization.batch import MergedBatch
 from sidevocab.tokenization.encoding import LazyEncoding, PostProcessor, make_encoding, pad_batch
 from sidevocab.tokenization.side_vocabulary import SideVocabulary
 from sidevocab.tokenization.term_index import TermIndex, literal_token
+from sidevocab.tokenization.token_table import token_table
 
 InputSequence: TypeAlias = str | Sequence[str]
 """A text, or its words if it is pretokenized."""
@@ -51,6 +53,12 @@ class MergingBackend:
         """Give a copy the packs that are active for the caller, and no tie to the model."""
         active = self.get_active() if self.get_active else self._active
         return vars(self) | {"get_active": None, "_active": active}
+
+    def __copy__(self) -> "MergingBackend":
+        """Give a copy its own padding and truncation, as a copy of a Rust tokenizer has."""
+        view = self.with_active(self.active)
+        view.base = copy.copy(self.base)
+        return view
 
     # Packs
 
@@ -263,6 +271,11 @@ class MergingBackend:
         if with_added_tokens and stop > self.side_start:
             return stop
         return self.base.get_vocab_size(with_added_tokens)
+
+    def to_str(self) -> str:
+        """Return the token table that grammar engines read. It doesn't merge terms."""
+        size = max((term_index.ids.stop for term_index in self.loaded if term_index.ids), default=0)
+        return token_table(self.base, self.active, size)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED:

@@ -72,12 +72,14 @@ class SideVocabulary:
         return name if self.token_to_id(name, active) == token_id else numbered(name, token_id)
 
     def ids_by_token(self, active: Sequence[TermIndex]) -> dict[str, int]:
-        """Return every side id by its token string."""
+        """Return each side id that can be written by its token string."""
         entries = [entry for term_index in self.loaded for entry in term_index.ids_by_name.items()]
+        writable = {token_id for term_index in self.loaded for token_id in term_index.writable}
         counts = Counter(name for name, _ in entries)
         return {
             name if counts[name] == 1 else self.id_to_token(token_id, active): token_id
             for name, token_id in entries
+            if token_id in writable
         }
 
     def first_gap(self, side_start: int) -> int:

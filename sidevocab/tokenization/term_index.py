@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import decoders
 
 from sidevocab.terms import Form, Key, Term, count_forms, has_unknown, key_of
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -41,6 +42,8 @@ class TermIndex:
         ids_by_key: The ids in use, by what they match.
         added_tokens: The terms in use that are found in the raw text, by their token ids.
         aliases: For each base token that has side rows, the side id that holds them and its own id.
+        writable: The term of each id in use that stands for text of its own, as an alias doesn't.
+            Grammar engines get no other side id.
         trie: The forms of the other terms in use.
         has_unknown_characters: Whether one of those forms holds a character that the base lacks.
     """
@@ -67,6 +70,11 @@ class TermIndex:
                 self.added_tokens[self.aliases.get(token_id, token_id)] = term
             else:
                 merged[token_id] = term, form
+        self.writable = {
+            token_id: term
+            for token_id, (term, _) in self.in_use.items()
+            if token_id not in self.aliases
+        }
         self.trie = Trie.over(merged.items())
         self.has_unknown_characters = any(has_unknown(form) for _, form in merged.values())
         self._base_encoder = base_encoder
@@ -124,4 +132,6 @@ def _token_string(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
     # WordPiece writes no spaces, so its joined pieces would run a phrase's words together.
     if base_encoder.continuation or has_unknown(form):
         return literal_token(term, form, base_encoder)
+    if getattr(base_encoder.bare.model, "byte_fallback", False):  # "<0xC3><0xB6>" names no text.
+        return str(decoders.ByteFallback().decode(list(map(base_encoder.bare.id_to_token, form))))
     return base_encoder.run_text(form)
