@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sidevocab.errors import UnsupportedModelError
+from sidevocab.host.quirks import decoder_embedding
 
 # Where peft's wrappers keep the module that they wrap: for LoRA, and for `modules_to_save`.
 _WRAPPED_NAMES = "base_layer", "original_module"
@@ -55,7 +56,7 @@ def merge_adapters(model: nn.Module) -> None:
 
 def check_ends_are_plain(model: PreTrainedModel) -> None:
     """Raise `UnsupportedModelError` if peft has wrapped the embedding or the output head."""
-    if _is_wrapper(model.get_input_embeddings()) or _is_wrapper(model.get_output_embeddings()):
+    if any(map(_is_wrapper, _ends(model))):
         raise UnsupportedModelError(
             "peft has an adapter on the embedding or the output head, which a pack needs as they "
             f"are. Reload the model. {_ENDS_ADVICE}"
@@ -66,7 +67,7 @@ def check_config_spares_ends(model: PreTrainedModel, config: Any) -> None:
     """Raise `UnsupportedModelError` if a peft config names the embedding or the output head."""
     from peft.tuners.tuners_utils import check_target_module_exists  # Imported by now.
 
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = _ends(model)
     paths = [path for path, module in model.named_modules(remove_duplicate=False) if module in ends]
     indices = getattr(config, "trainable_token_indices", None)
     names = list(getattr(config, "modules_to_save", None) or ())
@@ -80,6 +81,10 @@ def check_config_spares_ends(model: PreTrainedModel, config: Any) -> None:
             "This would put an adapter on the embedding or the output head, which a pack needs as "
             f"they are. The model is unchanged. {_ENDS_ADVICE}"
         )
+
+
+def _ends(model: PreTrainedModel) -> list[nn.Module | None]:
+    return [model.get_input_embeddings(), decoder_embedding(model), model.get_output_embeddings()]
 
 
 def _is_wrapper(module: object) -> bool:

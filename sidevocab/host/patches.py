@@ -98,6 +98,8 @@ class ModelPatches:
     def _freeze_embedding_and_head(self) -> None:
         view = self._view
         weights: list[Tensor] = list(view.embedding.parameters())
+        if view.decoder_embedding:
+            weights += view.decoder_embedding.parameters()
         if view.head:
             weights += view.head.parameters()
             if view.head.weight.requires_grad:

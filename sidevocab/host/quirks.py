@@ -34,6 +34,14 @@ def id_readers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
+def decoder_embedding(model: Any) -> nn.Module | None:
+    """Return the decoder's own table in a model joined from two, such as BERT to BERT."""
+    if model.config.model_type != "encoder-decoder":
+        return None
+    table: nn.Module = model.decoder.get_input_embeddings()
+    return None if table.weight is model.get_input_embeddings().weight else table
+
+
 class OutsideBias:
     """A bias that the model adds to what its head gives, as BART and ESM do."""
 

@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput, logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.host.adapters import check_ends_are_plain, is_peft_model
-from sidevocab.host.quirks import OutsideBias, SentenceModule, tokenizer_of
+from sidevocab.host.quirks import OutsideBias, SentenceModule, decoder_embedding, tokenizer_of
 
 BASE_ROWS = "sidevocab_base_rows"
 """The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
@@ -62,6 +62,7 @@ class ModelView:
         peft_model: The latest `PeftModel` around the model, if any.
         sentence_module: What holds the model in a `SentenceTransformer`, if one was passed.
         embedding: The input embedding.
+        decoder_embedding: The decoder's, if it is another table for the same ids.
         head: The language-modelling head, or None for a bare model or one with a task's head.
         head_width: The head's input width, or the embedding's width if there is no head.
         side_start: The first side id, which is past the tokenizer, the embedding and the head.
@@ -102,6 +103,9 @@ class ModelView:
         if not isinstance(head, nn.Linear | None):
             raise self.refusal(f"its output head is a {type(head).__name__}")
         self.embedding: nn.Embedding = embedding
+        self.decoder_embedding = table = decoder_embedding(model)
+        if table and len(table.weight) != embedding.num_embeddings:
+            raise self.refusal("its encoder and its decoder have different vocabularies")
         self.head: nn.Linear | None = head
         self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
         self.head_width: int = head.in_features if head else embedding.embedding_dim
@@ -182,7 +186,11 @@ class ModelView:
     @property
     def context_length(self) -> int | None:
         """The most positions that the model takes, if its config says."""
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        config = self.model.config
+        sides = [config.encoder] if config.model_type == "encoder-decoder" else []
+        sides.append(config.get_text_config())
+        lengths = (getattr(side, "max_position_embeddings", None) for side in sides)
+        return min((length for length in lengths if length is not None), default=None)
 
     @torch.no_grad()
     def embed(self, ids: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.hooks import RemovableHandle
 
 from sidevocab.host.patches import ModelPatches, mark_as_hooked
@@ -30,10 +31,13 @@ class RouterHooks:
         """Register the hooks."""
         view, router = self._view, self._router
         embeddings, readers = view.embeddings, id_readers(view.model)
+        embeddings += [view.decoder_embedding] if view.decoder_embedding else []
         for embedding in embeddings:
+            is_second = embedding is view.decoder_embedding
+            after = self._after_decoder_embedding if is_second else router.after_embedding
             self._hooks += [
                 embedding.register_forward_pre_hook(router.before_embedding, with_kwargs=True),
-                embedding.register_forward_hook(router.after_embedding, prepend=True),
+                embedding.register_forward_hook(after, prepend=True),
             ]
         for reader in readers:
             self._hooks.append(reader.register_forward_pre_hook(router.before_id_reader))
@@ -56,6 +60,20 @@ class RouterHooks:
             mark_as_hooked(module, False)
         if self._view.outside_bias:
             self._view.outside_bias.restore()
+
+    def _after_decoder_embedding(
+        self, module: nn.Module, args: tuple[Tensor, ...], rows: Tensor
+    ) -> Tensor:
+        """Embed a side id as its stand-in, plus how far it is from that in the encoder's table.
+
+        A pack has one embedding for each id, and the two tables may have drifted apart.
+        """
+        (stand_ins,) = self._router.before_id_reader(module, (args[0].sidevocab_ids,))
+        # Calling `forward` skips the hooks.
+        in_encoder = self._view.embedding.forward(stand_ins.to(self._view.device))
+        offsets = self._router.after_embedding(module, args, in_encoder) - in_encoder
+        offsets = functional.pad(offsets, (0, rows.shape[-1] - offsets.shape[-1]))
+        return module.forward(stand_ins) + offsets.to(rows)
 
     def _extend_outside_bias(self, head: nn.Module, args: tuple[Tensor, ...]) -> None:
         """Pad the bias in each pass, so that it follows training and changes of device."""
