@@ -55,7 +55,9 @@ def main(
 
     documents, began = read_lines(folder / "train.txt"), time.monotonic()
     no_budget = {"max_cost": 1000, "max_ordinary_cost": 1000, "fidelity": False}
-    pack = sidevocab.build(base, tokenizer, documents, tokens=tokens, size=size, **no_budget)
+    pack = sidevocab.build(
+        base, tokenizer, documents, merge_terms=True, tokens=tokens, size=size, **no_budget
+    )
     settings = pack.manifest.training.settings
     report(
         build_seconds=round(time.monotonic() - began),

@@ -37,7 +37,7 @@ def score(model: Base, terms: list[str], base: TextScores) -> Row:
 
 def score_pack(pack: Pack, base_model: Base, base: TextScores) -> Row:
     vocab = sidevocab.wrap(*base_model)
-    vocab.load(pack)
+    vocab.load(pack, merge_terms=True)
     figures = score((vocab.model, vocab.tokenizer), [term.text for term in pack.terms], base)
     vocab.unwrap()
     return {"terms": len(pack.terms), **figures}
@@ -48,7 +48,7 @@ def run_ablations(
 ) -> Iterator[Row]:
     """Build the pack again with one part taken out, and with all of its terms."""
     terms = [term.text for term in pack.terms]
-    config = pack.manifest.training.settings.replace(size=None, keep_terms=True)
+    config = pack.manifest.training.settings.replace(merge_terms=True, size=None, keep_terms=True)
     for name, variant in VARIANTS.items():
         with variant():
             built = sidevocab.build(*base_model, documents, terms=terms, config=config)

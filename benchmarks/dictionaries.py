@@ -69,7 +69,14 @@ def cost(model: str, text: Path, terms: int = 250, tokens: int = 12_000) -> None
     for table in TABLES:
         early = [term for term in words if term not in late]
         built = sidevocab.build(
-            base, tokenizer, lines[::2], terms=early, table=table, tokens=tokens, keep_terms=True
+            base,
+            tokenizer,
+            lines[::2],
+            terms=early,
+            merge_terms=True,
+            table=table,
+            tokens=tokens,
+            keep_terms=True,
         )
         report(table, built.add_terms(base, tokenizer, late))
 

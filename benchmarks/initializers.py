@@ -44,7 +44,13 @@ def main(
         packs = {"untrained": Pack.from_terms(base, tokenizer, **options)}
         if name in (trained or []):
             packs["trained"] = sidevocab.build(
-                base, tokenizer, tokens=tokens, keep_terms=True, progress=False, **options
+                base,
+                tokenizer,
+                merge_terms=True,
+                tokens=tokens,
+                keep_terms=True,
+                progress=False,
+                **options,
             )
         costs = {
             s: rise(spelled, neighbours_nats(base, tokenizer, snippets, p))

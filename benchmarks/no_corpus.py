@@ -32,7 +32,9 @@ def main(
     snippets = find_snippets(merging, lines, per_term=3)
     chosen = [term for term in glossary if term.text in {snippet.term for snippet in snippets}]
     began = time.monotonic()
-    built = sidevocab.build(base, tokenizer, terms=chosen, tokens=tokens, keep_terms=True)
+    built = sidevocab.build(
+        base, tokenizer, terms=chosen, merge_terms=True, tokens=tokens, keep_terms=True
+    )
     print(json.dumps({"terms": len(built.terms), "seconds": round(time.monotonic() - began)}))
 
     if ModelView(base, tokenizer).is_masked:

@@ -142,7 +142,7 @@ def main(
 ) -> None:
     loaded = sidevocab.Pack.from_pretrained(pack)
     vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
-    vocab.load(loaded, "pack")
+    vocab.load(loaded, "pack", merge_terms=True)
     vocab.load(loaded, "read-only", read_only=True)
     if loaded.read_only:  # The others score text in merged tokens, which it never writes.
         check = check or [Check.read_only, Check.long, Check.copying, Check.recall, Check.writing]

@@ -58,7 +58,7 @@ def scale(
             large.save_pretrained(folder)
             figures = {"load_5000_terms_s": round(timed(partial(vocab.load, folder, "large")), 3)}
         vocab.unload("large")
-        vocab.load(active, "active")
+        vocab.load(active, "active", merge_terms=True)
 
         def cycle(vocab: sidevocab.SideVocab = vocab) -> tuple[int, float]:
             vocab.unload(vocab.load(small, "passing", activate=False))

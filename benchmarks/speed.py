@@ -131,7 +131,7 @@ def main(
     loaded, lines = Pack.from_pretrained(pack), read_lines(test)
     base, tokenizer = load_base(*base_of(loaded, model))
     vocab = sidevocab.wrap(*load_base(*base_of(loaded, model)))
-    vocab.load(loaded)
+    vocab.load(loaded, merge_terms=True)
     sides = (base, tokenizer), (vocab.model, vocab.tokenizer)
     for side in sides:  # Warms it up.
         prefill(*side, passages(lines)[0])

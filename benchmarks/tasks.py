@@ -109,7 +109,9 @@ def main(
     model: LocalModel = None,
 ) -> None:
     options = {"dtype": "bfloat16", "attn_implementation": "eager"} if bfloat16 else {}
-    vocab = sidevocab.from_pretrained(pack, model, name="pack", drafting=False, **options)
+    vocab = sidevocab.from_pretrained(
+        pack, model, name="pack", merge_terms=True, drafting=False, **options
+    )
     documents = [
         document
         for document in passages(read_lines(test), _DOCUMENT_BYTES)

@@ -1,5 +1,6 @@
 """From a corpus to a checked pack: data, teacher, mine, train, budget, pack."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -46,6 +47,18 @@ from sidevocab.training.student import SideModel
 from sidevocab.training.trainer import Trainer
 from sidevocab.wrapper import wrap
 
+logger = logging.getLogger(__name__)
+
+_MERGE_OPTION = "--merge-terms (merge_terms=True)"
+_MERGING_FIELDS = {
+    "size",
+    "max_cost",
+    "max_ordinary_cost",
+    "keep_terms",
+    "fidelity",
+    "rounds",
+    "table",
+}
 # Up to here, whole rows of their own learn faster than an adapter, and weigh less.
 _FEW_TERMS = 256
 _OWN_LOOP = "Make a pack with Pack.from_terms, load it with is_trainable=True, and train the model."
@@ -74,24 +87,24 @@ def build(
     progress: bool = True,
     **options: Unpack[BuildOptions],
 ) -> Pack:
-    """Mine terms from `documents`, train their side weights, and keep what fits the budget.
+    """Train a pack on `documents`: a drafter, merged terms that fit the budget, or both.
 
-    >>> sidevocab.build(model, tokenizer, documents, max_cost=5)
+    >>> sidevocab.build(model, tokenizer, documents, merge_terms=True, max_cost=5)
     <Pack of 1,800 terms for HuggingFaceTB/SmolLM2-135M, trained>
 
-    A causal pack with a corpus also gets a drafter, and with `exact=True` it gets nothing else.
+    A causal pack with a corpus gets a drafter, and terms only with `merge_terms` or `read_only`.
     Under `torchrun` or `accelerate launch`, the processes share the work and get the same pack.
 
     Args:
         model: A causal or masked language model, an encoder-decoder for text, a model with a
             task's head or none, or a `SentenceTransformer`. It is left as it is.
         tokenizer: Its tokenizer.
-        documents: Text from the domain, of which a tenth is held out to measure the cost. Without
-            it, text is written for `terms`, and the pack learns only to read them.
+        documents: Text from the domain, of which a tenth is held out to measure the cost of
+            terms. Without it, text is written for `terms`, and the pack learns only to read them.
         terms: Terms to train. Those that break the budget are left out, and the pack's `account`
             names them. Others are mined beside them only if a `size` leaves room.
-        extend: A pack to add to. The new terms follow its own, which stay as they are. If it is
-            read-only, so is the build.
+        extend: A pack to add to. The new terms follow its own, which stay as they are. If it was
+            built with `merge_terms` or `read_only`, so is this build.
         ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
             default a causal or masked base writes it. Others never write a term, and need none.
         initializer: Where the input rows start: a name, names with weights, or a function.
@@ -107,7 +120,8 @@ def build(
         `interrupted` is True.
 
     Raises:
-        ConfigError: If an option is unknown or out of range.
+        ConfigError: If an option is unknown or out of range, or a causal model is given `terms`
+            without `merge_terms`.
         CorpusError: If the text can't be read, or there is too little of it.
         TermError: If `terms` can't be used, or none needs a new token.
         UnsupportedModelError: If the model is of a kind that can't be built for.
@@ -120,14 +134,22 @@ def build(
     decomposition = decomposition and user_path(decomposition)
     mixture, base_encoder = parse(initializer, decomposition), BaseEncoder(view.tokenizer)
     config = _with_options(config, options)
-    if (config.read_only or config.exact) and not view.is_causal:
+    if not isinstance(extend, Pack | None):
+        raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
+    if view.is_causal:
+        config = _causal_config(config, documents, terms, extend)
+    elif config.read_only or config.exact:
         raise ConfigError("exact and read_only are for causal models. Leave them out for this one.")
     if config.exact:
-        _check_exact(config, documents, terms, extend)
-    corpus = None if documents is None else Corpus.split(documents, config.seed)
+        _warn_of_unused(
+            config,
+            ordinary=ordinary is not None,
+            initializer=initializer != "auto",
+            decomposition=bool(decomposition),
+        )
+    read_corpus = Corpus.whole if config.exact else Corpus.split
+    corpus = None if documents is None else read_corpus(documents, config.seed)
     given, account = _given_terms(terms, extend, corpus, view, base_encoder)
-    if extend and extend.read_only and not config.exact:
-        config = config.replace(read_only=True)
     config = resolve_config(config, view, len(given.listed))
     base_encoder = base_encoder.cutting_at(given.fixed)
     if documents is None and (not given.listed or config.size):
@@ -145,7 +167,7 @@ def build(
 
     if config.exact:
         assert corpus and isinstance(recipe, CausalRecipe)
-        alone = recipe.train_drafter_alone(corpus.train + corpus.held_out)
+        alone = recipe.train_drafter_alone(corpus.train)
         return _pack(extend, base, view, Version(change="drafter"), (), alone)
 
     # 1. Data: cut the text into windows, and have the base write what is missing.
@@ -239,15 +261,42 @@ def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildCon
     return (config or BuildConfig()).replace(**options)
 
 
-def _check_exact(
+def _causal_config(
     config: BuildConfig, documents: Documents | None, terms: Terms | None, extend: Pack | None
-) -> None:
+) -> BuildConfig:
+    """Return `config` with either `merge_terms` or `exact` set, or refuse what fits neither."""
+    if config.exact:
+        if config.merge_terms or config.read_only or config.size or terms is not None:
+            raise ConfigError(
+                "An exact pack has no terms. Leave out terms, size, merge_terms and read_only."
+            )
+    elif config.merge_terms or config.read_only or (extend and extend.merge_terms):
+        read_only = config.read_only or bool(extend and extend.read_only)
+        return config.replace(merge_terms=True, read_only=read_only)
+    if terms is not None:
+        raise ConfigError(
+            "A causal model merges terms into single tokens only on request, since it then gives "
+            f"them back less well. To merge the listed terms, pass {_MERGE_OPTION}."
+        )
     if documents is None:
-        raise ConfigError("An exact pack learns to draft from a corpus. Give one.")
-    if config.read_only or config.size or terms is not None:
-        raise ConfigError("An exact pack has no terms. Leave out terms, size and read_only.")
-    if isinstance(extend, Pack) and extend.drafter:
-        raise ConfigError("The pack to extend has a drafter already. Load it with exact=True.")
+        raise ConfigError("The drafter learns from a corpus. Give one.")
+    if extend and extend.drafter:
+        raise ConfigError(
+            f"The pack to extend has a drafter already. To add terms to it, pass {_MERGE_OPTION}."
+        )
+    return config.replace(exact=True)
+
+
+def _warn_of_unused(config: BuildConfig, **is_given: bool) -> None:
+    """Name the options for merged terms that a build without any was given."""
+    changed = config.model_dump(include=_MERGING_FIELDS, exclude_defaults=True)
+    if unused := [*changed, *(name for name in is_given if is_given[name])]:
+        logger.warning(
+            "This build only trains a drafter, so these have no effect: %s. To merge terms into "
+            "single tokens, pass %s.",
+            ", ".join(unused),
+            _MERGE_OPTION,
+        )
 
 
 def _given_terms(
@@ -259,8 +308,6 @@ def _given_terms(
 ) -> tuple[GivenTerms, tuple[AccountEntry, ...]]:
     """Check `terms` and `extend`, and return them with what became of each listed term."""
     if extend is not None:
-        if not isinstance(extend, Pack):
-            raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
         extend.manifest.base.check(view)
         history.check_can_follow(extend.contents, view.writes_in_order, 1)
     if terms is None:

@@ -21,6 +21,7 @@ class Record(BaseModel):
 class BuildOptions(TypedDict, total=False):
     """The fields of `BuildConfig`, as keyword arguments."""
 
+    merge_terms: bool
     size: int | None
     max_cost: float
     max_ordinary_cost: float
@@ -42,9 +43,12 @@ class BuildConfig(Record):
 
     A cost is the relative rise in the model's loss, in percent.
 
-    >>> sidevocab.build(model, tokenizer, documents, config=BuildConfig(size=500, max_cost=5))
+    >>> sidevocab.build(model, tokenizer, documents, config=BuildConfig(merge_terms=True))
 
     Args:
+        merge_terms: Whether a causal pack merges terms into single tokens. That shortens text, but
+            the model gives those terms back less well. Without it the pack only drafts, and the
+            options for terms and their budget have no effect. An encoder's pack always merges.
         size: The most terms to keep. Listed terms count towards it, but may exceed it. By default
             it is 5,000 for a causal model and 4,000 for an encoder, or with listed terms, those
             alone.
@@ -55,10 +59,11 @@ class BuildConfig(Record):
         fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
             use, and copy, recall and write its terms about as the base does. False trades these
             for savings.
-        exact: Whether a causal pack only drafts. It then has no terms and needs no budget, and the
-            model writes just what the base does, sooner.
+        exact: Whether a causal pack must only draft, so that the model writes just what the base
+            does, sooner. Options that would give it terms are then refused.
         read_only: Whether a causal pack only shortens prompts. Its cost is then that of the text
             after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
+            This implies `merge_terms`.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
             device, and for an encoder the number of listed terms.
         rounds: The most rounds of training for a causal pack, each on `tokens` of text. They stop
@@ -78,6 +83,7 @@ class BuildConfig(Record):
         ConfigError: If an option is unknown or out of range.
     """
 
+    merge_terms: bool = False
     size: int | None = Field(default=None, gt=0, le=50_000)
     max_cost: float = Field(default=2.0, ge=0)
     max_ordinary_cost: float = Field(default=2.0, ge=0)

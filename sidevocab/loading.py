@@ -41,6 +41,7 @@ _LOAD_OPTIONS = (
     "name",
     "activate",
     "exact",
+    "merge_terms",
     "read_only",
     "drafting",
     "phrases",
@@ -79,10 +80,11 @@ def from_pretrained(
         revision: The branch, tag or commit of `source` on the Hub.
         capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
-        **options: `name`, `activate`, `exact`, `read_only`, `drafting`, `phrases`, `restrain` and
-            `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only the last.
-            `token`, `cache_dir`, `local_files_only` and `force_download` apply to downloads. The
-            rest, such as `dtype` and `device_map`, go to the base's `from_pretrained`.
+        **options: `name`, `activate`, `exact`, `merge_terms`, `read_only`, `drafting`, `phrases`,
+            `restrain` and `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only
+            the last. `token`, `cache_dir`, `local_files_only` and `force_download` apply to
+            downloads. The rest, such as `dtype` and `device_map`, go to the base's
+            `from_pretrained`.
 
     Returns:
         For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `encoder`,

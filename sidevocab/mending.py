@@ -17,7 +17,7 @@ from sidevocab.evaluation.terms import related_row
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer
 from sidevocab.initializers.sources import Sources
-from sidevocab.pack import Pack, history
+from sidevocab.pack import Pack, history, merging
 from sidevocab.pack.part import Part
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -63,7 +63,8 @@ def mend(
             rest of the pack, apart from control terms.
         documents: The corpus to retrain on. Without it, text is written for the terms.
         **options: For retraining, the keyword arguments of `build` other than `terms` and
-            `extend`. The other methods ignore them.
+            `extend`. `merge_terms` is implied, unless the pack leaves its terms in base tokens by
+            default. The other methods ignore them.
 
     Returns:
         The mended pack, or `pack` itself if it has no term to mend.
@@ -95,6 +96,8 @@ def mend(
     if how == "prune":
         return pruned
     if how == "retrain":
+        if not merging.could_merge(pack.contents):
+            options["merge_terms"] = True
         return build(model, tokenizer, documents, terms=poor_terms, extend=pruned, **options)
     view = ModelView(model, tokenizer)
     pack.manifest.base.check(view)
@@ -105,6 +108,7 @@ def mend(
 def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Iterator[Pack]:
     """Yield a pack for each version that added poor terms, so that they keep its record."""
     poor_identities = {id(term) for term in poor_terms}  # Merged packs can hold equal terms.
+    tuned_terms = {i for v in pack.versions if v.change == "tuned" for i in range(*v.terms)}
     for version, part in history.additions(pack.contents):
         indices = [index for index, term in enumerate(part.terms) if id(term) in poor_identities]
         if not indices:
@@ -115,8 +119,7 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
         )
         manifest = pack.manifest.model_copy(update={"versions": (addition,)})
         contents = history.Contents(manifest, (pulled,))
-        was_fine_tuned = not version.training and part.terms[indices[0]] in pack.trained_terms
-        if was_fine_tuned:
+        if version.terms[0] in tuned_terms:
             contents = history.tuned(contents, contents.parts)
         yield Pack(*contents)
 

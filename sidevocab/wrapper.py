@@ -209,6 +209,7 @@ class SideVocab(nn.Module):
         *,
         activate: bool = True,
         exact: bool | None = None,
+        merge_terms: bool | None = None,
         read_only: bool | None = None,
         drafting: bool = True,
         phrases: bool | None = None,
@@ -226,6 +227,11 @@ class SideVocab(nn.Module):
             activate: Whether to make it the only active pack.
             exact: Whether it only drafts, so that ids and text are the base's own and come sooner.
                 By default it is as the pack was built.
+            merge_terms: Whether the terms of a causal build become single tokens. That shortens
+                text, but the model gives them back less well. By default they do if the pack was
+                built with `merge_terms` or `read_only`, or is loaded with `read_only` or
+                `is_trainable`. Added tokens, tuned terms and those of `from_terms` or of an
+                encoder's build are always tokens.
             read_only: Whether it only shortens prompts, so that the model writes base tokens. It
                 then merges just the terms that fit the budget in that use. By default it is as the
                 pack was built.
@@ -258,6 +264,7 @@ class SideVocab(nn.Module):
         options = LoadOptions.of(
             pack,
             exact,
+            merge_terms,
             read_only,
             drafting=drafting,
             phrases=not self._view.is_tagger if phrases is None else phrases,
@@ -266,7 +273,9 @@ class SideVocab(nn.Module):
         )
         if phrases is None and not options.phrases and any(map(is_phrase, pack.terms)):
             logger.warning(_PHRASES_LEFT_OUT)
-        if options.exact and not self._view.is_causal:
+        if pack.exact and not self._view.is_causal:
+            raise SideVocabError("This pack only drafts. Load it onto a causal language model.")
+        if exact and not self._view.is_causal:
             raise SideVocabError("Only a causal model can draft. Leave out exact.")
         registry.add(name, pack, options)
         if activate:

@@ -55,6 +55,13 @@ def build(
     model: ModelName,
     out: Out,
     corpus: Annotated[list[Path] | None, CORPUS] = None,
+    merge_terms: Annotated[
+        bool,
+        typer.Option(
+            "--merge-terms",
+            help="Make terms single tokens: shorter text, but a causal model recalls them less.",
+        ),
+    ] = BUILD_DEFAULTS.merge_terms,
     terms: Annotated[
         Path | None,
         typer.Option(help="Terms to train, in place of mining. They need no corpus."),
@@ -80,10 +87,10 @@ def build(
         typer.Option(help="Such text. Repeat for more. Otherwise the base writes it."),
     ] = None,
     exact: Annotated[
-        bool, typer.Option("--exact", help="Only draft: the base's own text, sooner. It is quick.")
+        bool, typer.Option("--exact", help="Only draft, and refuse options that would add terms.")
     ] = BUILD_DEFAULTS.exact,
     read_only: Annotated[
-        bool, typer.Option("--read-only", help="Only shorten prompts, for which more terms fit.")
+        bool, typer.Option("--read-only", help="Merge terms in prompts only, where more fit.")
     ] = BUILD_DEFAULTS.read_only,
     fidelity: Annotated[
         bool, typer.Option(help="Budget for long passages, copying and recall too.")
@@ -133,12 +140,13 @@ def build(
         ),
     ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
-    """Mine terms from a corpus, train them, and save the pack that fits the quality budget."""
+    """Train a pack on a corpus: a drafter, merged terms that fit the quality budget, or both."""
     from sidevocab import building
     from sidevocab.distributed import Distributed
     from sidevocab.pack import Pack
 
     config = BuildConfig(
+        merge_terms=merge_terms,
         size=size,
         max_cost=max_cost,
         max_ordinary_cost=max_ordinary_cost,
@@ -159,7 +167,7 @@ def build(
     inputs = [model, terms, decomposition, *(corpus or ()), *(ordinary or ())]
     check_outputs(out, account, inputs, overwrite=overwrite)
     if not (corpus or terms):
-        raise SideVocabError("Give a corpus to mine, or --terms, or both.")
+        raise SideVocabError("Give a corpus, or --terms, or both.")
 
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
@@ -172,7 +180,8 @@ def build(
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)
     if documents:
-        Corpus.split(documents, seed)  # Raises if there are too few.
+        holds_out = merge_terms or read_only or terms
+        (Corpus.split if holds_out else Corpus.whole)(documents, seed)  # Raises if too few.
 
     # This comes before the model is loaded, so that each process takes its own GPU.
     distributed = Distributed()
@@ -191,7 +200,7 @@ def build(
     if distributed.is_main:
         _save_build(pack, out, account, overwrite=overwrite)
     if pack.interrupted:
-        options = "--overwrite" if exact else "--resume --overwrite"
+        options = "--resume --overwrite" if state_file.exists() else "--overwrite"
         console().print(f"To go on, repeat the command with {options}.")
         raise typer.Exit(_EXIT_INTERRUPTED)
 

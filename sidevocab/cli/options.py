@@ -52,6 +52,13 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an ea
 AllowOtherWeights = Annotated[
     bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
 ]
+MergeTerms = Annotated[
+    bool | None,
+    typer.Option(
+        help="Make a causal pack's terms single tokens. By default it is as the pack was built.",
+        show_default=False,
+    ),
+]
 Column = Annotated[str | None, typer.Option(help="The corpus's column or field with the text.")]
 Encoding = Annotated[str, typer.Option(help="Of the files that are read.")]
 TermsFile = Annotated[Path, typer.Option(help="A term list: one a line, a table or JSON.")]
@@ -134,13 +141,14 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
     Args:
         source: The folder or Hub id of the pack or checkpoint.
         model: The base, if it isn't the one that `source` names.
-        **options: Passed on to `from_pretrained`.
+        **options: Passed on to `from_pretrained`. A checkpoint has its own, so None is left out.
     """
     from sidevocab.loading import from_pretrained
     from sidevocab.wrapper import SideVocab
 
     _hide_loading_bars()
-    loaded = from_pretrained(source, model, **options)
+    given = {name: value for name, value in options.items() if value is not None}
+    loaded = from_pretrained(source, model, **given)
     vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
     if not isinstance(vocab, SideVocab):
         raise SideVocabError(f"{source} holds only a tokenizer. Give a pack or a checkpoint.")

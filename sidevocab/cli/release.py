@@ -14,6 +14,7 @@ from sidevocab.cli.options import (
     Column,
     Encoding,
     LocalModel,
+    MergeTerms,
     Out,
     Overwrite,
     PackName,
@@ -48,6 +49,7 @@ def eval(
         list[Path] | None, typer.Option(help="A .json or .html file, or one of each.")
     ] = None,
     passages: Annotated[int, typer.Option(min=1, help="How many the model reads.")] = 48,
+    merge_terms: MergeTerms = None,
     model: LocalModel = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -72,6 +74,7 @@ def eval(
         documents,
         ordinary=ordinary_documents,
         passages=passages,
+        merge_terms=merge_terms,
         allow_other_weights=allow_other_weights,
     )
     try:
@@ -115,6 +118,9 @@ def mend(
     tokens: Annotated[
         int | None, typer.Option(help="How much text to retrain on.")
     ] = BUILD_DEFAULTS.tokens,
+    merge_terms: Annotated[
+        bool, typer.Option("--merge-terms", help="To retrain a pack that was built without it.")
+    ] = BUILD_DEFAULTS.merge_terms,
     model: LocalModel = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -129,7 +135,9 @@ def mend(
     evaluation = Report.load(report)
     documents = read_optional_documents(text, column, encoding)
     base, tokenizer = (None, None) if how == "prune" else load_base(*base_of(loaded, model))
-    mended = mending.mend(base, tokenizer, loaded, evaluation, how, documents, tokens=tokens)
+    mended = mending.mend(
+        base, tokenizer, loaded, evaluation, how, documents, tokens=tokens, merge_terms=merge_terms
+    )
     save_trained(mended, out, overwrite=overwrite)
     print(f"Terms that scored badly: {len(evaluation.poor_terms):,}\n")
     report_saved(mended, out, None, overwrite=overwrite)
@@ -159,6 +167,7 @@ def export(
         typer.Option(help="Text of the domain, to fit and compare it on. Repeat for more."),
     ] = None,
     gguf: Annotated[bool, typer.Option("--gguf", help="Add a model.gguf for llama.cpp.")] = False,
+    merge_terms: MergeTerms = None,
     model: LocalModel = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -174,7 +183,9 @@ def export(
     source = locate_checkpoint(pack)
     documents = read_optional_documents(text, column, encoding)
     if (source / INDEX).exists():
-        vocab = load_wrapped(str(source), model, allow_other_weights=allow_other_weights)
+        vocab = load_wrapped(
+            str(source), model, merge_terms=merge_terms, allow_other_weights=allow_other_weights
+        )
         packs = [vocab.packs[name] for name in vocab.active]
         comparison = exporting.export_checkpoint(
             vocab, source, out, documents, gguf=gguf, overwrite=overwrite
@@ -187,6 +198,7 @@ def export(
             out,
             documents,
             gguf=gguf,
+            merge_terms=merge_terms,
             overwrite=overwrite,
             allow_other_weights=allow_other_weights,
         )

@@ -18,6 +18,7 @@ from sidevocab.cli.display import (
 from sidevocab.cli.options import (
     AllowOtherWeights,
     LocalModel,
+    MergeTerms,
     PackName,
     PlainText,
     base_of,
@@ -25,14 +26,16 @@ from sidevocab.cli.options import (
 )
 
 
-def tokenize(pack: PackName, text: PlainText, model: LocalModel = None) -> None:
+def tokenize(
+    pack: PackName, text: PlainText, model: LocalModel = None, merge_terms: MergeTerms = None
+) -> None:
     """Show a text in the base's tokens and in the pack's, side by side."""
     from sidevocab.host.loading import load_tokenizer
     from sidevocab.pack import Pack
 
     loaded = Pack.from_pretrained(pack)
     base_tokenizer = load_tokenizer(*base_of(loaded, model))
-    print_tokens(loaded.tokenizer(base_tokenizer), text)
+    print_tokens(loaded.tokenizer(base_tokenizer, merge_terms=merge_terms), text)
 
 
 def generate(
@@ -47,6 +50,7 @@ def generate(
     exact: Annotated[
         bool, typer.Option("--exact", help="Only draft, so that the text is the base's own.")
     ] = False,
+    merge_terms: MergeTerms = None,
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
     ] = False,
@@ -60,15 +64,15 @@ def generate(
 
     from sidevocab.inference.generate import Continuation
 
-    # A checkpoint has options of its own, so only what the user changed is passed on.
-    changed = {}
-    if exact:
-        changed["exact"] = True
-    if read_only:
-        changed["read_only"] = True
-    if not restrain:
-        changed["restrain"] = False
-    vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights, **changed)
+    vocab = load_wrapped(
+        pack,
+        model,
+        exact=exact or None,
+        merge_terms=merge_terms,
+        read_only=read_only or None,
+        restrain=None if restrain else False,
+        allow_other_weights=allow_other_weights,
+    )
     continuation = Continuation(vocab, prompt, chat=chat, max_new_tokens=max_new_tokens)
     torch.manual_seed(torch.seed() if seed is None else seed)
     if not (chat or continuation.is_encoder_decoder):
@@ -104,10 +108,13 @@ def nearest(
     term: PlainText,
     model: LocalModel = None,
     top: Annotated[int, typer.Option(min=1, help="How many to show.")] = 10,
+    merge_terms: MergeTerms = None,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
     """List the tokens whose input rows are nearest to a term's. Other terms are shown in ⟦ ⟧."""
-    vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights)
+    vocab = load_wrapped(
+        pack, model, merge_terms=merge_terms, allow_other_weights=allow_other_weights
+    )
     table = plain_table("Token", "Cosine")
     for text, is_term, similarity in vocab.nearest(term, top):
         table.add_row(_token_label(text, is_term=is_term), f"{similarity:.2f}")

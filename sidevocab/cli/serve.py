@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sidevocab.cli.options import AllowOtherWeights, LocalModel, base_of, expand_user, load_base
+from sidevocab.cli.options import (
+    AllowOtherWeights,
+    LocalModel,
+    MergeTerms,
+    base_of,
+    expand_user,
+    load_base,
+)
 from sidevocab.errors import SideVocabError
 from sidevocab.server.config import ServerConfig
 
@@ -34,6 +41,7 @@ def serve(
     exact: Annotated[
         bool, typer.Option("--exact", help="Only draft, so that the text is the base's.")
     ] = False,
+    merge_terms: MergeTerms = None,
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Shorten prompts, and write base tokens.")
     ] = False,
@@ -54,8 +62,9 @@ def serve(
     """Serve packs through OpenAI's API. Each is a model, named after its folder, beside "base"."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise SideVocabError('Serving needs an extra. In your clone, run: pip install ".[serve]"')
-    if exact and read_only:
-        raise SideVocabError("Give --exact or --read-only, not both.")
+    if exact and (read_only or merge_terms):
+        other = "--read-only" if read_only else "--merge-terms"
+        raise SideVocabError(f"Give --exact or {other}, not both.")
     if pack_dir and not pack_dir.is_dir():
         raise SideVocabError(f"--pack-dir needs a folder, and {pack_dir} isn't one.")
     from sidevocab.server import process
@@ -63,6 +72,8 @@ def serve(
     with process.bind(host, port, api_key) as listener:
         flags = {"exact": exact, "read_only": read_only, "allow_other_weights": allow_other_weights}
         options = {name: True for name, is_given in flags.items() if is_given}
+        if merge_terms is not None:
+            options["merge_terms"] = merge_terms
         config = ServerConfig(
             api_key, pack_dir, options, max_batch, max_queue, max_context, max_body
         )

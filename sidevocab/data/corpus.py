@@ -16,7 +16,7 @@ import regex
 from sidevocab.data.corpus_files import read_documents
 from sidevocab.data.plain_text import documents_in, with_a_new_line
 from sidevocab.data.records import TextColumn
-from sidevocab.data.sources import MANY_SOURCES, Document, find_sources, origin_of
+from sidevocab.data.sources import MANY_SOURCES, MIN_SOURCES, Document, find_sources, origin_of
 from sidevocab.errors import CorpusError
 
 MIN_DOCUMENTS = 20
@@ -62,6 +62,21 @@ class Corpus:
 
     train: list[str]
     held_out: list[str]
+
+    @classmethod
+    def whole(cls, documents: Documents, seed: int = 0) -> "Corpus":
+        """Drop repeats, and hold nothing out.
+
+        Raises:
+            CorpusError: If the documents can't be read, or too few of them are distinct.
+        """
+        sample = sample_documents(documents, seed)
+        if len(sample) < MIN_SOURCES:
+            raise CorpusError(
+                f"The corpus has too few distinct documents ({len(sample)}) to learn from. "
+                "A few hundred make a useful pack."
+            )
+        return cls(sample, [])
 
     @classmethod
     def split(cls, documents: Documents, seed: int = 0) -> "Corpus":

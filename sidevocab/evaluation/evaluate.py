@@ -45,6 +45,7 @@ def evaluate(
     *,
     ordinary: Documents | None = None,
     passages: int = 48,
+    merge_terms: bool | None = None,
     allow_other_weights: bool = False,
     progress: bool = True,
 ) -> Report:
@@ -65,6 +66,7 @@ def evaluate(
             and for others that check is skipped.
         passages: How many passages of each kind of text the model reads. Each has at most 256
             tokens. The numbers of long passages, quotes and terms to recall follow from it.
+        merge_terms: As in `SideVocab.load`. If no term is merged, only drafting is measured.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
 
@@ -85,13 +87,14 @@ def evaluate(
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
     domain_texts = sample_documents(documents)
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
-    if pack.exact:
+    title, digest, pack = str(pack), pack.digest, pack.as_loaded(merge_terms)
+    if not pack.terms:
         speed, same_text = _drafting(view, pack, domain_texts, passages, show=progress)
         figures = {"drafting_speed": speed}
-        return Report(title=str(pack), pack_digest=pack.digest, figures=figures, checks=[same_text])
+        return Report(title=title, pack_digest=digest, figures=figures, checks=[same_text])
     finite_rows = checks.finite_rows(pack, view)
     if not finite_rows.passed:
-        return Report(title=str(pack), pack_digest=pack.digest, checks=[finite_rows])
+        return Report(title=title, pack_digest=digest, checks=[finite_rows])
 
     ordinary_texts = [] if ordinary is None else sample_documents(ordinary)
     is_synthetic = ordinary is None and (view.is_causal or view.is_masked)
@@ -103,7 +106,7 @@ def evaluate(
         continuations = write_continuations(writer, domain_texts, count, show=progress)
 
     options = {"allow_other_weights": allow_other_weights, "phrases": True}  # On a tagger too.
-    with temporary_pack(model, tokenizer, pack, **options) as vocab:
+    with temporary_pack(model, tokenizer, pack, merge_terms=True, **options) as vocab:
         round_trip = checks.round_trip(vocab.tokenizer, domain_texts)
         domain_scores = _score(vocab, domain_texts, passages, is_ordinary=False, show=progress)
         ordinary_scores = _score(vocab, ordinary_texts, passages, is_ordinary=True, show=progress)
@@ -138,8 +141,8 @@ def evaluate(
 
     training = pack.manifest.training
     return Report(
-        title=str(pack),
-        pack_digest=pack.digest,
+        title=title,
+        pack_digest=digest,
         figures=figures,
         checks=[
             round_trip.check,

@@ -83,6 +83,7 @@ def export(
     documents: Documents | None = None,
     *,
     gguf: bool = False,
+    merge_terms: bool | None = None,
     overwrite: bool = False,
     allow_other_weights: bool = False,
     progress: bool = True,
@@ -105,6 +106,7 @@ def export(
         documents: Text from the domain to compare on, and to fit on if the head has no bias.
             Without it, text is made for the terms.
         gguf: Whether to put a `model.gguf` for llama.cpp in the folder too.
+        merge_terms: As in `SideVocab.load`.
         overwrite: Whether to replace an earlier export. No other folder is ever replaced.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
@@ -123,9 +125,11 @@ def export(
     """
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
-    if pack.exact:
+    pack = pack.as_loaded(merge_terms)
+    if not pack.terms:
         raise ExportError(
-            "This pack only drafts, and has no terms to export. Serve its base as it is."
+            "This pack only drafts, and has no terms to export. Serve its base as it is, or build "
+            "and export it with --merge-terms (merge_terms=True)."
         )
     _check_writes(pack.read_only)
     model = unwrapped(model, tokenizer)
@@ -136,7 +140,7 @@ def export(
 
     pack = pack.erase_removed()  # An export gets shipped, as a push does.
     texts = _Texts.of(view, pack.terms, documents, show=progress)
-    options = {"allow_other_weights": allow_other_weights}
+    options = {"allow_other_weights": allow_other_weights, "merge_terms": True}
     with TemporaryDirectory() as modules:
         if view.sentence_module:
             view.sentence_module.encoder.save(modules, create_model_card=False)

@@ -92,10 +92,14 @@ def merged(first: Contents, second: Contents) -> Contents:
 def without(old: Contents, terms: Iterable[Term]) -> Contents:
     """Mark `terms` as removed. A term that two merged packs shared goes from both."""
     gone = set(map(keys_of, terms))
-    indices = tuple(
-        index for index, term in enumerate(old.terms) if keys_of(term) in gone and not term.removed
+    return without_indices(
+        old, (i for i, term in enumerate(old.terms) if keys_of(term) in gone and not term.removed)
     )
-    manifest = old.manifest.after(Version(change="removed", removed=indices))
+
+
+def without_indices(old: Contents, indices: Iterable[int]) -> Contents:
+    """Mark the terms at `indices` as removed."""
+    manifest = old.manifest.after(Version(change="removed", removed=tuple(sorted(indices))))
     return _as_recorded(manifest, old)
 
 

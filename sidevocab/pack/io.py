@@ -21,7 +21,7 @@ from sidevocab.pack.manifest import CARD, FILES, MANIFEST, TERMS, WEIGHTS, Manif
 from sidevocab.pack.part import Part, fill_in_zeros
 from sidevocab.terms import Term
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The fields of pack.json that had defaults in format 1, which wrote them all the same.
 _FORMAT_1_DEFAULTED = frozenset(

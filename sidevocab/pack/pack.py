@@ -20,7 +20,7 @@ from sidevocab.initializers.mixture import Initializer, parse
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
-from sidevocab.pack import card, card_edits, erasing, history, hub, io, untrained
+from sidevocab.pack import card, card_edits, erasing, history, hub, io, merging, untrained
 from sidevocab.pack.account import AccountEntry
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.drafter import StoredDrafter
@@ -132,7 +132,7 @@ class Pack:
         Raises:
             WrongBaseError: If they were built for different bases.
             PackError: If there are none, they were made under different kinds of head, only some
-                are read-only, or the result would be over a limit.
+                are read-only or merge their terms by default, or the result would be over a limit.
         """
         packs = list(packs)
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
@@ -141,6 +141,13 @@ class Pack:
             raise PackError(
                 "Only some of these packs are read-only, and one pack is used in one way. "
                 "Stack them instead."
+            )
+        if any(p.merge_terms for p in packs) and any(
+            merging.could_merge(p.contents) for p in packs
+        ):
+            raise PackError(
+                "Only some of these packs were built with --merge-terms, and one pack is used in "
+                "one way. Stack them instead."
             )
         contents = reduce(history.merged, (pack.contents for pack in packs))
         return cls(*contents, state_files=sum((pack.state_files for pack in packs), ()))
@@ -189,6 +196,11 @@ class Pack:
     def exact(self) -> bool:
         """Whether it has a drafter and no terms, so that it loads with `exact=True`."""
         return not self.parts
+
+    @property
+    def merge_terms(self) -> bool:
+        """Whether any of it was built with `merge_terms` or `read_only`, so that it loads so."""
+        return merging.was_built_to_merge(self.manifest)
 
     @property
     def read_only(self) -> bool:
@@ -354,11 +366,14 @@ class Pack:
         files = io.to_files(self.contents)
         return files | {CARD: text.encode(errors="surrogateescape")}
 
-    def tokenizer(self, base_tokenizer: PreTrainedTokenizerBase) -> PackTokenizer:
+    def tokenizer(
+        self, base_tokenizer: PreTrainedTokenizerBase, *, merge_terms: bool | None = None
+    ) -> PackTokenizer:
         """Make the pack's tokenizer, without a model.
 
         Args:
             base_tokenizer: The tokenizer of the pack's base, which isn't changed.
+            merge_terms: As in `SideVocab.load`.
 
         Returns:
             A tokenizer that gives the ids that the pack gets when it is loaded alone.
@@ -366,13 +381,15 @@ class Pack:
         Raises:
             WrongBaseError: If the pack was built for another tokenizer.
             PackError: If a term is spelled with an id that isn't one of its tokens.
+            SideVocabError: If it has no terms to merge.
         """
         base_tokenizer = tokenizer_of(base_tokenizer)
         base_tokenizer = getattr(base_tokenizer, "base_tokenizer", base_tokenizer)
         self.manifest.base.check_tokenizer(base_tokenizer)
         tokenizer = PackTokenizer.over(base_tokenizer, self.manifest.base.vocabulary_size)
         tokenizer.backend_tokenizer.base_encoder.check_spelled(self.all_terms)
-        tokenizer.backend_tokenizer.use_only(self.all_terms)
+        used = self.as_loaded(merge_terms)
+        tokenizer.backend_tokenizer.use_only(used.all_terms if used.terms else ())
         return tokenizer
 
     # What follows is for sidevocab's own modules.
@@ -381,6 +398,14 @@ class Pack:
     def contents(self) -> history.Contents:
         """What the pack saves, as the functions of `history` take them."""
         return history.Contents(self.manifest, self.parts, self.drafter, self.edited_card)
+
+    def as_loaded(self, merge_terms: bool | None) -> "Pack":
+        """Return the pack without the terms that stay in base tokens when it is loaded so."""
+        contents = self.contents
+        unmerged = (
+            () if merging.resolve(contents, merge_terms) else merging.optional_terms(contents)
+        )
+        return self._with(history.without_indices(contents, unmerged)) if unmerged else self
 
     def slots(self, term: Term) -> range:
         """Return the ids of one of `terms`, one for each form, counted from the pack's first."""

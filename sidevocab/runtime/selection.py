@@ -16,7 +16,7 @@ from sidevocab.errors import SideVocabError
 from sidevocab.layers.context import TermTable
 from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.trainable import TrainablePack
-from sidevocab.pack import Pack
+from sidevocab.pack import Pack, merging
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.runtime.cuda_graphs import GraphCache
 from sidevocab.terms import Term, has_unknown
@@ -30,6 +30,7 @@ class LoadOptions(Record):
     """The options of `SideVocab.load` that a checkpoint remembers."""
 
     exact: bool = False
+    merge_terms: bool = True  # Checkpoints from before this option merged every term.
     read_only: bool = False
     drafting: bool = True
     phrases: bool = True
@@ -38,31 +39,43 @@ class LoadOptions(Record):
 
     @classmethod
     def of(
-        cls, pack: Pack, exact: bool | None, read_only: bool | None, **others: bool
+        cls,
+        pack: Pack,
+        exact: bool | None,
+        merge_terms: bool | None,
+        read_only: bool | None,
+        **others: bool,
     ) -> "LoadOptions":
         """Return the options for `pack`, which by default is used as it was built."""
-        is_trainable = others["is_trainable"]
-        if pack.exact and (exact is False or read_only or is_trainable):
-            raise SideVocabError(
-                "This pack was built with --exact, so it has a drafter and no terms. Load it "
-                "without other options, or build it again without --exact."
-            )
-        if exact and (read_only or is_trainable):
+        contents, is_trainable = pack.contents, others["is_trainable"]
+        needs_terms = merge_terms or read_only or is_trainable
+        if pack.exact and (exact is False or needs_terms):
+            raise SideVocabError(merging.NO_TERMS)
+        if exact and needs_terms:
             raise SideVocabError(
                 "An exact pack adds no ids to read or train. Leave out exact, or the other option."
             )
         if exact or pack.exact:
-            return cls(exact=True, **others)
+            return cls(exact=True, merge_terms=False, **others)
+        if needs_terms and merge_terms is False and merging.optional_terms(contents):
+            raise SideVocabError(
+                "read_only and is_trainable need the pack's terms merged. Leave out "
+                "merge_terms=False, or the other option."
+            )
+        merge_terms = bool(needs_terms) or merging.resolve(contents, merge_terms)
+        if not merge_terms and all(term.removed for term in merging.terms_in_use(contents, False)):
+            return cls(exact=True, merge_terms=False, **others)
         if pack.read_only and read_only is False and not is_trainable:
             raise SideVocabError(
                 "This pack was built read-only, so it hasn't learned to write its terms. Leave "
                 "out read_only=False, or build it again without --read-only."
             )
-        return cls(read_only=pack.read_only if read_only is None else read_only, **others)
+        read_only = pack.read_only if read_only is None else read_only
+        return cls(merge_terms=merge_terms, read_only=read_only, **others)
 
     def terms_of(self, pack: Pack) -> list[Term]:
         """Return all of a pack's terms, with those that don't fit this use marked as removed."""
-        terms = [] if self.exact else list(pack.all_terms)
+        terms = [] if self.exact else merging.terms_in_use(pack.contents, self.merge_terms)
         for version in pack.versions if self.read_only and not self.is_trainable else ():
             if version.training and version.training.read_only_terms is not None:
                 start, stop = version.terms
@@ -119,9 +132,10 @@ class LoadedPack:
         for version in () if options.exact else pack.versions:
             part = next(parts) if version.table else None
             measure = version.training.held_out if version.training else None
-            if part and isinstance(measure, CausalMeasure):
+            span = slice(*version.ids)
+            is_used = options.merge_terms or any(in_use[span])
+            if part and isinstance(measure, CausalMeasure) and is_used:
                 self.pointer = part.pointer
-                span = slice(*version.ids)
                 self.is_built[span] = True
                 if options.restrain:
                     self.restraints[span] = tokens_saved[span] * max(0.0, measure.lead)

@@ -18,7 +18,7 @@ from sidevocab.cli import demo
 from sidevocab.data.corpus import Corpus
 from sidevocab.training.causal.stages import Distillation
 
-QUICKLY = ["--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
+QUICKLY = ["--merge-terms", "--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
 
 
 @pytest.fixture(scope="module")
@@ -232,7 +232,7 @@ def test_every_command_with_terms_takes_their_column(run, column, header):
     Path("g.csv").write_text(f"{header}heparin,Eliquis\n")
     for command, expected in [
         ("init base --out a", ["Eliquis"]),
-        ("build base --tokens 1000 --out b", ["Eliquis"]),
+        ("build base --merge-terms --tokens 1000 --out b", ["Eliquis"]),
         ("add pack --model base --out c", ["apixaban", "[red]x[/red]", "Eliquis"]),
         ("remove c --out d", ["apixaban", "[red]x[/red]"]),
     ]:
@@ -366,6 +366,7 @@ def test_from_a_mined_list_through_versions_and_back(run):
 def test_a_list_alone_extends_a_pack(run):
     Path("terms.txt").write_bytes("Sjögren\n".encode("cp1252"))
     command = "build base --terms terms.txt --extend pack --out new --tokens 2000".split()
+    command.append("--merge-terms")
     assert "--encoding" in run(*command)[0]
     code, report = run(*command, "--encoding", "cp1252", "--table", "none")
     assert code == 0 and "2 of its terms are untrained" in report and "1 added" in report

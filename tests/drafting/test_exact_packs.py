@@ -35,7 +35,7 @@ def test_an_exact_pack_loads_that_way_and_adds_no_id(model, tokenizer, tmp_path)
     assert vocab.tokenizer.encode(TEXT) == ids[0].tolist()
     assert torch.equal(model(ids).logits, logits)
     for options in {"exact": False}, {"read_only": True}, {"is_trainable": True}:
-        with pytest.raises(SideVocabError, match="built with --exact"):
+        with pytest.raises(SideVocabError, match="a drafter and no terms"):
             vocab.load(exact_pack(), **options)
 
 

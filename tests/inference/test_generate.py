@@ -23,7 +23,7 @@ def wrapped(terms, lift=0, family="byte_level", *, trained=True, lead=0.0, **opt
     training = TRAINING.model_copy(update={"held_out": held_out})
     version = pack.versions[0].model_copy(update={"training": training if trained else None})
     manifest = pack.manifest.model_copy(update={"versions": (version,)})
-    vocab.load(with_bias(Pack(manifest, pack.parts), lift), **options)
+    vocab.load(with_bias(Pack(manifest, pack.parts), lift), merge_terms=True, **options)
     return vocab
 
 

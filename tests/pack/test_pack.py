@@ -61,7 +61,7 @@ def test_a_pack_of_format_1_still_opens_and_means_the_same():
     ]
     tokenizer = real_tokenizer(SMOL)
     vocab = sidevocab.wrap(unchanging_model(tokenizer), tokenizer)
-    vocab.load(pack)
+    vocab.load(pack, merge_terms=True)
     ids = vocab.tokenizer("[TRADE] apixaban心肌梗死", return_tensors="pt").input_ids
     assert ids.tolist() == [[49156, 49152, 49155]]
     side_logits = vocab.model(ids).logits[0, -1, len(tokenizer) :].tolist()
@@ -93,7 +93,7 @@ def test_windows_line_ends_do_no_harm(pack, saved):
     [
         ("terms.jsonl", "apixaban", "apixabon", r"terms\.jsonl is damaged: it was changed"),
         ("pack.json", '"anchored": true', '"anchored": false', r"pack\.json is damaged"),
-        ("pack.json", '"format_version": 2', '"format_version": 3', "Upgrade sidevocab"),
+        ("pack.json", '"format_version": 3', '"format_version": 4', "Upgrade sidevocab"),
     ],
 )
 def test_an_edited_pack_is_refused(saved, name, old, new, message):

@@ -30,7 +30,8 @@ EXPECTED = load_file(FORMAT_1 / "expected.safetensors")
     ],
 )
 def test_it_gives_the_same_ids_and_logits(name, base):
-    vocab = sidevocab.from_pretrained(FORMAT_1 / name, FORMAT_1 / base)
+    options = {"merge_terms": True} if name == "causal_pack" else {}
+    vocab = sidevocab.from_pretrained(FORMAT_1 / name, FORMAT_1 / base, **options)
     ids = vocab.tokenizer(TEXT, return_tensors="pt").input_ids
     assert ids[0].tolist() == EXPECTED[f"{name}.ids"].tolist()
     logits = vocab.model(ids.to(vocab.model.device)).logits[0, -3:].cpu()
@@ -66,10 +67,10 @@ def test_a_report_still_belongs_to_its_pack():
 
 
 @pytest.mark.parametrize("name", ["causal_pack", "masked_pack"])
-def test_a_pack_keeps_its_digest_when_it_is_saved_in_format_2(name, tmp_path):
+def test_a_pack_keeps_its_digest_when_it_is_saved_in_the_latest_format(name, tmp_path):
     released = hashlib.sha256((FORMAT_1 / name / "pack.json").read_bytes()).hexdigest()
     sidevocab.Pack.from_pretrained(FORMAT_1 / name).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "pack.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "pack.json").read_text())["format_version"] == 3
     assert sidevocab.Pack.from_pretrained(tmp_path).digest == released
 
 

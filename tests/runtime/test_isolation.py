@@ -17,7 +17,8 @@ import sidevocab
 import transformers
 
 assert "torch" not in sys.modules
-vocab = sidevocab.from_pretrained(f"{sys.argv[1]}/causal_pack", f"{sys.argv[1]}/causal_base")
+pack, base = f"{sys.argv[1]}/causal_pack", f"{sys.argv[1]}/causal_base"
+vocab = sidevocab.from_pretrained(pack, base, merge_terms=True)
 assert max(vocab.tokenizer.encode("we saw apixaban")) in vocab.ids("causal_pack")
 assert vocab.generate("we saw apixaban", min_new_tokens=3, max_new_tokens=3, do_sample=False)
 print(*sys.modules)

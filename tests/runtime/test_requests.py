@@ -25,7 +25,8 @@ TRAINING = Pack.from_pretrained(FORMAT_1 / "smollm_pack").manifest.training
 
 def steered(pack):
     """As if it were built, and with terms that the model writes about as often as not."""
-    version = pack.versions[0].model_copy(update={"training": TRAINING})
+    training = TRAINING.model_copy(update={"settings": sidevocab.BuildConfig(merge_terms=True)})
+    version = pack.versions[0].model_copy(update={"training": training})
     manifest = pack.manifest.model_copy(update={"versions": (version,)})
     return with_bias(Pack(manifest, pack.parts), 14.5)
 

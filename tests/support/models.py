@@ -22,7 +22,13 @@ from transformers import (
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 FORMAT_1 = Path(__file__).parents[1] / "released" / "format_1"
 
-QUICK = {"size": 30, "tokens": 3000, "max_ordinary_cost": 50, "precision": "float32"}
+QUICK = {
+    "merge_terms": True,
+    "size": 30,
+    "tokens": 3000,
+    "max_ordinary_cost": 50,
+    "precision": "float32",
+}
 
 COMMON = "the a of and to in was with for on we saw that it is not but they had one day".split()
 JARGON = ["apixaban", "atrial fibrillation", "renal artery stenosis", "Sjögren", "心肌梗死"]

@@ -22,6 +22,7 @@ INTERNAL = {
     },
     "Manifest": {"after"},
     "Pack": {
+        "as_loaded",
         "parts",
         "drafter",
         "edited_card",

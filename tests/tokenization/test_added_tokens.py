@@ -109,7 +109,7 @@ def test_a_control_term_leaves_the_base_tokens_that_it_does_not_cover(family, te
 @pytest.mark.downloads
 def test_a_released_control_term_gets_the_ids_that_it_was_trained_on():
     base = real_tokenizer(SMOL)
-    tokenizer = Pack.from_pretrained(FORMAT_1 / "smollm_pack").tokenizer(base)
+    tokenizer = Pack.from_pretrained(FORMAT_1 / "smollm_pack").tokenizer(base, merge_terms=True)
     assert tokenizer.tokenize("a\n\n[TRADE]") == ["a", "Ċ", "Ċ", "[TRADE]"]
     assert base.tokenize("a\n\n") == ["a", "ĊĊ"]
 

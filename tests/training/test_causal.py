@@ -258,7 +258,7 @@ def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
         ({"terms": [Term("[TRADE]", control=True)]}, "from_terms"),
     ]:
         with pytest.raises(SideVocabError, match=message):
-            sidevocab.build(model, tokenizer, DOCUMENTS, **options)
+            sidevocab.build(model, tokenizer, DOCUMENTS, merge_terms=True, **options)
     assert "Reading" not in capsys.readouterr().err
 
 

@@ -28,7 +28,9 @@ def base():
 
 def build(base, **options):
     options = {"tokens": 3000, "max_cost": 30, "max_ordinary_cost": 50} | options
-    return sidevocab.build(*base, DOCUMENTS, terms=TERMS, progress=False, **options)
+    return sidevocab.build(
+        *base, DOCUMENTS, terms=TERMS, merge_terms=True, progress=False, **options
+    )
 
 
 def with_harm(monkeypatch, harm_of):
@@ -83,6 +85,7 @@ def test_eval_fails_an_untrained_pack_that_does_harm(base):
 def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypatch):
     with_harm(monkeypatch, {"zolpidem": 3})
     options = {"tokens": 3000, "max_cost": 30, "max_ordinary_cost": 500, "progress": False}
+    options["merge_terms"] = True
     pack = sidevocab.build(*base, DOCUMENTS, terms=["apixaban", "zolpidem"], **options)
     assert [term.text for term in pack.terms] == ["apixaban"]
 
