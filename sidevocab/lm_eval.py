@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class SideVocabLM(LM):
 
     Args:
         pretrained: A wrapped model, or a pack's folder or Hub id.
-        max_length: The most tokens in a pass. By default it is the model's context, up to 4,096.
+        max_length: The most tokens in a pass. By default it is the model's context, and for
+            scoring at most 4,096.
         batch_size: Ignored, as is `max_batch_size`. Requests run one at a time.
         device: Where a pack's base is loaded. By default it is the best device.
         **options: For `sidevocab.from_pretrained`.
@@ -54,6 +56,7 @@ class SideVocabLM(LM):
         if not view.is_causal:
             raise SideVocabError("lm-evaluation-harness can score only a causal model's packs.")
         self._max_length = max_length or min(view.context_length or _MAX_LENGTH, _MAX_LENGTH)
+        self._context_length = max_length or view.context_length
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Return each answer's log-probability, and whether greedy search would write it."""
@@ -109,15 +112,25 @@ class SideVocabLM(LM):
         )
         if not options["do_sample"]:
             options.pop("temperature", None)
-        tokenizer, room = self._vocab.tokenizer, max(2, self._max_length - new_tokens)
-        ids = tokenizer.encode(context, verbose=False)
-        context = tokenizer.decode(ids[1 - room :]) if len(ids) > room else context
+        if self._context_length:
+            context, new_tokens = self._fit(context, new_tokens, self._context_length)
         text = self._vocab.generate(
             context, max_new_tokens=new_tokens, stop_strings=stops or None, **options
         )
         for stop in stops:
             text = text.partition(stop)[0]
         return text
+
+    def _fit(self, context: str, new_tokens: int, length: int) -> tuple[str, int]:
+        """Cut the start of the prompt, or the limit on new tokens, so that both fit in `length`."""
+        # A limit of over half the context is meant as no limit, so the prompt comes first.
+        room = length - (new_tokens if new_tokens <= length // 2 else max(1, length // 8))
+        encode = partial(self._vocab.tokenizer.encode, verbose=False)
+        ids = encode(context, add_special_tokens=False)
+        while (excess := len(encode(context)) - room) > 0 and ids:
+            ids = ids[excess:]
+            context = self._vocab.tokenizer.decode(ids)
+        return context, min(new_tokens, length - len(encode(context)))
 
 
 def _arguments(requests: Sequence[Instance]) -> Iterator[tuple[Any, ...]]:

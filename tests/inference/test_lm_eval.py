@@ -86,3 +86,25 @@ def test_the_harness_runs_a_task(model, tokenizer):
 def test_an_answer_that_joins_the_contexts_last_token_is_still_scored(model, tokenizer):
     ((log_prob, _),) = ask(SideVocabLM(wrapped(model, tokenizer)).loglikelihood, ("we saw th", "e"))
     assert log_prob < -1
+
+
+@pytest.mark.parametrize(
+    ("words", "max_length", "limit", "prompt_tokens", "new_tokens"),
+    [
+        (20, 32, 5000, 20, 12),
+        (20, 32, 31, 20, 12),
+        (40, 32, 5000, 28, 4),
+        (40, 32, 8, 24, 8),
+        (200, None, 5000, 200, 56),
+    ],
+)
+def test_a_large_limit_on_new_tokens_leaves_the_prompt(
+    model, tokenizer, words, max_length, limit, prompt_tokens, new_tokens
+):
+    model.generation_config.eos_token_id = None
+    lm, lengths = SideVocabLM(sidevocab.wrap(model, tokenizer), max_length), []
+    model.get_input_embeddings().register_forward_hook(
+        lambda module, args, rows: lengths.append(rows.shape[1])
+    )
+    ask(lm.generate_until, (" the" * words, {"until": [], "max_gen_toks": limit}))
+    assert (lengths[0], len(lengths)) == (prompt_tokens, new_tokens)
