@@ -19,22 +19,42 @@ _REFUSED_METHODS = {
 }
 
 
+class _Override:
+    """One object's method. Once undone it calls what it replaced, for a later patch that has it."""
+
+    def __init__(self, target: object, name: str, method: Callable[..., object]) -> None:
+        self._target, self._name = target, name
+        self._earlier = vars(target).get(name)
+        self.__wrapped__ = method
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.__wrapped__(*args, **kwargs)
+
+    def undo(self) -> None:
+        attributes, name = vars(self._target), self._name
+        current = attributes.pop(name, self)
+        if self._earlier is not None:
+            attributes[name] = self._earlier
+        self.__wrapped__ = getattr(self._target, name, self.__wrapped__)
+        if current is not self:
+            attributes[name] = current
+
+
 class MethodOverrides:
     """Replaces methods on single objects, leaving their classes alone, until `restore`."""
 
     def __init__(self) -> None:
-        self._overridden: list[tuple[object, str]] = []
+        self._overrides: list[_Override] = []
 
     def set(self, target: object, name: str, method: Callable[..., object]) -> None:
         """Override `target.name`. Give a bound method or a `partial`: closures can't be copied."""
-        vars(target)[name] = method
-        self._overridden.append((target, name))
+        self._overrides.append(_Override(target, name, method))
+        vars(target)[name] = self._overrides[-1]
 
     def restore(self) -> None:
-        """Let every object use its class's methods again."""
-        for target, name in self._overridden:
-            vars(target).pop(name, None)
-        self._overridden.clear()
+        """Undo the overrides, and keep what other code has patched before or since."""
+        while self._overrides:
+            self._overrides.pop().undo()
 
 
 class ModelPatches:

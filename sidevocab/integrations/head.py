@@ -54,8 +54,9 @@ class HeadAccess:
             hook.remove()
         head: Any = self._view.head
         if hasattr(head, "sidevocab_access"):
-            head.__class__ = nn.Linear
             del head.sidevocab_access
+        if type(head) is _GuardedLinear:  # FSDP or a parametrisation may have subclassed it since.
+            head.__class__ = nn.Linear
 
     def whole(self) -> nn.Module:
         """Return a stand-in whose `weight` and `bias` give the logits of the head and its hooks.
@@ -111,14 +112,15 @@ class HeadAccess:
 class _GuardedLinear(nn.Linear):
     """The class of a wrapped model's head. It differs only in who is given which `weight`."""
 
-    sidevocab_access: HeadAccess
+    sidevocab_access: HeadAccess | None = None
 
     def __getattr__(self, name: str) -> Any:
         value: Any = super().__getattr__(name)
         if name != "weight" or torch.compiler.is_compiling() or type(value) is not nn.Parameter:
             return value
         caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if caller in _WEIGHT_MANAGERS or not self.sidevocab_access.is_bypassed:
+        access = self.sidevocab_access
+        if caller in _WEIGHT_MANAGERS or not (access and access.is_bypassed):
             return value
         return value.as_subclass(_BaseRows)
 

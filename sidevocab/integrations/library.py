@@ -6,6 +6,7 @@ wrapper leaves other models alone.
 
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,12 +25,17 @@ Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 
 class LibraryPatches:
-    """Wrappers that are in place while there are users, which are held weakly."""
+    """Wrappers that are in place while there are users, which are held weakly.
+
+    Attributes:
+        missing: By module, the functions that the installed version of the library doesn't have.
+    """
 
     def __init__(self) -> None:
         self._users: set[weakref.ref[Any]] = set()
         self._installers: list[tuple[str, Callback]] = []
-        self._originals: list[tuple[object, str, object]] = []
+        self._undo: list[Callable[[], None]] = []
+        self.missing: dict[str, list[str]] = {}
         self._lock = threading.RLock()  # The garbage collector may call `_forget` at any time.
 
     def around(self, module: str, path: str) -> Callable[[Wrapper], Wrapper]:
@@ -66,23 +72,38 @@ class LibraryPatches:
                 return
             for _, install in self._installers:
                 import_hooks.cancel(install)
-            while self._originals:
-                setattr(*self._originals.pop())
+            while self._undo:
+                self._undo.pop()()
+            self.missing.clear()
 
     def _install(self, path: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
         class_name, _, name = path.rpartition(".")
         holder = getattr(module, class_name, None) if class_name else module
         original = getattr(holder, "__dict__", {}).get(name)
-        if original is None:  # Another version of the library.
+        if original is None:
+            self.missing.setdefault(module.__name__, []).append(path)
+            warnings.warn(
+                f"{module.__name__} has no {path}, which sidevocab must wrap for packs to work "
+                "with it. Upgrade sidevocab, or install an earlier version of that library.",
+                stacklevel=1,
+            )
             return
         function = getattr(original, "__func__", original)
+        is_in_use = True
 
         @wraps(function)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(function, *args, **kwargs)
+            return wrapper(function, *args, **kwargs) if is_in_use else function(*args, **kwargs)
 
-        self._originals.append((holder, name, original))
-        setattr(holder, name, patched if function is original else type(original)(patched))
+        def undo() -> None:
+            nonlocal is_in_use
+            is_in_use = False  # Another library's later patch stays, and may go on calling this.
+            if vars(holder).get(name) is installed:
+                setattr(holder, name, original)
+
+        installed = patched if function is original else type(original)(patched)
+        self._undo.append(undo)
+        setattr(holder, name, installed)
 
 
 class LibraryIntegration:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -19,7 +19,8 @@ from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, h
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
-_TRAINERS = "SFT", "DPO", "KTO", "GRPO", "RLOO", "Reward"
+_WITH_REFERENCE = "DPO", "KTO", "GRPO", "RLOO"
+_TRAINERS = "SFT", "Reward", *_WITH_REFERENCE
 
 _policy: ContextVar["TrlIntegration | None"] = ContextVar("policy", default=None)
 """The wrapped model whose trainer is being made."""
@@ -106,12 +107,17 @@ class _WithWholeHead:
         return getattr(self._model, name)
 
 
-def _init_trainer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _init_trainer(module: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     policy = TrlIntegration.of(call.arguments.get("model"))
     if policy is None:
         original(*args, **kwargs)
         return
+    if missing := TrlIntegration.patches.missing.get(module):
+        raise SideVocabError(
+            f"This version of trl has no {missing[0]} in {module}, so it would train without the "
+            "packs. Upgrade sidevocab, or run: pip install 'trl==1.21.*'"
+        )
     policy.check_arguments(call.arguments)
     with holding(_policy, policy), policy.keeping_precision():
         original(*call.args, **call.kwargs)
@@ -161,7 +167,10 @@ def _width(model: PreTrainedModel) -> int:
 
 for _trainer in _TRAINERS:  # Each module has imported the functions under its own names.
     _module = f"trl.trainer.{_trainer.lower()}_trainer"
-    TrlIntegration.patches.around(_module, f"{_trainer}Trainer.__init__")(_init_trainer)
-    TrlIntegration.patches.around(_module, "create_model_from_path")(_create_model)
-    TrlIntegration.patches.around(_module, "add_fused_lm_head")(_add_fused_head)
-    TrlIntegration.patches.around(_module, "use_adapter")(_use_adapter)
+    _around = partial(TrlIntegration.patches.around, _module)
+    _around(f"{_trainer}Trainer.__init__")(partial(_init_trainer, _module))
+    _around("create_model_from_path")(_create_model)
+    if _trainer != "Reward":
+        _around("add_fused_lm_head")(_add_fused_head)
+    if _trainer in _WITH_REFERENCE:
+        _around("use_adapter")(_use_adapter)
