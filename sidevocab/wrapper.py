@@ -29,6 +29,7 @@ from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.integrations.pipelines import PipelineIntegration
 from sidevocab.integrations.sentence_transformers import SentenceIntegration
+from sidevocab.integrations.trainer import TrainerIntegration
 from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
 from sidevocab.pack import Pack
@@ -152,6 +153,7 @@ class SideVocab(nn.Module):
             label_check,
             PeftIntegration(view, self.router, self.checkpoints, label_check),
             self.head_access,
+            TrainerIntegration(view.model),
             TrlIntegration(self.registry),
             SentenceIntegration(view, self.checkpoints, self),
             PipelineIntegration(view.model),

@@ -11,6 +11,7 @@ from sidevocab.host.quirks import decoder_embedding
 
 # Where peft's wrappers keep the module that they wrap: for LoRA, and for `modules_to_save`.
 _WRAPPED_NAMES = "base_layer", "original_module"
+_TORCH_WRAPPERS = "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"
 _ENDS_ADVICE = (
     "Leave both out of target_modules, modules_to_save and trainable_token_indices, and list the "
     "tokens to train in sidevocab.Pack.from_terms."
@@ -20,6 +21,11 @@ _ENDS_ADVICE = (
 def is_peft_model(model: object) -> bool:
     """Return whether `model` is a `PeftModel`, which it can't be unless peft was imported."""
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def saved_key(key: str) -> str:
+    """Return a weight's name without what FSDP, checkpointing and `torch.compile` add to it."""
+    return ".".join(name for name in key.split(".") if name not in _TORCH_WRAPPERS)
 
 
 def plain_key(key: str) -> str:
@@ -32,11 +38,11 @@ def plain_key(key: str) -> str:
 def adapter_keys(model: nn.Module) -> set[str]:
     """Return the names of the weights that are peft's to save."""
     return {
-        f"{path}.{key}"
+        saved_key(f"{path}.{key}")
         for path, module in model.named_modules()
         if _is_wrapper(module)
-        for key in module.state_dict()
-        if not key.startswith("base_layer.")
+        for key, _ in [*module.named_parameters(), *module.named_buffers()]
+        if not saved_key(key).startswith("base_layer.")
     }
 
 

@@ -18,7 +18,7 @@ from transformers.utils import CONFIG_NAME
 from sidevocab import guards
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination, user_path
-from sidevocab.host.adapters import adapter_keys, plain_key
+from sidevocab.host.adapters import adapter_keys, plain_key, saved_key
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
@@ -30,11 +30,12 @@ from sidevocab.integrations.checkpoint_index import (
     Task,
 )
 from sidevocab.integrations.injected_adapters import inject, injected_adapters
-from sidevocab.integrations.weight_changes import WeightChanges
+from sidevocab.integrations.weight_changes import WeightChanges, gather
 from sidevocab.pack import Pack
 from sidevocab.pack.erasing import erased_state
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.staging import updating
+from sidevocab.terms import Key, keys_of
 from sidevocab.tokenization import saving
 
 logger = logging.getLogger(__name__)
@@ -95,35 +96,36 @@ class Checkpoints:
         """Stand in for the model's own method. `sidevocab.from_pretrained` loads the folder."""
         if push_to_hub:
             self._model.push_to_hub()  # A wrapped model refuses, and says what to do.
-        if is_main_process:
-            self.save(Path(save_directory), state_dict=state_dict)
+        writes = self._model.should_save_on_this_rank(is_main_process)
+        gathered = gather(self._model, state_dict, keep=writes)
+        if writes:
+            self.save(Path(save_directory), gathered)
 
     def save(
         self,
         folder: Path,
+        gathered: Mapping[str, Tensor],
         adapters: Sequence[str] = (),
-        state_dict: Mapping[str, Tensor] | None = None,
         save_adapters: Callable[[str], None] | None = None,
     ) -> None:
         """Write a checkpoint. If that fails, an earlier one in the folder stays whole.
 
         Args:
             folder: Where to write.
+            gathered: The model's state dict, from `gather`.
             adapters: The adapters that `save_adapters` writes, the active one first.
-            state_dict: The gathered weights of a sharded model.
             save_adapters: Has peft write its files in the folder that it is given.
         """
         folder = user_path(folder)
         check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
-        # Checkpoints get uploaded, and a term may have been removed because it is private.
-        packs = {
-            name: loaded.snapshot().erase_removed()
-            for name, loaded in self._registry.loaded.items()
-        }
-        weights = self._weights_to_save(bool(adapters), state_dict or {})
+        weights = self._weights_to_save(bool(adapters), gathered)
         index = self._make_index(adapters)
+        packs = {}
         for saved in index.packs:
             first_slot = saved.first_id - self._registry.ranges.start
+            trained = _as_trained(self._registry.get(saved.name).pack, first_slot, weights)
+            # Checkpoints get uploaded, and a term may have been removed because it is private.
+            packs[saved.name] = trained.erase_removed()
             weights |= _erased_weights(packs[saved.name], first_slot, weights)
 
         # `Trainer` would resume from weights that an earlier save of the other kind left behind.
@@ -210,13 +212,49 @@ class Checkpoints:
         }
         index.task.apply(self._model, moved_ids)
 
+    def replace_packs(self, folder: Path) -> bool:
+        """Swap the trainable packs for a checkpoint's, unless its weights fit them as they are.
+
+        Returns:
+            Whether they were swapped.
+
+        Raises:
+            SideVocabError: An id is another term in the checkpoint. Nothing is changed.
+        """
+        registry = self._registry
+        names = {
+            own.ids.start: name for name, own in registry.loaded.items() if own.trainable_parts
+        }
+        replaced, all_fit = [], True
+        for saved in CheckpointIndex.read(folder).packs:
+            if saved.options.is_trainable and (name := names.get(saved.first_id)) is not None:
+                own = registry.get(name).pack
+                pack = Pack.from_pretrained(folder / PACKS / saved.folder)
+                if _keys(pack) not in (_keys(own), _keys(own.erase_removed())):
+                    raise SideVocabError(
+                        f"The pack {name!r} has other terms or ids than the one in {folder}. To "
+                        "resume, get the model and its tokenizer from "
+                        "sidevocab.from_pretrained(checkpoint, is_trainable=True), and tokenize "
+                        "the data with that."
+                    )
+                replaced.append(name)
+                all_fit &= self._name_if_loaded(pack, saved.first_id) == name
+                all_fit &= _shapes(pack) == _shapes(own)
+        if all_fit:
+            return False
+        weights = self.read(folder)
+        for name in replaced:
+            registry.remove(name)
+        self.restore(folder, weights, is_trainable=True)
+        return True
+
     def _weights_to_save(
         self, has_adapters: bool, gathered: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         saved_by_peft = adapter_keys(self._model) if has_adapters else set()
         weights = {
-            key: gathered.get(key, weight)
-            for key, weight in self._changes.of(self._model).items()
+            key: weight
+            for key, weight in self._changes.of(self._model, gathered).items()
             if key not in saved_by_peft
         }
         return weights | {_IS_PARTIAL_KEY: torch.zeros(())}
@@ -316,7 +354,16 @@ def _for_other_head(
 
 
 def _trainable_keys(model: nn.Module) -> list[str]:
-    return [key for key, weight in model.named_parameters() if weight.requires_grad]
+    return [saved_key(key) for key, weight in model.named_parameters() if weight.requires_grad]
+
+
+def _keys(pack: Pack) -> list[Key]:
+    return [key for term in pack.all_terms for key in keys_of(term)]
+
+
+def _shapes(pack: Pack) -> list[dict[str, torch.Size]]:
+    blanks = (part.blank(pack.manifest.base) for part in pack.parts)
+    return [{name: weight.shape for name, weight in blank.named_parameters()} for blank in blanks]
 
 
 def _exact_states(
@@ -325,6 +372,15 @@ def _exact_states(
     """Return the unrounded state dict of each part of `pack`, or none if it wasn't trainable."""
     states = [_state_under(prefix, weights) for prefix in _part_prefixes(pack, first_slot)]
     return states if all(states) else []
+
+
+def _as_trained(pack: Pack, first_slot: int, weights: Mapping[str, Tensor]) -> Pack:
+    """Return `pack` with its share of `weights`. The model's own may be sharded."""
+    trained = []
+    for part, state in zip(pack.parts, _exact_states(pack, first_slot, weights), strict=False):
+        trained.append(part.weights(pack.manifest.base))
+        trained[-1].load_state_dict(state)
+    return pack.with_weights(trained) if trained else pack
 
 
 def _erased_weights(

@@ -14,7 +14,7 @@ from torch import nn
 from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import user_path
-from sidevocab.host.adapters import check_config_spares_ends, check_ends_are_plain
+from sidevocab.host.adapters import check_config_spares_ends, check_ends_are_plain, saved_key
 from sidevocab.host.loading import ACCESS_OPTIONS
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.host.view import ModelView
@@ -25,6 +25,7 @@ from sidevocab.integrations.checkpoint_index import (
     locate_checkpoint,
 )
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
+from sidevocab.integrations.weight_changes import gather
 from sidevocab.runtime.labels import LabelCheck
 from sidevocab.runtime.router import Router
 
@@ -101,12 +102,15 @@ class PeftIntegration(LibraryIntegration):
                 path.write_text(json.dumps(config, indent=2))
 
         folder = user_path(save_directory)
+        gathered = gather(peft_model, options.get("state_dict"), keep=is_main_process)
         if not is_main_process:  # It only helps to gather the weights.
             save_adapters(os.fspath(folder))
             return
         adapters = options.get("selected_adapters") or list(peft_model.peft_config)
         active_first = sorted(adapters, key=lambda name: name not in peft_model.active_adapters)
-        self._checkpoints.save(folder, active_first, save_adapters=save_adapters)
+        path = next(path for path, module in peft_model.named_modules() if module is self._model)
+        own = {key.removeprefix(f"{saved_key(path)}."): value for key, value in gathered.items()}
+        self._checkpoints.save(folder, own, active_first, save_adapters)
 
     def _load_adapter(
         self,

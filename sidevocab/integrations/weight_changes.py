@@ -1,10 +1,12 @@
 """Which of a model's weights its base checkpoint can't give back."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.adapters import plain_key
+from sidevocab.host.adapters import plain_key, saved_key
 
 _SAMPLED_VALUES = 64
 
@@ -13,8 +15,11 @@ class WeightChanges:
     """Keeps a few values of each weight, to notice one that is trained and then frozen."""
 
     def __init__(self, model: nn.Module) -> None:
-        weights = _plain_weights(model)
-        self._samples = {plain_key(key): _sample(weight) for key, weight in weights.items()}
+        self._samples = {
+            plain_key(key): _sample(weight)
+            for key, weight in _stored_tensors(model).items()
+            if _is_plain(weight)
+        }
         self._quantised_samples = _quantised_samples(model)
         # transformers marks what it has read from a checkpoint. The rest it drew at random.
         parameters = dict(model.named_parameters())
@@ -24,11 +29,15 @@ class WeightChanges:
         is_from_checkpoint = len(random_keys) < len(parameters) / 2
         self._random_keys = set(map(plain_key, random_keys)) if is_from_checkpoint else set()
 
-    def of(self, model: nn.Module) -> dict[str, Tensor]:
+    def of(self, model: nn.Module, gathered: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the weights that are trainable, changed or new, by their state-dict keys.
 
+        Args:
+            model: The model, which may be sharded.
+            gathered: Whole tensors, to use in place of the model's own.
+
         Raises:
-            SideVocabError: A quantised weight has changed.
+            SideVocabError: A quantised weight has changed, or a trainable one wasn't gathered.
         """
         for key, sample in _quantised_samples(model).items():
             if not torch.equal(sample, self._quantised_samples.get(key, sample)):
@@ -36,11 +45,17 @@ class WeightChanges:
                     f"The quantised weight {key} has changed, and a checkpoint can't hold it. Save "
                     "the PeftModel before you merge it, or call vocab.unwrap() and save the base."
                 )
-        return {
-            key: weight.detach().cpu().contiguous()
-            for key, weight in _plain_weights(model).items()
-            if weight.requires_grad or self._differs(plain_key(key), weight)
-        }
+        weights = {}
+        for key, own in _stored_tensors(model).items():
+            weight = gathered.get(key, own) if _is_plain(own) or _is_sharded(own) else own
+            if own.requires_grad and _is_sharded(weight):
+                raise SideVocabError(
+                    f"The state_dict lacks {key}, which is sharded. Pass the whole state dict, or "
+                    "call save_pretrained without one on every process."
+                )
+            if _is_plain(weight) and (own.requires_grad or self._differs(plain_key(key), weight)):
+                weights[key] = weight.detach().cpu().contiguous()
+        return weights
 
     def _differs(self, key: str, weight: Tensor) -> bool:
         if key not in self._samples or key in self._random_keys:
@@ -51,22 +66,45 @@ class WeightChanges:
         return not any(torch.equal(cast, now) for cast in casts)
 
 
-def _plain_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Return each tensor of the state dict once, but none that is quantised or offloaded."""
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    saved = model.state_dict(keep_vars=True)
-    return {
-        key: tensor
-        for key, tensor in tensors.items()
-        if key in saved and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
-    }
+def gather(
+    model: nn.Module, state_dict: Mapping[str, Tensor] | None, *, keep: bool
+) -> dict[str, Tensor]:
+    """Return `state_dict`, or the model's, with whole tensors in place of FSDP's shards.
+
+    Every process must call this if there are shards. One that doesn't `keep` them gets nothing.
+    """
+    gathered = {}
+    for key, tensor in (model.state_dict() if state_dict is None else state_dict).items():
+        whole = tensor.full_tensor().cpu() if _is_sharded(tensor) else tensor
+        if keep:
+            gathered[saved_key(key)] = whole
+    return gathered
+
+
+def _stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return each tensor of the state dict once. Under FSDP, `state_dict` needs every process."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for key, buffer in model.named_buffers():
+        path, _, name = key.rpartition(".")
+        if name not in model.get_submodule(path)._non_persistent_buffers_set:
+            tensors[key] = buffer
+    return {saved_key(key): tensor for key, tensor in tensors.items()}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor has its values: it isn't quantised, sharded or offloaded."""
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # Importing `DTensor` is slow.
 
 
 def _quantised_samples(model: nn.Module) -> dict[str, Tensor]:
     """Return a few stored values of each quantised weight."""
     samples = {}
     for key, weight in model.named_parameters():
-        if type(weight) is not nn.Parameter and not weight.is_meta and not weight.requires_grad:
+        if not (_is_plain(weight) or _is_sharded(weight) or weight.is_meta or weight.requires_grad):
             stored = weight.data
             while hasattr(stored, "__tensor_flatten__"):
                 inner_names, _ = stored.__tensor_flatten__()  # A subclass, as torchao makes.

@@ -448,3 +448,37 @@ def test_an_adapter_that_is_saved_over_a_checkpoint_leaves_none_of_its_weights(b
     get_peft_model(model, lora()).save_pretrained(tmp_path / "out")
     names = {path.name for path in (tmp_path / "out").glob("*.safetensors")}
     assert names == {"adapter_model.safetensors", "sidevocab.safetensors"}
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_script_resumes_though_its_pack_now_has_other_shapes(
+    base, tmp_path, monkeypatch, has_lora, has_optimizer
+):
+    def script(folder, checkpoint=None):
+        model = with_lora(base, "wrap first") if has_lora else with_pack(*frozen(base)).model
+        groups = model.sidevocab.parameter_groups(side_lr=0.03)
+        optimizer = torch.optim.AdamW(groups, lr=1e-3) if has_optimizer else None
+        trainer(model, folder, optimizer=optimizer).train(checkpoint)
+        return model.sidevocab
+
+    with monkeypatch.context() as patch:  # Release 0.1.0 made no compact packs.
+        patch.setattr("sidevocab.pack.untrained._MAX_COMPACT_TERMS", 0)
+        whole = script(tmp_path / "whole")
+    resumed = script(tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-2"))
+    assert resumed.active == ("desk",) and torch.equal(logits(resumed), logits(whole))
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_resuming_with_other_terms_at_the_same_ids_is_refused(base, tmp_path, has_lora):
+    def start(terms):
+        vocab = sidevocab.wrap(*frozen(base))
+        vocab.load(Pack.from_terms(vocab.model, vocab.tokenizer, terms), is_trainable=True)
+        return get_peft_model(vocab.model, lora()) if has_lora else vocab.model
+
+    trainer(start(["[TRADE]", "[QUOTE]"]), tmp_path / "first", max_steps=2).train()
+    model = start(["[QUOTE]", "[TRADE]"])
+    before = logits(model.sidevocab)
+    with pytest.raises(SideVocabError, match="other terms or ids"):
+        trainer(model, tmp_path / "second").train(str(tmp_path / "first" / "checkpoint-2"))
+    assert torch.equal(logits(model.sidevocab), before)
