@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import IO
 
 from sidevocab.data.plain_text import documents_in, with_a_new_line
-from sidevocab.data.records import TEXT_COLUMNS, TextColumn, is_message
+from sidevocab.data.records import NoTextColumn, TextColumn, is_message
 from sidevocab.data.sources import Document, Origin
 from sidevocab.data.spreadsheets import (
     HEADER_ROWS,
-    QuoteError,
     Row,
+    TableError,
     column_index,
-    csv_rows,
-    delimiter_of,
-    filled,
+    csv_table,
+    find_header,
+    fitted,
     listing,
-    same_name,
-    sheet_rows,
+    log_skipped,
+    sheet_tables,
 )
 from sidevocab.errors import CorpusError
 from sidevocab.files import STANDARD_INPUT, kind_of, open_text, user_path
@@ -32,9 +32,14 @@ logger = logging.getLogger(__name__)
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _RECORD_KINDS = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"
-_KINDS = ".txt", ".md", *_RECORD_KINDS
+_PAGE_KINDS = (
+    ".txt .text .md .markdown .mdx .qmd .rmd .rst .rest .adoc .asciidoc .org .tex .typ .textile "
+    ".wiki .mediawiki .pod .rdoc .texi"
+).split()
+_KINDS = *_PAGE_KINDS, *_RECORD_KINDS
 _NOT_TEXT = ".zip", ".tar", ".tgz", ".pdf", ".docx", ".xls", ".bz2", ".xz", ".zst", ".arrow"
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)\.(md|txt)")
+_PROSE = re.compile(r".{30}|[.!?。]$")  # Unlike the name of a column.
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)\.\w+|(requirements|cmakelists)\.txt")
 
 
 def read_documents(
@@ -62,10 +67,10 @@ def read_documents(
         FileError: While reading, if a file can't be opened, or isn't in this encoding.
     """
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [file for path in listed for file in _files_at(user_path(path))]
+    groups = [_files_at(user_path(path)) for path in listed]
     text_column = TextColumn(column)
     return with_a_new_line(
-        document for file in files for document in _documents_of(file, text_column, encoding)
+        document for files in groups for document in _documents_of_all(files, text_column, encoding)
     )
 
 
@@ -99,7 +104,7 @@ def _files_in(top: Path) -> list[Path]:
             else:
                 skipped.append(path.relative_to(top))
     if not files:
-        raise CorpusError(f"{top} holds no {', '.join(_KINDS)} files. Name the files to read.")
+        raise CorpusError(f"{top} holds no files of text, such as .txt or .jsonl. Name the files.")
     # As a source of its own, a README would have to hold every term that is mined.
     notices = [
         path for path in files if path.parent == top and _ABOUT_THE_DATA.fullmatch(path.name)
@@ -112,6 +117,21 @@ def _files_in(top: Path) -> list[Path]:
     return sorted(files)
 
 
+def _documents_of_all(files: list[Path], text_column: TextColumn, encoding: str) -> Iterator[str]:
+    """Yield the files' documents. Beside pages, a small table or settings file may have no text."""
+    page_bytes = sum(file.stat().st_size for file in files if kind_of(file) in _PAGE_KINDS)
+    for file in files:
+        try:
+            yield from _documents_of(file, text_column, encoding)
+        except (TableError, CorpusError) as error:
+            is_aside = (
+                page_bytes and text_column.column is None and file.stat().st_size < page_bytes
+            )
+            if not (is_aside and isinstance(error, NoTextColumn)):
+                raise CorpusError(f"{file}: {error}") from error
+            logger.warning("%s: skipped. %s", file, error)
+
+
 def _documents_of(file: Path, text_column: TextColumn, encoding: str) -> Iterator[Document]:
     path = Path(os.path.normpath(file.absolute())).parts
     is_piped_json = file == STANDARD_INPUT and text_column.column is not None
@@ -119,14 +139,9 @@ def _documents_of(file: Path, text_column: TextColumn, encoding: str) -> Iterato
         with open_text(file, encoding) as stream:
             yield from documents_in(stream, path, encoding)
         return
-    try:
-        texts = text_column.texts(_records_in(file, text_column, encoding), file)
-        for number, text in enumerate(texts):
-            yield Document.at(text, Origin(path, record=number))
-    except QuoteError as error:
-        raise CorpusError(f"{file}: {error} Mend it.") from error
-    except CorpusError as error:
-        raise CorpusError(f"{file}: {error}") from error
+    texts = text_column.texts(_records_in(file, text_column, encoding), file)
+    for number, text in enumerate(texts):
+        yield Document.at(text, Origin(path, record=number))
 
 
 def _records_in(file: Path, text_column: TextColumn, encoding: str) -> Iterator[object]:
@@ -134,12 +149,13 @@ def _records_in(file: Path, text_column: TextColumn, encoding: str) -> Iterator[
     if kind == ".parquet":
         yield from _parquet_records(file, text_column)
     elif kind == ".xlsx":
-        rows = sheet_rows(file, lambda cells: _names_text(cells, text_column))
-        yield from _table_records(rows, file, text_column)
+        for rows in sheet_tables(file, text_column.is_named):
+            yield from _table_records(rows, "", file, text_column)
     else:
         with open_text(file, encoding) as stream:
             if kind in (".csv", ".tsv"):
-                yield from _csv_records(stream, file, text_column)
+                table = csv_table(stream, text_column.is_named, kind == ".tsv")
+                yield from _table_records(*table, file, text_column)
             else:
                 yield from _json_records(stream)
 
@@ -167,53 +183,26 @@ def _json_records(stream: IO[str]) -> Iterator[object]:
         is_first = False
 
 
-def _csv_records(stream: IO[str], file: Path, text_column: TextColumn) -> Iterator[object]:
-    first = list(islice(stream, HEADER_ROWS))
-    # A line that names the column shows the delimiter best.
-    headers = [line for line in first if _names_text(line.split(delimiter_of([line])), text_column)]
-    is_tsv = kind_of(file) == ".tsv" and not headers
-    delimiter = "\t" if is_tsv else delimiter_of(headers[:1] or first)
-    return _table_records(csv_rows(chain(first, stream), delimiter), file, text_column, delimiter)
-
-
-def _names_text(cells: list[str], text_column: TextColumn) -> bool:
-    wanted = TEXT_COLUMNS if text_column.column is None else [text_column.column]
-    return any(same_name(cell.strip().strip('"'), name) for cell in cells for name in wanted)
-
-
 def _table_records(
-    rows: Iterator[Row], file: Path, text_column: TextColumn, delimiter: str = ""
+    rows: Iterator[Row], delimiter: str, file: Path, text_column: TextColumn
 ) -> Iterator[object]:
     """Yield for each row a record of its text column alone."""
-    first = list(islice(rows, HEADER_ROWS))
-    if not first:
+    top = list(islice(rows, HEADER_ROWS))
+    if not top:
         return
+    at = find_header(top, lambda cells: any(map(text_column.is_named, cells)))
+    is_prose = len(top[0].cells) == 1 and _PROSE.search(top[0].cells[0])
     if column_index(text_column.column) is not None:
-        start, width = 0, max(len(row.cells) for row in first)
-        names = [str(number) for number in range(1, width + 1)]
+        names = [str(number + 1) for number in range(max(len(row.cells) for row in top))]
+    elif at is None and is_prose and text_column.column is None:
+        names = ["text"]
     else:
-        at = _header_among(first, text_column)
-        if at:
-            titles = listing([row.cells[0] for row in first[:at]])
-            logger.warning("%s: skipped what stands above the header: %s.", file, titles)
-        start, names = at + 1, first[at].cells
+        at = at or 0
+        log_skipped(file, "the titles", [row.cells[0] for row in top[:at]])
+        names, top = top[at].cells, top[at + 1 :]
     name = text_column.among(names, file)
-    index = names.index(name)
-    for row in chain(first[start:], rows):
-        if delimiter and len(names) > 1 and filled(row.cells[len(names) :]):
-            raise CorpusError(f"Line {row.line} doesn't fit the header. Check its quotes.")
-        yield {
-            name: delimiter.join(row.cells) if delimiter and len(names) == 1 else row.cell(index)
-        }
-
-
-def _header_among(rows: list[Row], text_column: TextColumn) -> int:
-    """Return the index of the row that names the column, if those above it are narrower, or 0."""
-    for at, row in enumerate(rows):
-        is_widest = all(filled(above.cells) < max(2, filled(row.cells)) for above in rows[:at])
-        if is_widest and _names_text(row.cells, text_column):
-            return at
-    return 0
+    for row in fitted(chain(top, rows), names, delimiter):
+        yield {name: row.cell(names.index(name))}
 
 
 def _parquet_records(file: Path, text_column: TextColumn) -> Iterator[object]:

@@ -16,6 +16,10 @@ _ADVICE = "Name the one with the text with --column (read_documents(..., column=
 Name = TypeVar("Name", bound=Hashable)
 
 
+class NoTextColumn(CorpusError):
+    """A table or a record has no column of text."""
+
+
 class TextColumn:
     """Picks the column with the text, and logs each choice once, however many files share it.
 
@@ -26,6 +30,11 @@ class TextColumn:
     def __init__(self, column: str | int | None = None) -> None:
         self.column = column
         self._told: set[Hashable] = set()
+
+    def is_named(self, cell: str) -> bool:
+        """Return whether a header's cell names a column that could be picked."""
+        wanted = TEXT_COLUMNS if self.column is None else [self.column]
+        return column_index(self.column) is None and any(same_name(cell, name) for name in wanted)
 
     def among(self, names: Sequence[Name], place: object) -> Name:
         """Return the one of `names` that holds the text. `place` is what the log calls the table.
@@ -82,7 +91,7 @@ class TextColumn:
         if len(found) > 1:
             raise CorpusError(f"Any of the columns {listing(found)} could be meant. {_ADVICE}")
         if not found:
-            raise CorpusError(f"There is no column {wanted!r} among {listing(names)}. {_ADVICE}")
+            raise NoTextColumn(f"There is no column {wanted!r} among {listing(names)}. {_ADVICE}")
         return found[0]
 
 

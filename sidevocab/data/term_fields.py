@@ -1,23 +1,30 @@
 """The fields of a term, under the names and in the notations that people give them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import AddedToken
 
+from sidevocab.data.spreadsheets import NumberCell
 from sidevocab.errors import TermError
 from sidevocab.terms import Term
 
 Entry = tuple[str, object]
 """What a message calls a place in a list, and what `term_of` makes a term of."""
 
+Column = str | int | None
+"""The name of the column with the terms, or its number from 1, if the user gave one."""
+
+SENSE_SEPARATOR = "; or "
+PICK_COLUMN = "pick the terms with --terms-column (column=)"
+
 _NAMES = {
     "text": "term|preferred term|术语|術語|word|text|phrase|token|name|abbreviation|acronym|keyword"
     "|headword|词语|词条|关键词",
-    "definition": "definition|description|meaning|gloss|def|定义|定義|释义",
+    "definition": "definition|description|meaning|explanation|gloss|def|定义|定義|释义|解释|含义",
     "similar": "similar|similar words|synonym|related|related words|近义词|同义词",
-    "full_form": "full form|fullform|long form|full name|expansion|stands for|全称",
+    "full_form": "full form|fullform|long form|full name|expansion|expanded form|stands for|全称",
     "frequency": "frequency|freq|count|importance|weight|uses|频率|词频",
     "control": "control|control token|is control|special",
     "anywhere": "anywhere|match anywhere",
@@ -25,9 +32,9 @@ _NAMES = {
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split("|")}
 _FLAGS = {"control": "is a control token", "anywhere": "matches anywhere"}
 _YES, _NO = {"true", "yes", "y", "1", "x", "✓"}, {"false", "no", "n", "0"}
-_MISSING = "na", "n/a", "#n/a", "nan", "null", "-"
+_MISSING = "", "na", "n/a", "#n/a", "nan", "null", "-"
 _WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
-_LONGEST_NAME = 100  # Of a column, and of a number.
+_LONGEST_NAME = 100
 
 
 def field_named(name: object) -> str | None:
@@ -70,24 +77,53 @@ def term_of(entry: Any) -> Term:
         raise TermError("There is no term in it. Fill in a field named 'term', or remove it.")
     if isinstance(fields.get("similar"), str):
         fields["similar"] = _similar(fields["similar"])
-    if isinstance(cell := fields.get("frequency"), str):
-        fields["frequency"] = None if cell.casefold() in _MISSING else _required_number(cell)
+    if isinstance(fields.get("frequency"), str):
+        fields["frequency"] = frequency(fields["frequency"])
+    for name in fields.keys() & {"definition", "full_form"}:
+        if isinstance(fields[name], list) and all(isinstance(one, str) for one in fields[name]):
+            fields[name] = SENSE_SEPARATOR.join(fields[name])
     for name in fields.keys() & _FLAGS:
         fields[name] = _flag(fields[name], _FLAGS[name])
     return Term(**fields)
 
 
-def number(cell: str) -> float | None:
-    """Parse a number that may have groups of three digits or a decimal comma, or return None."""
-    cell = cell.strip()
-    if len(cell) > _LONGEST_NAME:
+def readings(cell: str) -> dict[str, float]:
+    """Return the number in a cell under each decimal mark, "." or ",", that can be meant."""
+    if cell.isdecimal():
+        return dict.fromkeys(".,", float(cell))
+    found = {}
+    for mark, group in (".,", ",."):
+        digits = rf"\d*|[1-9]\d{{0,2}}(?:[{group}\s'’]\d{{2,3}})*[{group}\s'’]\d{{3}}"
+        if re.fullmatch(rf"(?=[{mark}]?\d)({digits})([{mark}]\d+)?([eE][+-]?\d+)?", cell.strip()):
+            found[mark] = float(re.sub(rf"[{group}\s'’]", "", cell).replace(",", "."))
+    return (
+        dict.fromkeys(".,", found["."]) if "." in found and isinstance(cell, NumberCell) else found
+    )
+
+
+def decimal_marks(cells: Sequence[str], delimiter: str) -> str:
+    """Return the decimal marks that a column of numbers leaves possible."""
+    shown = {"".join(found) for found in map(readings, cells) if len(found) == 1}
+    if len(shown) == 1:
+        return shown.pop()
+    # Spreadsheets write semicolons where the comma is the decimal mark.
+    return "." if not shown and delimiter != ";" and any("," in cell for cell in cells) else ".,"
+
+
+def frequency(cell: str, marks: str = "") -> float | None:
+    """Parse a frequency with one of these decimal marks. Raise `TermError` if it is unclear."""
+    if cell.strip().casefold() in _MISSING:
         return None
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", cell):
-        cell = cell.replace(",", "")
-    elif re.fullmatch(r"[1-9]\d{0,2}(\.\d{3}){2,}|[1-9]\d{0,2}([\s']\d{3})+", cell):
-        cell = re.sub(r"\D", "", cell)
-    is_number = re.fullmatch(r"\d*[.,]?\d+([eE][+-]?\d+)?", cell)
-    return float(cell.replace(",", ".")) if is_number else None
+    marks = marks or decimal_marks([cell], "")
+    values = sorted({value for mark, value in readings(cell).items() if mark in marks})
+    if not values:
+        raise TermError(f"The frequency {cell!r:.40} isn't a number of 0 or more. Correct it.")
+    if values[1:]:
+        raise TermError(
+            f"The frequency {cell.strip()} could be {values[0]:g} or {values[1]:g}. Drop the "
+            "separator, or add a fourth decimal."
+        )
+    return values[0]
 
 
 def _plain(name: object) -> str:
@@ -114,12 +150,6 @@ def _built_in(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _required_number(cell: str) -> float:
-    if (value := number(cell)) is None:
-        raise TermError(f"The frequency {cell!r:.40} isn't a number of 0 or more. Correct it.")
-    return value
-
-
 def _flag(value: object, meaning: str) -> bool:
     if (word := str(value).strip().casefold()) not in _YES | _NO:
         raise TermError(f"Whether a term {meaning} is yes or no, not {value!r:.40}.")
@@ -129,8 +159,5 @@ def _flag(value: object, meaning: str) -> bool:
 def _similar(cell: str) -> list[tuple[str, float]]:
     """Parse a cell like "arrhythmia:2 | flutter". A comma between digits is no separator."""
     words = filter(None, map(str.strip, re.split(r"[|;；、，]|(?<!\d),|,(?!\d)", cell)))
-    pairs = []
-    for word in words:
-        weighted = _WEIGHTED_WORD.fullmatch(word)
-        pairs.append((weighted[1], _required_number(weighted[2])) if weighted else (word, 1.0))
-    return pairs
+    matches = ((word, _WEIGHTED_WORD.fullmatch(word)) for word in words)
+    return [(m[1], float(m[2].replace(",", "."))) if m else (word, 1.0) for word, m in matches]

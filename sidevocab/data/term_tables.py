@@ -1,148 +1,113 @@
 """Tables of terms: which row is the header, and which column holds the terms."""
 
+import io
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
+from sidevocab.data.spelling import visible
 from sidevocab.data.spreadsheets import (
     HEADER_ROWS,
+    IsWanted,
     Row,
     column_index,
+    csv_table,
     filled,
+    find_header,
+    fitted,
     listing,
+    log_skipped,
     plain,
     same_name,
+    sheet_tables,
 )
-from sidevocab.data.term_fields import Entry, by_field, field_named, number
-from sidevocab.data.term_markup import BULLET
+from sidevocab.data.term_fields import (
+    PICK_COLUMN,
+    Column,
+    Entry,
+    by_field,
+    decimal_marks,
+    field_named,
+    frequency,
+    readings,
+)
+from sidevocab.data.term_items import BULLET, item_entries
 from sidevocab.errors import TermError
 from sidevocab.files import kind_of
 
 logger = logging.getLogger(__name__)
 
-PICK_COLUMN = (
-    "Pick the column with the terms with --terms-column (column=): its name, or its number if "
-    "there is no header."
-)
-
+_LAYOUT = f"Start the table with a header such as 'term,definition', or {PICK_COLUMN}."
 _SURE_NAMES = "term", "terms", "preferred term", "术语", "術語"
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"
-_KEY_NAME = re.compile(r"(?i)(?:.*[ _])?(?:id|code)|no\.?|#|index|序号|编号")
-_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?")
-_USUAL_LABEL = re.compile(
-    r"(?i)category|class|type|label|notes?|comments?|类别|分类|类型|备注|说明"
+# Up to three words without an article, or up to four Han characters.
+_LABEL = re.compile(
+    r"(?i)(?!(an?|the|to) )([^\W\u4e00-\u9fff]+\b[ ./-]*){1,3}|[\u4e00-\u9fff]{1,4}|#"
 )
-_TOTAL = re.compile(r"(?:(?:Grand )?[Tt]otal|(?:GRAND )?TOTAL|Sum|SUM|合计|总计|合計|總計)[:：]?")
+_USUAL_NAME = re.compile(r"(?i)(id|code|use|class|type|category|note|comment|label|effect)s?")
+_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?")
+_TOTAL = re.compile(r"((Grand |GRAND )?(Total|TOTAL)|Grand total|Sum|SUM|[合总總][计計])[:：]?")
+# As in 1,2-dichloroethane and N,N-dimethylformamide, which a CSV that was typed leaves unquoted.
+_LOCANTS = re.compile(r"(?m)^(?:(?:\d\d?|[NOS])'?,){1,12}(?:\d\d?|[NOS])'?-[^\W\d][^,;|\t\n]*")
 _DITTO_MARKS = '"', "〃", "″"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 
 
+def csv_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
+    """Return the entries of a CSV or TSV file."""
+    text = re.sub(r'(?m)^```\w*$|(?<=[^"]") +(?=[,;\t]|$)', "", text)
+    if 2 * len(re.findall(r"(?m)^\d+,", text)) < text.count("\n"):  # Unless the rows are numbered.
+        text = _LOCANTS.sub(r'"\g<0>"', text)
+    rows, delimiter = csv_table(io.StringIO(text), _wanted(column), kind_of(path) != ".csv")
+    return table_entries(rows, path, column, delimiter)
+
+
+def workbook_entries(path: Path, column: Column) -> Iterator[Entry]:
+    """Yield the entries of an Excel workbook."""
+    for rows in sheet_tables(path, _wanted(column)):
+        yield from table_entries(rows, path, column)
+
+
 def table_entries(
-    rows: Sequence[Row], path: Path, column: str | int | None, delimiter: str = ""
-) -> Iterator[Entry]:
-    """Yield a record for each row, and log which columns are read.
-
-    Args:
-        rows: The rows that aren't blank. There must be one.
-        path: The file.
-        column: The name or the number of the column with the terms, if the user gave one.
-        delimiter: What parts the cells, in a text file.
-
-    Raises:
-        TermError: If the table could be read in several ways, or a row doesn't fit it.
-    """
-    at = _find_header(rows, column, is_table=kind_of(path) in (".csv", ".tsv", ".xlsx"))
-    if at is None:
-        fields = _fields_by_position(rows, path, column, delimiter)
+    table: Iterable[Row], path: Path, column: Column, delimiter: str = ""
+) -> Iterable[Entry]:
+    """Return a record for each row. Raise `TermError` if the table has several readings."""
+    rows = [row for row in table if visible("".join(row.cells)[:200]).strip()]
+    comments = [
+        *takewhile(lambda row: row.cells[0].startswith("# ") and filled(row.cells) == 1, rows)
+    ]
+    log_skipped(path, "the comments", [row.cells[0] for row in comments])
+    if not (rows := rows[len(comments) :]):
+        return []
+    at = _header_index(rows, column)
+    if at is not None:
+        log_skipped(path, "the titles", [row.cells[0] for row in rows[:at]])
+        fields = fields_by_name(rows[at].cells, path, column)
+        rows = list(fitted(rows[at + 1 :], rows[at].cells, delimiter))
     else:
-        if at:
-            titles = listing([row.cells[0] for row in rows[:at]])
-            logger.warning("%s: skipped what stands above the header: %s.", path, titles)
-        names, rows = rows[at].cells, rows[at + 1 :]
-        fields = _fields_by_name(names, path, column)
-        if len(names) == 1:
-            rows = [Row(line, [delimiter.join(cells).rstrip(delimiter)]) for line, cells in rows]
-        for row in rows if delimiter else ():
-            if filled(row.cells[len(names) :]):
-                advice = f"Quote any {delimiter!r} in a cell."
-                raise TermError(f"Line {row.line} has more cells than the header. {advice}")
-    if rows and _is_total(rows[-1]):
-        logger.warning("%s: skipped the total on line %d.", path, rows[-1].line)
-        rows = rows[:-1]
-    return _records(rows, fields, delimiter)
+        fields = _fields_by_position(rows, column)
+        if column is None and len(fields) == 1:  # It may be a list that was pasted in.
+            return item_entries([(row.line, row.cell(fields["text"])) for row in rows], path)
+        logger.warning("%s: no header. The terms are in column %d.", path, fields["text"] + 1)
+    return records(rows, fields, path, delimiter)
 
 
-def _find_header(rows: Sequence[Row], column: str | int | None, *, is_table: bool) -> int | None:
-    """Return the index of the header among the first rows, or None if there is none.
-
-    Args:
-        rows: The rows that aren't blank.
-        column: The name or the number of the column with the terms, if the user gave one.
-        is_table: Whether the file's kind is a table. If not, a lone "Word" is a term.
-    """
-    top = rows[:HEADER_ROWS]
-    index = column_index(column)
-    if column is not None and index is None:
-        for at, row in enumerate(top):
-            if any(same_name(cell, column) for cell in row.cells):
-                return at
-        raise TermError(f"There is no column {column!r} in {listing(top[0].cells)}. {PICK_COLUMN}")
-    wide = [at for at, row in enumerate(top) if filled(row.cells) > 1]
-    for at in wide:
-        if len(by_field(top[at].cells)) > 1:
-            return at
-    if index is not None:
-        if wide and _is_sure_header(top[wide[0]], top[wide[0] + 1 :], index):
-            return wide[0]
-        return 0 if same_name(top[0].cell(index), "term") else None
-    if wide and _is_header(top[wide[0]].cells):
-        return wide[0]
-    for at, row in enumerate(top[: 2 if is_table else 1]):
-        name = "".join(row.cells).strip()
-        # Below a title, "Word" is a header, and "word" is a term.
-        is_name = is_table and field_named(name) == "text" and not (at and name.islower())
-        if filled(row.cells) == 1 and (is_name or name.casefold() in ("term", "terms")):
-            return None if at and name == "term" else at
-    return None
-
-
-def _is_sure_header(row: Row, below: Sequence[Row], picked: int) -> bool:
-    """Return whether a row names a column of terms, or of ids beside the `picked` one."""
-    names = {at: cell.strip().casefold() for at, cell in enumerate(row.cells)}
-    return any(
-        (name in _SURE_NAMES or (name == "id" and at != picked)) and not _recurs(row, below, at)
-        for at, name in names.items()
-    )
-
-
-def _recurs(row: Row, below: Sequence[Row], column: int) -> bool:
-    """Return whether a cell comes again in its column, as a value may and a header doesn't."""
-    return any(other.cell(column) == row.cell(column) for other in below)
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    """Return whether a row names one known column, and holds neither a number nor a sentence."""
-    is_named = by_field(list(cells)) or any(_KEY_NAME.fullmatch(cell.strip()) for cell in cells[:1])
-    is_short = all(len(cell.split()) <= 3 and number(cell) is None for cell in cells)
-    return bool(is_named) and (is_short or same_name(cells[0], "term"))
-
-
-def _fields_by_name(names: list[str], path: Path, column: str | int | None) -> dict[str, int]:
+def fields_by_name(names: list[str], path: Path, column: Column) -> dict[str, int]:
+    """Return the index of each field in a header, and log the columns that aren't read."""
     fields = by_field(names)
     if column is not None:
         index = column_index(column)
-        if index is None:
-            index = next(at for at, name in enumerate(names) if same_name(name, column))
-        if not 0 <= index < len(names):
-            raise TermError(f"There is no column {column} in {listing(names)}. {PICK_COLUMN}")
+        index = next((at for at, name in enumerate(names) if same_name(name, column)), index)
+        if index is None or not 0 <= index < len(names):
+            raise TermError(f"There is no column {column!r} in {listing(names)}. {_LAYOUT}")
         fields = {field: at for field, at in fields.items() if at != index} | {"text": index}
-    elif "text" not in fields or not _is_unrivalled(names, fields):
-        raise TermError(f"Can't tell which of {listing(names)} holds the terms. {PICK_COLUMN}")
-    if filled(names) > 1 or not same_name(names[fields["text"]], "term"):
-        used = set(fields.values())
-        unused = [name for at, name in enumerate(names) if at not in used and name.strip()]
-        unused = [name for name in unused if name not in _MINED_COLUMNS]
+    elif not any(map(_is_sure, names)) and [*map(field_named, names)].count("text") != 1:
+        raise TermError(f"Can't tell which of {listing(names)} holds the terms. {_LAYOUT}")
+    unused = [name for at, name in enumerate(names) if at not in fields.values() and name.strip()]
+    unused = [name for name in unused if name not in _MINED_COLUMNS]
+    if unused or not _is_sure(names[fields["text"]]):
         skipped = f" Skipped: {listing(unused)}." if unused else ""
         logger.warning(
             "%s: the terms are in the column %r.%s", path, names[fields["text"]], skipped
@@ -150,112 +115,141 @@ def _fields_by_name(names: list[str], path: Path, column: str | int | None) -> d
     return fields
 
 
-def _is_unrivalled(names: list[str], fields: dict[str, int]) -> bool:
-    """Return whether the column that was found by its name is surely the one with the terms."""
-    name = names[fields["text"]].strip()
-    if name.casefold() in _SURE_NAMES:
-        return True
-    # "token, smallest unit" could as well be the first entry of a glossary.
-    is_entry = len(fields) == 1 and name.islower() and any(" " in cell.strip() for cell in names)
-    return not is_entry and sum(field_named(other) == "text" for other in names) == 1
+def records(
+    rows: Sequence[Row], fields: dict[str, int], path: Path, delimiter: str = ""
+) -> Iterator[Entry]:
+    """Yield a record for each row but a last one of totals, given the index of each field."""
+    label, *sums = [cell.strip() for row in rows[-1:] for cell in row.cells if cell.strip()] or [""]
+    if (
+        _TOTAL.fullmatch(label)
+        and len(rows[-1].cells) > 1
+        and all(readings(s.rstrip("%")) for s in sums)
+    ):
+        log_skipped(path, f"the total on line {rows[-1].line}:", [label])
+        rows = rows[:-1]
+    counts = [row.cell(fields["frequency"]) for row in rows] if "frequency" in fields else []
+    marks = decimal_marks(counts, delimiter)
+    above: dict[str, str] = {}
+    for at, row in enumerate(rows):
+        cells = {name: plain(row.cell(index)) for name, index in fields.items()}
+        cells |= {name: above[name] for name in above if cells[name] in _DITTO_MARKS}
+        above = {
+            name: cells[name] for name in cells.keys() & {"definition", "full_form", "similar"}
+        }
+        try:
+            if _DATE.fullmatch(cells["text"]):
+                raise TermError("Excel made a date of the term. Format it as text.")
+            count = frequency(counts[at], marks) if counts else None
+        except TermError as error:
+            raise TermError(f"Line {row.line}: {error}") from error
+        yield (
+            f"Line {row.line}",
+            cells | {"text": BULLET.sub("", cells["text"]), "frequency": count},
+        )
 
 
-def _fields_by_position(
-    rows: Sequence[Row], path: Path, column: str | int | None, delimiter: str
-) -> dict[str, int]:
+def _wanted(column: Column) -> IsWanted:
+    if column is None:
+        return lambda cell: field_named(cell) == "text"
+    return lambda cell: column_index(column) is None and same_name(cell, column)
+
+
+def _is_sure(name: str) -> bool:
+    return name.strip().casefold() in _SURE_NAMES
+
+
+def _header_index(rows: Sequence[Row], column: Column) -> int | None:
+    """Return the index of the header, or None if there is none."""
+    top, sample = rows[:HEADER_ROWS], rows[:100]
+    if column is not None and column_index(column) is None:
+        return next((at for at, row in enumerate(top) if any(map(_wanted(column), row.cells))), 0)
+    is_list = 2 * sum(filled(row.cells) > 1 for row in sample) <= len(sample)
+
+    def is_header(cells: list[str]) -> bool:
+        is_sure, fields = any(map(_is_sure, cells)), by_field(cells)
+        if column is not None:
+            is_sure |= same_name(cells[0], "id") and column_index(column) != 0
+            return (is_sure or len(fields) > 1) and not _recurs(cells, top)
+        is_first = cells is top[0].cells
+        if filled(cells) == 1:
+            return is_list and "text" in fields and (is_sure or is_first or cells[-1].istitle())
+        if not is_first and 2 * sum(len(row.cells) > 1 for row in sample) <= len(sample) > 2:
+            return False  # One line of a list holds a comma.
+        # "token, smallest unit" could as well be the first entry of a glossary.
+        is_entry = any(cell.islower() and " " in cell.strip() for cell in cells)
+        return (
+            is_sure or len(fields) > 1 or ("text" in fields and _is_labels(cells) and not is_entry)
+        )
+
+    at = find_header(top, is_header)
+    if at is not None or column is not None:
+        return at
+    # What stands above a later header is as wide as that, and so may be terms.
+    for at, (line, cells, _) in enumerate(top[:3]):
+        is_sure = any(map(_is_sure, cells))
+        if is_header(cells) and (is_sure or not is_list):
+            if is_sure and (len(by_field(cells)) > 1 or (at == 1 and not cells[0].islower())):
+                return at
+            raise TermError(f"Line {line} could be a header or a term. {_LAYOUT}")
+    return None
+
+
+def _fields_by_position(rows: Sequence[Row], column: Column) -> dict[str, int]:
     """The term comes first. Numbers after it are its frequency, and text is its definition."""
     columns = sorted({at for row in rows for at, cell in enumerate(row.cells) if cell.strip()})
-    index = column_index(column)
-    if index is not None and index not in columns:
-        raise TermError(f"There is no column {column} in {listing(rows[0].cells)}. {PICK_COLUMN}")
-    fields = {"text": columns[0] if index is None else index}
-    if index is None and len(columns) > 1:
-        _check_no_header(rows, columns[:3])
-        for at in columns[1:]:
-            name = "frequency" if _holds_numbers(rows, at) else "definition"
-            is_ragged = delimiter == "," and 2 * sum(at < len(row.cells) for row in rows) <= len(
-                rows
+    cells = {at: [cell for row in rows if (cell := row.cell(at).strip())] for at in columns[:4]}
+    if (index := column_index(column)) is not None:
+        if index not in columns:
+            raise TermError(f"There is no column {column} in {listing(rows[0].cells)}. {_LAYOUT}")
+        return {"text": index}
+    first, *others = cells
+    fields = {"text": first}
+    for at in others:
+        name = "frequency" if _are_numbers(cells[at]) else "definition"
+        if name in fields or 2 * sum(at < len(row.cells) for row in rows) <= len(rows):
+            line = next(row.line for row in rows if row.cell(at).strip())
+            raise TermError(
+                f"Can't tell what {cells[at][0]!r:.40} is, on line {line}. Give each term a line "
+                f"of its own, and quote any comma in it. {_LAYOUT}"
             )
-            if name in fields or is_ragged:
-                row = next(row for row in rows if row.cell(at).strip())
-                raise TermError(
-                    f"Can't tell what {row.cell(at).strip()!r:.40} is, on line {row.line}. Give "
-                    f"each term a line of its own, and quote any comma in it. {PICK_COLUMN}"
-                )
-            fields[name] = at
-    if len(columns) > 1 or kind_of(path) in (".csv", ".tsv", ".xlsx"):
-        logger.warning(
-            "%s: read without a header. The terms are in column %d, from %s on.",
-            path,
-            fields["text"] + 1,
-            listing([rows[0].cell(fields["text"])]),
-        )
+        fields[name] = at
+    top, terms = rows[0].cells, cells[first]
+    are_codes = "definition" in fields and terms[2:] and all(map(_CODE.fullmatch, terms[1:]))
+    if others and (are_codes or _are_numbers(terms) or not re.search(r"[^•*–-]", "".join(terms))):
+        raise TermError(f"The first column could be terms, codes or row numbers. {_LAYOUT}")
+    if others and filled(top) == 1 and rows[2:] and all(filled(row.cells) > 1 for row in rows[1:]):
+        raise TermError(f"Line {rows[0].line} could be a title or a term. {_LAYOUT}")
+    if _could_be_header(rows):
+        raise TermError(f"Line {rows[0].line} could be a header or a term. {_LAYOUT}")
     return fields
 
 
-def _check_no_header(rows: Sequence[Row], columns: Sequence[int]) -> None:
-    """Raise `TermError` if the first row or column seems to be of another sort than the rest."""
-    first, body = rows[0], rows[1:]
-    if _holds_numbers(rows, columns[0]) or not any(
-        re.search(r"[^\s.•*–-]", row.cell(columns[0])) for row in body or rows
-    ):
-        raise TermError(f"The first column could be terms or row numbers. {PICK_COLUMN}")
-    has_codes = len(body) > 1 and all(_CODE.fullmatch(row.cell(columns[0]).strip()) for row in body)
-    if has_codes and not _holds_numbers(rows, columns[1]):
-        raise TermError(f"The first column could be terms or codes. {PICK_COLUMN}")
-    if filled(first.cells) == 1:
-        if len(body) > 2 and sum(filled(row.cells) > 1 for row in body) > 0.9 * len(body):
-            raise TermError(f"Line {first.line} could be a title or a term. {PICK_COLUMN}")
-        return
-    styles = {_style(first.cell(at)) for at in columns}
-    is_label = len(styles) == 1 and all(len(cell.split()) <= 3 for cell in first.cells)
-    for at in columns:
-        below = {_style(row.cell(at)) for row in body if row.cell(at).strip()}
-        stands_out = is_label and styles <= {"upper", "capitalised"} and not below & styles
-        heads_numbers = below == {"number"} and _style(first.cell(at)) == "other"
-        is_usual = at != columns[0] and _USUAL_LABEL.fullmatch(first.cell(at).strip())
-        if below and (stands_out or heads_numbers or (is_usual and not _recurs(first, body, at))):
-            raise TermError(f"Line {first.line} could be a header or a term. {PICK_COLUMN}")
+def _could_be_header(rows: Sequence[Row]) -> bool:
+    """Return whether the first row stands out by its capitals, or reads as the names of columns."""
+    names = {at: cell.strip() for at, cell in enumerate(rows[0].cells) if cell.strip()}
+    below = "".join(row.cell(at) for row in rows[1:] for at in names)
+    is_capitalised = all(name[0].isupper() and not name.isupper() for name in names.values())
+    if is_capitalised and below.islower() and (len(names) > 1 or rows[2:]):
+        return True
+    words = [re.split("[ _]", name) for name in names.values()]
+    is_named = any(field_named(last) or _USUAL_NAME.fullmatch(last) for *_, last in words)
+    styles = {(name.isupper(), name[0].isupper()) for name in names.values()}
+    is_terse = len(styles) == 1 and (is_capitalised or all(len(parts) == 1 for parts in words))
+    is_like_names = len(names) > 1 and (is_named or is_terse) and _is_labels(rows[0].cells)
+    return is_like_names and not _recurs(rows[0].cells, rows)
 
 
-def _style(cell: str) -> str:
-    cell = cell.strip()
-    if not cell or number(cell) is not None:
-        return "number"
-    return "upper" if cell.isupper() else "capitalised" if cell[0].isupper() else "other"
+def _is_labels(cells: Sequence[str]) -> bool:
+    """Return whether each cell is blank or could name a column, unlike a number or a sentence."""
+    names = (re.sub(r"\(.*\)", "", cell[:100]).strip() for cell in cells)
+    return all(not name or (_LABEL.fullmatch(name) and not readings(name)) for name in names)
 
 
-def _holds_numbers(rows: Sequence[Row], column: int) -> bool:
-    cells = [cell for row in rows if (cell := row.cell(column).strip())]
-    return sum(number(cell.rstrip(".)")) is not None for cell in cells) > len(cells) / 2
+def _recurs(cells: list[str], rows: Sequence[Row]) -> bool:
+    """Return whether a cell comes again in its column, as a value may and a header doesn't."""
+    others = [row for row in rows if row.cells != cells]
+    return any(cell and cell == row.cell(at) for at, cell in enumerate(cells) for row in others)
 
 
-def _is_total(row: Row) -> bool:
-    """Return whether a row holds "Total" and numbers, as a spreadsheet's last row often does."""
-    label, *rest = filter(None, map(str.strip, row.cells))
-    if not rest:
-        label, *rest = re.split(r"(?<=[:：])\s*(?=\d)", label, maxsplit=1)
-    is_sum = all(number(cell.rstrip("%")) is not None for cell in rest)
-    has_room = bool(rest) or len(row.cells) > 1
-    return label != "total" and bool(_TOTAL.fullmatch(label)) and is_sum and has_room
-
-
-def _records(rows: Sequence[Row], fields: dict[str, int], delimiter: str) -> Iterator[Entry]:
-    above: dict[str, str] = {}
-    for row in rows:
-        record = {name: plain(row.cell(at)) for name, at in fields.items()}
-        for name, cell in above.items():
-            if name != "text" and record[name] in _DITTO_MARKS:
-                record[name] = cell
-        if bullet := BULLET.match(record["text"]):
-            record["text"] = record["text"][bullet.end() :]
-        if _DATE.fullmatch(record["text"]):
-            raise TermError(f"Line {row.line}: Excel made a date of the term. Format it as text.")
-        # Semicolons suggest a decimal comma, but don't prove one.
-        if delimiter == ";" and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", record.get("frequency", "")):
-            raise TermError(
-                f"Line {row.line}: is {record['frequency']} over 1000? Drop the separator, or a "
-                "digit."
-            )
-        yield f"Line {row.line}", record
-        above = record
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return 2 * sum(bool(readings(cell.rstrip(".)"))) for cell in cells[:200]) >= len(cells[:200])

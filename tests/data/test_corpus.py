@@ -90,7 +90,7 @@ def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
         ("apixaban".encode("utf-16-le"), "corpus.txt", "UTF-8"),
         ("PK", "corpus.ZIP", "plain text"),
         ('{"text": "a"}\n{"text": ', "corpus.jsonl", "Line 2 isn't JSON"),
-        ("id,text\n1,one, two\n", "corpus.csv", "Line 2 doesn't fit"),
+        ("id,text\n1,one, two\n", "corpus.csv", "Line 2 has more cells"),
         (gzip.compress(b"apixaban " * 50, mtime=0)[:-9], "corpus.txt.gz", "Can't read"),
         ("id,note,format\n1,a note,text\n2,more,scan\n", "corpus.csv", "no column 'text'"),
         ("PAR1", "corpus.parquet", "Parquet"),

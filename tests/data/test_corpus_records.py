@@ -96,3 +96,33 @@ def test_a_folder_follows_links_and_names_what_it_skips(tmp_path, caplog):
     (tmp_path / "top/up").symlink_to(tmp_path)
     assert list(read_documents(tmp_path / "top")) == ["A", "B"]
     assert "skipped 'scan.pdf', 'up'" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", [".rst", ".RST", ".adoc", ".mdx", ".markdown", ".org", ".tex"])
+def test_a_docs_folder_gives_its_pages_alone(tmp_path, caplog, suffix):
+    for at, note in enumerate(NOTES):
+        (tmp_path / f"page{at}{suffix}").write_text(note)
+    others = {
+        "conf.py": "project = 'x'",
+        f"README{suffix}": "How to build.",
+        "requirements.txt": "sphinx",
+        "_category_.json": '{"label": "Pumps", "position": 2}',
+        "sizes.csv": "part,mm\nring,3\n",
+    }
+    for name, content in others.items():
+        (tmp_path / name).write_text(content)
+    assert list(read_documents(tmp_path)) == NOTES
+    assert all(name in caplog.text for name in others)
+
+
+def test_a_large_table_beside_a_page_is_not_passed_over(tmp_path):
+    (tmp_path / "about.md").write_text("Notes.")
+    (tmp_path / "notes.csv").write_text("id,note\n1,A note.\n")
+    with pytest.raises(CorpusError, match="--column"):
+        list(read_documents(tmp_path))
+
+
+@pytest.mark.parametrize("header", ["", "text\n", "note\n"])
+def test_one_column_loses_no_row_and_no_space(read, header):
+    notes = [*NOTES, "One, two and three."]
+    assert read("a.csv", header + "\n".join(notes)) == notes

@@ -41,6 +41,10 @@ def texts(terms):
         ("a.csv", "ID,Preferred Term,count\nC1,{},3\nC2,{},2\nC3,{},1\nGrand Total,,6\n"),
         ("a.csv", "```csv\nterm,count\n{},3\n{},2\n{},1\n```\n"),
         ("a.tsv", "{};a drug\n{};a drug\n{};a drug\n"),
+        ("a.csv", "# Exported in May\n# By us\n{},3\n{},2\n{},1\n"),
+        ("a.csv", "Exported,May\nterm,count\n{},3\nterm,count\n{},2\n{},1\n"),
+        ("a.csv", "term|definition\n{}|a, b\n{}|c\n{}|d\n"),
+        ("a.csv", "{},blood thinner\n{},old drug\n{},injection\n"),
         ("a.csv", ",{},3\n,{},2\n,{},1\n"),
         ("a.tsv", "{}\t3\n{}\t2\n{}\t1\n合计\t6\n"),
         ("a.tsv", 'term\tdefinition\n{}\ta drug\n{}\t"\n{}\t"\n'),
@@ -165,7 +169,7 @@ def test_a_workbook_is_read_as_its_csv_would_be(tmp_path, caplog):
     workbook.create_sheet("About", 0).append(["Exported in May"])
     workbook.save(path)
     assert read_terms(path) == [Term("007", frequency=3), Term("747")]
-    assert "Skipped: 'About'" in caplog.text
+    assert "skipped the sheets 'About'" in caplog.text
 
     with pytest.raises(SideVocabError, match="Any of the sheets"):
         read_terms(path, column=2)
@@ -203,8 +207,82 @@ def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
         ("a.txt", "E. coli\nS. aureus\n1.5 T scanner\n", ["E. coli", "S. aureus", "1.5 T scanner"]),
         ("a.txt", "[TRADE]\n{name}\n", ["[TRADE]", "{name}"]),
         ("a.csv", "TP53,9\nCD4,7\nIL6,2\n", ["TP53", "CD4", "IL6"]),
+        ("a.txt", "<|im_start|>\n<|im_end|>\np->next\n", ["<|im_start|>", "<|im_end|>", "p->next"]),
+        ("a.csv", "Excel\nWord\nAccess\n", ["Excel", "Word", "Access"]),
+        ("a.json", '{"vocabulary": {"definition": "words"}, "AF": "x"}', ["vocabulary", "AF"]),
         ("a.csv", "int,type\nbool,type\n", ["int", "bool"]),
     ],
 )
 def test_terms_that_only_resemble_notation_are_read(read, name, content, expected):
     assert texts(read(name, content)) == expected
+
+
+@pytest.mark.parametrize("name", ["a.tex", "a.yaml", "a.rst", "a.obo", "a.ini", "a.xls"])
+def test_an_unknown_suffix_is_refused_with_the_layout_to_use(read, name):
+    with pytest.raises(SideVocabError, match="term,definition"):
+        read(name, "apixaban\n")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["+ strand", "- strand", "RNA"],
+        ["+ strand", "- strand"],
+        ["RNA", "DNA", "- strand"],
+        ["- heparin", "- warfarin", "apixaban", "- aspirin"],
+        ["sofa => couch", "lorry => truck"],
+        [r"\acro{AF}{atrial fibrillation}", r"\acro{MI}{myocardial infarction}"],
+    ],
+)
+def test_lines_that_may_be_more_than_terms_are_refused_or_taken_whole(read, lines):
+    with pytest.raises(SideVocabError, match="--terms-column 1"):
+        read("a.txt", "\n".join(lines))
+    assert texts(read("a.txt", "\n".join(lines), column=1)) == lines
+
+
+@pytest.mark.parametrize("at", range(4))
+def test_a_line_like_a_header_drops_no_term(read, at):
+    lines = [*DRUGS[:at], "name, description", *DRUGS[at:]]
+    assert texts(read("a.txt", "\n".join(lines))) == lines
+    assert texts(read("a.csv", "\n".join(["term", *lines]))) == lines
+
+
+@pytest.mark.parametrize("header", ["drug,use", "drug name,side effects", "Drug", "药品,用途"])
+def test_an_unknown_header_is_never_a_term(read, header):
+    rows = [
+        f"{drug},clots of kind {at}" if "," in header else drug for at, drug in enumerate(DRUGS)
+    ]
+    with pytest.raises(SideVocabError, match="header or a term"):
+        read("a.csv", "\n".join([header, *rows]))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "expected"),
+    [
+        (",", ["1.200", "7"], None),
+        ("\t", ["1.200", "7"], None),
+        (";", ["1,200", "7"], None),
+        (",", ['"1,200"', "7"], [1200, 7]),
+        (",", ["1.200", "0.5"], [1.2, 0.5]),
+        (";", ["1.200", "2.000.000"], [1200, 2_000_000]),
+        (";", ["1,200", "0,5"], [1.2, 0.5]),
+    ],
+)
+def test_a_separator_is_read_only_if_its_column_shows_what_it_is(read, delimiter, cells, expected):
+    rows = zip(["term", "AF", "MI"], ["count", *cells], strict=True)
+    content = "\n".join(map(delimiter.join, rows))
+    if expected:
+        assert [term.frequency for term in read("a.csv", content)] == expected
+    else:
+        with pytest.raises(SideVocabError, match=r"Line 2: .* 1\.2 or 1200"):
+            read("a.csv", content)
+
+
+def test_every_sheet_with_the_column_is_read(tmp_path):
+    workbook = openpyxl.Workbook()
+    for drug in DRUGS:
+        sheet = workbook.create_sheet(drug)
+        sheet.append(["Term", "Weight"])
+        sheet.append([drug, 1.125])
+    workbook.save(tmp_path / "a.xlsx")
+    assert read_terms(tmp_path / "a.xlsx") == [Term(drug, frequency=1.125) for drug in DRUGS]

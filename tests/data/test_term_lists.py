@@ -140,7 +140,7 @@ def test_python_values_give_the_same_terms():
         ("a.csv", "apixaban\nsalt, table\nwarfarin\n", "'table' is, on line 2"),
         ("a.csv", "1,apixaban\n2,warfarin\n", "row numbers"),
         ("a.csv", "Category,Drug,Meaning\nblood,apixaban,x\n", "--terms-column"),
-        ("a.csv", "term;count\nAF;1.200\n", "over 1000"),
+        ("a.csv", "term;count\nAF;1.200\n", "1.2 or 1200"),
         ("a.csv", "Glossary\nAF,1\nMI,2\nPE,3\n", "a title or a term"),
     ],
 )
@@ -175,3 +175,32 @@ def test_a_written_list_holds_no_formula_and_comes_back_unchanged(tmp_path_facto
     path.write_bytes(table.encode())
     assert not re.search(r'(?m)^"?([=+@-]|\d+\t)', table)
     assert [term.text for term in read_terms(path)] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "term,definition\nCAN,a bus\ncan,a tin\nCAN,a country\nCAN,a bus\nCAN,\n"),
+        ("a.md", "- **CAN**: a bus\n- **can**: a tin\n- **CAN**: a country\n"),
+        ("a.json", '{"CAN": "a bus", "can": "a tin", "CAN": "a country"}'),
+        ("a.json", '{"CAN": {"definitions": ["a bus", "a country"]}, "can": "a tin"}'),
+    ],
+)
+def test_the_senses_of_a_term_are_joined_and_case_keeps_terms_apart(read, name, content):
+    expected = [Term("CAN", definition="a bus; or a country"), Term("can", definition="a tin")]
+    assert read(name, content) == expected
+
+
+@given(
+    st.lists(
+        st.tuples(
+            *map(st.sampled_from, (["A", "a"], ["", "x", "y"], ["", "p" * 150, "q" * 99, "r"]))
+        )
+    )
+)
+def test_no_sense_is_lost(listings):
+    terms = clean_terms([Term(text, definition=a, full_form=b) for text, a, b in listings])
+    assert clean_terms(terms) == terms
+    for text, *senses in listings:
+        found = [f"{term.definition} {term.full_form}" for term in terms if term.text == text]
+        assert all(sense in meanings for sense in senses for meanings in found)
