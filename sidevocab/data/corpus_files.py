@@ -121,12 +121,12 @@ def _documents_of_all(files: list[Path], text_column: TextColumn, encoding: str)
     """Yield the files' documents. Beside pages, a small table or settings file may have no text."""
     page_bytes = sum(file.stat().st_size for file in files if kind_of(file) in _PAGE_KINDS)
     for file in files:
+        is_aside = text_column.column is None and page_bytes and file.stat().st_size < page_bytes
         try:
-            yield from _documents_of(file, text_column, encoding)
+            for document in _documents_of(file, text_column, encoding):
+                is_aside = False
+                yield document
         except (TableError, CorpusError) as error:
-            is_aside = (
-                page_bytes and text_column.column is None and file.stat().st_size < page_bytes
-            )
             if not (is_aside and isinstance(error, NoTextColumn)):
                 raise CorpusError(f"{file}: {error}") from error
             logger.warning("%s: skipped. %s", file, error)

@@ -208,7 +208,8 @@ def find_header(rows: Sequence[Row], is_header: Callable[[list[str]], bool]) -> 
     """
     for at, row in enumerate(rows[:HEADER_ROWS]):
         is_widest = all(filled(above.cells) < filled(row.cells) for above in rows[:at])
-        is_apart = at <= _TITLE_ROWS and rows[at - 1].line < row.line - 1
+        gap = row.line - rows[at - 1].line - rows[at - 1].source.rstrip().count("\n")
+        is_apart = at <= _TITLE_ROWS and gap > 1
         is_joined = all(below.line == row.line + 1 for below in rows[at + 1 : at + 2])
         if is_header(row.cells) and (is_widest or (is_apart and is_joined)):
             return at

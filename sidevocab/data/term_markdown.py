@@ -62,38 +62,38 @@ def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
     text = "\n".join(BULLET.sub("- ", line) for line in text.split("\n"))
     lines, tables = _parsed(_PARSER.parse(text))
     rows: list[Entry] = []
+    unread = 0
     for header, *body in tables:
         is_picked = str(column).isdecimal() or any(same_name(name, column) for name in header.cells)
         if is_picked if column else "text" in by_field(header.cells):
             rows += records(body, fields_by_name(header.cells, path, column), path)
         else:
             log_skipped(path, "the table with the columns", header.cells)
-    if column and not rows:
-        raise TermError(f"It has no table with a column {column!r}. {_LAYOUT}")
-
-    listed = [] if column else [line for line in _listed(lines) if line.term or not rows]
-    # Above a longer list or table, a line such as "**Updated:** May" isn't one of its entries.
-    above = [
-        *takewhile(
-            lambda line: not line.depth and not (rows and line.number > tables[0][0].line), listed
-        )
-    ]
-    listed = listed[len(above) :] if 2 * len(above) < len(listed) + len(rows) else listed
-    sections = [] if column else _defined_sections(lines, tables)
-    # The items below a heading's paragraph are terms only if the headings aren't.
-    others = len(rows) + len(listed) - sum(len(items) for _, items in sections)
-    bare = [heading for heading, items in sections if not items]
-    if len(bare) > max(others, len(sections) / 2) and len({h.kind for h, _ in sections}) == 1:
-        rows, listed = [], [heading for heading, _ in sections]
-    elif (
-        len(bare) >= max(others, len(sections) / 2, 1) and len(bare) > (len(listed) + len(rows)) / 4
-    ):
-        raise TermError(f"The heading on line {bare[0].number} may be a term or not. {_LAYOUT}")
-    if not (rows or listed):
-        raise TermError(f"No terms were found in it. {_LAYOUT} In a table, {PICK_COLUMN}.")
+            unread += len(body)
+    listed = [] if column else _term_lines(lines, tables, len(rows))
+    if not rows and len(listed) <= unread:
+        raise TermError(f"Its terms weren't found. {_LAYOUT} In another table, {PICK_COLUMN}.")
     read = {number for line in listed for number in range(line.number, line.last + 1)}
     log_skipped(path, "the lines", [line.text for line in lines if line.number not in read])
     return rows + [entry for line in _split(listed) for entry in _entries(line)]
+
+
+def _term_lines(lines: list[_Line], tables: list[list[Row]], row_count: int) -> list[_Line]:
+    """Return the headings, if they outnumber other entries, or else the items and bold terms."""
+    listed = [line for line in _listed(lines) if line.term or not row_count]
+    count = len(listed) + row_count
+    sections = _defined_sections(lines, tables)
+    # The items below a heading's paragraph are terms only if the headings aren't.
+    others = count - sum(len(items) for _, items in sections)
+    bare = [heading for heading, items in sections if not items]
+    if len(bare) > max(others, len(sections) / 2) and len({h.kind for h, _ in sections}) == 1:
+        return [heading for heading, _ in sections]
+    if len(bare) >= max(others, len(sections) / 2) and len(bare) > count / 4:
+        raise TermError(f"The heading on line {bare[0].number} may be a term or not. {_LAYOUT}")
+    # Above a longer list or table, a line such as "**Updated:** May" isn't one of its entries.
+    end = tables[0][0].line if row_count else sys.maxsize
+    above = len([*takewhile(lambda line: not line.depth and line.number < end, listed)])
+    return listed[above:] if 2 * above < count else listed
 
 
 def _parsed(tokens: Sequence[Token]) -> tuple[list[_Line], list[list[Row]]]:
@@ -159,7 +159,7 @@ def _listed(lines: Sequence[_Line]) -> list[_Line]:
         is_remark = last and is_inside and (last.said or is_label)
         if (line.term and not (is_label or is_caption)) or (is_item and not is_remark):
             found.append(last := replace(line))
-        elif last and (is_inside or (last.term and not last.said and line.kind == "paragraph")):
+        elif last and (is_inside or not (last.said or last.depth or line.depth)):
             last.said, last.last = f"{last.said} {line.text}", line.number
         else:
             last = None

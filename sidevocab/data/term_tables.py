@@ -4,7 +4,6 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from sidevocab.data.spelling import visible
@@ -75,11 +74,13 @@ def table_entries(
 ) -> Iterable[Entry]:
     """Return a record for each row. Raise `TermError` if the table has several readings."""
     rows = [row for row in table if visible("".join(row.cells)[:200]).strip()]
-    comments = [
-        *takewhile(lambda row: row.cells[0].startswith("# ") and filled(row.cells) == 1, rows)
-    ]
-    log_skipped(path, "the comments", [row.cells[0] for row in comments])
-    if not (rows := rows[len(comments) :]):
+    comments = {
+        row.line: row.cells[0]
+        for row in rows
+        if column is None and row.cells[0].startswith("# ") and filled(row.cells) == 1
+    }
+    log_skipped(path, "the comments", [*comments.values()])
+    if not (rows := [row for row in rows if row.line not in comments]):
         return []
     at = _header_index(rows, column)
     if at is not None:
@@ -119,13 +120,8 @@ def records(
     rows: Sequence[Row], fields: dict[str, int], path: Path, delimiter: str = ""
 ) -> Iterator[Entry]:
     """Yield a record for each row but a last one of totals, given the index of each field."""
-    label, *sums = [cell.strip() for row in rows[-1:] for cell in row.cells if cell.strip()] or [""]
-    if (
-        _TOTAL.fullmatch(label)
-        and len(rows[-1].cells) > 1
-        and all(readings(s.rstrip("%")) for s in sums)
-    ):
-        log_skipped(path, f"the total on line {rows[-1].line}:", [label])
+    if rows and _is_total(rows[-1].cells):
+        logger.warning("%s: skipped the total on line %d.", path, rows[-1].line)
         rows = rows[:-1]
     counts = [row.cell(fields["frequency"]) for row in rows] if "frequency" in fields else []
     marks = decimal_marks(counts, delimiter)
@@ -133,19 +129,21 @@ def records(
     for at, row in enumerate(rows):
         cells = {name: plain(row.cell(index)) for name, index in fields.items()}
         cells |= {name: above[name] for name in above if cells[name] in _DITTO_MARKS}
-        above = {
-            name: cells[name] for name in cells.keys() & {"definition", "full_form", "similar"}
-        }
+        above = {name: cell for name, cell in cells.items() if name != "text"}
         try:
             if _DATE.fullmatch(cells["text"]):
                 raise TermError("Excel made a date of the term. Format it as text.")
             count = frequency(counts[at], marks) if counts else None
         except TermError as error:
             raise TermError(f"Line {row.line}: {error}") from error
-        yield (
-            f"Line {row.line}",
-            cells | {"text": BULLET.sub("", cells["text"]), "frequency": count},
-        )
+        text = BULLET.sub("", cells["text"])
+        yield f"Line {row.line}", cells | {"text": text, "frequency": count}
+
+
+def _is_total(cells: list[str]) -> bool:
+    label, *sums = filter(None, map(str.strip, cells))
+    are_sums = all(readings(cell.rstrip("%")) for cell in sums)
+    return len(cells) > 1 and are_sums and bool(_TOTAL.fullmatch(label))
 
 
 def _wanted(column: Column) -> IsWanted:
@@ -173,7 +171,8 @@ def _header_index(rows: Sequence[Row], column: Column) -> int | None:
         is_first = cells is top[0].cells
         if filled(cells) == 1:
             return is_list and "text" in fields and (is_sure or is_first or cells[-1].istitle())
-        if not is_first and 2 * sum(len(row.cells) > 1 for row in sample) <= len(sample) > 2:
+        is_ragged = 2 * sum(len(row.cells) > 1 for row in sample) <= len(sample) > 2
+        if not is_first and (is_ragged if is_sure else is_list):
             return False  # One line of a list holds a comma.
         # "token, smallest unit" could as well be the first entry of a glossary.
         is_entry = any(cell.islower() and " " in cell.strip() for cell in cells)

@@ -245,6 +245,9 @@ def test_a_line_like_a_header_drops_no_term(read, at):
     lines = [*DRUGS[:at], "name, description", *DRUGS[at:]]
     assert texts(read("a.txt", "\n".join(lines))) == lines
     assert texts(read("a.csv", "\n".join(["term", *lines]))) == lines
+    if at:
+        with pytest.raises(SideVocabError, match="quote any comma"):
+            read("a.csv", "\n".join(lines))
 
 
 @pytest.mark.parametrize("header", ["drug,use", "drug name,side effects", "Drug", "药品,用途"])

@@ -45,7 +45,8 @@ def read(tmp_path):
         "{}",
         "---\ntitle: Boats\n---\n# Boats\n\nWords that we use.\n\n## Parts\n\nFrom the bow.\n\n{}",
         "# Boats\n- [Jib](#jib)\n- [Keel](#keel)\n\n**Note:** keep it sorted.\n\n"
-        "<!-- - **a**: b -->\n## Parts\n{}\n## References\n- Sailing Monthly\n\n```\n- **code**: no\n```\n",
+        "<!-- - **a**: b -->\n## Parts\n{}\n"
+        "## References\n- Sailing Monthly\n\n```\n- **code**: no\n```\n",
     ],
     ids=["alone", "sections", "asides"],
 )
@@ -103,7 +104,7 @@ def test_other_brackets_stay_where_they_are(read):
         "- jib\nkeel\n",
         "## Jib\nA sail.\n- small\n## Keel\nA fin.\n",
         "# Boats\n## Hull\nThe body.\n## Sails\n### Jib\nA sail.\n",
-        "| Part | Use |\n|-|-|\n| jib | sailing |\n",
+        "- draft\n\n| Part | Use |\n|-|-|\n| jib | sailing |\n| keel | balance |\n",
     ],
 )
 def test_an_unclear_layout_is_refused_with_the_one_to_use(read, content):
@@ -121,3 +122,7 @@ def test_a_bold_label_is_no_term(read):
     assert [term.text for term in read(entries)] == ["Jib", "Keel"]
     page = "**Updated:** May\n\n- **Jib**: The front sail.\n- **Keel**: The fin below.\n"
     assert read(page) == GLOSSARY
+
+
+def test_prose_below_a_list_is_no_definition(read):
+    assert read("- **Jib**\n- **Keel**\n\nMore will follow.\n") == [Term("Jib"), Term("Keel")]
