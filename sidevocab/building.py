@@ -19,7 +19,7 @@ from sidevocab.files import user_path
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, Mixture, parse
 from sidevocab.initializers.sources import Sources
-from sidevocab.mining.usage import with_corpus, with_usage
+from sidevocab.mining.usage import in_few_sources, with_corpus, with_usage
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
     AccountEntry,
@@ -202,7 +202,8 @@ def build(
         copying=view.is_causal,
         compact=not view.is_causal and config.table == "full" and len(candidates) <= _FEW_TERMS,
     )
-    side = SideModel(frozen, candidates, weights, given)
+    uncounted = in_few_sources(given.listed, text.train, text.stream) if corpus else set()
+    side = SideModel(frozen, candidates, weights, given, uncounted)
     plan = recipe.plan_training(text, teacher_pass, side)
     validator = Validator(plan.data, config, distributed)
     with deferred_interrupt() as interrupt, torch.enable_grad():

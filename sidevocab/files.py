@@ -93,6 +93,7 @@ class OutputKind:
         replaces_folder: Whether the whole folder is replaced, or only some files in it.
         disposable: The names of files that may be lost when the folder is replaced.
         is_private: Whether it may quote the user's text, and so stays out of packs and exports.
+            A new file of this kind is for its owner alone.
     """
 
     name: str
@@ -109,7 +110,7 @@ class OutputKind:
         return self.find_conflict is not None
 
 
-ANY_FILE = OutputKind("a file")
+PRIVATE_FILE = OutputKind("a file", is_private=True)
 
 
 class FileStamp(NamedTuple):
@@ -167,6 +168,8 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
             staged = Path(scratch, "new")
             if kind.is_folder:
                 staged.mkdir()
+            elif kind.is_private:
+                staged.touch(mode=0o600)
             yield staged
             move_into_place(staged, path)
     except OSError as error:
@@ -174,7 +177,7 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
         raise kind.error(f"Can't write {path}: {cause}. It is as it was.") from error
 
 
-def write_file(path: Path, text: str, kind: OutputKind = ANY_FILE, *, overwrite: bool) -> None:
+def write_file(path: Path, text: str, kind: OutputKind = PRIVATE_FILE, *, overwrite: bool) -> None:
     """Write `text` as UTF-8, so that a failure leaves an earlier file whole."""
     check_destination(path, kind, overwrite=overwrite)
     with replacing(path, kind) as staged:

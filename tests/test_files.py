@@ -104,8 +104,8 @@ def test_some_destinations_are_refused_even_with_overwrite(bundle, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     for path, kind, message in [
         (tmp_path / "a.txt", OutputKind("a table", suffixes=(".csv", ".tsv")), r"\.csv or \.tsv"),
-        (bundle, files.ANY_FILE, "is a folder"),
-        (bundle / "old" / "a.txt", files.ANY_FILE, "isn't a writable folder"),
+        (bundle, files.PRIVATE_FILE, "is a folder"),
+        (bundle / "old" / "a.txt", files.PRIVATE_FILE, "isn't a writable folder"),
         (bundle / "old", FOLDER, "is a file"),
         (bundle, FOLDER, "holds your notes"),
         (Path(), FOLDER, "working folder"),

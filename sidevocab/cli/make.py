@@ -214,18 +214,24 @@ def _read_sample(
 
 def _save_build(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
     """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
-    if pack.interrupted and _holds_finished_pack(out):
+    if not _is_finished(pack) and _holds_finished_pack(out):
         console().print(f"Interrupted. The pack in {out} is as it was.")
         return
     save_trained(pack, out, overwrite=overwrite)
     report_saved(pack, out, account, overwrite=overwrite)
 
 
+def _is_finished(pack: "Pack") -> bool:
+    """Return whether a build's long part is done: its terms, or without any its drafter."""
+    training = pack.versions[-1].training
+    return training.completed if training else not pack.interrupted
+
+
 def _holds_finished_pack(folder: Path) -> bool:
     from sidevocab.pack import Pack
 
     try:
-        return not Pack.from_pretrained(folder).interrupted
+        return _is_finished(Pack.from_pretrained(folder))
     except PackError:
         return False
 

@@ -1,7 +1,6 @@
 """Arguments and options that several commands share, and the loading that they stand for."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +9,7 @@ import typer
 from sidevocab.config import BuildConfig, Table
 from sidevocab.data.corpus_files import read_documents
 from sidevocab.errors import SideVocabError
-from sidevocab.files import ANY_FILE, OutputKind, check_destination, check_not_input, user_path
+from sidevocab.files import PRIVATE_FILE, OutputKind, check_destination, check_not_input, user_path
 from sidevocab.progress import announce
 
 if TYPE_CHECKING:
@@ -88,7 +87,6 @@ TableKind = Annotated[
 
 def check_output(path: Path, kind: OutputKind, inputs: Inputs, *, overwrite: bool) -> None:
     """Raise before any long work if `path` couldn't be written, or would replace an input."""
-    kind = replace(kind, is_private=not kind.is_folder)
     # Suggest --overwrite last, and only if it would help.
     check_destination(path, kind, overwrite=True)
     check_not_input(path, [user_path(source) for source in inputs if source])
@@ -103,7 +101,7 @@ def check_outputs(out: Path, account: Path | None, inputs: Inputs, *, overwrite:
     if account:
         if account.suffix.lower() != ".csv" or account.resolve().is_relative_to(out.resolve()):
             raise SideVocabError("--account needs a .csv file outside the pack's folder.")
-        check_output(account, ANY_FILE, inputs, overwrite=overwrite)
+        check_output(account, PRIVATE_FILE, inputs, overwrite=overwrite)
 
 
 def read_optional_documents(

@@ -74,6 +74,35 @@ class WindowedText:
         """Repeat each window's value for all of its symbols: (windows,) becomes (symbols,)."""
         return np.repeat(by_window, np.diff(self.stream.text_starts))
 
+    def recurring(self, windows: Ints, labels: Ints) -> Ints:
+        """Return the labels that occur in as many sources as a mined term must.
+
+        Args:
+            windows: (occurrences,) the window of each.
+            labels: (occurrences,) what occurs there, as a number from 0.
+        """
+        size = labels.max(initial=0) + 1
+        is_recurring = np.ones(size, dtype=np.bool_)
+        for sources in self.divisions:
+            pairs = np.unique(np.array(sources.numbers)[self.documents[windows]] * size + labels)
+            is_recurring &= np.bincount(pairs % size, minlength=size) >= sources.needed
+        return np.flatnonzero(is_recurring)
+
+    def token_counts(self) -> Ints:
+        """Return how often each base id occurs, or 0 if too few sources hold it.
+
+        The source that uses an id most isn't counted, so that what one repeats doesn't show.
+        """
+        is_token = self.stream.symbols >= 0
+        ids = self.stream.symbols[is_token]
+        windows = self.by_token(np.arange(len(self.windows)))[is_token]
+        size, sources = ids.max() + 1, np.array(self.divisions[0].numbers)[self.documents[windows]]
+        pairs, uses = np.unique(sources * size + ids, return_counts=True)
+        most = np.zeros(size, dtype=np.int64)
+        np.maximum.at(most, pairs % size, uses)
+        is_shared = np.isin(np.arange(size), self.recurring(windows, ids))
+        return np.where(is_shared, np.bincount(ids) - most, 0)
+
     @property
     def parts(self) -> Ints:
         """(windows,) which hundredth of the documents each lies in. Neighbours share topics."""

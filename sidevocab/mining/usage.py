@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sidevocab.mining.text import WindowedText
 from sidevocab.pack.account import AccountEntry, Outcome
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -86,6 +87,17 @@ def with_usage(terms: Sequence[Term], stream: TokenStream) -> list[Term]:
                 tokens_saved += len(starts) * (len(fallback) - 1)
         counted.append(replace(term, uses=uses, tokens_saved=tokens_saved))
     return counted
+
+
+def in_few_sources(terms: Sequence[Term], text: WindowedText, stream: TokenStream) -> set[Term]:
+    """Return the terms that fewer sources hold than a mined term needs. `stream` spells `text`."""
+    if not terms:
+        return set()
+    starts = Usage(terms, stream).starts
+    by_term = [np.concatenate([starts[form] for form in term.forms]) for term in terms]
+    windows = stream.text_starts.searchsorted(np.concatenate(by_term), side="right") - 1
+    indices = np.arange(len(terms)).repeat(list(map(len, by_term)))
+    return set(terms) - {terms[index] for index in text.recurring(windows, indices)}
 
 
 def with_corpus(

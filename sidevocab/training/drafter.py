@@ -3,6 +3,7 @@
 import random
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -14,12 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sidevocab.distributed import Distributed
 from sidevocab.layers.drafter import MAX_TOKENS, TEMPERATURE, UNSEEN, Drafter, Places, match_lengths
+from sidevocab.mining.text import WindowedText
 from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.manifest import Drafting
 from sidevocab.progress import track
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.outputs import batch_by_length
-from sidevocab.tokenization.stream import TokenStream
 from sidevocab.training.stages import adamw, linear_schedule, muon, optimizer_step
 
 _WINDOW_TOKENS = 384
@@ -64,7 +65,7 @@ class TrainedDrafter(NamedTuple):
 def train_drafter(
     frozen: FrozenModel,
     texts: Sequence[tuple[Tensor, Tensor]],
-    stream: TokenStream,
+    corpus: WindowedText,
     seed: int,
     distributed: Distributed,
     interrupt: threading.Event,
@@ -76,40 +77,45 @@ def train_drafter(
     Args:
         frozen: The base.
         texts: This process's windows: the base ids of each, and the final state before each id.
-        stream: The whole corpus, whose frequent tokens get rows.
+        corpus: The whole corpus. Its frequent tokens get embeddings, if enough sources hold them.
         seed: Seeds the weights and the order of the batches.
         distributed: The processes that share the work.
         interrupt: Once it is set on any process, training stops.
         show: Whether to show progress.
     """
     sample = distributed.join([hidden[::4].clone() for _, hidden in texts[:_SAMPLE_WINDOWS]])
-    token_counts = torch.from_numpy(stream.symbols[stream.symbols >= 0]).bincount()
+    token_counts = torch.from_numpy(corpus.token_counts())
+    if not token_counts.any():  # It then learns only to copy, but its head needs a row.
+        token_counts = torch.ones(1, dtype=torch.long)
     generator = torch.Generator().manual_seed(seed)
     drafter = _starting_drafter(frozen, token_counts, torch.cat(sample), generator)
-    windows = [
-        _with_targets(frozen, drafter, *window)
+    pieces = [
+        piece
         for ids, hidden in texts
-        for window in zip(ids.split(_WINDOW_TOKENS), hidden.split(_WINDOW_TOKENS), strict=True)
-        if len(window[0]) > _DEPTH
+        for piece in zip(ids.split(_WINDOW_TOKENS), hidden.split(_WINDOW_TOKENS), strict=True)
+        if len(piece[0]) > _DEPTH
     ]
+    token_totals = distributed.gather(sum(len(ids) for ids, _ in pieces))
+    steps, completed = 1 + _EPOCHS * max(token_totals) // _BATCH_TOKENS, False
     matrices = drafter.matrices
     others = [p for p in drafter.parameters() if all(p is not matrix for matrix in matrices)]
     optimizers = [muon(matrices, 6e-3 * _LR, _DECAY), adamw({"params": others, "lr": 1e-2 * _LR})]
-
-    token_totals = distributed.gather(sum(map(len, windows)))
-    steps, completed = 1 + _EPOCHS * max(token_totals) // _BATCH_TOKENS, True
-    batches = _batches(windows, random.Random(seed))
     embeddings = frozen.view.embed(drafter.tokens.long())
-    with track("Training the drafter", steps, show=show) as advance, torch.enable_grad():
-        for index, batch in enumerate(islice(batches, steps)):
+    with (
+        suppress(KeyboardInterrupt),  # Not even a second Ctrl-C loses the terms that are finished.
+        track("Training the drafter", steps, show=show) as advance,
+        torch.enable_grad(),
+    ):
+        windows = [_with_targets(frozen, drafter, *piece) for piece in pieces]
+        for index, batch in enumerate(islice(_batches(windows, random.Random(seed)), steps)):
             if batch:
                 with frozen.autocast():
                     loss = _loss(drafter, frozen, batch, embeddings, generator)
                 (loss / _BATCH_TOKENS).backward()
             optimizer_step(optimizers, linear_schedule(index, steps), distributed)
             advance(1)
+            completed = index + 1 == steps
             if any(distributed.gather(interrupt.is_set())):
-                completed = False
                 break
     record = Drafting(
         tokens=len(drafter.tokens), text_tokens=sum(token_totals), completed=completed

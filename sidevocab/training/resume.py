@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sidevocab.distributed import Distributed
 from sidevocab.errors import FileError, SideVocabError
-from sidevocab.files import ANY_FILE, FileStamp, replacing, user_path
+from sidevocab.files import PRIVATE_FILE, FileStamp, replacing, user_path
 
 
 class Checkpoint(NamedTuple):
@@ -81,7 +81,7 @@ class StateFile:
         if self._path is None:
             return
         try:
-            with replacing(self._path, ANY_FILE) as staged:
+            with replacing(self._path, PRIVATE_FILE) as staged:
                 torch.save(checkpoint._asdict() | {"job": self._job}, staged)
         except (FileError, RuntimeError) as error:  # torch reports a full disk as the latter.
             raise FileError(

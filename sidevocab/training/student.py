@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, Self
@@ -53,13 +53,21 @@ class SideModel:
         terms: All the terms that may be kept: the fixed ones, then the mined ones, best first.
         weights: Their starting weights. Those of an extended pack's last adapter are copied in.
         given: The terms among them that weren't mined. Inherited ones keep the rows that they have.
+        uncounted: Listed terms that so few sources hold that their counts may be private. They
+            are stored, and their bias starts, as if the corpus lacked them.
     """
 
     def __init__(
-        self, frozen: FrozenModel, terms: Sequence[Term], weights: SideWeights, given: GivenTerms
+        self,
+        frozen: FrozenModel,
+        terms: Sequence[Term],
+        weights: SideWeights,
+        given: GivenTerms,
+        uncounted: Container[Term],
     ) -> None:
         view = frozen.view
         self.frozen, self.terms, self.weights = frozen, terms, weights
+        self.uncounted = uncounted
         self.side_start = view.side_start
         self.inherited_count, self.fixed_count = len(given.inherited), len(given.fixed)
         self.pieces = weights.pieces(terms, view.embed, anchored=view.writes_in_order)
@@ -190,7 +198,8 @@ class Student(ABC, Generic[PassageT]):
     @cached_property
     def starting_bias(self) -> Tensor:
         """By form: the bias that suits how often it is used. Training learns an offset from it."""
-        bias = self._bias_for(self.counts.by_form + _UNSEEN_USES)
+        is_counted = [term not in self.side.uncounted for term in self.terms for _ in term.forms]
+        bias = self._bias_for(self.counts.by_form * is_counted + _UNSEEN_USES)
         return torch.tensor(bias, dtype=torch.float32, device=self.side.frozen.device)
 
     def head(self) -> SideHead:
@@ -204,7 +213,8 @@ class Student(ABC, Generic[PassageT]):
             in_use = [index for index in range(self.count) if index not in self.dropped]
             counted = with_usage([terms[index] for index in in_use], self.stream)
             for index, term in zip(in_use, counted, strict=True):
-                terms[index] = term
+                if terms[index] not in self.side.uncounted:
+                    terms[index] = term
         state = self.side.weights.state_dict()
         state["bias"] = state["bias"][: len(self.starting_bias)] + self.starting_bias
         return Part.of(terms, table, state).only(self.new_indices)

@@ -16,6 +16,7 @@ import sidevocab
 from sidevocab import Pack, cli
 from sidevocab.cli import demo
 from sidevocab.data.corpus import Corpus
+from sidevocab.training import drafter
 from sidevocab.training.causal.stages import Distillation
 
 QUICKLY = ["--merge-terms", "--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
@@ -123,6 +124,24 @@ def test_ctrl_c_never_replaces_a_finished_pack_and_resume_does(run, monkeypatch)
     assert before.items() < snapshot().items() and "--resume" in run(*command, *QUICKLY)[0]
     assert run(*command, *QUICKLY, "--resume")[0] == 0
     assert Pack.from_pretrained("pack").trained and snapshot().keys() == before.keys()
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_while_the_drafter_trains_keeps_the_finished_terms(run, monkeypatch, presses):
+    def press_ctrl_c(*arguments):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    command = "build", "base", "corpus.txt", "--out", "pack", "--overwrite", *QUICKLY
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter, "optimizer_step", press_ctrl_c)
+        assert run(*command)[0] == 130
+    stopped = Pack.from_pretrained("pack")
+    assert stopped.manifest.training.completed and not stopped.manifest.drafting.completed
+    monkeypatch.delattr(Distillation, "step")  # The terms aren't trained again.
+    assert run(*command, "--resume")[0] == 0
+    finished = Pack.from_pretrained("pack")
+    assert finished.terms == stopped.terms and not finished.interrupted
 
 
 def test_a_build_whose_folder_is_taken_meanwhile_is_not_lost(run, monkeypatch, tmp_path):

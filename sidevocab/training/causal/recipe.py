@@ -163,7 +163,7 @@ class CausalRecipe(Recipe[CausalData]):
             return None
         windows = teacher_pass.train + teacher_pass.ordinary_train
         texts = [(window.base_ids, window.teacher.final) for window in windows]
-        return self._train_drafter(texts, text.stream, interrupt)
+        return self._train_drafter(texts, text.train, interrupt)
 
     def train_drafter_alone(self, documents: Sequence[str]) -> TrainedDrafter:
         """Read the text and train a drafter, which is all that an exact pack needs."""
@@ -173,14 +173,14 @@ class CausalRecipe(Recipe[CausalData]):
         with track(READING_LABEL, sum(map(len, ids)), show=self.show) as advance:
             texts = read_final_states(self.frozen, ids, config.micro_batch_tokens, advance)
         with deferred_interrupt() as interrupt:
-            return self._train_drafter(texts, text.stream, interrupt)
+            return self._train_drafter(texts, text, interrupt)
 
     def _train_drafter(
-        self, texts: list[tuple[Tensor, Tensor]], stream: TokenStream, interrupt: threading.Event
+        self, texts: list[tuple[Tensor, Tensor]], corpus: WindowedText, interrupt: threading.Event
     ) -> TrainedDrafter:
         seed, distributed = self.config.seed, self.distributed
         return train_drafter(
-            self.frozen, texts, stream, seed, distributed, interrupt, show=self.show
+            self.frozen, texts, corpus, seed, distributed, interrupt, show=self.show
         )
 
     @property

@@ -119,7 +119,8 @@ class InputOnlyStudent(CausalStudent):
             seen = np.concatenate(
                 [self.cost_model.nll_after_first(starts[form], len(form)) for form in term.forms]
             )
-            nll = seen.mean() if len(seen) else _NATS_PER_UNSEEN_PIECE * (len(term.forms[0]) - 1)
+            is_seen = len(seen) and term not in self.side.uncounted
+            nll = seen.mean() if is_seen else _NATS_PER_UNSEEN_PIECE * (len(term.forms[0]) - 1)
             bias += [min(-nll, _HIGHEST_INPUT_ONLY_BIAS)] * len(term.forms)
         return np.array(bias)
 
