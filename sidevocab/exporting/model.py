@@ -31,6 +31,8 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
     Raises:
         UnsupportedModelError: If some other weight depends on the size of the vocabulary.
     """
+    if view.decoder_embedding:
+        raise view.refusal("export can't resize the two embeddings of an EncoderDecoderModel")
     size = view.side_start + len(router.inputs)
     embedding = _resize(view.embedding.weight, _undo_embedding_scale(router.inputs, view), size)
     alias_ids, base_ids = _aliases(router)

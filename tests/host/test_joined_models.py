@@ -72,6 +72,15 @@ def test_a_pack_is_built_for_it():
     assert logits(model, vocab.tokenizer, "apixaban").shape[1] == 3
 
 
+def test_an_export_is_refused(tmp_path):
+    tokenizer = masked_tokenizer()
+    model = joined(tokenizer)
+    pack = Pack.from_terms(model, tokenizer, ["<dose>"])
+    with pytest.raises(UnsupportedModelError, match="two embeddings"):
+        sidevocab.export(model, tokenizer, pack, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_two_vocabularies_and_an_adapter_on_the_decoders_table_are_refused():
     tokenizer = masked_tokenizer()
     with pytest.raises(UnsupportedModelError, match="different vocabularies"):
