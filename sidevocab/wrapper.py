@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Unpack, overload
+from typing import TYPE_CHECKING, Any, Protocol, Self, Unpack, overload
 
 from torch import Tensor, nn
 from transformers import (
@@ -141,7 +141,7 @@ class SideVocab(nn.Module):
         self._special_ids = SpecialIds(view.model)
         self.checkpoints = Checkpoints(self.registry)
         self.head_access = HeadAccess(view, self.router)
-        label_check = LabelCheck(view, self.router)
+        label_check = LabelCheck(self.registry)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),
@@ -491,6 +491,18 @@ class SideVocab(nn.Module):
             SideVocabError: No pack is trainable.
         """
         return parameter_groups(self._view, self, side_lr)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze the trainable packs. They stay so when peft adds an adapter.
+
+        Args:
+            requires_grad: Whether they train.
+
+        Returns:
+            The wrapper.
+        """
+        self.router.is_frozen = not requires_grad
+        return super().requires_grad_(requires_grad)
 
     def extra_repr(self) -> str:
         """List the loaded packs when the model is printed."""

@@ -80,7 +80,10 @@ class PeftIntegration(LibraryIntegration):
             if not hasattr(self._model, "peft_config"):  # transformers' `add_adapter` has set this.
                 self._model._hf_peft_config_loaded = False
             raise
-        trainable = [weight for weight in self._router.parameters() if weight.requires_grad]
+        # `prepare_model_for_kbit_training` freezes the whole model, and means only the base.
+        is_prepared = not any(weight.requires_grad for weight in self._model.parameters())
+        thaw = is_prepared and not self._router.is_frozen
+        trainable = [weight for weight in self._router.parameters() if thaw or weight.requires_grad]
         yield
         for weight in trainable:
             weight.requires_grad_(True)

@@ -1,25 +1,25 @@
-"""Refusing labels that the model can't predict, since their tokens have no row."""
+"""Keeping labels that the model can't predict out of its loss."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.view import ModelView
-from sidevocab.runtime.router import Router
+from sidevocab.runtime.registry import PackRegistry
 
 
 class LabelCheck:
-    """Stops a pass whose labels hold a token that was added to the tokenizer with no resize.
+    """Sees to labels whose logits are masked, as their loss would be in the thousands.
 
-    Its logit is masked, so the loss would be in the thousands, and would teach nothing.
+    The ids of a read-only pack are ignored, as -100 is. A token that was added to the tokenizer
+    with no resize is refused.
     """
 
-    def __init__(self, view: ModelView, router: Router) -> None:
-        self._view = view
-        self._router = router
+    def __init__(self, registry: PackRegistry) -> None:
+        self._view = registry.view
+        self._registry = registry
         self._hooks: list[RemovableHandle] = []
 
     def attach(self) -> None:
@@ -33,14 +33,25 @@ class LabelCheck:
 
     def watch(self, model: nn.Module) -> None:
         """Check the labels of the model, or of a `PeftModel`, which calls it past its hooks."""
-        if self._view.head and self._view.token_count < len(self._view.tokenizer):
+        if self._view.head:
             self._hooks.append(model.register_forward_pre_hook(self._check, with_kwargs=True))
 
-    def _check(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         labels = kwargs.get("labels")
-        if torch.compiler.is_compiling() or not isinstance(labels, torch.Tensor):
-            return
-        ids = self._router.with_aliases(labels)
+        if not isinstance(labels, Tensor):
+            return None
+        if not torch.compiler.is_compiling() and self._view.token_count < len(self._view.tokenizer):
+            self._refuse_rowless(labels)
+        for loaded in self._registry.loaded.values():
+            if loaded.options.read_only:
+                is_own = (labels >= loaded.ids.start) & (labels < loaded.ids.stop)
+                labels = labels.masked_fill(is_own, -100)
+        return args, kwargs | {"labels": labels}
+
+    def _refuse_rowless(self, labels: Tensor) -> None:
+        ids = self._registry.router.with_aliases(labels)
         rowless = ids[(ids >= self._view.head_rows) & (ids < self._view.side_start)]
         if len(rowless):
             token = self._view.tokenizer.convert_ids_to_tokens(int(rowless[0]))

@@ -50,6 +50,7 @@ class Router(nn.Module):
         stand_ins: (slots,) The base id that other tables of the model are given in its place.
         owned: (slots,) Whether a loaded pack owns the id.
         learners: The `TrainablePack`s, by first slot. Checkpoints have this name in their keys.
+        is_frozen: Whether the user froze those themselves, and not as part of the whole model.
         aliases: The slots that hold the rows of base tokens.
         logit_mask: The ids that are written outside a request.
     """
@@ -73,6 +74,7 @@ class Router(nn.Module):
         no_slots = torch.zeros(0, dtype=torch.bool, device=empty.inputs.device)
         self.register_buffer("owned", no_slots, persistent=False)
         self.learners = nn.ModuleDict()
+        self.is_frozen = False
         self.aliases = Aliases({})
         self.logit_mask = LogitMask(no_slots, ())
         self._has_unanchored_rows = False

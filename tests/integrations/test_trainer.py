@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import UnsupportedModelError, WrongBaseError
+from sidevocab.integrations.trainer import _apply_liger_kernel
 
 TERMS = ["apixaban", Term("[TRADE]", control=True)]
 TEXTS = ["we saw apixaban[TRADE]", "they had one day", "one day with apixaban[TRADE]", "it is not"]
@@ -482,3 +483,35 @@ def test_resuming_with_other_terms_at_the_same_ids_is_refused(base, tmp_path, ha
     with pytest.raises(SideVocabError, match="other terms or ids"):
         trainer(model, tmp_path / "second").train(str(tmp_path / "first" / "checkpoint-2"))
     assert torch.equal(logits(model.sidevocab), before)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_pack_still_trains_after_peft_prepares_the_model(base, is_frozen):
+    vocab = with_pack(*frozen(base)).requires_grad_(not is_frozen)
+    get_peft_model(peft.prepare_model_for_kbit_training(vocab.model), lora())
+    assert {weight.requires_grad for weight in vocab.parameters()} == {not is_frozen}
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_the_loss_ignores_the_ids_of_a_read_only_pack(base, has_lora):
+    vocab = sidevocab.wrap(*frozen(base))
+    pack = Pack.from_terms(vocab.model, vocab.tokenizer, TERMS)
+    vocab.load(pack, read_only=True, is_trainable=True)
+    model = get_peft_model(vocab.model, lora()) if has_lora else vocab.model
+    ids = vocab.tokenizer(TEXTS[2], return_tensors="pt").input_ids
+    output = model(ids, labels=ids)
+    is_base = ids[0, 1:] < vocab.ids("default").start
+    expected = torch.nn.functional.cross_entropy(
+        output.logits[0, :-1][is_base], ids[0, 1:][is_base]
+    )
+    assert not is_base.all() and output.loss.item() == pytest.approx(expected.item())
+
+
+def test_ligers_fused_loss_is_turned_off_or_refused(base, tmp_path):
+    model, configs = with_pack(*frozen(base)).model, []
+    for given in model, frozen(base)[0]:
+        _apply_liger_kernel(lambda model, config: configs.append(config), given, None)
+    assert configs == [{"fused_linear_cross_entropy": False}, None]
+    fused = {"use_liger_kernel": True, "liger_kernel_config": {"fused_linear_cross_entropy": True}}
+    with pytest.raises(SideVocabError, match="liger_kernel_config"):
+        trainer(model, tmp_path, **fused).train()
