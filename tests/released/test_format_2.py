@@ -62,7 +62,7 @@ def test_a_pack_opens_whole_and_loses_nothing_when_it_is_saved_again(name, tmp_p
 def test_listed_terms_keep_their_options_and_what_their_definitions_gave():
     pack = Pack.from_pretrained(FORMAT_2 / "listed_pack")
     terms = {term.text: term for term in pack.terms}
-    assert "definition (2)" in pack.versions[0].initializer  # The texts were never stored.
+    assert "definition=1.000 (2)" in pack.versions[0].initializer  # Their texts weren't stored.
     assert terms["AF"].full_form == "atrial fibrillation"
     assert terms["[TRADE]"].control and terms["ATG"].anywhere
     assert terms["day"].lstrip and terms["day"].base_id == 282
