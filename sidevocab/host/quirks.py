@@ -34,11 +34,11 @@ def id_readers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def decoder_embedding(model: Any) -> nn.Module | None:
+def decoder_embedding(model: Any) -> nn.Embedding | None:
     """Return the decoder's own table in a model joined from two, such as BERT to BERT."""
     if model.config.model_type != "encoder-decoder":
         return None
-    table: nn.Module = model.decoder.get_input_embeddings()
+    table: nn.Embedding = model.decoder.get_input_embeddings()
     return None if table.weight is model.get_input_embeddings().weight else table
 
 

@@ -55,7 +55,9 @@ class HeadAccess:
         head: Any = self._view.head
         if hasattr(head, "sidevocab_access"):
             del head.sidevocab_access
-        if type(head) is _GuardedLinear:  # FSDP or a parametrisation may have subclassed it since.
+        if (
+            head.__class__ is _GuardedLinear
+        ):  # FSDP or a parametrisation may have subclassed it since.
             head.__class__ = nn.Linear
 
     def whole(self) -> nn.Module:

@@ -29,7 +29,7 @@ class TrainerIntegration(LibraryIntegration):
             return
         new: list[Tensor] = list(vocab.parameters())
         for group in optimizer.param_groups:
-            weights = []
+            weights: list[Tensor] = []
             for weight in group["params"]:
                 if weight in old:
                     weights, new = weights + new, []

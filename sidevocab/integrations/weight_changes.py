@@ -1,6 +1,7 @@
 """Which of a model's weights its base checkpoint can't give back."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -73,8 +74,9 @@ def gather(
 
     Every process must call this if there are shards. One that doesn't `keep` them gets nothing.
     """
+    tensors: Mapping[str, Any] = model.state_dict() if state_dict is None else state_dict
     gathered = {}
-    for key, tensor in (model.state_dict() if state_dict is None else state_dict).items():
+    for key, tensor in tensors.items():
         whole = tensor.full_tensor().cpu() if _is_sharded(tensor) else tensor
         if keep:
             gathered[saved_key(key)] = whole

@@ -1,5 +1,7 @@
 """Hooking a router into a model, and checking that the model then treats side ids rightly."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -62,7 +64,7 @@ class RouterHooks:
             self._view.outside_bias.restore()
 
     def _after_decoder_embedding(
-        self, module: nn.Module, args: tuple[Tensor, ...], rows: Tensor
+        self, module: nn.Module, args: tuple[Any, ...], rows: Tensor
     ) -> Tensor:
         """Embed a side id as its stand-in, plus how far it is from that in the encoder's table.
 
