@@ -55,9 +55,8 @@ class HeadAccess:
         head: Any = self._view.head
         if hasattr(head, "sidevocab_access"):
             del head.sidevocab_access
-        if (
-            head.__class__ is _GuardedLinear
-        ):  # FSDP or a parametrisation may have subclassed it since.
+        is_ours = type(head) is _GuardedLinear  # FSDP, for one, may have subclassed it since.
+        if is_ours:
             head.__class__ = nn.Linear
 
     def whole(self) -> nn.Module:
