@@ -35,7 +35,7 @@ _TERMS_SHOWN = 8
 _CHECK_STATUS = {
     True: Text("pass", "green"),
     False: Text("FAIL", "bold red"),
-    None: Text("skip", "dim"),
+    None: Text("undecided", "yellow"),
 }
 
 
@@ -56,7 +56,7 @@ def eval(
     allow_other_weights: AllowOtherWeights = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure a pack beside its base on new text. Exits with 3 if a check fails."""
+    """Measure a pack beside its base on new text. Exits with 3 unless every check passes."""
     from sidevocab.evaluation.evaluate import evaluate
     from sidevocab.pack import Pack
 
@@ -95,6 +95,7 @@ def _print_report(report: Report) -> None:
     checks = plain_table("", "Check", "")
     for check in report.checks:
         checks.add_row(_CHECK_STATUS[check.passed], check.label, check.detail)
+    console().print(Text(report.verdict, "bold"), soft_wrap=True)
     console().print(f"{report.title}\n", figures, "", checks)
 
     poor_terms = report.poor_terms

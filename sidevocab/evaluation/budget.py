@@ -9,11 +9,19 @@ from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Check, Figure
 from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced
 from sidevocab.pack import Pack
-from sidevocab.pack.manifest import Fidelity, Rate
+from sidevocab.pack.manifest import (
+    BYTES_PER_USE,
+    MIN_CASES,
+    MIN_SCORED_TOKENS,
+    Fidelity,
+    Rate,
+    Training,
+    dilution,
+)
 
 _PASSAGES_PER_LONG_ONE = 8
 _RECALL_TRIALS_PER_PASSAGE = 3
-_TRADED = "it was built without fidelity"
+_MORE = "Give more text that has the terms, or raise --passages"
 
 
 def long_figure(predictor: fidelity.Predictor, texts: Sequence[str], passages: int) -> Figure:
@@ -65,54 +73,94 @@ def fidelity_figures(rates: Fidelity) -> dict[str, Figure]:
     }
 
 
-def domain_checks(pack: Pack, scores: Sequence[PassageScore], *, has_terms: bool) -> list[Check]:
+def domain_checks(pack: Pack, scores: Sequence[PassageScore]) -> list[Check]:
     """Check the cost in the domain. A pack that its user trained has no budget to keep."""
-    budget = _budget(pack)
-    if budget is None and set(pack.terms) <= set(pack.trained_terms):
+    builds = _builds(pack)
+    if not builds and set(pack.terms) <= set(pack.trained_terms):
         return []
     loss = paired_loss(scores, with_quiet_cost=False)
-    change = loss.cost if any(loss.base) else None
-    figure = Figure(label="", base=0, pack=0, change=change, interval=loss.interval)
-    check = _cost_check("The domain", figure, (budget or BuildConfig()).max_cost)
-    if check.passed and not has_terms:
-        return [Check(label=check.label, passed=None, detail="no term occurs in the text")]
-    return [check]
+    figure = Figure(label="", base=0, pack=0, change=loss.cost, interval=loss.interval)
+    cost, detail = loss.cost, figure.change_text
+    if builds and not any(build.had_corpus for build in builds):  # As the build judged it.
+        size = sum(len(score.passage.text.encode()) for score in scores)
+        cost *= dilution(size, _term_uses(scores))
+        if cost != loss.cost:
+            detail += f", which is {cost:+.1f}% at one term in {BYTES_PER_USE} bytes"
+    lack = _lack_of_terms(scores) or _lack_of_text(scores, "domain")
+    return [_cost_check("The domain", cost, _budget(pack).max_cost, detail, lack)]
 
 
-def fidelity_checks(pack: Pack, long: Figure, rates: Fidelity) -> list[Check]:
-    """Check the rest of a built causal pack's budget."""
-    budget = _budget(pack)
-    if budget is None:
+def ordinary_checks(
+    pack: Pack, scores: Sequence[PassageScore], *, is_synthetic: bool
+) -> list[Check]:
+    """Check the cost on ordinary text, if any was given or the base wrote some."""
+    if not scores:
         return []
-    checks = [
-        _cost_check("Long passages", long, budget.max_cost),
-        _rate_check("Terms copied", rates.copied, rates.verdicts["copied"]),
-        _rate_check("Terms recalled", rates.recalled, rates.verdicts["recalled"]),
-        _rate_check("Terms sampled in proportion", rates.written, rates.verdicts["written"]),
-    ]
-    if budget.fidelity:
-        return checks
-    return [Check(label=check.label, passed=None, detail=_TRADED) for check in checks]
+    loss = paired_loss(scores)
+    figure = Figure(label="", base=0, pack=0, change=loss.cost, interval=loss.interval)
+    detail = figure.change_text + (", on text that the base wrote" if is_synthetic else "")
+    limit, lack = _budget(pack).max_ordinary_cost, _lack_of_text(scores, "--ordinary")
+    return [_cost_check("Ordinary text", loss.cost, limit, detail, lack)]
 
 
-def _budget(pack: Pack) -> BuildConfig | None:
-    """Return the loosest limits of the pack's builds, if it has any."""
-    builds = [version.training.settings for version in pack.versions if version.training]
-    if not builds:
-        return None
+def fidelity_checks(
+    pack: Pack, scores: Sequence[PassageScore], long: Figure, rates: Fidelity
+) -> list[Check]:
+    """Check the rest of a causal pack's budget, if it was built with `fidelity`."""
+    builds, budget = _builds(pack), _budget(pack)
+    if not (builds and budget.fidelity):
+        return []
+    checks = [_rate_check("Terms copied", rates.copied, rates.verdicts["copied"])]
+    checks.append(_rate_check("Terms recalled", rates.recalled, rates.verdicts["recalled"]))
+    if any(build.had_corpus for build in builds):  # Synthetic text has no long passages.
+        cost, lack = long.change or 0, _lack_of_terms(scores)
+        checks.insert(
+            0, _cost_check("Long passages", cost, budget.max_cost, long.change_text, lack)
+        )
+    if not pack.read_only:
+        label = "Terms sampled in proportion"
+        checks.append(_rate_check(label, rates.written, rates.verdicts["written"]))
+    return checks
+
+
+def _builds(pack: Pack) -> list[Training]:
+    return [version.training for version in pack.versions if version.training]
+
+
+def _budget(pack: Pack) -> BuildConfig:
+    """Return the loosest limits of the pack's builds, or the defaults if it has none."""
+    settings = [build.settings for build in _builds(pack)] or [BuildConfig()]
     return BuildConfig(
-        max_cost=max(build.max_cost for build in builds),
-        fidelity=all(build.fidelity for build in builds),
+        max_cost=max(build.max_cost for build in settings),
+        max_ordinary_cost=max(build.max_ordinary_cost for build in settings),
+        fidelity=all(build.fidelity for build in settings),
     )
 
 
-def _cost_check(text: str, loss: Figure, max_cost: float) -> Check:
-    label = f"{text} within {max_cost:g}%"
-    if loss.change is None:
-        return Check(label=label, passed=None, detail="too little text to tell")
-    return Check(label=label, passed=loss.change <= max_cost, detail=loss.change_text)
+def _term_uses(scores: Sequence[PassageScore]) -> int:
+    return sum(score.passage.term_uses for score in scores)
+
+
+def _lack_of_terms(scores: Sequence[PassageScore]) -> str | None:
+    uses = _term_uses(scores)
+    return f"only {uses} uses of terms were read. {_MORE}" if uses < MIN_CASES else None
+
+
+def _lack_of_text(scores: Sequence[PassageScore], kind: str) -> str | None:
+    tokens = sum(score.passage.tokens for score in scores if score.size)
+    if tokens >= MIN_SCORED_TOKENS:
+        return None
+    return f"only {tokens} tokens were read. Give more {kind} text, or raise --passages"
+
+
+def _cost_check(text: str, cost: float, limit: float, detail: str, lack: str | None) -> Check:
+    """Check a cost against its limit. With a `lack` of cases, it can fail but not pass."""
+    label = f"{text} within {limit:g}%"
+    if lack and cost <= limit:
+        return Check(label=label, passed=None, detail=lack)
+    return Check(label=label, passed=cost <= limit, detail=detail)
 
 
 def _rate_check(label: str, rate: Rate, passed: bool | None) -> Check:
-    detail = "too few cases to tell" if passed is None else str(rate)
+    detail = f"too few cases: {rate}. {_MORE}" if passed is None else str(rate)
     return Check(label=label, passed=passed, detail=detail)

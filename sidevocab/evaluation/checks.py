@@ -8,14 +8,13 @@ import einops
 import torch
 from torch import Tensor
 
-from sidevocab.evaluation.report import Check, Figure, TermReport
+from sidevocab.evaluation.report import Check, TermReport
 from sidevocab.host.view import SAMPLE_TEXT, ModelView, same_draws
 from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _BATCH_SIZE = 500
-_MAX_ORDINARY_COST = 2.0
 _MIN_SHARE_NEAR_RELATED = 0.9
 
 
@@ -101,27 +100,11 @@ def base_unchanged(plain: Tensor, wrapped: Tensor) -> Check:
     return Check(label="Base unchanged", passed=torch.equal(plain, wrapped), detail=detail)
 
 
-def ordinary_cost(loss: Figure | None, *, is_synthetic: bool) -> Check:
-    """Check the cost on ordinary text.
-
-    Args:
-        loss: The loss on that text. Without it, the check is skipped.
-        is_synthetic: Whether the base wrote the text.
-    """
-    label = f"Ordinary text within {_MAX_ORDINARY_COST:g}%"
-    if loss is None or loss.change is None:
-        return Check(label=label, passed=None, detail="give such text with --ordinary")
-    detail = loss.change_text
-    if is_synthetic:
-        detail += ", on text that the base wrote"
-    return Check(label=label, passed=loss.change <= _MAX_ORDINARY_COST, detail=detail)
-
-
-def near_related_words(terms: Sequence[TermReport]) -> Check:
-    """Check that most terms lie near their related words. It is skipped if none has any."""
+def near_related_words(terms: Sequence[TermReport]) -> list[Check]:
+    """Check that most terms lie near their related words, if any has some."""
     is_near = [term.is_near_related for term in terms if term.is_near_related is not None]
-    return Check(
-        label="Terms near related words",
-        passed=sum(is_near) >= _MIN_SHARE_NEAR_RELATED * len(is_near) if is_near else None,
-        detail=f"{sum(is_near):,} of {len(is_near):,}",
+    passed = sum(is_near) >= _MIN_SHARE_NEAR_RELATED * len(is_near)
+    detail = f"{sum(is_near):,} of {len(is_near):,}"
+    return (
+        [Check(label="Terms near related words", passed=passed, detail=detail)] if is_near else []
     )

@@ -1,7 +1,6 @@
 """Evaluating a pack: every figure is measured for the base too, on the same text."""
 
 from collections.abc import Sequence
-from itertools import compress
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -17,7 +16,7 @@ from sidevocab.evaluation.figures import (
     passage_figures,
     token_figures,
 )
-from sidevocab.evaluation.passages import Passage, PassageScore, select_passages
+from sidevocab.evaluation.passages import PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.retrieval import retrieval_figures
@@ -63,7 +62,7 @@ def evaluate(
         documents: Text from the domain that the pack wasn't built from. Tokens are counted on
             all of it, or on a sample of 16 MB.
         ordinary: Text from outside the domain. Without it, a causal or masked base writes some,
-            and for others that check is skipped.
+            and others have no such check.
         passages: How many passages of each kind of text the model reads. Each has at most 256
             tokens. The numbers of long passages, quotes and terms to recall follow from it.
         merge_terms: As in `SideVocab.load`. If no term is merged, only drafting is measured.
@@ -113,8 +112,7 @@ def evaluate(
 
         figures = token_figures(vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts)
         figures |= passage_figures(domain_scores, ordinary_scores, view)
-        has_terms = round_trip.pack_counts != round_trip.base_counts
-        budget_checks = budget.domain_checks(pack, domain_scores, has_terms=has_terms)
+        budget_checks = budget.domain_checks(pack, domain_scores)
         if not view.head:
             figures |= retrieval_figures(vocab, pack.terms, domain_texts, passages)
         if view.is_causal:
@@ -123,7 +121,7 @@ def evaluate(
             long = budget.long_figure(predictor, domain_texts, passages)
             rates = budget.fidelity_rates(predictor, pack, domain_texts, continuations, passages)
             figures |= {"long": long} | budget.fidelity_figures(rates)
-            budget_checks += budget.fidelity_checks(pack, long, rates)
+            budget_checks += budget.fidelity_checks(pack, domain_scores, long, rates)
             announce("Writing with both", show=progress)
             figures |= generation_figures(vocab, domain_scores, ordinary_scores)
 
@@ -150,8 +148,8 @@ def evaluate(
             checks.base_unchanged(checks.sample_logits(view, pack), wrapped_logits),
             *budget_checks,
             *drafting_checks,
-            checks.ordinary_cost(figures.get("ordinary"), is_synthetic=is_synthetic),
-            checks.near_related_words(terms),
+            *budget.ordinary_checks(pack, ordinary_scores, is_synthetic=is_synthetic),
+            *checks.near_related_words(terms),
         ],
         terms=terms,
         nats_elsewhere=round(sum(score.unattributed_cost for score in domain_scores), 2),
@@ -190,7 +188,11 @@ def _score(
     scorer = scorer_for(vocab)
     passages = select_passages(vocab, texts, count)
     if not (is_ordinary or ModelView(vocab.model, vocab.tokenizer).head):
-        passages = _with_terms(vocab, texts, count) or passages
+        # A passage with no term has the base's own embedding, and would only dilute the figure.
+        searched = select_passages(vocab, texts, _SEARCHED_PER_PASSAGE * count)
+        passages = (
+            evenly_spaced([found for found in searched if found.term_uses], count) or passages
+        )
     label = "Reading ordinary text" if is_ordinary else "Reading the domain's text"
     scores = []
     with track(label, len(passages), show=show) as advance:
@@ -198,14 +200,6 @@ def _score(
             scores.append(scorer.score(passage))
             advance(1)
     return scores
-
-
-def _with_terms(vocab: SideVocab, texts: Sequence[str], count: int) -> list[Passage]:
-    """Return passages that hold a term. Any other has the base's own embedding."""
-    passages = select_passages(vocab, texts, _SEARCHED_PER_PASSAGE * count)
-    rows = vocab.tokenizer([passage.text for passage in passages]).input_ids
-    holds_term = (max(ids) >= vocab.router.side_start for ids in rows)
-    return evenly_spaced(list(compress(passages, holds_term)), count)
 
 
 def _spans(vocab: SideVocab, text: str) -> list[tuple[list[str], str | None]]:

@@ -17,10 +17,18 @@ _MAX_SENTENCE_TOKENS = 64  # One output for a longer text would hide what a term
 
 
 class Passage(NamedTuple):
-    """A text that fits the model's context, and the number of the document that it is from."""
+    """A text that fits the model's context.
+
+    Attributes:
+        document: The number of the document that it is from.
+        tokens: Its length with the pack, without special tokens.
+        term_uses: How many of those tokens are terms.
+    """
 
     text: str
     document: int
+    tokens: int
+    term_uses: int
 
 
 @dataclass(frozen=True)
@@ -74,11 +82,18 @@ def select_passages(vocab: SideVocab, texts: Sequence[str], count: int) -> list[
         max_tokens = min(max_tokens, view.context_length // 2)
     numbered = list(zip(texts, source_numbers(texts), strict=True))
     passages = [
-        Passage(part, document)
+        (part, document)
         for text, document in evenly_spaced(numbered, count)
         for part in _split_to_fit(text, vocab.tokenizer, max_tokens)
     ]
-    return evenly_spaced(passages, count)
+    return [_counted(vocab, *passage) for passage in evenly_spaced(passages, count)]
+
+
+def _counted(vocab: SideVocab, text: str, document: int) -> Passage:
+    ids = vocab.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    terms = vocab.tokenizer.backend_tokenizer.active[0]
+    uses = sum(token_id in terms.in_use or token_id in terms.added_tokens for token_id in ids)
+    return Passage(text, document, len(ids), uses)
 
 
 def _split_to_fit(text: str, tokenizer: PackTokenizer, max_tokens: int) -> list[str]:

@@ -1,5 +1,6 @@
 """The result of `evaluate`, which can be saved as JSON or as a web page."""
 
+import json
 import os
 from importlib.resources import files
 from pathlib import Path
@@ -55,7 +56,8 @@ class Check(Record):
 
     Attributes:
         label: What was checked, for display.
-        passed: Whether the pack passed, or None if the check was skipped.
+        passed: Whether the pack passed, or None if there were too few cases to tell. A check
+            that doesn't apply to a pack isn't listed.
         detail: What was found, or what the check needs in order to run.
     """
 
@@ -141,8 +143,21 @@ class Report(Record):
 
     @property
     def passed(self) -> bool:
-        """Whether no check failed. A skipped check is no failure."""
-        return all(check.passed is not False for check in self.checks)
+        """Whether every check passed. One with too few cases to tell hasn't."""
+        return all(check.passed for check in self.checks)
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in one sentence."""
+        failed, undecided = (
+            ", ".join(f'"{check.label}"' for check in self.checks if check.passed is outcome)
+            for outcome in (False, None)
+        )
+        if failed:
+            return f"The pack failed {failed}."
+        if undecided:
+            return f"The pack hasn't passed: there were too few cases to check {undecided}."
+        return "The pack passed every check."
 
     @property
     def poor_terms(self) -> list[str]:
@@ -186,5 +201,6 @@ class Report(Record):
 
     def _as_page(self) -> str:
         template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        data = json.dumps(json.loads(self.model_dump_json()) | {"verdict": self.verdict})
         # With no "<" in it, nothing in the data can end the element that holds it.
-        return template.replace("REPORT_DATA", self.model_dump_json().replace("<", "\\u003c"))
+        return template.replace("REPORT_DATA", data.replace("<", "\\u003c"))

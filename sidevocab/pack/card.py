@@ -3,7 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from sidevocab.pack.manifest import AnyMeasure, Manifest, MaskedMeasure, ReadoutMeasure, Training
+from sidevocab.pack.manifest import (
+    BYTES_PER_USE,
+    AnyMeasure,
+    Manifest,
+    MaskedMeasure,
+    ReadoutMeasure,
+    Training,
+    dilution,
+)
 from sidevocab.terms import Term, count_forms
 
 CARD_SOURCE = "this pack's folder or Hub id"
@@ -21,6 +29,7 @@ _NO_TERMS = "none: it only drafts, and the text is the base's own"
 _TERMS_SHOWN = 20
 _MIN_MASKED_TERMS = 20  # For a percentage.
 _MIN_ORDINARY_USES = 20
+_RATE_REMARKS = {True: "", False: ", which is OUTSIDE the budget", None: ": too few cases to judge"}
 
 
 def untrained_count(manifest: Manifest, all_terms: Sequence[Term]) -> int:
@@ -190,8 +199,7 @@ def _fidelity(training: Training) -> dict[str, str]:
         lines["Long passages"] = _loss_against(training.long, training)
     for label, (name, rate) in zip(("copied", "recalled", "sampled"), rates, strict=True):
         if rate.trials:
-            remark = ", which is OUTSIDE the budget" if rates.verdicts[name] is False else ""
-            lines[f"Terms {label}"] = f"{rate}{remark}"
+            lines[f"Terms {label}"] = f"{rate}{_RATE_REMARKS[rates.verdicts[name]]}"
     if settings.read_only:
         lines["Read-only use"] = "built for it, so losses are on the text after a prompt"
     elif training.read_only_terms is not None:
@@ -202,13 +210,21 @@ def _fidelity(training: Training) -> dict[str, str]:
 
 
 def _loss_against(measure: AnyMeasure, training: Training) -> str:
-    if not training.had_corpus:
-        return f"{_loss_change(measure)}, on written text. Check real text with sidevocab eval"
-    budget = training.settings.max_cost
-    if not measure.term_uses and measure.cost <= budget:
-        return f"{_loss_change(measure)}, on text with no term. Run sidevocab eval on other text"
-    verdict = f", {'within' if measure.cost <= budget else 'OVER'} the budget of {budget:g}%"
-    return _loss_change(measure) + (verdict if measure.is_telling else "")
+    change, budget = _loss_change(measure), training.settings.max_cost
+    if not measure.is_telling or (not measure.term_uses and measure.cost <= budget):
+        where = "" if measure.term_uses else ", on text with no term"
+        return f"{change}{where}. Check the budget of {budget:g}% with sidevocab eval"
+    if training.had_corpus:
+        return f"{change}, {_verdict(measure.cost, budget)}"
+    cost = measure.cost * dilution(measure.bytes, measure.term_uses)
+    return (
+        f"{change} on synthetic text. At one term in {BYTES_PER_USE} bytes that is {cost:+.1f}%, "
+        f"{_verdict(cost, budget)}. Check real text with sidevocab eval"
+    )
+
+
+def _verdict(cost: float, budget: float) -> str:
+    return f"{'within' if cost <= budget else 'OVER'} the budget of {budget:g}%"
 
 
 def _loss_change(measure: AnyMeasure) -> str:
@@ -239,6 +255,8 @@ def _ordinary_cost(training: Training) -> str:
             return "measured for the budget, but not recorded: few terms occur in it"
         return "not measured: none was given"
     line = f"{_loss_change(ordinary)}, on text {training.ordinary_text}"
+    if ordinary.is_telling:
+        line += f", {_verdict(ordinary.cost, training.settings.max_ordinary_cost)}"
     if ordinary.term_uses < _MIN_ORDINARY_USES:
         line += f", with few uses of terms ({ordinary.term_uses})"
     return line

@@ -23,8 +23,21 @@ MAX_VERSIONS = 1000
 _MAX_COPYING_DROP = 5.0
 _MIN_RECALL_RATIO = 0.75
 MAX_TERM_RATE_RATIO = 1.5
-_MIN_CASES = 15
-_MIN_MASKED_TOKENS = 50
+_QUIET_TERM_RATE = 0.1
+_MIN_QUIET_TOKENS = 1000
+
+MIN_CASES = 15
+"""With fewer cases than this, such as uses of terms, a check decides nothing."""
+
+MIN_SCORED_TOKENS = 50
+
+BYTES_PER_USE = 200
+"""How often a term is assumed to occur, where there was no corpus to tell."""
+
+
+def dilution(size: int, term_uses: int) -> float:
+    """Return the factor that scales a cost on `size` bytes down to a term in `BYTES_PER_USE`."""
+    return min(1, size / max(1, term_uses) / BYTES_PER_USE)
 
 
 class Measure(Record):
@@ -115,7 +128,7 @@ class MaskedMeasure(Measure):
     @property
     def is_telling(self) -> bool:
         """Whether enough tokens were masked for the cost and its error to decide anything."""
-        return self.masked_tokens >= _MIN_MASKED_TOKENS
+        return self.masked_tokens >= MIN_SCORED_TOKENS
 
 
 class ReadoutMeasure(Measure):
@@ -176,19 +189,20 @@ class Fidelity(Record):
 
         A pack may copy 5 points less often than its base, must have three quarters of its recall,
         and may write terms 1.5 times as often as the base spells them, give or take the sample's
-        error.
+        error. Terms that take under 0.1% of the probability are never too frequent.
         """
         copied, recalled, written = self.copied, self.recalled, self.written
+        is_quiet = written.trials >= _MIN_QUIET_TOKENS and written.pack < _QUIET_TERM_RATE
         cases_and_verdicts = {
             "copied": (copied.trials, copied.pack >= copied.base - _MAX_COPYING_DROP),
             "recalled": (recalled.most_hits, recalled.pack >= _MIN_RECALL_RATIO * recalled.base),
             "written": (
-                written.most_hits,
-                written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
+                written.trials if is_quiet else written.most_hits,
+                is_quiet or written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
             ),
         }
         return {
-            name: verdict if cases >= _MIN_CASES else None
+            name: verdict if cases >= MIN_CASES else None
             for name, (cases, verdict) in cases_and_verdicts.items()
         }
 

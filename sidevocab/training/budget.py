@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal
 
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.pack.manifest import AnyMeasure, Fidelity
+from sidevocab.pack.manifest import AnyMeasure, Fidelity, ReadoutMeasure, dilution
 from sidevocab.terms import has_unknown
 from sidevocab.training.data import PassageT, TrainingData
 from sidevocab.training.scores import Measurement
@@ -29,9 +29,6 @@ _SYNTHETIC_TEXT_MARGIN = 1.25
 
 _LISTED_MARGIN = 0.25
 """The most margin for listed terms, as a share of the limit. A small sample shouldn't drop them."""
-
-_BYTES_PER_USE = 200
-"""Text that was written for terms is thick with them, so it is judged as if it were this thin."""
 
 _READ_ONLY_COST_RECOVERED = 0.4  # About what joint training goes on to win back.
 _UNKNOWN_EXCESS = 100.0
@@ -125,9 +122,10 @@ class ValidationResult:
 
     def _upper_bound(self, measure: AnyMeasure, limit: float, *, is_thick: bool = False) -> float:
         most = math.inf if self._has_mined_terms else _LISTED_MARGIN * limit
-        bytes_per_use = measure.bytes / max(1, measure.term_uses)
-        thinning = min(1, bytes_per_use / _BYTES_PER_USE) if is_thick else 1
-        return thinning * (measure.cost + min(most, _MARGIN * measure.cost_error))
+        factor = dilution(measure.bytes, measure.term_uses) if is_thick else 1
+        if is_thick and isinstance(measure, ReadoutMeasure):  # It trained on the same few frames.
+            factor *= _SYNTHETIC_TEXT_MARGIN
+        return factor * (measure.cost + min(most, _MARGIN * measure.cost_error))
 
     def _measure_any(self, kind: str, passages: Sequence[object]) -> Measurement | None:
         has_any = any(self.validator.distributed.gather(bool(passages)))

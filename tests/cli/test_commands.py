@@ -393,8 +393,11 @@ def test_a_list_alone_extends_a_pack(run):
 
 def test_eval_gates_a_release_and_mend_and_export_follow(run):
     Path("ordinary.txt").write_text("we saw apixaban one day " * 8)
-    command = "eval pack corpus.txt --model base --passages 4 --out r.json --out r.html".split()
+    command = "eval pack corpus.txt --model base --passages 24 --out r.json --out r.html".split()
+    code, table = run(*"eval pack short.txt --model base --passages 1".split())
+    assert code == 3 and table.startswith("The pack hasn't passed") and "FAIL" not in table
     code, table = run(*command)
+    assert table.startswith("The pack passed")
     assert code == 0 and re.search(r"Bits per byte, domain +\d.*pass +Ordinary", table, re.S)
     assert "--overwrite" in run(*command)[0]
     with_bias(Pack.from_pretrained("pack"), 30).save_pretrained("pack", overwrite=True)

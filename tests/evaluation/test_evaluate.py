@@ -9,6 +9,7 @@ from models import (
     domain_documents,
     masked_tokenizer,
     sentences,
+    tiny_bert,
     tiny_model,
     tiny_tokenizer,
     with_bias,
@@ -21,13 +22,16 @@ from sidevocab import Pack, Term
 from sidevocab.evaluation.report import Report
 from sidevocab.runtime.router import Router
 from sidevocab.tokenization.backend import MergingBackend
+from sidevocab.training import recipe
+from sidevocab.training.budget import fit_budget
 
 TEXTS = [document[:100].strip() for document in domain_documents(8, seed=5)]
+DENSE = [f"{text} apixaban for atrial fibrillation" for text in TEXTS]
 ORDINARY = [document[:100].strip() for document in sentences(COMMON, 4)]
 
 
-def evaluate(model, tokenizer, pack, **options):
-    return sidevocab.evaluate(model, tokenizer, pack, TEXTS, progress=False, **options)
+def evaluate(model, tokenizer, pack, texts=TEXTS, **options):
+    return sidevocab.evaluate(model, tokenizer, pack, texts, progress=False, **options)
 
 
 def failed(report):
@@ -81,7 +85,7 @@ def test_a_masked_pack_is_measured_beside_its_terms():
     tokenizer = masked_tokenizer()
     model = tiny_model("bert", tokenizer, auto=AutoModelForMaskedLM, pad_token_id=0)
     pack = Pack.from_terms(model, tokenizer, [Term("apixaban", full_form="day"), "肌", "梗"])
-    report = evaluate(model, tokenizer, pack, ordinary=ORDINARY)
+    report = evaluate(model, tokenizer, pack, DENSE, ordinary=ORDINARY)
     figures = report.figures
     assert report.passed and figures["unknown"].base > figures["unknown"].pack == 0
     assert figures["domain"].change and figures["ordinary"].change == pytest.approx(0, abs=0.01)
@@ -97,22 +101,85 @@ def test_a_sample_shows_the_unknown_token_that_a_term_replaces():
     assert [(tokens, term) for tokens, term in spans if term] == [([" [UNK]"], "肌")]
 
 
-def test_a_text_without_terms_does_not_pass_for_the_domain(model, tokenizer):
-    report = evaluate(model, tokenizer, Pack.from_terms(model, tokenizer, ["zolpidem tartrate"]))
-    (check,) = [check for check in report.checks if check.label.startswith("The domain")]
-    assert check.passed is None
+@pytest.mark.parametrize(
+    ("texts", "ordinary", "label"),
+    [
+        (ORDINARY, ORDINARY, "The domain within 2%"),
+        (DENSE[:3], ORDINARY, "The domain within 2%"),
+        (DENSE, ["one day"], "Ordinary text within 2%"),
+    ],
+)
+def test_a_check_with_too_few_cases_has_not_passed(texts, ordinary, label):
+    tokenizer = masked_tokenizer()
+    model = tiny_bert(tokenizer, pad_token_id=0)
+    pack = Pack.from_terms(model, tokenizer, ["apixaban", "atrial fibrillation"])
+    report = evaluate(model, tokenizer, pack, texts, ordinary=ordinary)
+    assert [check.label for check in report.checks if not check.passed] == [label]
+    assert not report.passed and not failed(report)
+    assert f'too few cases to check "{label}"' in report.verdict
+
+
+def test_ordinary_text_is_held_to_the_packs_own_limit(model, tokenizer, built):
+    report = evaluate(model, tokenizer, built, ordinary=ORDINARY)
+    (check,) = [check for check in report.checks if check.label.startswith("Ordinary")]
+    assert check.label == "Ordinary text within 50%" and check.passed
+    assert b"within the budget of 50%" in built.files()["README.md"]
+
+
+def test_a_build_with_no_corpus_and_eval_apply_one_budget():
+    tokenizer = masked_tokenizer()
+    model, terms = tiny_bert(tokenizer, pad_token_id=0).bert, ["apixaban", "atrial fibrillation"]
+
+    def build(**options):
+        return sidevocab.build(
+            model, tokenizer, terms=terms, tokens=1000, progress=False, **options
+        )
+
+    limit = build(max_cost=100).manifest.training.held_out.cost / 2
+    pack = build(max_cost=limit)
+    assert len(pack.terms) == 2
+    assert f"within the budget of {limit:g}%" in pack.files()["README.md"].decode()
+    texts = [f"{word} saw {term} one day" for term in terms for word in COMMON[:8]]
+    report = evaluate(model, tokenizer, pack, texts)
+    assert report.figures["domain"].change > limit
+    assert [check.label for check in report.checks if not check.passed] == []
+    assert not any(check.label.startswith("Ordinary") for check in report.checks)
+
+    over = build(max_cost=limit / 100, keep_terms=True)
+    assert b"OVER the budget" in over.files()["README.md"]
+    assert not evaluate(model, tokenizer, over, texts).passed
+
+
+def test_text_whose_terms_are_left_out_does_not_dilute_the_cost_of_embeddings(monkeypatch):
+    tokenizer = masked_tokenizer()
+    model, measured = tiny_bert(tokenizer, pad_token_id=0).bert, []
+
+    def measure_the_first_term(student, validator):
+        first = student.with_first(1)
+        windows = validator.data.held_out
+        holding = [window for window in windows if "apixaban" in window.text]
+        assert 0 < len(holding) < len(windows)
+        for part in windows, holding:
+            measured.append(first.measure(part, 1024, validator.distributed).figures.cost)
+        return fit_budget(student, validator)
+
+    monkeypatch.setattr(recipe, "fit_budget", measure_the_first_term)
+    terms = ["apixaban", "warfarin", "heparin", "zolpidem"]
+    sidevocab.build(model, tokenizer, terms=terms, tokens=1000, keep_terms=True, progress=False)
+    assert measured[0] == pytest.approx(measured[1], abs=0.011) and measured[0] > 0.1
 
 
 def test_each_check_can_fail(model, tokenizer, monkeypatch):
     terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
-    report = evaluate(model, tokenizer, pack)
+    report = evaluate(model, tokenizer, pack, DENSE)
     assert [check.passed for check in report.checks] == [True] * 7
+    assert report.passed and report.verdict == "The pack passed every check."
     costs = ["The domain within 2%", "Ordinary text within 2%"]
     assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == costs
 
     loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
-    assert failed(loud) == costs
+    assert failed(loud) == costs and all(cost in loud.verdict for cost in costs)
     terms_written = loud.figures["terms_written_outside"]
     assert terms_written.pack > 50 > terms_written.base
 
@@ -135,6 +202,7 @@ def test_the_page_keeps_terms_as_data(model, tokenizer, tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     data = json.loads(re.search('id="data">(.*?)</script>', page)[1])
     assert [term["text"] for term in data["terms"]] == terms and "<script>alert" not in page
+    assert data["verdict"] == report.verdict
     assert Report.load(tmp_path / "report.json") == report
 
 

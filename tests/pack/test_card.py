@@ -68,7 +68,7 @@ def test_a_card_that_was_written_anew_is_left_alone(folder):
 def test_a_few_masks_give_no_percentage():
     few = {"masked_tokens": 2, "masked_terms": 1, "term_accuracy": 100.0, "cost": 424.1}
     lines = summary_with("masked_pack", held_out=few, listed_terms=few)
-    assert lines["Neighbours' loss"] == "unknown: too few tokens were masked (2)"
+    assert lines["Neighbours' loss"].startswith("unknown: too few tokens were masked (2). Check")
     assert lines["Terms guessed"] == "1 of 1 masked, too few for a rate"
     assert "Reading alone" not in lines and "424" not in str(lines)
 

@@ -274,13 +274,13 @@ def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, a
     assert build(*masked_model(), state_file=state).files() == built.files()
 
 
-def test_terms_alone_train_on_written_text_and_are_never_called_within_the_budget():
+def test_terms_alone_train_on_written_text_and_the_card_names_the_budget():
     model, tokenizer = masked_model()
     terms = [Term("apixaban", frequency=900), Term("肌", definition="one day", frequency=100)]
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK)
     assert pack.parts[0].stored["inputs.table"].any(1).all()
     card = pack.files()["README.md"]
-    assert b"on written text" in card and b"the budget" not in card
+    assert b"on synthetic text" in card and b"within the budget of 2%" in card
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     (guesses,) = fill_masks(vocab, "we saw [MASK] for one day", terms_only=True)

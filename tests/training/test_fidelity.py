@@ -58,6 +58,8 @@ def measuring(monkeypatch, rates_of):
         ("written", 2, 3, 1000, True),
         ("written", 0, 3, 1000, False),
         ("written", 0, 1, 1000, None),
+        ("written", 0, 0.05, 1000, True),
+        ("written", 0, 0.05, 100, None),
     ],
 )
 def test_the_limits(name, base, pack, trials, verdict):
@@ -169,9 +171,9 @@ def test_a_masked_model_has_no_read_only_build():
 def test_eval_fails_a_pack_that_breaks_its_budget(model, tokenizer, reader):
     def verdicts(pack):
         report = sidevocab.evaluate(model, tokenizer, pack, UNSEEN, passages=16, progress=False)
-        return [check.passed for check in report.checks[3:6]]
+        return [check.passed for check in report.checks[3:-3]]
 
-    assert verdicts(reader) == [True] * 3
+    assert verdicts(reader)[:3] == [True] * 3
     (part,) = reader.parts
     noise = torch.randn(part.stored["pointer_output"].shape, generator=torch.manual_seed(0))
     ruined = Pack(
@@ -179,4 +181,4 @@ def test_eval_fails_a_pack_that_breaks_its_budget(model, tokenizer, reader):
     )
     assert verdicts(ruined)[:2] == [False, False]
     settings = reader.manifest.training.settings.replace(fidelity=False)
-    assert verdicts(with_training(ruined, settings=settings)) == [False, None, None]
+    assert verdicts(with_training(ruined, settings=settings)) == [False]

@@ -90,7 +90,7 @@ def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypat
     assert [term.text for term in pack.terms] == ["apixaban"]
 
     unseen = sidevocab.build(*base, DOCUMENTS, terms=["zolpidem"], keep_terms=True, **options)
-    assert b"within the budget" not in unseen.files()["README.md"]
+    assert b"within the budget of 30%" not in unseen.files()["README.md"]
 
 
 def test_a_loud_head_is_lowered_before_any_term_is_left_out(base, monkeypatch):

@@ -30,6 +30,7 @@ class TextWindow(NamedTuple):
     base_tokens: int
     weight: float = 1.0
     is_synthetic: bool = False
+    is_ordinary: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,15 +72,17 @@ class ReadoutStudent(EncoderStudent):
             base_loss, pack_loss = losses[example]
             side_ids = example.ids[example.ids >= self.side.side_start].tolist()
             uses += uses_alike(side_ids, pack_loss - base_loss)
+            # As in `evaluate`. Text whose terms were left out would dilute the cost of the rest.
+            counts = bool(side_ids) or window.is_ordinary or self.readout.kind == "text"
             scores.append(
                 WindowScore(
-                    bytes=len(window.text.encode()),
+                    bytes=counts * len(window.text.encode()),
                     base_tokens=window.weight * window.base_tokens,
                     pack_tokens=window.weight
                     * (window.base_tokens - len(example) + len(example.ids)),
                     term_uses=len(side_ids),
-                    base_nll=window.weight * base_loss,
-                    pack_nll=window.weight * pack_loss,
+                    base_nll=counts * window.weight * base_loss,
+                    pack_nll=counts * window.weight * pack_loss,
                     read_only_excess=window.weight * (pack_loss - base_loss),
                 )
             )

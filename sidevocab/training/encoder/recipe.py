@@ -164,7 +164,7 @@ class EncoderRecipe(Recipe[None]):
             return []
         text = self._cut(documents, _HELD_OUT_WINDOW_TOKENS)
         chosen = choose_windows(text.stream, _ORDINARY_SHARE * training_tokens(self.config), rng)
-        return _text_windows(text, sorted(chosen))
+        return [window._replace(is_ordinary=True) for window in _text_windows(text, sorted(chosen))]
 
     def _synthetic_windows(self, documents: Sequence[str]) -> list[TextWindow]:
         if not documents:
