@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Unpack
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.borrowing import unwrapped
+from sidevocab.borrowing import temporary_pack, unwrapped
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.data.corpus import Corpus, Documents, sample_documents
 from sidevocab.data.term_lists import Terms
 from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError, ConfigError, SideVocabError
+from sidevocab.evaluation.recall import measure_recall
 from sidevocab.files import user_path
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, Mixture, parse
@@ -29,7 +30,7 @@ from sidevocab.pack.account import (
     with_outcome,
 )
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.manifest import Manifest, Training, Version
+from sidevocab.pack.manifest import Manifest, Rate, Training, Version
 from sidevocab.pack.part import Part
 from sidevocab.pack.untrained import initial_weights
 from sidevocab.progress import announce
@@ -241,11 +242,28 @@ def build(
     part = fit.student.to_part(config.table, record_usage=text.has_corpus)
     if len(part.terms) < (tried := len(candidates) - len(given.inherited)):
         initializers_used += f", of {tried:,} candidates"
-    version = history.addition(
-        [], part.terms, initializer=initializers_used, table=config.table, training=training
-    )
-    pack = _pack(extend, base, view, version, (part,), drafter)
+
+    def packed(training: Training) -> Pack:
+        version = history.addition(
+            [], part.terms, initializer=initializers_used, table=config.table, training=training
+        )
+        return _pack(extend, base, view, version, (part,), drafter)
+
+    pack = packed(training)
+    if view.is_causal and not pack.interrupted:
+        announce("Asking for the terms back", show=show)
+        with deferred_interrupt():
+            recall = distributed.gather(_recall(frozen, pack, part))[0]
+        pack = packed(training.model_copy(update={"recall": recall}))
     return replace(pack, account=account, state_files=() if pack.interrupted else state.stamps())
+
+
+def _recall(frozen: FrozenModel, pack: Pack, part: Part) -> Rate:
+    """Measure the new `part`'s terms in free generation, with the pack loaded as a user would."""
+    frozen.model.generation_config = GenerationConfig()  # Writing synthetic text set a length.
+    options = {"allow_other_weights": True, "drafting": False}  # The copy may be rounded.
+    with temporary_pack(frozen.model, frozen.view.tokenizer, pack, **options) as vocab:
+        return measure_recall(vocab, part.terms)
 
 
 def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:

@@ -20,7 +20,6 @@ from sidevocab.pack.manifest import (
 )
 
 _PASSAGES_PER_LONG_ONE = 8
-_RECALL_TRIALS_PER_PASSAGE = 3
 _MORE = "Give more text that has the terms, or raise --passages"
 
 
@@ -45,16 +44,15 @@ def long_figure(predictor: fidelity.Predictor, texts: Sequence[str], passages: i
 
 def fidelity_rates(
     predictor: fidelity.Predictor,
-    pack: Pack,
+    recalled: Rate,
     texts: Sequence[str],
     continuations: Sequence[str],
     passages: int,
 ) -> Fidelity:
-    """Measure copying on `texts`, recall of the pack's terms, and their rate in `continuations`."""
-    asked = fidelity.terms_to_recall(pack.terms, _RECALL_TRIALS_PER_PASSAGE * passages)
+    """Measure copying on `texts` and the rate of terms in `continuations`, beside `recalled`."""
     return Fidelity(
         copied=fidelity.rate_of(fidelity.copying_trials(predictor, texts, passages)),
-        recalled=fidelity.rate_of(fidelity.recall_trials(predictor, asked)),
+        recalled=recalled,
         written=fidelity.rate_of(fidelity.term_rate_trials(predictor, continuations)),
     )
 
@@ -63,7 +61,7 @@ def fidelity_figures(rates: Fidelity) -> dict[str, Figure]:
     """Return a figure for each of the `rates` that had any trials."""
     labels = {
         "copied": "Terms copied, of {:,} (%)",
-        "recalled": "Terms recalled, of {:,} (%)",
+        "recalled": "Terms recalled freely, of {:,} (%)",
         "terms_sampled": "Terms sampled, of {:,} tokens (%)",
     }
     return {
@@ -106,12 +104,14 @@ def ordinary_checks(
 def fidelity_checks(
     pack: Pack, scores: Sequence[PassageScore], long: Figure, rates: Fidelity
 ) -> list[Check]:
-    """Check the rest of a causal pack's budget, if it was built with `fidelity`."""
+    """Check the rest of a causal pack's budget, if it was built with `fidelity`.
+
+    Recall is the price of merging, which a build reports and doesn't limit. So it has no check.
+    """
     builds, budget = _builds(pack), _budget(pack)
     if not (builds and budget.fidelity):
         return []
     checks = [_rate_check("Terms copied", rates.copied, rates.verdicts["copied"])]
-    checks.append(_rate_check("Terms recalled", rates.recalled, rates.verdicts["recalled"]))
     if any(build.had_corpus for build in builds):  # Synthetic text has no long passages.
         cost, lack = long.change or 0, _lack_of_terms(scores)
         checks.insert(

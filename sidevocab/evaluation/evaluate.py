@@ -18,6 +18,7 @@ from sidevocab.evaluation.figures import (
 )
 from sidevocab.evaluation.passages import PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
+from sidevocab.evaluation.recall import measure_recall
 from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.retrieval import retrieval_figures
 from sidevocab.evaluation.scorers import scorer_for
@@ -32,6 +33,7 @@ from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab
 
 _SAMPLE_COUNT = 3
+_RECALL_PROMPTS_PER_PASSAGE = 3
 _SEARCHED_PER_PASSAGE = 50
 
 
@@ -119,7 +121,10 @@ def evaluate(
             announce("Reading long passages, copying and recalling", show=progress)
             predictor = WrappedPredictor(vocab)
             long = budget.long_figure(predictor, domain_texts, passages)
-            rates = budget.fidelity_rates(predictor, pack, domain_texts, continuations, passages)
+            recalled = measure_recall(vocab, pack.terms, _RECALL_PROMPTS_PER_PASSAGE * passages)
+            rates = budget.fidelity_rates(
+                predictor, recalled, domain_texts, continuations, passages
+            )
             figures |= {"long": long} | budget.fidelity_figures(rates)
             budget_checks += budget.fidelity_checks(pack, domain_scores, long, rates)
             announce("Writing with both", show=progress)

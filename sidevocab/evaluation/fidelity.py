@@ -1,7 +1,8 @@
 """Whether a causal model with a pack can still use, copy and recall what it has read.
 
 Everything is measured by teacher forcing, in the distribution that `generate` draws from. The
-budget and `evaluate` share these measures, and each brings its own `Predictor`.
+budget and `evaluate` share these measures, and each brings its own `Predictor`. Only the budget
+uses `recall_trials`, to choose terms: the recall that is reported is that of `recall.py`.
 """
 
 import math

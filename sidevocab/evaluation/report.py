@@ -148,16 +148,23 @@ class Report(Record):
 
     @property
     def verdict(self) -> str:
-        """The outcome in one sentence."""
+        """The outcome in one sentence, with any loss in the recall of merged terms."""
         failed, undecided = (
             ", ".join(f'"{check.label}"' for check in self.checks if check.passed is outcome)
             for outcome in (False, None)
         )
+        outcome = "The pack passed every check"
         if failed:
-            return f"The pack failed {failed}."
-        if undecided:
-            return f"The pack hasn't passed: there were too few cases to check {undecided}."
-        return "The pack passed every check."
+            outcome = f"The pack failed {failed}"
+        elif undecided:
+            outcome = f"The pack hasn't passed: there were too few cases to check {undecided}"
+        recalled = self.figures.get("recalled")
+        if recalled and recalled.pack < recalled.base:
+            outcome += (
+                f"; it gives back {recalled.pack:.0f}% of the terms that it is asked for, and the "
+                f"base {recalled.base:.0f}%"
+            )
+        return f"{outcome}."
 
     @property
     def poor_terms(self) -> list[str]:

@@ -197,9 +197,15 @@ def _fidelity(training: Training) -> dict[str, str]:
         return {"Terms recalled": "not measured, and likely poor: build this format 1 pack again"}
     if training.long:
         lines["Long passages"] = _loss_against(training.long, training)
-    for label, (name, rate) in zip(("copied", "recalled", "sampled"), rates, strict=True):
-        if rate.trials:
-            lines[f"Terms {label}"] = f"{rate}{_RATE_REMARKS[rates.verdicts[name]]}"
+    if training.recall is None:
+        lines["Terms recalled"] = (
+            "not measured in free generation: run sidevocab eval --merge-terms"
+        )
+    elif training.recall.trials:
+        lines["Terms recalled"] = f"{training.recall}, in free generation"
+    for label, name in ("Terms copied", "copied"), ("Terms sampled", "written"):
+        if (rate := getattr(rates, name)).trials:
+            lines[label] = f"{rate}{_RATE_REMARKS[rates.verdicts[name]]}"
     if settings.read_only:
         lines["Read-only use"] = "built for it, so losses are on the text after a prompt"
     elif training.read_only_terms is not None:

@@ -21,7 +21,7 @@ FILES = (MANIFEST, TERMS, WEIGHTS, CARD)
 MAX_VERSIONS = 1000
 
 _MAX_COPYING_DROP = 5.0
-_MIN_RECALL_RATIO = 0.75
+MIN_RECALL_RATIO = 0.75
 MAX_TERM_RATE_RATIO = 1.5
 _QUIET_TERM_RATE = 0.1
 _MIN_QUIET_TOKENS = 1000
@@ -174,7 +174,9 @@ class Fidelity(Record):
 
     Attributes:
         copied: The terms that greedy search gets right when it repeats a passage.
-        recalled: The terms that it gives back when it is asked for them in other words.
+        recalled: The terms that it gives back when it is asked for them in other words. A build
+            measures this by teacher forcing, in the prompts that it chooses terms by, so it is
+            optimistic. `Training.recall` is the figure to trust.
         written: The tokens that are terms, in text that the base wrote. The pack's figure is the
             probability that it gave to terms there.
     """
@@ -195,7 +197,7 @@ class Fidelity(Record):
         is_quiet = written.trials >= _MIN_QUIET_TOKENS and written.pack < _QUIET_TERM_RATE
         cases_and_verdicts = {
             "copied": (copied.trials, copied.pack >= copied.base - _MAX_COPYING_DROP),
-            "recalled": (recalled.most_hits, recalled.pack >= _MIN_RECALL_RATIO * recalled.base),
+            "recalled": (recalled.most_hits, recalled.pack >= MIN_RECALL_RATIO * recalled.base),
             "written": (
                 written.trials if is_quiet else written.most_hits,
                 is_quiet or written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
@@ -228,6 +230,8 @@ class Training(Record):
             mined ones. None if none were listed, or there was no corpus.
         long: The figures on long passages of the held-out text, for a causal pack.
         fidelity: How well a causal model copies, recalls and writes the terms.
+        recall: How often it gives back one of the new terms in free generation, in prompts that
+            played no part in the build. None before format 3, and after an interrupted build.
         read_only_terms: How many of the terms fit the budget in read-only use, which merges those
             leading ones alone. None stands for all.
         curves: The training loss of each stage from start to end, by the stage's label.
@@ -242,6 +246,7 @@ class Training(Record):
     listed_terms: AnyMeasure | None
     long: AnyMeasure | None = None
     fidelity: Fidelity | None = None
+    recall: Rate | None = None
     read_only_terms: int | None = Field(default=None, ge=0)
     curves: dict[str, list[float]] = Field(default_factory=dict)
 

@@ -1,0 +1,126 @@
+"""Whether a causal model gives a merged term back, when it generates freely by greedy search.
+
+`build`, `evaluate` and `export` all report this. Nothing is trained or pruned on these wordings.
+"""
+
+import random
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import regex
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.evaluation.fidelity import rate_of
+from sidevocab.host.view import ModelView, evaluating, start_token_id
+from sidevocab.pack.manifest import Rate
+from sidevocab.terms import Term
+from sidevocab.tokenization.scripts import starts_word
+from sidevocab.wrapper import SideVocab
+
+PROMPT_COUNT = 144
+
+# A term has one spelling after a space and another without, so these ask for each after each.
+_WORDINGS = (
+    "Sam wrote about {term}, and Kim wrote about {other}. Sam's essay is about",
+    'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
+    "Text: The lecture covered {term}.\nQuestion: What did the lecture cover?\nAnswer: It covered",
+    'She typed {term} into the search box. The page said: No results for "',
+    "User: Tell me about {term}.\nAssistant: Sure! Here is what I know about",
+    '{{"id": 7, "topic": "{term}"}}\n{{"id": 8, "topic": "{other}"}}\nRecord 7 has the topic "',
+    "keyword = '{term}'\nprint(keyword)\n# Output:",
+    "Copy each line.\nIn: {other}\nOut:\n{other}\nIn: {term}\nOut:\n",
+    'The sign on the door reads "{term}". Anyone who walks past will see the words',
+    "{other} -> <title>{other}</title>\nTitle: {term} -> <title>",
+    "| Key | Value |\n| a | {term} |\n| b | {other} |\n\nSo b maps to {other}, and a maps to",
+    '{{"query": "{term}"}}\nThe user is searching for',
+)
+_PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
+_LEAD = regex.compile(r"^[^\p{L}\p{N}]+")  # Spaces, quotes and markup may come before the term.
+_SPARE_TOKENS = 2  # For those, and to see that the term ends.
+_BATCH_SIZE = 36
+
+
+class _Case(NamedTuple):
+    """A prompt that names `term` once and then asks for it, with lengths in base tokens."""
+
+    prompt_tokens: int
+    answer_tokens: int
+    prompt: str
+    term: str
+
+
+def measure_recall(
+    vocab: SideVocab,
+    terms: Sequence[Term],
+    count: int = PROMPT_COUNT,
+    *,
+    export: ModelView | None = None,
+) -> Rate:
+    """Return how often the base, and the model with its active packs, give back one of `terms`.
+
+    Args:
+        vocab: A wrapped causal model.
+        terms: The terms to ask for. Those that start with no letter or digit are left out.
+        count: The most prompts.
+        export: A plain model and its tokenizer, to measure in place of the packs.
+    """
+    wrapped = ModelView(vocab.model, vocab.tokenizer)
+    cases = _cases(terms, count, wrapped)
+    with vocab.using():
+        base = _answer(vocab.model, vocab.tokenizer, cases)
+    writer = export or vocab
+    return rate_of(list(zip(base, _answer(writer.model, writer.tokenizer, cases), strict=True)))
+
+
+def starts_with_term(text: str, term: str) -> bool:
+    """Return whether `text` opens with `term`, and not with a longer word."""
+    text = _LEAD.sub("", text)
+    return text.startswith(term) and not (starts_word(term[-1]) and starts_word(text[len(term) :]))
+
+
+def _cases(terms: Sequence[Term], count: int, base: ModelView) -> list[_Case]:
+    """Return the distinct cases that fit the model's context, shortest first."""
+    rng = random.Random(0)
+    texts = [term.text for term in terms if term.text[0].isalnum() and not term.control]
+    asked = rng.sample(texts, min(count, len(texts)))
+    cases = set()
+    for index, term in enumerate(islice(cycle(asked), count)):
+        turn, rank = divmod(index, len(asked))
+        other = rng.choice([text for text in (*asked, *_PLAIN_WORDS) if text != term])
+        prompt = _WORDINGS[(turn + rank) % len(_WORDINGS)].format(term=term, other=other)
+        encoded = base.tokenizer([prompt, term, f" {term}"], add_special_tokens=False).input_ids
+        prompt_tokens, *spellings = map(len, encoded)
+        cases.add(_Case(prompt_tokens, max(spellings) + _SPARE_TOKENS, prompt, term))
+    limit = base.context_length
+    return sorted(case for case in cases if not limit or 2 * max(case[:2]) < limit)
+
+
+@torch.no_grad()
+def _answer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, cases: Sequence[_Case]
+) -> list[bool]:
+    pad_id, is_right = start_token_id(tokenizer), []
+    for first in range(0, len(cases), _BATCH_SIZE):
+        batch = cases[first : first + _BATCH_SIZE]
+        rows = [torch.tensor(tokenizer.encode(case.prompt)) for case in batch]
+        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        ids = ids.to(model.device)
+        with evaluating(model):
+            output = model.generate(
+                input_ids=ids.masked_fill(ids < 0, pad_id),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(case.answer_tokens for case in batch),
+                do_sample=False,
+                num_beams=1,
+                num_return_sequences=1,
+                repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
+                return_dict_in_generate=False,
+                pad_token_id=pad_id,
+            )
+        texts = tokenizer.batch_decode(output[:, ids.shape[1] :].tolist())
+        is_right += map(starts_with_term, texts, [case.term for case in batch])
+    return is_right
