@@ -163,14 +163,15 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
     """
     path = path.resolve() if kind.is_folder else path
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        nearest = next(parent for parent in path.absolute().parents if parent.exists())
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=nearest) as scratch:
             staged = Path(scratch, "new")
             if kind.is_folder:
                 staged.mkdir()
             elif kind.is_private:
                 staged.touch(mode=0o600)
             yield staged
+            path.parent.mkdir(parents=True, exist_ok=True)
             move_into_place(staged, path)
     except OSError as error:
         cause = error.strerror or error

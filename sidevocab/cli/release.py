@@ -169,6 +169,9 @@ def export(
     ] = None,
     gguf: Annotated[bool, typer.Option("--gguf", help="Add a model.gguf for llama.cpp.")] = False,
     merge_terms: MergeTerms = None,
+    allow_lost_terms: Annotated[
+        bool, typer.Option("--allow-lost-terms", help="Write it even if it can't give terms back.")
+    ] = False,
     model: LocalModel = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
@@ -189,7 +192,13 @@ def export(
         )
         packs = [vocab.packs[name] for name in vocab.active]
         comparison = exporting.export_checkpoint(
-            vocab, source, out, documents, gguf=gguf, overwrite=overwrite
+            vocab,
+            source,
+            out,
+            documents,
+            gguf=gguf,
+            allow_lost_terms=allow_lost_terms,
+            overwrite=overwrite,
         )
     else:
         packs = [Pack.from_pretrained(source)]
@@ -199,10 +208,12 @@ def export(
             out,
             documents,
             gguf=gguf,
+            allow_lost_terms=allow_lost_terms,
             merge_terms=merge_terms,
             overwrite=overwrite,
             allow_other_weights=allow_other_weights,
         )
-    verdict = "equal to" if comparison.is_exact else "close to"
+    verdict = f"is {'equal' if comparison.is_exact else 'close'} to the wrapped model"
+    verdict = "LOSES its terms" if comparison.loses_terms else verdict
     print(f"Wrote {out}. {'. '.join(map(str, packs))}.")
-    print(f"Loaded again, it is {verdict} the wrapped model: {comparison}.")
+    print(f"Loaded again, it {verdict}: {comparison}.")

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from sidevocab.evaluation.recall import measure_recall
 from sidevocab.host.view import ModelView, evaluating
+from sidevocab.pack.manifest import MIN_RECALL_RATIO, Rate
 from sidevocab.runtime.router import MASKED
+from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 
 _MAX_EXACT_LOGIT_GAP = 1e-4
@@ -33,6 +36,8 @@ class Comparison:
         dtype: The export's dtype, such as "float32".
         embedding_gap: For a sentence encoder, the largest distance between what the two `encode`
             methods return, over the length of the wrapped model's. Otherwise it is None.
+        recall: How often the export gives back a term that a causal build merged, in free
+            generation, beside the base. It is None if there is no such term.
     """
 
     documents: int
@@ -42,24 +47,33 @@ class Comparison:
     divergence: float
     dtype: str
     embedding_gap: float | None = None
+    recall: Rate | None = None
+
+    @property
+    def loses_terms(self) -> bool:
+        """Whether it gives back under three quarters as many merged terms as the base does."""
+        return self.recall is not None and self.recall.pack < MIN_RECALL_RATIO * self.recall.base
 
     @property
     def is_exact(self) -> bool:
-        """Whether ids and text are the same on every passage, and outputs are within 1e-4."""
+        """Whether it is close, with the same ids and text everywhere and outputs within 1e-4."""
         is_same = self.same_ids == self.same_text == self.documents
-        return (
-            is_same and max(self.largest_logit_gap, self.embedding_gap or 0) <= _MAX_EXACT_LOGIT_GAP
-        )
+        gap = max(self.largest_logit_gap, self.embedding_gap or 0)
+        return self.is_close and is_same and gap <= _MAX_EXACT_LOGIT_GAP
 
     @property
     def is_close(self) -> bool:
-        """Whether ids and text are the same on 99% of passages, and the differences within 0.01."""
-        difference = max(self.divergence, self.embedding_gap or 0)
-        return self._tokenizes_alike and difference <= _MAX_DIVERGENCE
+        """Whether it keeps its terms, with 99% of ids and text the same and gaps within 0.01."""
+        return self._computes_alike and not self.loses_terms
 
     @property
     def advice(self) -> str:
         """What to do about an export that isn't close."""
+        if self._computes_alike:
+            return (
+                "An export lacks the copy mechanism that merged terms rely on. Serve the pack with "
+                "sidevocab, or export it anyway with --allow-lost-terms (allow_lost_terms=True)."
+            )
         if not self._tokenizes_alike:
             return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
         if self.dtype != "float32":
@@ -67,15 +81,21 @@ class Comparison:
         return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
 
     @property
+    def _computes_alike(self) -> bool:
+        difference = max(self.divergence, self.embedding_gap or 0)
+        return self._tokenizes_alike and difference <= _MAX_DIVERGENCE
+
+    @property
     def _tokenizes_alike(self) -> bool:
         return min(self.same_ids, self.same_text) >= _MIN_SHARE_ALIKE * self.documents
 
     def __str__(self) -> str:
         gap = "" if self.embedding_gap is None else f" embeddings within {self.embedding_gap:.2g},"
+        recall = f". In free generation it gives back terms in {self.recall}" if self.recall else ""
         return (
             f"the same ids on {self.same_ids:,} and the same text on {self.same_text:,} of "
             f"{self.documents:,} documents, logits within {self.largest_logit_gap:.2g},{gap} and a "
-            f"mean KL divergence of {self.divergence:.2g} in {self.dtype}"
+            f"mean KL divergence of {self.divergence:.2g} in {self.dtype}{recall}"
         )
 
 
@@ -101,6 +121,7 @@ def compare_export(
     exported = ModelView(model.to(vocab.model.device), tokenizer)
     differences = [_compare_logits(wrapped, exported, windows) for windows in window_sets]
     alike = [text for text, a, b in zip(texts, expected_ids, actual_ids, strict=True) if a == b]
+    merged = _built_terms(vocab)
     return Comparison(
         documents=len(texts),
         same_ids=_count_equal(expected_ids, actual_ids),
@@ -109,7 +130,19 @@ def compare_export(
         divergence=max(0.0, *(divergence for _, divergence in differences)),
         dtype=str(model.dtype).removeprefix("torch."),
         embedding_gap=_embedding_gap(vocab.encoder, folder, alike[:_EMBEDDED_TEXTS]),
+        recall=measure_recall(vocab, merged, export=exported) if merged else None,
     )
+
+
+def _built_terms(vocab: SideVocab) -> list[Term]:
+    """Return the active terms that rely on the pointer, which an export lacks."""
+    terms = (
+        term
+        for loaded in vocab.registry.active.packs.values()
+        for token_id, (term, _) in loaded.term_index.in_use.items()
+        if loaded.is_built[token_id - loaded.ids.start]
+    )
+    return list(dict.fromkeys(terms))
 
 
 def _embedding_gap(encoder: Any, folder: Path, texts: list[str]) -> float | None:

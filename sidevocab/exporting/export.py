@@ -1,12 +1,11 @@
 """Exporting a pack: write a checkpoint, load it again, compare, and only then put it in place."""
 
 import json
-import logging
 import os
 import random
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,8 +40,6 @@ from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.wrapper import SideVocab
-
-logger = logging.getLogger(__name__)
 
 RECORD = "sidevocab_export.json"
 """The file that keeps an export's comparison, and lists the files that belong to it."""
@@ -84,6 +81,7 @@ def export(
     *,
     gguf: bool = False,
     merge_terms: bool | None = None,
+    allow_lost_terms: bool = False,
     overwrite: bool = False,
     allow_other_weights: bool = False,
     progress: bool = True,
@@ -107,6 +105,8 @@ def export(
             Without it, text is made for the terms.
         gguf: Whether to put a `model.gguf` for llama.cpp in the folder too.
         merge_terms: As in `SideVocab.load`.
+        allow_lost_terms: Whether to write it even if it gives back under three quarters as many
+            merged terms as the base. It has no copy mechanism, so that is likely.
         overwrite: Whether to replace an earlier export. No other folder is ever replaced.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
@@ -117,7 +117,7 @@ def export(
     Raises:
         ExportError: If `pack` isn't a pack or is read-only, the folder can't be written, the base
             isn't plain and in memory or can't be written as GGUF, or the checkpoint isn't close to
-            the wrapped model.
+            the wrapped model or loses its terms.
         UnsupportedModelError: If the architecture has a weight that can't be grown for the terms.
         WrongBaseError: If the pack was built for another model.
         FileError: If the base was loaded from `folder`.
@@ -140,12 +140,21 @@ def export(
 
     pack = pack.erase_removed()  # An export gets shipped, as a push does.
     texts = _Texts.of(view, pack.terms, documents, show=progress)
-    options = {"allow_other_weights": allow_other_weights, "merge_terms": True}
+    options = {"allow_other_weights": allow_other_weights, "merge_terms": True, "drafting": False}
     with TemporaryDirectory() as modules:
         if view.sentence_module:
             view.sentence_module.encoder.save(modules, create_model_card=False)
         with temporary_pack(model, tokenizer, pack, **options) as vocab:
-            return _write(vocab, view, texts, folder, Path(modules), gguf=gguf, overwrite=overwrite)
+            return _write(
+                vocab,
+                view,
+                texts,
+                folder,
+                Path(modules),
+                gguf=gguf,
+                allow_lost_terms=allow_lost_terms,
+                overwrite=overwrite,
+            )
 
 
 def export_checkpoint(
@@ -155,6 +164,7 @@ def export_checkpoint(
     documents: Documents | None = None,
     *,
     gguf: bool = False,
+    allow_lost_terms: bool = False,
     overwrite: bool = False,
 ) -> Comparison:
     """Export all that a checkpoint trained, with its active packs. The rest is as in `export`.
@@ -178,7 +188,16 @@ def export_checkpoint(
     terms = [term for name in vocab.active for term in packs[name].terms]
     base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)
     texts = _Texts.of(base, terms, documents, show=True)
-    return _write(vocab, view, texts, folder, checkpoint, gguf=gguf, overwrite=overwrite)
+    return _write(
+        vocab,
+        view,
+        texts,
+        folder,
+        checkpoint,
+        gguf=gguf,
+        allow_lost_terms=allow_lost_terms,
+        overwrite=overwrite,
+    )
 
 
 def _check_writes(is_read_only: bool) -> None:
@@ -228,6 +247,7 @@ def _write(
     modules: Path,
     *,
     gguf: bool,
+    allow_lost_terms: bool,
     overwrite: bool,
 ) -> Comparison:
     """Write the wrapped model and its active packs, and put them in place if they compare well.
@@ -246,19 +266,14 @@ def _write(
             shutil.copyfile(source, copy)
 
         comparison = compare_export(staged, vocab, texts.passages, held_out)
-        if not comparison.is_close:
-            raise ExportError(
-                f"Nothing was written: the export had {comparison}. {comparison.advice}"
-            )
+        judged = replace(comparison, recall=None) if allow_lost_terms else comparison
+        if not judged.is_close:
+            raise ExportError(f"Nothing was written: the export had {judged}. {judged.advice}")
         if gguf:
             write_gguf(staged, staged / GGUF_FILE, view.tokenizer)
         record = asdict(comparison) | {"files": [RECORD, *(path.name for path in staged.iterdir())]}
-        (staged / RECORD).write_text(json.dumps(record, indent=2))
+        (staged / RECORD).write_text(json.dumps(record, indent=2, default=dict))
         check_destination(folder, EXPORT_FOLDER, overwrite=overwrite)  # It may have changed since.
-    if any(part.pointer.output.any() for name in vocab.active for part in vocab.packs[name].parts):
-        logger.warning(
-            "An export has no pointer, so it copies and recalls terms much less well than the pack."
-        )
     return comparison
 
 
