@@ -22,7 +22,7 @@ import sidevocab
 from sidevocab.batching.batch import ContinuousBatch, can_batch
 from sidevocab.batching.job import GenerationJob
 from sidevocab.drafting.decoding import Row
-from sidevocab.drafting.planner import PLAIN, Planner
+from sidevocab.drafting.planner import Planner
 from sidevocab.drafting.tree import Node, Tree
 
 _TEXT = "an ECG, a stent or apixaban"
@@ -42,7 +42,7 @@ def drafts_of(expected: list[int]) -> Iterator[set[str]]:
     def draft(row: Row, size: int, *, branching: bool) -> Tree:
         shapes.add("trees" if branching else "chains")
         tree, start = [Node(int(row.ids[0, -1]))], row.ids.shape[1]
-        for depth, token in enumerate(expected[start : start + 3], 1):
+        for depth, token in enumerate(expected[start : start + min(3, size - 1)], 1):
             parent = len(tree) - 1
             tree += [Node(abs(token - 2) + (token == 1), parent, depth)] * branching
             tree.append(Node(abs(token - ((start + depth) % 5 == 0)), parent, depth))
@@ -51,7 +51,7 @@ def drafts_of(expected: list[int]) -> Iterator[set[str]]:
     with (
         patch.object(Row, "draft", draft),
         patch.object(Planner, "should_draft", True),
-        patch.object(Planner, "choose", lambda *_: PLAIN._replace(width=8)),
+        patch.object(Planner, "choose", lambda *_: 8),
         patch.object(Planner, "record", lambda *_: None),
     ):
         yield shapes

@@ -17,17 +17,18 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from sidevocab.batching.job import GenerationJob, JobStreamer, Worker
 from sidevocab.batching.slots import FULL, SLIDING, SlotVerifier, layer_types
+from sidevocab.drafting.costs import Costs
 from sidevocab.drafting.decoding import Row, step
-from sidevocab.drafting.eligibility import runs_plainly
-from sidevocab.drafting.kernels import kernel_for_many_passes, plain_cpu_layers, using_kernel
-from sidevocab.drafting.planner import PLAIN, Costs, Planner
-from sidevocab.drafting.sources import DraftSources
+from sidevocab.drafting.eligibility import obstacle_in_model
+from sidevocab.drafting.planner import Planner
+from sidevocab.drafting.runner import Predictions, Runner
+from sidevocab.drafting.sources import DraftSources, ids_of
 from sidevocab.drafting.tree import Tree
-from sidevocab.drafting.verifier import Predictions, predict, takes_any_mask
+from sidevocab.drafting.verifier import takes_any_mask
 from sidevocab.host.view import ModelView
 from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.request import Request, open_requests
-from sidevocab.runtime.router import decoding
+from sidevocab.runtime.router import while_decoding
 
 # Between two passes of the batch, so that a long prompt doesn't hold up the other rows.
 _CPU_PROMPT_TOKENS, _ACCELERATOR_PROMPT_TOKENS = 512, 4096
@@ -48,7 +49,7 @@ def can_batch(view: ModelView, max_length: int) -> bool:
         and "position_ids" in inspect.signature(model.forward).parameters
         and layer_types(model) <= {FULL, SLIDING}
         and all(type(layer) in plain_layers for layer in DynamicCache(config=model.config).layers)
-        and runs_plainly(model, max_length)
+        and not obstacle_in_model(model, max_length)
     )
 
 
@@ -79,15 +80,13 @@ class ContinuousBatch:
 
     def __init__(self, registry: PackRegistry) -> None:
         self._registry, self._view = registry, registry.view
-        assert self._view.head
-        self._model, self._head = self._view.model, self._view.head
-        self._verifier = SlotVerifier(self._model, self._head, self._view.device)
+        self._model, self._runner = self._view.model, Runner(self._view, is_lasting=True)
+        self._verifier = SlotVerifier(self._runner)
         self._joining: deque[_Joining] = deque()
         self._rows: list[_JobRow] = []
         self._sources = DraftSources()
-        self._layers = plain_cpu_layers(self._model)
-        self._kernel = kernel_for_many_passes(self._layers)
-        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(Costs([PLAIN.kernel])))
+        costs = Costs.of(self._model)
+        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(costs))
 
     def __len__(self) -> int:
         return len(self._joining) + len(self._rows)
@@ -99,19 +98,20 @@ class ContinuousBatch:
     @torch.inference_mode()
     def step(self) -> None:
         """Read some of the waiting prompts, and run one pass of the batch."""
-        with using_kernel(self._layers, self._kernel):
-            self._read_prompts()
-            self._drop_finished()
-            if self._rows:
-                self._decode()
+        self._read_prompts()
         self._drop_finished()
+        if self._rows:
+            self._decode()
+        self._drop_finished()
+        if not self._rows:
+            self._planners.clear()  # A job that runs alone doesn't depend on those before it.
 
     def _decode(self) -> None:
         jobs = [row.job for row in self._rows]
         planner = self._planners[(len(jobs) - 1).bit_length()]  # Like sizes cost alike.
         try:
-            with _following(self._registry, *jobs), decoding():
-                step(self._rows, self._verifier, planner, layers=())
+            with _following(self._registry, *jobs):
+                while_decoding(lambda: step(self._rows, self._verifier, planner))
         except Exception as error:
             self._verifier.clear()
             self._rows = []
@@ -143,7 +143,7 @@ class ContinuousBatch:
     def _read(self, ids: list[int], cache: DynamicCache) -> Predictions:
         last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
         inputs = torch.tensor([ids], device=self._view.device)
-        return predict(self._model, self._head, cache, input_ids=inputs, **last_only)
+        return self._runner.predict(cache, input_ids=inputs, **last_only)
 
     def _start(self, job: GenerationJob, predictions: Predictions) -> _JobRow:
         """Return the job's row, which has chosen its first token."""
@@ -165,8 +165,9 @@ class ContinuousBatch:
         row = _JobRow(ids, processors, criteria, config, JobStreamer(job), context_length)
         row.job = job
         logits = predictions.logits[0, -1:, : job.selection.id_stop]
-        source = self._sources.of(job.selection, self._view)
-        row.start(source, job.prompt, logits, predictions.hidden[0, -1:], job.seed)
+        source = self._sources.of(job.selection, self._runner)
+        hidden = predictions.hidden[0, -1:]
+        row.start(ids_of(job.selection, self._view), source, job.prompt, logits, hidden, job.seed)
         return row
 
     def _drop_finished(self) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from sidevocab.drafting.runner import Predictions, Runner
 from sidevocab.drafting.tree import Tree
-from sidevocab.drafting.verifier import Predictions, TreeBatch, additive_mask, predict
+from sidevocab.drafting.verifier import TreeBatch, additive_mask
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -44,15 +45,13 @@ class SlotVerifier:
     """A model with the cache of a changing batch. It checks trees, as `Verifier` does.
 
     Args:
-        model: A causal model whose layers all have full or sliding attention.
-        head: Its output head.
-        device: Where its inputs go.
+        runner: Runs a causal model whose layers all have full or sliding attention.
     """
 
     branching = True
 
-    def __init__(self, model: PreTrainedModel, head: nn.Module, device: torch.device) -> None:
-        self._model, self._head, self._device = model, head, device
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self._model, self._device = runner, runner.model, runner.device
         self._lengths: list[int] = []
         self._layers: list[_SlotLayer] = []
 
@@ -90,9 +89,7 @@ class SlotVerifier:
         indices = torch.arange(rows, device=self._device)[:, None], places.to(self._device)
         for layer in self._layers:
             layer.places, layer.length = indices, length
-        return predict(
-            self._model,
-            self._head,
+        return self.runner.predict(
             Cache(layers=self._layers),
             input_ids=nodes.ids.to(self._device),
             position_ids=(lengths + nodes.depths).to(self._device),

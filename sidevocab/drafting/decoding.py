@@ -4,20 +4,18 @@ A draft never decides a token. It only says which logits to compute ahead, so ev
 stopping criterion and streamer sees just what it would see without drafting.
 """
 
-import time
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import BaseStreamer
 
-from sidevocab.drafting.kernels import using_kernel
 from sidevocab.drafting.noise import GumbelNoise
 from sidevocab.drafting.planner import Planner
+from sidevocab.drafting.runner import Predictions, Runner
 from sidevocab.drafting.tree import DraftSource, Node, Tree, TreeBuilder
-from sidevocab.drafting.verifier import Predictions
 
 
 class Row:
@@ -60,6 +58,7 @@ class Row:
 
     def start(
         self,
+        ids: Sequence[range],
         source: DraftSource | None,
         prompt: Sequence[int],
         logits: Tensor,
@@ -69,6 +68,7 @@ class Row:
         """Choose the first token, and get ready to draft with `source` if there is one.
 
         Args:
+            ids: Those of the base, and of each of its packs.
             source: The drafter of its packs.
             prompt: Its ids without padding.
             logits: (1, vocabulary), the model's after the prompt. Later ones are cut to its width.
@@ -76,7 +76,8 @@ class Row:
             seed: For sampling. By default it is drawn from the global generator.
         """
         config, self._width = self._config, logits.shape[1]
-        self._noise = GumbelNoise(self._width, self.ids.device, seed) if config.do_sample else None
+        if config.do_sample:
+            self._noise = GumbelNoise(self._width, ids, self.ids.device, seed)
         if source:
             self._builder = TreeBuilder(source, prompt, self._noise, config.temperature or 1.0)
         self.follow([self._root], logits, hidden)
@@ -122,6 +123,7 @@ class Row:
 class TreeChecker(Protocol):
     """A model with the cache of a batch, as `Verifier` describes."""
 
+    runner: Runner
     branching: bool
 
     def check(self, trees: Sequence[Tree]) -> Predictions: ...
@@ -129,33 +131,33 @@ class TreeChecker(Protocol):
     def keep(self, paths: Sequence[Sequence[int]]) -> None: ...
 
 
-def step(
-    rows: Sequence[Row], verifier: TreeChecker, planner: Planner, layers: Sequence[nn.Linear]
-) -> None:
-    """Run one pass, which gives each unfinished row at least one token.
+def step(rows: Sequence[Row], verifier: TreeChecker, planner: Planner) -> None:
+    """Run one pass, which gives each unfinished row at least one token unless a hook spoils it.
 
     Args:
         rows: The batch. Each row must have chosen its first token.
         verifier: The model, which has read the prompts.
-        planner: Chooses the width and the kernel of the pass.
-        layers: The linear layers that the kernel is for.
+        planner: Chooses the width of the pass.
     """
-    began = time.perf_counter()
-    size = planner.tree_size if planner.should_draft else 1
-    trees = [row.draft(size, branching=verifier.branching) for row in rows]
+    runner = verifier.runner
+    size = planner.tree_size if planner.should_draft and runner.takes_drafts() else 1
+    trees = runner.without_user_hooks(
+        lambda: [row.draft(size, branching=verifier.branching) for row in rows]
+    )
     running = [tree for tree, row in zip(trees, rows, strict=True) if not row.is_finished]
-    plan = planner.choose(running)
-    trees = [tree[: plan.width] for tree in trees]
-
-    drafted = time.perf_counter()
-    with using_kernel(layers, plan.kernel):
-        logits, hidden = verifier.check(trees)
-    checked = time.perf_counter()
+    width = planner.choose(running, len(rows))
+    logits, hidden = verifier.check([tree[:width] for tree in trees])
+    if runner.is_edited and logits.shape[1] > 1:  # A hook has begun to edit, at a draft's position.
+        verifier.keep([[] for _ in rows])
+        return
 
     try:
         for index, row in enumerate(rows):
-            row.follow(trees[index], logits[index], hidden[index])
+            row.follow(trees[index][:width], logits[index], hidden[index])
     finally:  # A streamer may raise to cancel, and a user's cache must not keep the drafts.
         verifier.keep([row.path for row in rows])
-    accepted = sum(len(row.path) for row in rows) / len(running) - 1
-    planner.record(plan, running, accepted, drafted - began, checked - drafted)
+    if size > 1:
+        accepted = sum(len(row.path) for row in rows) / len(running) - 1
+        planner.record(running, len(rows), width, accepted)
+    else:
+        planner.rest()

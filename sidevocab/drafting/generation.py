@@ -1,23 +1,35 @@
 """The decoding method that `generate` is given while a pack drafts."""
 
-from collections.abc import Sequence
-from itertools import chain
+import copy
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    StoppingCriteriaList,
+)
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 
+from sidevocab.drafting.costs import Costs
 from sidevocab.drafting.decoding import Row, step
-from sidevocab.drafting.eligibility import can_draft
-from sidevocab.drafting.kernels import kernels_for, plain_cpu_layers
-from sidevocab.drafting.planner import Costs, Planner
-from sidevocab.drafting.sources import DraftSources
+from sidevocab.drafting.eligibility import obstacle_to_drafting
+from sidevocab.drafting.planner import Planner
+from sidevocab.drafting.runner import Runner
+from sidevocab.drafting.sources import DraftSources, ids_of
 from sidevocab.drafting.verifier import Verifier
 from sidevocab.runtime.logits_processors import PerRowProcessor
 from sidevocab.runtime.registry import PackRegistry
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_NEW_TOKENS = 4
 
 
 class DraftedDecoding:
@@ -30,11 +42,17 @@ class DraftedDecoding:
     def __init__(self, registry: PackRegistry) -> None:
         self._registry = registry
         self._sources = DraftSources()
-        self._costs: dict[object, Costs] = {}
+        self._reasons_given: set[str] = set()
 
     def __reduce__(self) -> tuple[type["DraftedDecoding"], tuple[PackRegistry]]:
-        """Leave the caches out of a copy, which may run on another machine."""
+        """Leave the caches out of a copy."""
         return DraftedDecoding, (self._registry,)
+
+    def step_aside(self, reason: str) -> None:
+        """Say why a call isn't drafted for, unless that has been said. `reason` is a clause."""
+        if reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            logger.warning("Generating without drafts, at the base's speed, because %s.", reason)
 
     def __call__(
         self,
@@ -49,33 +67,38 @@ class DraftedDecoding:
     ) -> Tensor | GenerateDecoderOnlyOutput:
         config = generation_config
         call = input_ids, logits_processor, stopping_criteria, config
-        view = self._registry.view
-        if synced_gpus or not view.head or not can_draft(model, *call, streamer, model_kwargs):
+        if config.is_assistant or config.max_length - input_ids.shape[-1] < _FEWEST_NEW_TOKENS:
+            return model._sample(*call, synced_gpus, streamer, **model_kwargs)
+        if reason := obstacle_to_drafting(model, *call, synced_gpus, streamer, model_kwargs):
+            self.step_aside(reason)
             return model._sample(*call, synced_gpus, streamer, **model_kwargs)
 
-        verifier = Verifier(model, view.head, view.device, model_kwargs)
+        view = self._registry.view
+        runner = Runner(view)
+        verifier = Verifier(runner, len(input_ids), model_kwargs)
         logits, hidden = verifier.prefill(input_ids, config)
         selections, mask = self._registry.rows, model_kwargs.get("attention_mask")
         is_real = torch.ones_like(input_ids) if mask is None else mask[:, -input_ids.shape[1] :]
         rows = []
         for index, ids in enumerate(input_ids):
             owner = index * len(selections) // len(input_ids)  # Its copies follow each prompt.
-            processors = _of_row(logits_processor, owner)
+            processors = LogitsProcessorList(_of_row(logits_processor, index, owner))
             row = Row(
                 ids[None], processors, stopping_criteria, config, streamer, view.context_length
             )
             prompt = ids[is_real[index].to(ids.device).bool()].tolist()
-            source = self._sources.of(selections[owner], view)
-            row.start(source, prompt, logits[index], hidden[index])
+            source = self._sources.of(selections[owner], runner)
+            row.start(ids_of(selections[owner], view), source, prompt, logits[index], hidden[index])
             rows.append(row)
 
-        layers = plain_cpu_layers(model)
-        setting = view.device, model.dtype, len(rows), bool(layers), torch.get_num_threads()
-        costs = self._costs.setdefault(setting, Costs(kernels_for(layers)))
-        planner = Planner(costs)
-        with verifier.croppable():
+        def decode() -> None:
+            planner = Planner(Costs.of(model))
             while not all(row.is_finished for row in rows):
-                step(rows, verifier, planner, layers)
+                step(rows, verifier, planner)
+
+        verifier.while_croppable(decode)
+        if runner.is_edited:
+            self.step_aside("a forward hook edits the model's inputs or outputs")
         if streamer is not None:
             streamer.end()
 
@@ -87,11 +110,18 @@ class DraftedDecoding:
         )
 
 
-def _of_row(processors: LogitsProcessorList, index: int) -> LogitsProcessorList:
-    lists = (
-        part.rows[index] if isinstance(part, PerRowProcessor) else [part] for part in processors
-    )
-    return LogitsProcessorList(chain.from_iterable(lists))
+def _of_row(processors: LogitsProcessorList, row: int, owner: int) -> Iterator[LogitsProcessor]:
+    """Yield the processors for one row alone. `owner` is the index of its prompt's packs."""
+    for processor in processors:
+        padding = getattr(processor, "prompt_ignore_length", None)
+        if isinstance(processor, PerRowProcessor):
+            yield from processor.rows[owner]
+        elif type(processor) is RepetitionPenaltyLogitsProcessor and isinstance(padding, Tensor):
+            own = copy.copy(processor)
+            own.prompt_ignore_length = padding[row : row + 1]
+            yield own
+        else:
+            yield processor
 
 
 def _padded(sequences: Sequence[Tensor], config: GenerationConfig) -> Tensor:

@@ -4,39 +4,43 @@ A pass over one token is bound by reading the weights, so a few more should be f
 default kernel they often double its time. Which kernel avoids that depends on the processor.
 """
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidevocab.host.patches import MethodOverrides
+from sidevocab.drafting.patching import Patch
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+KERNEL: ContextVar[Kernel] = ContextVar("kernel", default=functional.linear)
+"""What patched layers multiply with."""
 
 _MOST_COPIED_BYTES = 2e9
 _TYPICAL_ROWS = 16
 
 
-def kernels_for(layers: Sequence[nn.Linear]) -> list[Kernel]:
-    """Return the kernels that are worth timing on `layers`, the most promising first."""
-    if not layers:
-        return [functional.linear]
-    first: list[Kernel] = [_onednn] if torch.backends.mkldnn.is_available() else []
-    return [*first, _transposed, functional.linear]
+def best_kernel() -> Kernel:
+    """Return the kernel for this processor. They round differently, so none is chosen by timing."""
+    return _onednn if has_avx512() and torch.backends.mkldnn.is_available() else _transposed
+
+
+def has_avx512() -> bool:
+    """Return whether torch uses AVX-512 here. Without it, oneDNN is no faster than the default."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def kernel_for_many_passes(layers: Sequence[nn.Linear]) -> Kernel:
     """Return the best kernel for weights that won't change. It may keep a reordered copy."""
-    kernel = kernels_for(layers)[0]
+    kernel = best_kernel()
     if kernel is not _onednn or sum(layer.weight.nbytes for layer in layers) > _MOST_COPIED_BYTES:
         return kernel
     reorder = torch.ops.mkldnn._reorder_linear_weight
     packed = {layer.weight: reorder(layer.weight.detach(), _TYPICAL_ROWS) for layer in layers}
-    return lambda values, weight, bias: _onednn(values, packed[weight], bias)
+    return lambda values, weight, bias: _onednn(values, packed.get(weight, weight), bias)
 
 
 def plain_cpu_layers(model: nn.Module) -> list[nn.Linear]:
@@ -55,23 +59,17 @@ def plain_cpu_layers(model: nn.Module) -> list[nn.Linear]:
     ]
 
 
-@contextmanager
-def using_kernel(layers: Sequence[nn.Linear], kernel: Kernel) -> Iterator[None]:
-    """Have `layers` multiply with `kernel` for a block. Other threads get what they always did."""
-    overrides, thread = MethodOverrides(), threading.get_ident()
-    for layer in () if kernel is functional.linear else layers:
-        if "forward" not in vars(layer):
-            overrides.set(layer, "forward", partial(_forward, layer, kernel, thread))
-    try:
-        yield
-    finally:
-        overrides.restore()
+def kernel_patches(layers: Sequence[nn.Linear]) -> list[Patch]:
+    """Return the patches that have `layers` multiply with `KERNEL`."""
+    return [Patch(vars(layer), "forward", partial(_unless_replaced, layer)) for layer in layers]
 
 
-def _forward(layer: nn.Linear, kernel: Kernel, thread: int, input: Tensor) -> Tensor:
-    if threading.get_ident() != thread:
-        kernel = functional.linear
-    return kernel(input, layer.weight, layer.bias)
+def _unless_replaced(layer: nn.Linear, forward: object) -> object:
+    return forward or partial(_forward, layer)
+
+
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    return KERNEL.get()(input, layer.weight, layer.bias)
 
 
 def _onednn(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

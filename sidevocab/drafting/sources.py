@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from sidevocab.drafting.runner import Runner
 from sidevocab.drafting.tree import DraftSource
 from sidevocab.host.view import ModelView
 from sidevocab.pack.card import most_saving
@@ -22,16 +23,16 @@ class DraftSources:
     def __init__(self) -> None:
         self._made: WeakKeyDictionary[LoadedPack, dict[_Key, DraftSource]] = WeakKeyDictionary()
 
-    def of(self, selection: Selection, view: ModelView) -> DraftSource | None:
+    def of(self, selection: Selection, runner: Runner) -> DraftSource | None:
         """Return the source for `selection`. The first pack that has a trained drafter serves."""
         drafting = [loaded for loaded in selection.packs.values() if loaded.options.drafting]
         if not drafting:
             return None
         owner = min(drafting, key=lambda loaded: loaded.pack.drafter is None)
         stack = hash(tuple(selection.packs.values()))
-        made, key = self._made.setdefault(owner, {}), (view.device, stack)
+        made, key = self._made.setdefault(owner, {}), (runner.device, stack)
         if key not in made:
-            made[key] = self._make(owner, selection, view)
+            made[key] = runner.without_user_hooks(lambda: self._make(owner, selection, runner.view))
         return made[key]
 
     def _make(self, owner: LoadedPack, selection: Selection, view: ModelView) -> DraftSource:
@@ -46,3 +47,8 @@ class DraftSources:
                 phrases = [int(piece) for form in forms if not has_unknown(form) for piece in form]
         forms_by_id, written = selection.spellings()
         return DraftSource(drafter.to(view.device), view.embed, forms_by_id, written, phrases)
+
+
+def ids_of(selection: Selection, view: ModelView) -> list[range]:
+    """Return the ids of the base, and those of each pack in `selection`."""
+    return [range(view.side_start), *(loaded.ids for loaded in selection.packs.values())]

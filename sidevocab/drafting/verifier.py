@@ -1,24 +1,18 @@
 """Running the model on trees of drafts, and keeping only the accepted ones in its cache."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from sidevocab.drafting.costs import multiplies_row_by_row
+from sidevocab.drafting.patching import run_and_undo
+from sidevocab.drafting.runner import Predictions, Runner
 from sidevocab.drafting.tree import Tree
-
-
-class Predictions(NamedTuple):
-    """What the model gives after each node: `logits` and its head's input, (rows, nodes, ...)."""
-
-    logits: Tensor
-    hidden: Tensor
 
 
 class TreeBatch(NamedTuple):
@@ -67,36 +61,39 @@ class Verifier:
     """The model and its cache, during one call of `generate`.
 
     Args:
-        model: A causal model.
-        head: Its output head.
-        device: Where its inputs go.
+        runner: Runs a causal model.
+        rows: The size of the batch.
         model_kwargs: What `generate` would call it with.
 
     Attributes:
         branching: Whether it takes trees and several rows. If not, it takes one chain.
     """
 
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        head: nn.Module,
-        device: torch.device,
-        model_kwargs: dict[str, Any],
-    ) -> None:
-        self._model, self._head, self._device = model, head, device
+    def __init__(self, runner: Runner, rows: int, model_kwargs: dict[str, Any]) -> None:
+        self.runner, self._model, self._device = runner, runner.model, runner.device
         self._kwargs = {name: value for name, value in model_kwargs.items() if name != "tokenizer"}
         self.cache: Cache = model_kwargs["cache"]
-        self.branching = can_branch(model, model_kwargs)
         self._mask: Tensor | None = model_kwargs.get("attention_mask")
+        self.branching = can_branch(self._model, model_kwargs)
+        # There attention is all that rounds differently, and only a chain is worth its time.
+        self._is_stepwise = (
+            self.branching
+            and rows == 1
+            and multiplies_row_by_row(self._model)
+            and self._model.config._attn_implementation == "sdpa"
+            and (self._mask is None or bool(self._mask.all()))
+        )
+        self.branching &= not self._is_stepwise
         positions = model_kwargs.get("position_ids")
         self._positions: Tensor | None = None if positions is None else positions[:, -1:] + 1
         self._width = 0  # Of the last pass, whose tokens are in the cache but not in the mask.
 
     def prefill(self, input_ids: Tensor, config: GenerationConfig) -> Predictions:
         """Read the prompts, and return the prediction after each."""
-        with _head_inputs(self._head) as hidden:
-            logits = self._model._prefill(input_ids, config, self._kwargs).logits
-        return Predictions(logits[:, -1:], hidden[-1][:, -1:])
+        logits, hidden = self.runner.read(
+            lambda: self._model._prefill(input_ids, config, self._kwargs)
+        )
+        return Predictions(logits[:, -1:], hidden[:, -1:])
 
     def check(self, trees: Sequence[Tree]) -> Predictions:
         """Run one pass over a tree for each row."""
@@ -105,11 +102,13 @@ class Verifier:
         inputs = {"input_ids": nodes.ids.to(device)}
         if self._positions is not None:
             inputs["position_ids"] = self._positions.to(device) + nodes.depths.to(device)
-        if self.branching and width > 1:
+        if self._is_stepwise and width > 1:
+            inputs["attention_mask"] = self._tree_mask(nodes).as_subclass(_StepwiseMask)
+        elif self.branching and width > 1:
             inputs["attention_mask"] = self._tree_mask(nodes).to(device)
         elif self._mask is not None:
             inputs["attention_mask"] = functional.pad(self._mask, (0, width), value=1).to(device)
-        return predict(self._model, self._head, self.cache, **inputs)
+        return self.runner.predict(self.cache, **inputs)
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
         """Drop all nodes of the last pass from the cache, but for a path in each row."""
@@ -126,16 +125,19 @@ class Verifier:
         if self._positions is not None:
             self._positions = self._positions + self._positions.new_tensor(lengths)[:, None]
 
-    @contextmanager
-    def croppable(self) -> Iterator[None]:
-        """Have sliding windows keep enough of their past to be cropped, for a block."""
+    def while_croppable(self, run: Callable[[], None]) -> None:
+        """Call `run` while the cache's layers keep enough of their past to be cropped."""
         layers = [layer for layer in self.cache.layers if not getattr(layer, "record_past", True)]
-        self.cache.activate_past_recording()
-        try:
-            yield
-        finally:
+
+        def start() -> None:
+            self.cache.activate_past_recording()
+            run()
+
+        def stop() -> None:
             for layer in layers:
                 layer.record_past = False
+
+        run_and_undo(start, stop)
 
     def _move_to_front(self, row: int, path: Sequence[int], start: int) -> None:
         sources = torch.tensor(path, device=self._device) + start
@@ -157,32 +159,29 @@ class Verifier:
         return additive_mask(is_seen, self._model.dtype)
 
 
-def predict(model: PreTrainedModel, head: nn.Module, cache: Cache, **inputs: Any) -> Predictions:
-    """Run one pass, and wait until it is done, so that it can be timed."""
-    with _head_inputs(head) as hidden:
-        logits = model(**inputs, cache=cache, use_cache=True, return_dict=True).logits
-    if not logits.is_cpu:
-        torch.accelerator.synchronize(logits.device)
-    return Predictions(logits, hidden[-1])
+class _StepwiseMask(Tensor):
+    """The mask of a chain. Given it, SDPA attends a token at a time, and rounds as plain steps."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.scaled_dot_product_attention:
+            return super().__torch_function__(func, types, args, kwargs)
+        (queries, keys, values), kwargs = args, kwargs | {"attn_mask": None}
+        first_end = keys.shape[2] - queries.shape[2] + 1
+        steps = [
+            func(query, keys[:, :, :end], values[:, :, :end], **kwargs)
+            for end, query in enumerate(queries.split(1, dim=2), first_end)
+        ]
+        return torch.cat(steps, dim=2)
 
 
 def additive_mask(is_seen: Tensor, dtype: torch.dtype) -> Tensor:
     """Return what to add to attention scores: (rows, queries, keys) -> (rows, 1, queries, keys)."""
     zeros = is_seen.new_zeros(is_seen.shape, dtype=dtype)
     return zeros.masked_fill_(~is_seen, torch.finfo(dtype).min)[:, None]
-
-
-@contextmanager
-def _head_inputs(head: nn.Module) -> Iterator[list[Tensor]]:
-    inputs: list[Tensor] = []
-    thread = threading.get_ident()
-
-    def record(head: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if threading.get_ident() == thread:
-            inputs.append(args[0])
-
-    with head.register_forward_pre_hook(record, prepend=True):
-        yield inputs
 
 
 def _ancestry(tree: Tree) -> list[list[bool]]:

@@ -16,7 +16,15 @@ from sidevocab.runtime.registry import PackRegistry
 from sidevocab.runtime.selection import Selection
 
 _BATCH_SIZE = 32
-_NEW_TOKENS = 20  # As in `generate`.
+_NO_LIMIT = 2**31
+# transformers' own `generate_batch` ignores the first, and by default drops the second.
+_WITHOUT_CRITERIA = {"stop_strings": None, "max_time": None}
+_WITHOUT_HISTORY = {
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+}
 
 
 class BatchingIntegration:
@@ -53,20 +61,36 @@ class BatchingIntegration:
         if len(stacks) not in (1, len(inputs)):
             raise SideVocabError("Give generate_batch one input for each text of the open request.")
 
-        config, _ = self._model._prepare_generation_config(generation_config)
-        config.max_new_tokens = kwargs.get("max_new_tokens") or config.max_new_tokens or _NEW_TOKENS
+        config = self._settings(generation_config, continuous_batching_config)
+        if kwargs.get("max_new_tokens") is not None:
+            config.max_new_tokens = kwargs["max_new_tokens"]
+        context = self._registry.view.context_length or _NO_LIMIT
         if getattr(continuous_batching_config, "return_logprobs", False):
             raise SideVocabError("With a pack, generate_batch returns only ids. Use generate.")
         copies, config.num_return_sequences = config.num_return_sequences or 1, 1
         batch_size = getattr(continuous_batching_config, "max_requests_per_batch", None)
         with self._registry.request(stacks * (len(inputs) // len(stacks))) as selections:
             jobs = [
-                _Request(f"req_{index}{suffix}", list(map(int, ids)), selection, config)
+                _Request(f"req_{index}{suffix}", list(map(int, ids)), selection, config, context)
                 for index, (ids, selection) in enumerate(zip(inputs, selections, strict=True))
                 for suffix in [*(f"__child#{child}" for child in range(copies - 1)), ""]
             ]
             self._run(jobs, batch_size or _BATCH_SIZE, show=progress_bar)
         return {job.name: job.output(record_timestamps) for job in jobs}
+
+    def _settings(
+        self, given: GenerationConfig | None, batching: ContinuousBatchingConfig | None
+    ) -> GenerationConfig:
+        """Read the settings as transformers does here, where a config replaces the model's."""
+        config = copy.deepcopy(given or self._model.generation_config)
+        defaults = config._get_default_generation_params() | {"top_k": 0}
+        config.update(**defaults, defaults_only=True)
+        config.update(**_WITHOUT_CRITERIA)
+        if getattr(batching, "drop_unsupported_processors", True):
+            config.update(**_WITHOUT_HISTORY)
+        if config.eos_token_id == -1:  # transformers writes this into a config that has none.
+            config.eos_token_id = None
+        return config
 
     def _run(self, jobs: list["_Request"], batch_size: int, *, show: bool) -> None:
         longest = max(len(job.prompt) + job.config.max_new_tokens for job in jobs)
@@ -84,11 +108,18 @@ class _Request(GenerationJob):
     """A job that records what transformers reports of a request."""
 
     def __init__(
-        self, name: str, prompt: list[int], selection: Selection, config: GenerationConfig
+        self,
+        name: str,
+        prompt: list[int],
+        selection: Selection,
+        config: GenerationConfig,
+        context: int,
     ) -> None:
         if not prompt:
             raise SideVocabError("Each input of generate_batch needs at least one id.")
         super().__init__(prompt, selection, copy.copy(config))
+        if config.max_new_tokens is None:
+            self.config.max_new_tokens = max(1, context - len(prompt))
         self.name, self._times = name, [time.perf_counter()]
 
     def append(self, token: int) -> None:

@@ -62,14 +62,14 @@ class _OpenRequests:
     def open(self, request: Request) -> Iterator[None]:
         """Have the model follow `request` for a block, in this thread or task alone."""
         thread_requests = self._thread.requests
-        self._context.set((request, *self._context.get()))
-        thread_requests.insert(0, request)
-        self._set_in_task(request, asyncio._get_running_loop() is not None)
         try:
+            self._context.set((request, *self._context.get()))
+            thread_requests.insert(0, request)
+            self._set_in_task(request, asyncio._get_running_loop() is not None)
             yield
         finally:  # Blocks may end in any order, as those in tasks and generators do.
-            thread_requests.remove(request)
             self._context.set(tuple(other for other in self._context.get() if other is not request))
+            thread_requests[:] = [other for other in thread_requests if other is not request]
             self._set_in_task(request, False)
 
     def of_caller(self, router_id: int) -> list[Request]:

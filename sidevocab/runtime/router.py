@@ -1,9 +1,8 @@
 """The side tables of all loaded packs, and the hooks that read and write side ids with them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +22,8 @@ from sidevocab.layers.trainable import TrainablePack
 from sidevocab.runtime.aliases import Aliases
 from sidevocab.runtime.request import open_requests
 from sidevocab.runtime.selection import LogitMask
+
+T = TypeVar("T")
 
 MASKED = -1e4
 """The logit of an id that must not be generated. -inf would make a smoothed loss infinite."""
@@ -298,14 +299,11 @@ class Router(nn.Module):
         return torch.where(ids >= self.side_start, self.stand_ins.to(ids)[slots], base_ids)
 
 
-@contextmanager
-def decoding() -> Iterator[None]:
-    """Spare steps of one token the check of their ids, for a block. The caller checks them all."""
-    token = _IS_DECODING.set(True)
-    try:
-        yield
-    finally:
-        _IS_DECODING.reset(token)
+def while_decoding(run: Callable[[], T]) -> T:
+    """Call `run`, sparing steps of one token the check of their ids. The caller checks them all."""
+    context = copy_context()  # No interrupt can leave the variable set outside a copy.
+    context.run(_IS_DECODING.set, True)
+    return context.run(run)
 
 
 def _may_wait_for(ids: Tensor) -> bool:

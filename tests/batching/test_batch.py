@@ -1,11 +1,12 @@
 """A row of a continuous batch gets what it gets alone."""
 
+import copy
 import random
 
 import pytest
 import torch
 from drafted_architectures import check_batching
-from drafts import always_drafting, built_pack, exact_pack, peaked_model
+from drafts import always_drafting, built_pack, exact_pack, pass_widths, peaked_model
 from models import JARGON, domain_documents, with_bias
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 
@@ -80,6 +81,30 @@ def test_a_seed_gives_one_text_in_any_company(vocab):
     assert lone.tokens == accompanied.tokens != other.tokens
 
 
+def test_a_seed_gives_one_text_wherever_the_packs_ids_lie(vocab):
+    def sample():
+        job = job_for(vocab, TEXTS[1], ["built"], seed=1, do_sample=True, max_new_tokens=30)
+        run(ContinuousBatch(vocab.registry), job)
+        assert max(job.tokens) >= vocab.router.side_start
+        return vocab.tokenizer.decode(job.tokens)
+
+    first = sample()
+    vocab.unload("listed")
+    vocab.unload("built")
+    vocab.load(with_bias(built_pack(), 4), "built")
+    assert sample() == first
+
+
+def test_a_lone_jobs_passes_do_not_depend_on_earlier_jobs(vocab):
+    batch, seen = ContinuousBatch(vocab.registry), []
+    with pass_widths(vocab.model) as widths:
+        for _ in range(3):  # In the first, one plain step tries the hooks that count the passes.
+            widths.clear()
+            run(batch, job_for(vocab, TEXTS[1], ["exact"], max_new_tokens=30))
+            seen.append(widths[1:])
+    assert seen[1] == seen[2] and max(seen[1]) > 1
+
+
 def test_a_job_that_fails_or_is_stopped_leaves_the_rest_alone(vocab):
     def fail_later(ids, scores):
         if len(failing.tokens) == 3:
@@ -127,6 +152,21 @@ def test_generate_batch_gives_what_generate_does(vocab):
     for prompt, output in zip(prompts, outputs.values(), strict=True):
         assert output.is_finished() and output.error is None
         assert output.generated_tokens == alone(vocab, prompt, ["built"], max_new_tokens=15)
+
+
+def test_generate_batch_gives_what_the_bases_does(tokenizer):
+    base = peaked_model("llama", tokenizer)
+    prompts = tokenizer(TEXTS[:1]).input_ids
+    whole = base.generate(torch.tensor(prompts), max_new_tokens=60)[0, len(prompts[0]) :].tolist()
+    end = max(whole, key=whole.index)
+    base.generation_config.update(eos_token_id=end, max_length=25, repetition_penalty=1.5)
+    model = copy.deepcopy(base)
+    sidevocab.wrap(model, tokenizer).load(exact_pack())
+    small = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    for config in None, GenerationConfig(max_new_tokens=70):
+        ours, theirs = (m.generate_batch(prompts, config, small)["req_0"] for m in (model, base))
+        assert ours.generated_tokens == theirs.generated_tokens
+        assert len(ours.generated_tokens) > 25
 
 
 def test_generate_batch_follows_a_request_and_makes_copies(vocab):

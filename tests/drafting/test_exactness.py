@@ -73,7 +73,7 @@ def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, to
     assert output.cache.get_seq_length() == expected.cache.get_seq_length()
 
 
-@pytest.mark.parametrize("kernel", kernels.kernels_for([None]))
+@pytest.mark.parametrize("kernel", [kernels._transposed, kernels._onednn])
 @pytest.mark.parametrize(
     "options",
     [
@@ -84,8 +84,9 @@ def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, to
         {"guidance_scale": 1.5},
     ],
 )
-def test_greedy_text_is_the_bases(vocab, plain, inputs, options, kernel):
-    with always_drafting(kernel=kernel), pass_widths(vocab.model) as widths:
+def test_greedy_text_is_the_bases(vocab, plain, inputs, options, kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "best_kernel", lambda: kernel)
+    with pass_widths(vocab.model) as widths:
         output = vocab.model.generate(**inputs, **LONG, **options)
     assert max(widths[1:]) > 1
     assert torch.equal(output, plain.generate(**inputs, **LONG, **options))
@@ -169,12 +170,14 @@ def test_a_conversation_goes_on_from_the_users_cache(vocab, plain, inputs):
         {"output_hidden_states": True, "return_dict_in_generate": True},
     ],
 )
-def test_it_steps_aside_where_it_cant_help(vocab, plain, inputs, options, monkeypatch):
+def test_it_steps_aside_where_it_cant_help(vocab, plain, inputs, options, monkeypatch, caplog):
     monkeypatch.delattr(TreeBuilder, "build")
+    vocab.model.generate(**inputs, **LONG, **options)
     output, expected = (m.generate(**inputs, **LONG, **options) for m in (vocab.model, plain))
     assert torch.equal(
         getattr(output, "sequences", output), getattr(expected, "sequences", expected)
     )
+    assert caplog.text.count("Generating without drafts") == 1
 
 
 def test_each_row_of_a_batch_drafts_with_its_own_pack(vocab, plain, tokenizer):
@@ -206,9 +209,35 @@ def test_rows_that_end_early_are_padded(vocab, plain, tokenizer):
     assert torch.equal(vocab.model.generate(**batch, **options), plain.generate(**batch, **options))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.5},
+        {"repetition_penalty": 1.5, "do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        {"encoder_repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 2},
+        {"encoder_no_repeat_ngram_size": 1},
+        {"min_length": 90, "begin_suppress_tokens": list(range(3, 200))},
+        {"sequence_bias": [[[i], -2.0] for i in range(3, 200)]},
+        {"prefix_allowed_tokens_fn": lambda row, ids: range(10 + 50 * row, 60 + 50 * row)},
+        {"forced_eos_token_id": 5, "exponential_decay_length_penalty": (5, 1.2)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_padded_batch_gets_each_rows_own_processors(vocab, plain, tokenizer, options):
+    batch = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side="left")
+    # Padding that the model likes to write shows whether it is penalised.
+    favourite = plain.generate(**batch, **LONG)[0, -40]
+    batch.input_ids[batch.attention_mask == 0] = favourite
+    output, expected = (
+        m.generate(**batch, max_new_tokens=20, **options) for m in (vocab.model, plain)
+    )
+    assert torch.equal(output, expected)
+
+
 def test_threads_draft_side_by_side(vocab, plain, tokenizer):
     expected = sidevocab.wrap(plain, tokenizer).generate(PROMPTS, **LONG)
-    with always_drafting(kernel=kernels._transposed), ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: vocab.generate(text, **LONG), PROMPTS)) == expected
 
 

@@ -4,11 +4,10 @@ from contextlib import contextmanager
 from functools import cache
 
 import pytest
-import torch
 from models import QUICK, domain_documents, tiny_model, tiny_tokenizer
 
 import sidevocab
-from sidevocab.drafting.planner import Plan, Planner
+from sidevocab.drafting.planner import Planner
 
 
 def peaked_model(model_type, tokenizer, **changes):
@@ -35,11 +34,11 @@ def built_pack():
 
 
 @contextmanager
-def always_drafting(width=8, kernel=torch.nn.functional.linear):
+def always_drafting(width=8):
     """A tiny model is quicker than its drafter, so the planner would rightly give up."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Planner, "should_draft", True)
-        patch.setattr(Planner, "choose", lambda self, trees: Plan(width, kernel))
+        patch.setattr(Planner, "choose", lambda *args: width)
         patch.setattr(Planner, "record", lambda *args: None)
         yield
 

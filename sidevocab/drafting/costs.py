@@ -1,0 +1,75 @@
+"""Estimates of how long passes and drafts take, from the model's size, dtype and device.
+
+Nothing is timed, since a choice that followed the clock could change the text.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from sidevocab.drafting.kernels import has_avx512
+
+# In milliseconds on a CPU. Only their ratios matter.
+_LAYER_TIME = 0.5
+_TIME_PER_WEIGHT = 2e-7
+_DRAFTER_TIME = 1.2
+
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Times, with a plain step of one row as the unit.
+
+    Attributes:
+        token: What each further token adds to a pass.
+        level: One call of the drafter, which adds a level to one row's tree.
+    """
+
+    token: float
+    level: float
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Costs":
+        """Estimate them for `model`, where it is now."""
+        config = model.config.get_text_config()
+        step = _LAYER_TIME * (1 + getattr(config, "num_hidden_layers", 1))
+        # Each token of a mixture of experts brings weights of its own to read.
+        has_experts = any(getattr(config, name, None) for name in _EXPERT_COUNTS)
+        if model.device.type not in ("cpu", "meta"):  # A step is bound by launching its kernels.
+            return cls(0.05 if has_experts else 0.002, _DRAFTER_TIME / step)
+        weights = _TIME_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
+        if multiplies_row_by_row(model):
+            token = 0.8
+        elif has_experts:
+            token = 0.4
+        elif model.dtype == torch.float32:
+            token = 0.06 if has_avx512() else 0.13
+        else:
+            token = 0.03
+        step += weights
+        return cls(0.01 + token * weights / step, _DRAFTER_TIME / step)
+
+    def of_pass(self, rows: int, width: int) -> float:
+        """Return the time of a pass, in plain steps of as many rows."""
+        return self._time(rows * width) / self._time(rows)
+
+    def of_drafting(self, rows: int, levels: int) -> float:
+        """Return the time of drafting so many levels in all, in plain steps of `rows` rows."""
+        return self.level * levels / self._time(rows)
+
+    def _time(self, tokens: int) -> float:
+        return 1 + self.token * (tokens - 1)
+
+
+def multiplies_row_by_row(model: PreTrainedModel) -> bool:
+    """Return whether the model is in half precision on a CPU for which oneDNN has no such kernel.
+
+    torch then takes a dot product for each output, so a row rounds alike in any pass.
+    """
+    if model.device.type != "cpu" or model.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    name = "bf16" if model.dtype == torch.bfloat16 else "fp16"
+    has_onednn = torch.backends.mkldnn.is_available()
+    return not (has_onednn and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
