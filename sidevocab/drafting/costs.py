@@ -25,10 +25,12 @@ class Costs:
     Attributes:
         token: What each further token adds to a pass.
         level: One call of the drafter, which adds a level to one row's tree.
+        block: The kernel takes as long for part of a block of tokens as for a whole one.
     """
 
     token: float
     level: float
+    block: int = 1
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Costs":
@@ -41,15 +43,15 @@ class Costs:
             return cls(0.05 if has_experts else 0.002, _DRAFTER_TIME / step)
         weights = _TIME_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
         if multiplies_row_by_row(model):
-            token = 0.8
+            token, block = 0.8, 1
         elif has_experts:
-            token = 0.4
+            token, block = 0.4, 1
         elif model.dtype == torch.float32:
-            token = 0.06 if has_avx512() else 0.13
+            token, block = 0.06 if has_avx512() else 0.12, 4
         else:
-            token = 0.03
+            token, block = 0.03, 4
         step += weights
-        return cls(0.01 + token * weights / step, _DRAFTER_TIME / step)
+        return cls(0.01 + token * weights / step, _DRAFTER_TIME / step, block)
 
     def of_pass(self, rows: int, width: int) -> float:
         """Return the time of a pass, in plain steps of as many rows."""
@@ -60,7 +62,8 @@ class Costs:
         return self.level * levels / self._time(rows)
 
     def _time(self, tokens: int) -> float:
-        return 1 + self.token * (tokens - 1)
+        padding = -tokens % self.block if tokens > 1 else 0
+        return 1 + self.token * (tokens + padding - 1)
 
 
 def multiplies_row_by_row(model: PreTrainedModel) -> bool:
