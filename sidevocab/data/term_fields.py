@@ -34,6 +34,7 @@ _FLAGS = {"control": "is a control token", "anywhere": "matches anywhere"}
 _YES, _NO = {"true", "yes", "y", "1", "x", "✓"}, {"false", "no", "n", "0"}
 _MISSING = "", "na", "n/a", "#n/a", "nan", "null", "-"
 _WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
+_EXCEL_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _LONGEST_NAME = 100
 
 
@@ -74,7 +75,9 @@ def term_of(entry: Any) -> Term:
     fields = {field: values[at] for field, at in by_field(list(entry)).items()}
     fields = {name: _built_in(value) for name, value in fields.items() if not _is_empty(value)}
     if "text" not in fields:
-        raise TermError("There is no term in it. Fill in a field named 'term', or remove it.")
+        raise TermError(f"There is no term in it. Fill in a field named 'term', or {PICK_COLUMN}.")
+    if _EXCEL_DATE.fullmatch(str(fields["text"])):
+        raise TermError("Excel made a date of the term. Format it as text.")
     if isinstance(fields.get("similar"), str):
         fields["similar"] = _similar(fields["similar"])
     if isinstance(fields.get("frequency"), str):
@@ -87,18 +90,23 @@ def term_of(entry: Any) -> Term:
     return Term(**fields)
 
 
+def abbreviates(short: str, long: str) -> bool:
+    """Return whether `short` has capitals, and its letters come in `long` in the same order."""
+    letters = iter(long.casefold())
+    is_spelled = all(letter in letters for letter in short.casefold() if letter.isalpha())
+    return is_spelled and sum(map(str.isupper, short)) > 1 and len(short) < len(long)
+
+
 def readings(cell: str) -> dict[str, float]:
     """Return the number in a cell under each decimal mark, "." or ",", that can be meant."""
-    if cell.isdecimal():
+    if cell.isdecimal() or (isinstance(cell, NumberCell) and cell[0].isdecimal()):
         return dict.fromkeys(".,", float(cell))
     found = {}
     for mark, group in (".,", ",."):
         digits = rf"\d*|[1-9]\d{{0,2}}(?:[{group}\s'’]\d{{2,3}})*[{group}\s'’]\d{{3}}"
         if re.fullmatch(rf"(?=[{mark}]?\d)({digits})([{mark}]\d+)?([eE][+-]?\d+)?", cell.strip()):
             found[mark] = float(re.sub(rf"[{group}\s'’]", "", cell).replace(",", "."))
-    return (
-        dict.fromkeys(".,", found["."]) if "." in found and isinstance(cell, NumberCell) else found
-    )
+    return found
 
 
 def decimal_marks(cells: Sequence[str], delimiter: str) -> str:

@@ -1,6 +1,7 @@
 """Terms as people bring them: files of several kinds, and Python values."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,9 +12,9 @@ from tokenizers import AddedToken
 
 from sidevocab.data.corpus import DataFrame
 from sidevocab.data.spelling import visible
-from sidevocab.data.spreadsheets import TableError
-from sidevocab.data.term_fields import SENSE_SEPARATOR, Column, Entry, term_of
-from sidevocab.data.term_lines import jieba_entries, line_entries, sentencepiece_entries
+from sidevocab.data.spreadsheets import TableError, column_index, same_name, unquoted
+from sidevocab.data.term_fields import SENSE_SEPARATOR, Column, Entry, by_field, term_of
+from sidevocab.data.term_lines import MARKER, line_entries
 from sidevocab.data.term_markdown import markdown_entries
 from sidevocab.data.term_records import entries_of, json_entries, json_lines_entries
 from sidevocab.data.term_tables import csv_entries, workbook_entries
@@ -24,9 +25,11 @@ from sidevocab.terms import MAX_SIMILAR, MAX_TERM_CHARACTERS, MAX_TERMS, Term, c
 MAX_FILE_CHARACTERS = 200_000_000
 _MAX_LINES = 5 * MAX_TERMS  # Not every line is a term.
 
-_TEXT_READERS: dict[str, Callable[[str, Path, Column], Iterable[Entry]]] = {
-    "": line_entries,  # A pipe has no suffix.
+_MARKDOWN_TABLE = re.compile(r"(?m)^\|? *:?-+:? *\|[-|: ]*$")
+_READERS: dict[str, Callable[[str, Path, Column], Iterable[Entry]]] = {
     ".txt": line_entries,
+    ".dict": line_entries,
+    ".vocab": line_entries,
     ".csv": csv_entries,
     ".tsv": csv_entries,
     ".md": markdown_entries,
@@ -34,8 +37,6 @@ _TEXT_READERS: dict[str, Callable[[str, Path, Column], Iterable[Entry]]] = {
     ".json": json_entries,
     ".jsonl": json_lines_entries,
     ".ndjson": json_lines_entries,
-    ".dict": jieba_entries,
-    ".vocab": sentencepiece_entries,
 }
 
 Terms: TypeAlias = (
@@ -158,10 +159,10 @@ def _senses(texts: Iterable[str]) -> str:
 
 
 def _entries_in(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
-    kind = kind_of(path)
+    kind = kind_of(path) or ".txt"  # A pipe has no suffix.
     if kind == ".xlsx":
         return workbook_entries(path, column)
-    if kind not in _TEXT_READERS:
+    if kind not in _READERS:
         raise TermError(
             f"Can't read terms from a {kind} file. Save them as .txt with one term a line, or as "
             "CSV UTF-8 with the header 'term,definition'. Markdown, JSON and .xlsx are read too."
@@ -170,4 +171,20 @@ def _entries_in(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
         text = stream.read(MAX_FILE_CHARACTERS + 1)
     if len(text) > MAX_FILE_CHARACTERS or (kind != ".json" and text.count("\n") > _MAX_LINES):
         raise TermError(f"It is too large: a pack holds at most {MAX_TERMS:,} terms. Split it.")
-    return _TEXT_READERS[kind](text, path, column) if text.strip() else []
+    if kind == ".txt":
+        kind = _kind_of_text(text, column)
+    return _READERS[kind](text, path, column) if text.strip() else []
+
+
+def _kind_of_text(text: str, column: Column) -> str:
+    """Return the suffix of a `.txt` file's layout: tabs or a header make it a table."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if _MARKDOWN_TABLE.search(text):
+        return ".md"
+    if column is not None and column_index(column) != 0:
+        return ".tsv"
+    if any("\t" in line and (column or not MARKER.match(line)) for line in lines):
+        return ".tsv"
+    names = [*map(unquoted, re.split("[,;]", lines[0][:2000]))] if lines else []
+    is_header = len(by_field(names)) > 1 or (names[1:] and same_name(names[0], "term"))
+    return ".csv" if is_header and re.search("[,;]", lines[:2][-1]) else ".txt"

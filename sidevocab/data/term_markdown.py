@@ -1,20 +1,19 @@
 """Markdown glossaries: tables, lists, bold terms, and headings that a paragraph follows."""
 
 import re
-import sys
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, takewhile
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from sidevocab.data.spreadsheets import Row, log_skipped, same_name
-from sidevocab.data.term_fields import PICK_COLUMN, Column, Entry, by_field, field_named
-from sidevocab.data.term_items import BULLET
-from sidevocab.data.term_tables import fields_by_name, records
+from sidevocab.data.spreadsheets import Row, column_index, log_skipped
+from sidevocab.data.term_fields import PICK_COLUMN, Column, Entry, abbreviates
+from sidevocab.data.term_lines import BULLET
+from sidevocab.data.term_tables import fields_by_name, names_terms, records
 from sidevocab.errors import TermError
 
 # HTML is off, since a tag such as <think> may be a term.
@@ -25,85 +24,79 @@ _HIDDEN = re.compile(
     r"(?sm)\A---\n\w+:.*?\n---\n|<!--.*?-->|<a (?:id|name)=[^>]*>(?:</a>)?|\{#[\w-]+\}"
     r"|^ *(?:[-*+]|\d+\.) \[[^]\n]*\]\(#[^)\n]*\) *$"
 )
+_BOLD_TERM = re.compile(
+    r"\0([^\0]+?)(?:[:：]\0|\0\s*(?:$|[:：—]|[-–=]\s|(?=[(（]|is |means )))(.*)"
+)
+_BOLD_ITEM = re.compile(r"\0([^\0]+)\0 (.*)")
 _SEPARATOR = re.compile(r":(?:\s+|$)|：|\s[-–=]\s|\s?—\s?")
-_AFTER_TERM = re.compile(r"\s*(?:$|[:：—]|[-–=]\s|(?=[(（]|(?:is|are|means|refers|stands)\b))\s*")
-_SENTENCE = re.compile(r"\S \S+ [a-z]+[.!?]$|(?:\S+ ){12}|。$")
-_LABELS = "definition", "full_form", "similar"
+# An item that is a sentence, with no term set off at its start.
+_SENTENCE = re.compile(
+    rf"(?!.*({_SEPARATOR.pattern}))((\S+ ){{2,}}([a-z]+|\S{{6,}})[.!?]$|(\S+ ){{12}}|.*。$)"
+)
 _ASIDE = re.compile(
     r"(?i)(table of )?contents|introduction|overview|about( this .*)?|references|see also|usage"
-    r"|further reading|contributing|notes?|examples?|warning|tip|目录|参考资料"
+    r"|further reading|contributing|notes?|examples?|warning|tip|definition|synonyms|目录|参考资料"
 )
 
 
 @dataclass
 class _Line:
-    """A line of a heading or a paragraph.
+    """A line of text, or the start of a table.
 
     Attributes:
-        kind: A heading's tag, "item" or "paragraph" for the first line of those, or else "rest".
+        kind: A heading's tag, "table", "item" or "paragraph" for a first line, or else "rest".
         depth: How many lists and quotes hold it.
         text: Its text without markup.
-        term: The term at its start, if markup shows where that ends.
+        term: The bold term at its start, if there is one.
         said: What follows the term, here and on the lines up to the number `last`.
     """
 
     number: int
-    last: int
     kind: str
     depth: int
     text: str
     term: str = ""
     said: str = ""
+    last: int = 0
+
+
+_END = _Line(0, "", 0, "")
 
 
 def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
     """Return the entries of a Markdown file. Raise `TermError` if its layout is unclear."""
-    text = _HIDDEN.sub(lambda match: "\n" * match[0].count("\n"), re.sub(r"<br ?/?>", " ", text))
-    text = "\n".join(BULLET.sub("- ", line) for line in text.split("\n"))
-    lines, tables = _parsed(_PARSER.parse(text))
+    text = re.sub(r"<br ?/?>|\xa0", " ", text)
+    text = _HIDDEN.sub(lambda match: "\n" * match[0].count("\n"), text)
+    lines, tables = _parsed(_PARSER.parse(re.sub(f"(?m)^{BULLET}", "- ", text)))
     rows: list[Entry] = []
     unread = 0
     for header, *body in tables:
-        is_picked = str(column).isdecimal() or any(same_name(name, column) for name in header.cells)
-        if is_picked if column else "text" in by_field(header.cells):
-            rows += records(body, fields_by_name(header.cells, path, column), path)
+        if column_index(column) is not None or any(names_terms(column, c) for c in header.cells):
+            filled = [row for row in body if any(row.cells)]
+            rows += records(filled, fields_by_name(header.cells, path, column))
         else:
             log_skipped(path, "the table with the columns", header.cells)
             unread += len(body)
-    listed = [] if column else _term_lines(lines, tables, len(rows))
-    if not rows and len(listed) <= unread:
+    found = [] if column else _term_lines(lines, len(rows))
+    if not rows and len(found) <= unread:
         raise TermError(f"Its terms weren't found. {_LAYOUT} In another table, {PICK_COLUMN}.")
-    read = {number for line in listed for number in range(line.number, line.last + 1)}
-    log_skipped(path, "the lines", [line.text for line in lines if line.number not in read])
-    return rows + [entry for line in _split(listed) for entry in _entries(line)]
-
-
-def _term_lines(lines: list[_Line], tables: list[list[Row]], row_count: int) -> list[_Line]:
-    """Return the headings, if they outnumber other entries, or else the items and bold terms."""
-    listed = [line for line in _listed(lines) if line.term or not row_count]
-    count = len(listed) + row_count
-    sections = _defined_sections(lines, tables)
-    # The items below a heading's paragraph are terms only if the headings aren't.
-    others = count - sum(len(items) for _, items in sections)
-    bare = [heading for heading, items in sections if not items]
-    if len(bare) > max(others, len(sections) / 2) and len({h.kind for h, _ in sections}) == 1:
-        return [heading for heading, _ in sections]
-    if len(bare) >= max(others, len(sections) / 2) and len(bare) > count / 4:
-        raise TermError(f"The heading on line {bare[0].number} may be a term or not. {_LAYOUT}")
-    # Above a longer list or table, a line such as "**Updated:** May" isn't one of its entries.
-    end = tables[0][0].line if row_count else sys.maxsize
-    above = len([*takewhile(lambda line: not line.depth and line.number < end, listed)])
-    return listed[above:] if 2 * above < count else listed
+    read = {number for line in found for number in range(line.number, line.last + 1)}
+    log_skipped(path, "the lines", [i.text for i in lines if i.text and i.number not in read])
+    is_bare = 2 * sum(bool(line.said or _SEPARATOR.search(line.text)) for line in found) <= len(
+        found
+    )
+    return rows + [entry for line in found for entry in _entries(line, is_bare)]
 
 
 def _parsed(tokens: Sequence[Token]) -> tuple[list[_Line], list[list[Row]]]:
-    """Return the lines outside tables and code blocks, and the rows of each table."""
+    """Return the lines outside code blocks, and the rows of each table."""
     lines: list[_Line] = []
     tables: list[list[Row]] = []
     for at, token in enumerate(tokens):
         number, opener = (token.map or [0])[0] + 1, tokens[at - 1]
         if token.type == "table_open":
             tables.append([])
+            lines.append(_Line(number, "table", 0, ""))
         elif token.type == "tr_open":
             tables[-1].append(Row(number, []))
         elif token.type == "inline" and opener.tag in ("th", "td"):
@@ -112,53 +105,68 @@ def _parsed(tokens: Sequence[Token]) -> tuple[list[_Line], list[list[Row]]]:
             is_item = tokens[at - 2].type == "list_item_open"
             kind = opener.tag if opener.tag != "p" else "item" if is_item else "paragraph"
             for own, marked in enumerate(_text(token).split("\n"), number):
-                marked = re.sub(r"^\[[ xX]\] ", "", marked)
-                line = _Line(own, own, kind, opener.level, marked.replace("\0", ""))
-                if bold := re.match(r"\0(.+?)([:：]?)\0", marked):
-                    rest = marked[bold.end() :].replace("\0", "")
-                    gap = _AFTER_TERM.match(rest)
-                    if gap or bold[2] or (kind == "item" and rest[0] == " "):
-                        line.term, line.said = bold[1], rest[gap.end() if gap else 0 :]
+                line = _Line(own, kind, opener.level, marked.replace("\0", ""))
+                if bold := _BOLD_TERM.match(marked) or (is_item and _BOLD_ITEM.match(marked)):
+                    line.term, line.said = bold[1], bold[2].replace("\0", "")
                 if line.text.startswith(": ") and lines:  # A definition list.
                     lines[-1].term, line.text = lines[-1].term or lines[-1].text, line.text[2:]
                 lines.append(line)
                 kind = "rest"
-    return lines, [[row for row in rows if any(row.cells) or row is rows[0]] for rows in tables]
+    return lines, tables
 
 
 def _text(inline: Token) -> str:
     """Return text without markup, but with a null character at each end of what is bold."""
     marks = {"strong_open": "\0", "strong_close": "\0", "softbreak": "\n", "hardbreak": "\n"}
     children = (child for child in inline.children or () if child.type != "image")
-    return "".join(marks.get(child.type, child.content) for child in children)
+    text = "".join(marks.get(child.type, child.content) for child in children)
+    return re.sub(r"^\[[ xX]\] ", "", text)
+
+
+def _term_lines(lines: list[_Line], row_count: int) -> list[_Line]:
+    """Return the lines of the page's main layout: headings, bold paragraphs or list items."""
+    # A bold word that recurs inside paragraphs, as "Avoid:" may, is a label.
+    inner = Counter(line.term for line in lines if line.kind == "rest")
+    for line in lines:
+        if line.kind != "item" and (inner[line.term] > 1 or _ASIDE.fullmatch(line.term)):
+            line.term = ""
+    listed = _listed(lines)
+    items = [line for line in listed if line.kind == "item"]
+    paragraph_count = len(listed) - len(items)
+    if paragraph_count < min(3, len(items) + row_count):
+        listed, paragraph_count = items, 0  # They are remarks, such as "**Updated:** May".
+    plain = [line for line in listed if not line.term]
+    if plain and (paragraph_count or row_count):  # The plain items are prose, if they are few.
+        listed = [line for line in listed if line.term]
+        if len(plain) > len(listed) + row_count:
+            raise TermError(f"The item on line {plain[0].number} may be a term or not. {_LAYOUT}")
+    sections = list(_sections(lines))
+    bare = [heading for heading, inside in sections if not inside]
+    count = len(listed) + row_count
+    rivals = max(count - sum(inside for _, inside in sections), len(sections) / 2)
+    if len(bare) > rivals and len({heading.kind for heading, _ in sections}) == 1:
+        return [heading for heading, _ in sections]
+    if len(bare) >= rivals and len(bare) > count / 4:
+        raise TermError(f"The heading on line {bare[0].number} may be a term or not. {_LAYOUT}")
+    return listed
 
 
 def _listed(lines: Sequence[_Line]) -> list[_Line]:
     """Return the list items and the lines that start with a bold term, with their definitions."""
     found: list[_Line] = []
     last, is_aside = None, False
-    paragraphs = defaultdict(set)  # Bold words that recur inside entries are labels, not terms.
-    starts = accumulate(line.kind != "rest" for line in lines)
-    for line, start in zip(lines, starts, strict=True):
-        if line.term and line.kind == "rest":
-            paragraphs[line.term].add(start)
-    for line, below in zip(lines, [*lines[1:], None], strict=False):
+    for line, below in pairwise([*lines, _END]):
         if line.kind.startswith("h"):
             last, is_aside = None, bool(_ASIDE.fullmatch(line.text)) and line.kind != "h1"
             continue
         is_inside = last is not None and (line.kind == "rest" or line.depth > last.depth)
-        is_label = _ASIDE.fullmatch(line.term) or field_named(line.term) in _LABELS
-        is_label = is_label or (line.kind == "rest" and len(paragraphs[line.term]) > 1)
-        is_label = is_label and (is_inside or line.kind != "item")
-        is_sentence = not line.term and _SENTENCE.search(_SEPARATOR.split(line.text)[0])
-        is_caption = not line.said and line.kind == "paragraph" and below and below.kind == "item"
-        is_group = (
-            line.text.endswith(":") and below and below.kind == "item" and below.depth > line.depth
-        )
-        is_item = line.kind == "item" and not (is_aside or is_sentence or is_group)
-        is_remark = last and is_inside and (last.said or is_label)
-        if (line.term and not (is_label or is_caption)) or (is_item and not is_remark):
-            found.append(last := replace(line))
+        is_item = line.kind == "item" and not (is_aside or _SENTENCE.match(line.text))
+        is_remark = is_inside and (_ASIDE.fullmatch(line.term) or not line.term)
+        is_caption = below.kind == "item" and below.depth > line.depth and not line.said
+        if is_caption and (line.kind == "paragraph" or line.text.endswith(":")):
+            last = None
+        elif (line.term or is_item) and not (is_remark and last and (last.said or line.term)):
+            found.append(last := replace(line, last=line.number))
         elif last and (is_inside or not (last.said or last.depth or line.depth)):
             last.said, last.last = f"{last.said} {line.text}", line.number
         else:
@@ -166,58 +174,41 @@ def _listed(lines: Sequence[_Line]) -> list[_Line]:
     return found
 
 
-def _defined_sections(
-    lines: Sequence[_Line], tables: Sequence[list[Row]]
-) -> list[tuple[_Line, list[_Line]]]:
-    """Return each heading that could be a term, with the list items below it.
+def _sections(lines: Sequence[_Line]) -> Iterator[tuple[_Line, int]]:
+    """Yield each heading that could be a term, and the number of list items below it.
 
     It is followed by a paragraph, is no title, and has no subsection, table or bold term.
     """
     starts = [at for at, line in enumerate(lines) if line.kind.startswith("h")]
     has_title = starts and all(lines[starts[0]].kind < lines[at].kind for at in starts[1:])
-    found = []
     for start, end in [*pairwise([*starts, len(lines)])][bool(has_title) :]:
         heading, *body = lines[start:end]
-        after = lines[end] if end < len(lines) else _Line(sys.maxsize, 0, "", 0, "")
+        after = lines[end] if end < len(lines) else _END
         is_parent = after.kind > heading.kind and not _ASIDE.fullmatch(after.text)
-        has_table = any(heading.number < rows[0].line < after.number for rows in tables)
-        items = _listed(body)
-        if is_parent or has_table or _ASIDE.fullmatch(heading.text) or any(i.term for i in items):
-            continue
-        if body and body[0].kind == "paragraph":
+        is_plain = not any(line.term or line.kind == "table" for line in body)
+        is_defined = body and body[0].kind == "paragraph" and is_plain
+        if is_defined and not (is_parent or _ASIDE.fullmatch(heading.text)):
             said = " ".join(line.text for line in body)
-            found.append(
-                (replace(heading, term=heading.text, said=said, last=body[-1].number), items)
-            )
-    return found
+            entry = replace(heading, term=heading.text, said=said, last=body[-1].number)
+            yield entry, len(_listed(body))
 
 
-def _split(lines: Sequence[_Line]) -> Iterator[_Line]:
-    """Yield the lines with their terms, so that an item such as `AF: a fast beat` is split."""
-    defined = sum(bool(line.said or _SEPARATOR.search(line.text)) for line in lines)
-    for line in lines:
-        if not line.term:
-            line.term, *said = _SEPARATOR.split(line.text, maxsplit=1)
-            if not said and line.said:
-                raise TermError(f"Can't tell where the term on line {line.number} ends. {_LAYOUT}")
-            if said and 2 * defined <= len(lines) and said[0].istitle():
-                line.term, said = line.text, []  # Among bare terms, "Star Trek: Voyager" is one.
-            line.said = "".join([*said, line.said])
-        yield line
-
-
-def _entries(line: _Line) -> Iterator[Entry]:
+def _entries(line: _Line, is_bare: bool) -> Iterator[Entry]:
     """Yield a line's entry. `AF (atrial fibrillation)`, either way round, gives a full form."""
-    place, said = f"Line {line.number}", re.sub(r"^\s*(?:Definition|Meaning): ", "", line.said)
-    whole = f"{line.term} {said.strip()}"
-    pair = re.match(r"([^()]+?) ?\(([^()]+)\)[\s:–—-]*", whole)
-    if pair and line.term in (pair[1], whole[: pair.end(2) + 1]):
-        short, long = sorted(pair.groups(), key=len)
-        letters = iter(long.casefold())
-        is_spelled = all(letter in letters for letter in short.casefold() if letter.isalpha())
-        if is_spelled and sum(map(str.isupper, short)) > 1:
-            if long == pair[1]:
-                yield place, {"term": long, "definition": whole[pair.end() :]}
-            yield place, {"term": short, "full form": long, "definition": whole[pair.end() :]}
-            return
-    yield place, {"term": line.term, "definition": said}
+    place, term, said = f"Line {line.number}", line.term, line.said
+    if not term:
+        term, *definition = _SEPARATOR.split(line.text, maxsplit=1)
+        if said and not definition:
+            raise TermError(f"Can't tell where the term on line {line.number} ends. {_LAYOUT}")
+        if is_bare and definition and definition[0].istitle():
+            term, definition = line.text, []  # Among bare terms, "Star Trek: Voyager" is one.
+        said = "".join([*definition, said])
+    said = said.strip().removeprefix("Definition: ")
+    pair = re.match(r"(([^()]+?) ?\(([^()]+)\))[\s:–—-]*(.*)", f"{term} {said}")
+    if pair and term in (pair[1], pair[2]) and abbreviates(pair[3], pair[2]):
+        yield place, {"term": pair[2], "definition": pair[4]}
+        yield place, {"term": pair[3], "full form": pair[2], "definition": pair[4]}
+    elif pair and term in (pair[1], pair[2]) and abbreviates(pair[2], pair[3]):
+        yield place, {"term": pair[2], "full form": pair[3], "definition": pair[4]}
+    else:
+        yield place, {"term": term, "definition": said}

@@ -31,7 +31,7 @@ def texts(terms):
         ("a.txt", "My drugs:\n1. {}\n2) {}\n(3) {}\n"),
         ("a.txt", "1.\t{}\n2.\t{}\n3.\t{}\n"),
         ("a.txt", "1、{}\n2、{}\n3、{}\n"),
-        ("a.txt", "# drugs\n{}\n* {}\n\u200b\n{}\nTotal: 3\n"),
+        ("a.txt", "# drugs\n{}\n• {}\n\u200b\n{}\nTotal: 3\n"),
         ("a.txt", "{}\u200b\n\u202a{}\u202c\n\u00ad{}\u200d\n"),
         ("a.md", "# Glossary\n\nSome prose.\n\n- {}\n  - [x] `{}`\n+ [{}](b.md)\n\n---\n"),
         ("a.md", "Drugs\n=====\n- **{}**: a drug\n- *{}*\n- **{}** - a drug\n"),
@@ -44,10 +44,10 @@ def texts(terms):
         ("a.csv", "# Exported in May\n# By us\n{},3\n{},2\n{},1\n"),
         ("a.csv", "Exported,May\nterm,count\n{},3\nterm,count\n{},2\n{},1\n"),
         ("a.csv", "term|definition\n{}|a, b\n{}|c\n{}|d\n"),
-        ("a.csv", "{},blood thinner\n{},old drug\n{},injection\n"),
+        ("a.csv", "{},a blood thinner\n{},old drug\n{},injection\n"),
+        ("a.csv", "Drugs\nTerm\n{}\n{}\n{}\n"),
         ("a.csv", ",{},3\n,{},2\n,{},1\n"),
         ("a.tsv", "{}\t3\n{}\t2\n{}\t1\n合计\t6\n"),
-        ("a.tsv", 'term\tdefinition\n{}\ta drug\n{}\t"\n{}\t"\n'),
         ("a.tsv", 'term\tdefinition\n{}\t"a drug\n{}\ta drug\n{}\ta vial of 5"\n'),
         ("a.tsv", 'term\tdefinition\n{}\t"a\ndrug"\n{}\t"a\tdrug"\n{}\tx\n'),
         ("a.json", '{{"keywords": ["{}", "{}", "{}"], "version": 2}}'),
@@ -92,7 +92,7 @@ def test_what_stands_beside_a_term_is_kept_in_its_field(read):
     assert read("a.dict", "gpu 8\n") == [Term("gpu", frequency=8)]
     assert read("added_tokens.json", '{"AF": 900}') == [Term("AF")]
     assert read("a.md", "- **AF:** a beat") == [Term("AF", definition="a beat")]
-    assert read("a.tsv", 'AF\ta beat\nflutter\t"\n')[1].definition == "a beat"
+    assert read("a.tsv", "AF\tatrial fibrillation\n")[0].definition == "atrial fibrillation"
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,7 @@ def test_what_stands_beside_a_term_is_kept_in_its_field(read):
         ("a.csv", "Name,Abbreviation\nflutter,AFL\n", "Abbreviation", ["AFL"]),
         ("a.csv", "Drug,Indication\nheparin,surgery\n", "Drug", ["heparin"]),
         ("a.csv", "DRUG;CLASS\nHeparin;Blood\n", "drug", ["Heparin"]),
+        ("a.csv", "heparin,blood thinner\nwarfarin,old drug\n", 1, ["heparin", "warfarin"]),
         ("a.csv", "drug,sales\nheparin,12\n", "drug", ["heparin"]),
         ("a.csv", "drug,class\nheparin,blood\n", "drug", ["heparin"]),
         ("a.csv", "药品,类别\n布洛芬,镇痛\n", "药品", ["布洛芬"]),
@@ -145,10 +146,25 @@ def test_a_column_that_is_not_there_is_refused(read, content, column):
     [
         ("a.csv", 'term,definition\nAF,x\nMI,"\nPE,"\n', "Line 3 opens a quote"),
         ("a.csv", ",".join(f"drug{number}" for number in range(5000)), "a line of its own"),
-        ("a.json", json.dumps({"0": "heparin", "1": "warfarin"}), "row numbers"),
-        ("vocab.json", json.dumps({"Ġthe": 0, "ing": 1}), "pieces"),
+        ("a.json", json.dumps({"0": "heparin", "1": "warfarin"}), "terms or not"),
+        ("vocab.json", json.dumps({"Ġthe": 0, "ing": 1}), "terms or not"),
+        ("a.json", json.dumps({"terms": ["AF"], "acronyms": ["MI"]}), "terms or not"),
+        ("a.tsv", 'term\tdefinition\nAF\tx\nMI\t"\nPE\t"\n', "Line 3: It has a ditto mark"),
+        ("a.csv", "term,definition\nAF,x\n1,2-dichloroethane\n", "Line 3: .* Quote the term"),
+        ("a.csv", "TP53\n2020-09-02 00:00:00\n", "Line 2: Excel made a date"),
+        ("a.csv", "1,a drug\n2,a sign\n", "row numbers"),
     ],
-    ids=["dittos", "one line", "numbered", "pieces"],
+    ids=[
+        "quotes",
+        "one line",
+        "numbered",
+        "pieces",
+        "two lists",
+        "dittos",
+        "comma",
+        "date",
+        "codes",
+    ],
 )
 def test_what_has_no_right_reading_is_refused(read, name, content, message):
     with pytest.raises(SideVocabError, match=message):
@@ -157,7 +173,7 @@ def test_what_has_no_right_reading_is_refused(read, name, content, message):
 
 def test_the_column_and_what_was_skipped_are_logged(read, caplog):
     read("a.csv", "My list\nID,Term,Count\n1,AF,2\nTotal,,2\n")
-    for part in ("'My list'", "column 'Term'. Skipped: 'ID'", "total on line 4"):
+    for part in ("'My list'", "the columns 'ID'", "the rows 'Total"):
         assert part in caplog.text
 
 
@@ -187,7 +203,6 @@ def test_a_workbook_is_read_as_its_csv_would_be(tmp_path, caplog):
         ("My drugs\nPreferred Term,Brand\napixaban,Eliquis\n", ["Eliquis"]),
         ("ID,术语\n7,布洛芬\n", ["布洛芬"]),
         ("ID,Drug\n7,heparin\n", ["heparin"]),
-        ("term,lemma\nterm,affix\n", ["lemma", "affix"]),
         ("code,代码\nword,词\n", ["代码", "词"]),
     ],
 )
@@ -210,7 +225,7 @@ def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
         ("a.txt", "<|im_start|>\n<|im_end|>\np->next\n", ["<|im_start|>", "<|im_end|>", "p->next"]),
         ("a.csv", "Excel\nWord\nAccess\n", ["Excel", "Word", "Access"]),
         ("a.json", '{"vocabulary": {"definition": "words"}, "AF": "x"}', ["vocabulary", "AF"]),
-        ("a.csv", "int,type\nbool,type\n", ["int", "bool"]),
+        ("a.txt", "Anemia, Iron, Mild\nGout\n", ["Anemia, Iron, Mild", "Gout"]),
     ],
 )
 def test_terms_that_only_resemble_notation_are_read(read, name, content, expected):
@@ -230,6 +245,7 @@ def test_an_unknown_suffix_is_refused_with_the_layout_to_use(read, name):
         ["+ strand", "- strand"],
         ["RNA", "DNA", "- strand"],
         ["- heparin", "- warfarin", "apixaban", "- aspirin"],
+        ["heparin;12", "warfarin;7"],
         ["sofa => couch", "lorry => truck"],
         [r"\acro{AF}{atrial fibrillation}", r"\acro{MI}{myocardial infarction}"],
     ],
@@ -246,11 +262,13 @@ def test_a_line_like_a_header_drops_no_term(read, at):
     assert texts(read("a.txt", "\n".join(lines))) == lines
     assert texts(read("a.csv", "\n".join(["term", *lines]))) == lines
     if at:
-        with pytest.raises(SideVocabError, match="quote any comma"):
+        with pytest.raises(SideVocabError, match="header or a term"):
             read("a.csv", "\n".join(lines))
 
 
-@pytest.mark.parametrize("header", ["drug,use", "drug name,side effects", "Drug", "药品,用途"])
+@pytest.mark.parametrize(
+    "header", ["drug,use", "drug,daily dose", "INN,what it is for", "Drug", "药品,用途"]
+)
 def test_an_unknown_header_is_never_a_term(read, header):
     rows = [
         f"{drug},clots of kind {at}" if "," in header else drug for at, drug in enumerate(DRUGS)

@@ -26,6 +26,7 @@ def read(tmp_path):
         "- [**{}**](page.md) {}\n",
         "- `{}` - {}\n",
         "- {}: {}\n",
+        "-\xa0**{}**:\xa0{}\n",
         "- **{}**\n  {}\n",
         "- **{}**\n  - {}\n",
         "**{}**: {}\n",
@@ -102,6 +103,7 @@ def test_other_brackets_stay_where_they_are(read):
         "# Boats\n\nNothing but prose. **Always** wear a vest.\n",
         "jib\nkeel\n",
         "- jib\nkeel\n",
+        "- jib\n- keel\n\n| Term |\n|-|\n| boom |\n",
         "## Jib\nA sail.\n- small\n## Keel\nA fin.\n",
         "# Boats\n## Hull\nThe body.\n## Sails\n### Jib\nA sail.\n",
         "- draft\n\n| Part | Use |\n|-|-|\n| jib | sailing |\n| keel | balance |\n",
@@ -122,6 +124,7 @@ def test_a_bold_label_is_no_term(read):
     assert [term.text for term in read(entries)] == ["Jib", "Keel"]
     page = "**Updated:** May\n\n- **Jib**: The front sail.\n- **Keel**: The fin below.\n"
     assert read(page) == GLOSSARY
+    assert read("- Jib\n- Keel\n\n**Owner:** Ann\n") == [Term("Jib"), Term("Keel")]
 
 
 def test_prose_below_a_list_is_no_definition(read):
