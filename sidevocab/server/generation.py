@@ -194,6 +194,7 @@ def _config(request: GenerationRequest, view: ModelView) -> GenerationConfig:
     if config.do_sample:
         config.temperature, config.top_p = request.temperature, request.top_p
         config.top_k, config.min_p = max(request.top_k, 0), request.min_p or None
+    config.repetition_penalty = request.repetition_penalty or config.repetition_penalty
     if request.logit_bias:
         config.sequence_bias = {(token,): bias for token, bias in request.logit_bias.items()}
     if config.pad_token_id is None:

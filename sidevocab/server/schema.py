@@ -36,7 +36,7 @@ _Text = Annotated[str, Field(min_length=0)]  # A constraint makes pydantic refus
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Id = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Unsupported = Annotated[Any, _only(False, "", [], "none")]
+_Unsupported = Annotated[Any, _only(False, 0, "", [], {}, "none")]
 
 
 class _Body(BaseModel):
@@ -56,7 +56,7 @@ class StreamOptions(_Body):
 
 
 class GenerationRequest(_Body):
-    """What completions and chats have in common. `top_k` and `min_p` are vLLM's extensions."""
+    """What completions and chats have in common, with vLLM's extensions to OpenAI's fields."""
 
     model: _Text
     max_tokens: int | None = Field(None, ge=1)
@@ -65,6 +65,7 @@ class GenerationRequest(_Body):
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
     seed: int | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
@@ -73,6 +74,15 @@ class GenerationRequest(_Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logprobs: Annotated[Any, _only(False)] = False
+    min_tokens: _Unsupported = False
+    ignore_eos: _Unsupported = False
+    stop_token_ids: _Unsupported = False
+    bad_words: _Unsupported = False
+    structured_outputs: _Unsupported = False
+    guided_json: _Unsupported = False
+    guided_regex: _Unsupported = False
+    guided_choice: _Unsupported = False
+    guided_grammar: _Unsupported = False
 
 
 class CompletionRequest(GenerationRequest):
@@ -95,6 +105,7 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=1)
     tools: _Unsupported = False
     functions: _Unsupported = False
+    chat_template_kwargs: _Unsupported = False
     response_format: Annotated[Any, _only({"type": "text"})] = None
 
 

@@ -150,6 +150,8 @@ def test_sampling_options_are_obeyed(server, tokenizer):
     biased = {"logit_bias": {letter: 60}, "max_tokens": 60}
     assert complete(server, "a", "base", **biased).choices[0].text == "x" * 60
     assert complete(server, "a", "base", frequency_penalty=2, **biased).choices[0].text != "x" * 60
+    penalty = {"repetition_penalty": 99}
+    assert complete(server, "a", "base", extra_body=penalty, **biased).choices[0].text[1] != "x"
     ended = complete(server, "a", logit_bias={str(tokenizer.eos_token_id): 100}).choices[0]
     assert (ended.text, ended.finish_reason) == ("", "stop")
 
@@ -161,6 +163,7 @@ def test_sampling_options_are_obeyed(server, tokenizer):
         ({"model": "HuggingFaceTB/SmolLM2-135M"}, 404, "no model"),
         ({"prompt": "x " * 5000}, 400, "context"),
         ({"max_tokens": 4096}, 400, "context"),
+        ({"guided_choice": ["yes", "no"]}, 400, "guided_choice"),
         ({"prompt": "x" * 60_000}, 413, "limit"),
         ({"prompt": []}, 400, "prompt"),
         ({"prompt": [10**6]}, 400, "base's"),
