@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 from unittest.mock import patch
 
 import torch
 import transformers
 import typer
 from shrinking import KINDS, character_tokenizer, shrunk_model
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import sidevocab
 from sidevocab.batching.batch import ContinuousBatch, can_batch
@@ -28,6 +29,36 @@ from sidevocab.drafting.tree import Node, Tree
 _TEXT = "an ECG, a stent or apixaban"
 _NEW_TOKENS = 14
 _WRONG = "WRONG"
+
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8}
+_SHARED = _SLIDING | {"num_kv_shared_layers": 2}
+_LINEAR = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+_QWEN3_5 = _LINEAR | {"rope_parameters": _MROPE | {"mrope_section": [1, 1, 0]}}
+
+AS_PUBLISHED: dict[str, dict[str, Any]] = {
+    "gemma3": {"text_config": _SLIDING},
+    "gemma4": {"text_config": _SHARED},
+    "gemma4_text": _SHARED,
+    "granitemoehybrid": _LINEAR,
+    "mistral3": {},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+    },
+    "qwen3_5": {"text_config": _QWEN3_5},
+    "qwen3_5_moe": {"text_config": _QWEN3_5},
+    "qwen3_next": _LINEAR,
+    "qwen3_vl": {"text_config": {"rope_parameters": _MROPE | {"mrope_section": [4, 2, 2]}}},
+}
+"""The kinds of layers that current checkpoints have, and their default configs may lack."""
+
+
+def model_of(model_type: str) -> PreTrainedModel:
+    """Return a shrunk model that is shaped like the published ones, with any vision tower."""
+    kind = "multimodal" if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES else "causal"
+    return shrunk_model(kind, model_type, **AS_PUBLISHED.get(model_type, {}))
 
 
 @contextmanager
@@ -64,7 +95,7 @@ def check_drafting(model_type: str) -> str:
     ids = torch.tensor([tokenizer.encode(_TEXT)])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     try:
-        model = shrunk_model("causal", model_type)
+        model = model_of(model_type)
         model.generation_config = GenerationConfig(
             max_new_tokens=_NEW_TOKENS, output_logits=True, return_dict_in_generate=True
         )
@@ -91,7 +122,7 @@ def check_batching(model_type: str) -> str:
     ids = tokenizer.encode(_TEXT)
     prompts = ids, ids[3:9], ids[1:]
     try:
-        model = shrunk_model("causal", model_type)
+        model = model_of(model_type)
         model.generation_config = GenerationConfig(max_new_tokens=_NEW_TOKENS, pad_token_id=0)
         options = {"output_logits": True, "return_dict_in_generate": True}
         inputs = [torch.tensor([prompt]) for prompt in prompts]
@@ -131,7 +162,9 @@ def main(
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()
-    for model_type in model_types or sorted(KINDS["causal"][1]):
+    for model_type in model_types or sorted(
+        {*KINDS["causal"][1], *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    ):
         outcomes = check_drafting(model_type), check_batching(model_type)
         counts.update(outcome.partition(":")[0] for outcome in outcomes)
         print(model_type, *outcomes, sep="\t", flush=True)

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 from transformers import (
     CONFIG_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     PreTrainedModel,
     TokenizersBackend,
@@ -95,7 +96,8 @@ def character_tokenizer() -> TokenizersBackend:
 
 def shrunk_model(kind: str, model_type: str, **changes: Any) -> PreTrainedModel:
     """Make a small model. Every weight is random, so no neutral bias or norm hides a fault."""
-    auto, config_class = KINDS[kind][0], CONFIG_MAPPING[model_type]
+    auto = AutoModelForImageTextToText if kind == "multimodal" else KINDS[kind][0]
+    config_class = CONFIG_MAPPING[model_type]
     settings = _shrunk(defaults := config_class().to_dict())
     if kind == "causal" and "is_decoder" in defaults:
         settings["is_decoder"] = True

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from transformers import DynamicCache, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from sidevocab.batching.job import GenerationJob, JobStreamer, Worker
 from sidevocab.batching.slots import FULL, SLIDING, SlotVerifier, layer_types
@@ -42,13 +42,17 @@ def worker_for(registry: PackRegistry, max_length: int) -> Worker[GenerationJob]
 
 def can_batch(view: ModelView, max_length: int) -> bool:
     """Return whether rows of different lengths can share the model's passes."""
-    model, plain_layers = view.model, (DynamicLayer, DynamicSlidingWindowLayer)
+    if not view.is_causal:
+        return False
+    model = view.model
+    if not (takes_any_mask(model) and layer_types(model) <= {FULL, SLIDING}):
+        return False
+    layers = DynamicCache(config=model.config).layers
+    while layers and type(layers[-1]) is DummyLayer:  # These share earlier layers' keys and values.
+        layers.pop()
     return (
-        view.is_causal
-        and takes_any_mask(model)
-        and "position_ids" in inspect.signature(model.forward).parameters
-        and layer_types(model) <= {FULL, SLIDING}
-        and all(type(layer) in plain_layers for layer in DynamicCache(config=model.config).layers)
+        "position_ids" in inspect.signature(model.forward).parameters
+        and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         and not obstacle_in_model(model, max_length)
     )
 
@@ -143,7 +147,9 @@ class ContinuousBatch:
     def _read(self, ids: list[int], cache: DynamicCache) -> Predictions:
         last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
         inputs = torch.tensor([ids], device=self._view.device)
-        return self._runner.predict(cache, input_ids=inputs, **last_only)
+        # As in `generate`. Left to itself, RoBERTa would start from another position.
+        positions = cache.get_seq_length() + torch.arange(len(ids), device=inputs.device)[None]
+        return self._runner.predict(cache, inputs, position_ids=positions, **last_only)
 
     def _start(self, job: GenerationJob, predictions: Predictions) -> _JobRow:
         """Return the job's row, which has chosen its first token."""

@@ -16,6 +16,7 @@ _TIME_PER_WEIGHT = 2e-7
 _DRAFTER_TIME = 1.2
 
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+_RECURRENT_LAYERS = frozenset({"linear_attention", "hybrid", "hybrid_sliding"})
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,16 @@ class Costs:
         step = _LAYER_TIME * (1 + getattr(config, "num_hidden_layers", 1))
         # Each token of a mixture of experts brings weights of its own to read.
         has_experts = any(getattr(config, name, None) for name in _EXPERT_COUNTS)
+        # Recurrent layers take a draft's tokens one by one, to keep the state after each.
+        is_recurrent = not _RECURRENT_LAYERS.isdisjoint(getattr(config, "layer_types", None) or ())
         if model.device.type not in ("cpu", "meta"):  # A step is bound by launching its kernels.
-            return cls(0.05 if has_experts else 0.002, _DRAFTER_TIME / step)
+            token = 0.2 if is_recurrent else 0.05 if has_experts else 0.002
+            return cls(token, _DRAFTER_TIME / step)
         weights = _TIME_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
         if multiplies_row_by_row(model):
             token, block = 0.8, 1
-        elif has_experts:
-            token, block = 0.4, 1
+        elif has_experts or is_recurrent:
+            token, block = 0.5, 1
         elif model.dtype == torch.float32:
             token, block = 0.06 if has_avx512() else 0.12, 4
         else:

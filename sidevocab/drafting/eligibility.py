@@ -4,8 +4,7 @@ from typing import Any
 
 import transformers.generation as hf
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel, cache_utils
 
 from sidevocab.drafting.user_hooks import package_of
 from sidevocab.drafting.verifier import can_branch
@@ -22,8 +21,18 @@ _PLAIN_INPUTS = frozenset(
     {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 )
 # benchmarks/drafted_architectures.py finds these.
-_ONE_TOKEN_AT_A_TIME = "cpmant", "dory", "openai-gpt", "prophetnet"
-_CROPPABLE_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
+_ONE_TOKEN_AT_A_TIME = (
+    *("cpmant", "dory", "kosmos_2_5_text_model", "openai-gpt", "prophetnet"),
+    *("recurrent_gemma", "zamba", "zaya"),
+)
+_CROPPABLE_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DummyLayer,  # It stores nothing, or shares another layer's keys and values.
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
 
 _CHECKED_PACKAGES = "torch", "transformers", "peft", "accelerate", "sidevocab"
 
@@ -77,10 +86,13 @@ def obstacle_to_drafting(
 
 def _obstacle_in_inputs(input_ids: Tensor, model_kwargs: dict[str, Any]) -> str | None:
     given = {name for name, value in model_kwargs.items() if value is not None}
+    if "mm_encoder_outputs" in given and not model_kwargs["mm_encoder_outputs"]:
+        # A multimodal model on plain text, whose processor marks every token as text.
+        marks = given & {"token_type_ids", "mm_token_type_ids"}
+        given -= {"mm_encoder_outputs", *(name for name in marks if not model_kwargs[name].any())}
     if others := sorted(given - _PLAIN_INPUTS):
         return f"the call has {others[0]}, and only plain text is drafted"
-    positions = model_kwargs.get("position_ids")
-    if input_ids.ndim != 2 or (positions is not None and positions.ndim != 2):
+    if input_ids.ndim != 2:
         return "the model reads more than one sequence of ids"
     cache: Any = model_kwargs.get("cache")
     if not model_kwargs["use_cache"] or type(cache) is not DynamicCache or cache.offloading:

@@ -96,7 +96,7 @@ class DraftedDecoding:
             while not all(row.is_finished for row in rows):
                 step(rows, verifier, planner)
 
-        verifier.while_croppable(decode)
+        verifier.while_checking(decode)
         if runner.is_edited:
             self.step_aside("a forward hook edits the model's inputs or outputs")
         if streamer is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer
 
 from sidevocab.drafting.costs import multiplies_row_by_row
 from sidevocab.drafting.patching import run_and_undo
@@ -53,7 +53,7 @@ def can_branch(model: PreTrainedModel, model_kwargs: dict[str, Any]) -> bool:
     return (
         takes_any_mask(model)
         and model_kwargs.get("position_ids") is not None
-        and all(type(layer) is DynamicLayer for layer in layers)
+        and all(type(layer) in (DynamicLayer, DummyLayer) for layer in layers)
     )
 
 
@@ -84,8 +84,8 @@ class Verifier:
             and (self._mask is None or bool(self._mask.all()))
         )
         self.branching &= not self._is_stepwise
-        positions = model_kwargs.get("position_ids")
-        self._positions: Tensor | None = None if positions is None else positions[:, -1:] + 1
+        positions = model_kwargs.get("position_ids")  # Multimodal RoPE has a leading axis.
+        self._positions: Tensor | None = None if positions is None else positions[..., -1:] + 1
         self._width = 0  # Of the last pass, whose tokens are in the cache but not in the mask.
 
     def prefill(self, input_ids: Tensor, config: GenerationConfig) -> Predictions:
@@ -108,11 +108,15 @@ class Verifier:
             inputs["attention_mask"] = self._tree_mask(nodes).to(device)
         elif self._mask is not None:
             inputs["attention_mask"] = functional.pad(self._mask, (0, width), value=1).to(device)
+        # A recurrent layer pads any token whose state isn't kept to a whole chunk. That is several
+        # times slower on a CPU, while a GPU's fused kernels may not take an empty chunk.
+        states = width if device.type == "cpu" else width - 1
+        self.cache.activate_past_recording(recurrent_states_to_keep=states)
         return self.runner.predict(self.cache, **inputs)
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
         """Drop all nodes of the last pass from the cache, but for a path in each row."""
-        lengths, start = list(map(len, paths)), self.cache.get_seq_length() - self._width
+        lengths, start = list(map(len, paths)), int(self.cache.get_seq_length()) - self._width
         for row, path in enumerate(paths):
             if path and path[-1] != len(path) - 1:
                 self._move_to_front(row, path, start)
@@ -125,24 +129,20 @@ class Verifier:
         if self._positions is not None:
             self._positions = self._positions + self._positions.new_tensor(lengths)[:, None]
 
-    def while_croppable(self, run: Callable[[], None]) -> None:
-        """Call `run` while the cache's layers keep enough of their past to be cropped."""
+    def while_checking(self, run: Callable[[], None]) -> None:
+        """Call `run`, and then undo that `check` has the cache's layers record their past."""
         layers = [layer for layer in self.cache.layers if not getattr(layer, "record_past", True)]
-
-        def start() -> None:
-            self.cache.activate_past_recording()
-            run()
 
         def stop() -> None:
             for layer in layers:
                 layer.record_past = False
 
-        run_and_undo(start, stop)
+        run_and_undo(run, stop)
 
     def _move_to_front(self, row: int, path: Sequence[int], start: int) -> None:
         sources = torch.tensor(path, device=self._device) + start
         for layer in self.cache.layers:
-            for states in (layer.keys, layer.values) if layer.is_initialized else ():
+            for states in (layer.keys, layer.values) if layer.keys is not None else ():
                 moved = states[row].index_select(-2, sources.to(states.device))
                 states[row, ..., start : start + len(path), :] = moved
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 from transformers.utils import ModelOutput, logging
@@ -152,9 +153,17 @@ class ModelView:
 
     @property
     def is_causal(self) -> bool:
-        """Whether this is a decoder-only language model with its head."""
-        is_lm = self._is_lm_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-        return is_lm and not looks_both_ways(self.model.config)
+        """Whether this is a decoder-only language model with its head. It may also see images."""
+        config = self.model.config
+        if self._is_lm_of(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+            return not looks_both_ways(config)
+        return (
+            self._is_lm_of(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+            and self.model.main_input_name == "input_ids"
+            and not config.is_encoder_decoder
+            # PaliGemma reads its prompt both ways. Gemma 4's "vision" does so for images alone.
+            and getattr(config.get_text_config(), "use_bidirectional_attention", None) is not True
+        )
 
     @property
     def is_masked(self) -> bool:

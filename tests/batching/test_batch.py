@@ -127,7 +127,9 @@ def test_a_job_that_fails_or_is_stopped_leaves_the_rest_alone(vocab):
     assert good.tokens == alone(vocab, good.prompt, ["built"], **options)
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "qwen3", "mistral", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize(
+    "model_type", ["gpt2", "qwen3", "mistral", "gemma2", "gemma3_text", "roberta"]
+)
 def test_architectures_give_their_plain_logits(model_type):
     assert check_batching(model_type) == "batches"
 
