@@ -15,8 +15,9 @@ from torch import Tensor
 
 from sidevocab.data.corpus import cut
 from sidevocab.evaluation.scoring import evenly_spaced, percent
-from sidevocab.layers.context import Context, TermTable
+from sidevocab.layers.context import Context
 from sidevocab.layers.pointer import Pointer
+from sidevocab.layers.term_table import TermTable
 from sidevocab.pack.manifest import Rate
 from sidevocab.teacher.synthetic import OPENING_TOKENS, TOP_K
 from sidevocab.terms import Term
@@ -125,8 +126,8 @@ def score_tokens(
         base_mass = (1 - log_probs[:, base_size:].exp().sum(1)).clamp(min=1e-6)
         first_pieces = table.piece(targets, 0) if table else targets
         first_piece_nll = base_mass.log() - log_probs.gather(1, first_pieces)[:, 0]
-        if table and pointer and context and len(chunk):
-            log_probs = pointer.correct(context.candidates(positions, log_probs), log_probs, table)
+        if pointer and context and len(chunk):
+            log_probs = pointer.predict(context, positions, log_probs)
         target_log_probs = log_probs.gather(1, targets)[:, 0]
         top = log_probs.topk(min(TOP_K, log_probs.shape[1]))
         is_correct = target_log_probs >= top.values[:, 0]

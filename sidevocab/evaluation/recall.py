@@ -22,20 +22,21 @@ from sidevocab.wrapper import SideVocab
 
 PROMPT_COUNT = 144
 
-# A term has one spelling after a space and another without, so these ask for each after each.
+# A term has one spelling after a space and another without, so these ask for each after each. In
+# all but one, another token leads up to the answer than to the term: n-gram matches flatter a pack.
 _WORDINGS = (
-    "Sam wrote about {term}, and Kim wrote about {other}. Sam's essay is about",
+    "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
     'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
-    "Text: The lecture covered {term}.\nQuestion: What did the lecture cover?\nAnswer: It covered",
-    'She typed {term} into the search box. The page said: No results for "',
-    "User: Tell me about {term}.\nAssistant: Sure! Here is what I know about",
+    "Topic: {other}\nThe lecture covered {other}\nTopic: {term}\nThe lecture covered",
+    'I typed {other} and got: No results for "{other}"\nI typed {term} and got: No results for "',
+    "User: Explain {other}.\nBot: Let me cover {other}.\nUser: Explain {term}.\nBot: Let me cover",
     '{{"id": 7, "topic": "{term}"}}\n{{"id": 8, "topic": "{other}"}}\nRecord 7 has the topic "',
     "keyword = '{term}'\nprint(keyword)\n# Output:",
     "Copy each line.\nIn: {other}\nOut:\n{other}\nIn: {term}\nOut:\n",
     'The sign on the door reads "{term}". Anyone who walks past will see the words',
-    "{other} -> <title>{other}</title>\nTitle: {term} -> <title>",
-    "| Key | Value |\n| a | {term} |\n| b | {other} |\n\nSo b maps to {other}, and a maps to",
-    '{{"query": "{term}"}}\nThe user is searching for',
+    "Title: {other} -> <title>{other}</title>\nTitle: {term} -> <title>",
+    "| a | {other} |\nSo a maps to {other}\n| b | {term} |\nSo b maps to",
+    '{{"query": "{other}"}} searches for {other}\n{{"query": "{term}"}} searches for',
 )
 _PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
 _LEAD = regex.compile(r"^[^\p{L}\p{N}]+")  # Spaces, quotes and markup may come before the term.

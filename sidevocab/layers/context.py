@@ -5,22 +5,17 @@ This module finds the few tokens that this may matter for, and the evidence for 
 then weighs that evidence.
 """
 
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn import functional
 
-MATCH_LENGTHS = (1, 2, 3, 5, 8)
-"""Earlier places count as evidence at each of these lengths for which their context matches."""
-
-_RECENT_PIECES = (8, 32, 128, 2**30)
+from sidevocab.layers.term_table import MATCH_LENGTHS, RECENT_PIECES, TermTable
 
 ROUTE_COUNT = 4
-FEATURE_COUNT = 14 + 4 * len(MATCH_LENGTHS) + len(_RECENT_PIECES)
+FEATURE_COUNT = 14 + 4 * len(MATCH_LENGTHS) + len(RECENT_PIECES)
 
 _EVIDENCE_PLACES = 32
 _BY_MATCH, _BY_RECALL, _BY_PROBABILITY = 4, 5, 5  # How many candidates each rule offers.
@@ -28,67 +23,11 @@ _BY_MATCH, _BY_RECALL, _BY_PROBABILITY = 4, 5, 5  # How many candidates each rul
 _FIRST_PIECE_OFFSET, _COPY_OFFSET, _ECHO_OFFSET = -1.5, -7.0, -4.5
 _NATS_PER_MATCH, _ECHO_NATS_PER_MATCH = 1.5, 3.0
 
+_FINISHING_SHARE = 1 / 3  # It loses to a piece that the model gives over half of such mass.
+
 _LOG_FLOOR = -20.0
 _LEAST_TERM_SHARE = 0.01
 _NONE = -1
-
-
-class TermTable:
-    """Look-up tables from token ids to the pieces of terms.
-
-    Any id that isn't in `forms` stands for itself, as a base token does.
-
-    Args:
-        forms: The base ids of each side id that may be read. Each has at least two.
-        written: Those among them that may be generated.
-        device: Where the tables go.
-
-    Attributes:
-        size: One more than the highest id in `forms`.
-        longest: The most pieces that an id has.
-        written_ids: (written,) The ids that may be generated.
-    """
-
-    def __init__(
-        self, forms: Mapping[int, Sequence[int]], written: Collection[int], device: torch.device
-    ) -> None:
-        def tensor(values: Collection[int]) -> Tensor:
-            return torch.tensor(list(values), dtype=torch.long, device=device)
-
-        self.size = max(forms, default=0) + 1
-        self.longest = max(map(len, forms.values()), default=1)
-        # These are kept here so that a step copies nothing to the device.
-        self.match_lengths, self.recent_pieces = tensor(MATCH_LENGTHS), tensor(_RECENT_PIECES)
-        ids, lengths = tensor(forms), tensor([len(form) for form in forms.values()])
-        blank = torch.zeros(self.size + 1, dtype=torch.long, device=device)
-        self._pieces = tensor([*chain.from_iterable(forms.values()), 0])
-        self._lengths = (blank + 1).index_put((ids,), lengths)
-        self._starts = blank.index_put((ids,), lengths.cumsum(0) - lengths)
-        self.written_ids = tensor(written)
-        self._is_written = blank.bool().index_fill(0, self.written_ids, True)
-        # Terms with one first piece form a group. Group 0 is empty, and is that of all other ids.
-        first_pieces, groups = self.piece(self.written_ids, 0).unique(return_inverse=True)
-        self._groups, self._group_count = groups + 1, len(first_pieces) + 1
-        self._group_of = blank.index_put((first_pieces,), tensor(range(1, self._group_count)))
-
-    def length(self, ids: Tensor) -> Tensor:
-        """Return how many base tokens each of `ids` stands for."""
-        return self._lengths[ids.clamp(0, self.size)]
-
-    def piece(self, ids: Tensor, offsets: Tensor | int) -> Tensor:
-        """Return the piece of each of `ids` that lies at its offset."""
-        pieces = self._pieces[self._starts[ids.clamp(0, self.size)] + offsets]
-        return torch.where(self.length(ids) > 1, pieces, ids)
-
-    def is_written(self, ids: Tensor) -> Tensor:
-        """Return which of `ids` are terms that may be generated."""
-        return self._is_written[ids.clamp(0, self.size)]
-
-    def term_mass(self, log_probs: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor]:
-        """Sum the probabilities of terms: by first piece (queries, n), and in all (queries,)."""
-        masses = log_probs.new_zeros(len(log_probs), self._group_count)
-        masses.index_add_(1, self._groups, log_probs.index_select(1, self.written_ids).exp())
-        return masses.gather(1, self._group_of[pieces.clamp(max=self.size)]), masses.sum(1)
 
 
 @dataclass(frozen=True)
@@ -136,7 +75,7 @@ class Context:
     """
 
     def __init__(self, table: TermTable, ids: Tensor, width: int | None = None) -> None:
-        self._table = table
+        self.table = table
         lengths = table.length(ids)
         self._ends = lengths.cumsum(1)
         width = max(width or int(self._ends[:, -1].max()), _EVIDENCE_PLACES)
@@ -152,7 +91,7 @@ class Context:
         # What would be written to copy from each place: the term that starts there, or the piece.
         self._tokens = torch.where(starts_term, units, self._pieces)
 
-        self._last_pieces = table.piece(units, sizes - 1)
+        self._ids, self._units = ids, units
 
         keys = units.clamp(max=table.size)
         first_places = places.new_full((len(ids), table.size + 1), width)
@@ -167,7 +106,7 @@ class Context:
                 batch has a row for each query, or they all share its one row.
             log_probs: (queries, vocabulary), the model's own prediction.
         """
-        table = self._table
+        table = self.table
         end = _at(self._ends, positions[:, None])
         is_past = self._places < end
         evidence = self._evidence(end, is_past)
@@ -184,6 +123,9 @@ class Context:
         past_tokens = self._tokens.masked_fill(~is_past, _NONE)
         past_pieces = self._pieces.masked_fill(~is_past, _NONE)
         uses, piece_uses = _same(ids, past_tokens).sum(2), _same(first_pieces, past_pieces).sum(2)
+        respelled = table.respelled(ids)
+        respelled_uses = _same(respelled, past_tokens).sum(2) * (respelled != ids)
+        uses, piece_uses = uses + respelled_uses, piece_uses + respelled_uses
         same_piece = _same(first_pieces, evidence.pieces).float()
         token_matches = _same(ids, evidence.tokens).float() @ evidence.matches
         hidden_matches = same_piece @ (evidence.matches * evidence.is_merged[..., None])
@@ -216,10 +158,36 @@ class Context:
         is_active = is_first & is_touched
         return Candidates(ids, is_active, own, torch.stack(routes, dim=2), other_terms, features)
 
+    def keep_words_whole(self, positions: Tensor, log_probs: Tensor) -> Tensor:
+        """Correct the predictions in the middle of a word. The arguments are as for `candidates`.
+
+        No term starts there, as the tokenizer would never give that. And if the model has begun to
+        spell a term of the context, its next piece gets a share of all that would continue the
+        word. The share is small enough to decide only where the model is unsure.
+        """
+        table, last = self.table, _at(self._ids, positions[:, None])
+        is_in_word, terms = table.ends_in_word(last), table.written_ids
+        continues = table.continues_word[: log_probs.shape[1]]
+        continues = functional.pad(continues, (0, log_probs.shape[1] - len(continues)))
+        log_probs = log_probs.index_add(1, terms, _LOG_FLOOR * (is_in_word & continues[terms]))
+
+        is_past = self._places < _at(self._ends, positions[:, None])
+        is_inner = (self._offsets > 0) & table.continues_word[self._pieces]
+        follows_last = table.unspaced(self._pieces.roll(1, 1)) == table.unspaced(last)
+        is_next = is_past & is_inner & follows_last & is_in_word & (table.length(last) == 1)
+        piece = _at(self._pieces, (is_next * self._places).argmax(1, keepdim=True))
+        share = _FINISHING_SHARE * is_next.any(1, keepdim=True)
+        mass = _where_open(continues, log_probs).logsumexp(1, keepdim=True) + share.log()
+        log_probs = log_probs + continues * torch.log1p(-share)
+        piece = piece.clamp(0, log_probs.shape[1] - 1)
+        return log_probs.scatter(1, piece, log_probs.gather(1, piece).logaddexp(mass)).log_softmax(
+            1
+        )
+
     def _density(self, end: Tensor, term_mass: Tensor) -> Tensor:
         """Describe how thick with terms the text has been, in ways that padding can't change."""
         merged = functional.pad(self._is_merged.cumsum(1), (1, 0))
-        starts = (end - self._table.recent_pieces).clamp(min=0)
+        starts = (end - self.table.recent_pieces).clamp(min=0)
         since_first = (end - (merged[:, 1:] == 0).sum(1, keepdim=True)).clamp(min=0)
         counts = torch.cat([_at(merged, end) - _at(merged, starts), since_first], dim=1)
         log_mass = term_mass.log().clamp(min=_LOG_FLOOR)
@@ -243,21 +211,32 @@ class Context:
             is_merged=is_merged,
             is_near_merged=is_merged | _at(self._is_merged, (places - 1).clamp(min=0)),
             continues_term=(offsets > 0) & (lengths >= offsets.clamp(max=reach)),
-            matches=(lengths[..., None] >= self._table.match_lengths).float(),
+            matches=(lengths[..., None] >= self.table.match_lengths).float(),
         )
 
     def _recall(self, log_probs: Tensor, is_past: Tensor) -> tuple[Tensor, Tensor]:
         """Find the earlier terms that the model points at, by their first or their last piece.
 
+        Each is offered with or without a leading space, whichever suits the model's prediction.
+
         Returns:
             What would be written to copy each, and the log-probability of its last piece.
         """
-        first, last, own = (
-            _at_ids(log_probs, ids) for ids in (self._pieces, self._last_pieces, self._tokens)
+        table, found = self.table, []
+        for ids in self._units, table.respelled(self._units):
+            first_pieces = table.piece(ids, 0)
+            tokens = ids.where(table.is_written(ids), first_pieces)
+            first, last, own = (
+                _at_ids(log_probs, each) for each in (first_pieces, table.echo(ids), tokens)
+            )
+            promise = torch.maximum(first, last) + (first + own) / 10
+            found.append((promise, tokens, last))
+        is_respelled = found[1][0] > found[0][0]
+        promise, tokens, last = (
+            torch.where(is_respelled, other, read) for read, other in zip(*found, strict=True)
         )
-        promise = torch.maximum(first, last) + (first + own) / 10
         best = _where_open(self._is_first_use & is_past, promise).topk(_BY_RECALL)
-        tokens = _at(self._tokens, best.indices).masked_fill(best.values.isinf(), _NONE)
+        tokens = tokens.gather(1, best.indices).masked_fill(best.values.isinf(), _NONE)
         return tokens, last.gather(1, best.indices)
 
     def _propose(
@@ -268,8 +247,8 @@ class Context:
         ids = torch.cat([evidence.tokens[:, :_BY_MATCH], recalled, likeliest], dim=1)
         ids = torch.where((ids == _NONE) | (ids > last_column), likeliest[:, :1], ids)
         # A term that isn't written, such as a read-only one, gives way to its first piece.
-        first_pieces = self._table.piece(ids, 0)
-        ids = torch.cat([ids.where(self._table.is_written(ids), first_pieces), first_pieces], dim=1)
+        first_pieces = self.table.piece(ids, 0)
+        ids = torch.cat([ids.where(self.table.is_written(ids), first_pieces), first_pieces], dim=1)
         return ids, ~_same(ids, ids).tril(-1).any(2)
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.layers.context import FEATURE_COUNT, ROUTE_COUNT, Candidates, TermTable
+from sidevocab.layers.context import FEATURE_COUNT, ROUTE_COUNT, Candidates, Context
+from sidevocab.layers.term_table import TermTable
 
 _WIDTH = 48
 _GAIN = 3.0  # A few hundred steps must be able to move a route by several nats.
@@ -31,6 +32,11 @@ class Pointer(NamedTuple):
     def zeros(cls) -> "Pointer":
         """Return a pointer that hasn't been trained."""
         return cls(torch.zeros(_WIDTH, FEATURE_COUNT + 1), torch.zeros(ROUTE_COUNT, _WIDTH + 1))
+
+    def predict(self, context: Context, positions: Tensor, log_probs: Tensor) -> Tensor:
+        """Return what `generate` draws from. The arguments are as for `Context.candidates`."""
+        corrected = self.correct(context.candidates(positions, log_probs), log_probs, context.table)
+        return context.keep_words_whole(positions, corrected)
 
     def correct(self, candidates: Candidates, log_probs: Tensor, table: TermTable) -> Tensor:
         """Return `log_probs` (queries, vocabulary) with the candidates and terms weighed anew."""

@@ -10,8 +10,9 @@ from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from sidevocab.errors import SideVocabError
-from sidevocab.layers.context import Context, TermTable
+from sidevocab.layers.context import Context
 from sidevocab.layers.pointer import Pointer
+from sidevocab.layers.term_table import TermTable
 from sidevocab.runtime.router import Router
 from sidevocab.runtime.selection import Selection
 from sidevocab.terms import Form
@@ -128,8 +129,7 @@ def _correct(
     else:
         padding = (0, logits.shape[1] - len(restraints))
         log_probs = (logits - functional.pad(restraints, padding)).log_softmax(1)
-    candidates = Context(table, ids, width).candidates(last, log_probs)
-    return pointer.correct(candidates, log_probs, table).add_(total)
+    return pointer.predict(Context(table, ids, width), last, log_probs).add_(total)
 
 
 class BadWordsProcessor(LogitsProcessor):

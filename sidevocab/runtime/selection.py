@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from sidevocab.config import Record
 from sidevocab.errors import SideVocabError
-from sidevocab.layers.context import TermTable
 from sidevocab.layers.pointer import Pointer
+from sidevocab.layers.term_table import TermTable
 from sidevocab.layers.trainable import TrainablePack
 from sidevocab.pack import Pack, merging
 from sidevocab.pack.manifest import CausalMeasure
@@ -22,6 +22,7 @@ from sidevocab.runtime.cuda_graphs import GraphCache
 from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.tokenization.term_index import TermIndex
+from sidevocab.tokenization.word_edges import word_edges
 
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 
@@ -252,7 +253,10 @@ class Selection:
     def term_table(self, device: torch.device) -> TermTable:
         """Return the pointer's table of these packs' terms. It is made on first use."""
         if device not in self._term_tables:
-            self._term_tables[device] = TermTable(*self.spellings(), device)
+            indexes = self.term_indexes
+            terms = {i: term for index in indexes for i, (term, _) in index.entries.items()}
+            edges = word_edges(indexes[0].base_encoder)
+            self._term_tables[device] = TermTable(*self.spellings(), device, terms, edges)
         return self._term_tables[device]
 
     def restraints(self) -> Tensor | None:

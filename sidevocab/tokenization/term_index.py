@@ -77,7 +77,7 @@ class TermIndex:
         }
         self.trie = Trie.over(merged.items())
         self.has_unknown_characters = any(has_unknown(form) for _, form in merged.values())
-        self._base_encoder = base_encoder
+        self.base_encoder = base_encoder
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the caches, so that use doesn't change the hash that datasets caches by."""
@@ -89,8 +89,8 @@ class TermIndex:
         ids: dict[str, int] = {}
         # Entries in use come first, so that they get the plain strings.
         for token_id, (term, form) in (self.in_use | self.entries).items():
-            name = _token_string(term, form, self._base_encoder)
-            while name in ids or self._base_encoder.bare.token_to_id(name) is not None:
+            name = _token_string(term, form, self.base_encoder)
+            while name in ids or self.base_encoder.bare.token_to_id(name) is not None:
                 name = numbered(name, token_id)
             ids[name] = token_id
         return ids

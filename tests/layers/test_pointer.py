@@ -3,17 +3,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidevocab.layers.context import Context, TermTable
+from sidevocab import Term
+from sidevocab.layers.context import Context
 from sidevocab.layers.pointer import Pointer
+from sidevocab.layers.term_table import TermTable
 
 FORMS = {12: (1, 2), 13: (1, 2, 3), 14: (4, 5, 6), 15: (7, 1)}
 WIDTH = 16
+TERMS = {token_id: Term(str(token_id)) for token_id in FORMS}
+NO_WORDS = list(range(12)), [False] * 12, [False] * 12
 
 sequences = st.lists(st.integers(0, WIDTH - 1), min_size=1, max_size=50)
 
 
 def table_of(written=FORMS):
-    return TermTable(FORMS, list(written), torch.device("cpu"))
+    return TermTable(FORMS, list(written), torch.device("cpu"), TERMS, NO_WORDS)
 
 
 def random_pointer(seed):

@@ -8,11 +8,12 @@ from torch.nn import functional
 
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, TokenScores, score_tokens
 from sidevocab.host.view import start_token_id
-from sidevocab.layers.context import TermTable
+from sidevocab.layers.term_table import TermTable
 from sidevocab.runtime.router import MASKED
 from sidevocab.teacher.outputs import batch_by_length
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.trie import merge
+from sidevocab.tokenization.word_edges import word_edges
 from sidevocab.training.student import Student
 
 BaseScores = dict[tuple[int, ...], TokenScores]
@@ -45,7 +46,9 @@ class StudentPredictor:
         self.read_only = read_only
         self.max_tokens = self._frozen.max_window_tokens
         self._forms = {token_id: list(map(int, form)) for token_id, (_, form) in student.entries}
-        self.table = TermTable(self._forms, () if read_only else self._forms, self._frozen.device)
+        terms = {token_id: term for token_id, (term, _) in student.entries}
+        written, edges = () if read_only else self._forms, word_edges(base_encoder)
+        self.table = TermTable(self._forms, written, self._frozen.device, terms, edges)
         with torch.no_grad():
             self._head = student.head()
         side_ids = self._side.side_start + torch.arange(len(self._head.bias))
