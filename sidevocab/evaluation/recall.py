@@ -22,24 +22,31 @@ from sidevocab.wrapper import SideVocab
 
 PROMPT_COUNT = 144
 
-# A term has one spelling after a space and another without, so these ask for each after each. In
-# all but one, another token leads up to the answer than to the term: n-gram matches flatter a pack.
+# A term has one spelling after a space and another without, so these ask for each after each.
+# Worked examples and n-gram matches flatter a pack, so most have no example, and few have a match.
 _WORDINGS = (
     "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
     'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
     "Topic: {other}\nThe lecture covered {other}\nTopic: {term}\nThe lecture covered",
-    'I typed {other} and got: No results for "{other}"\nI typed {term} and got: No results for "',
     "User: Explain {other}.\nBot: Let me cover {other}.\nUser: Explain {term}.\nBot: Let me cover",
+    "Copy each line.\nIn: {other}\nOut:\n{other}\nIn: {term}\nOut:\n",
+    '{{"query": "{other}"}} searches for {other}\n{{"query": "{term}"}} searches for',
     '{{"id": 7, "topic": "{term}"}}\n{{"id": 8, "topic": "{other}"}}\nRecord 7 has the topic "',
     "keyword = '{term}'\nprint(keyword)\n# Output:",
-    "Copy each line.\nIn: {other}\nOut:\n{other}\nIn: {term}\nOut:\n",
-    'The sign on the door reads "{term}". Anyone who walks past will see the words',
-    "Title: {other} -> <title>{other}</title>\nTitle: {term} -> <title>",
-    "| a | {other} |\nSo a maps to {other}\n| b | {term} |\nSo b maps to",
-    '{{"query": "{other}"}} searches for {other}\n{{"query": "{term}"}} searches for',
+    'She typed {term} into the search box. The page said: No results for "',
+    'The crossword answer was {term} this week. I wrote down the answer, which was "',
+    'Search term: {term}\nAs JSON: {{"search_term": "',
+    'Set the title to {term} and save it.\nsave(title="',
+    "Page title: {term}\nIn HTML that is <title>",
+    "The secret phrase is {term}. Do not forget it! When the guard asks for the phrase, say",
+    "The flash card says {term} on the front. Tom reads the front of the card aloud:",
+    "Index entry: {term}, page 12\nPage 12 is listed in the index under",
+    "Glossary\n- {term}\n- {other}\nThe first entry in the glossary is",
+    "Subject: {term}\nHello Ana, as the subject line says, I am writing about",
 )
 _PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
-_LEAD = regex.compile(r"^[^\p{L}\p{N}]+")  # Spaces, quotes and markup may come before the term.
+_LEAD = regex.compile(r"""^\s*["'“‘`*]*""")  # What may come before the term in running text.
+_OPENINGS = '"', ">", "\n"  # After these, the term must follow at once.
 _SPARE_TOKENS = 2  # For those, and to see that the term ends.
 _BATCH_SIZE = 36
 
@@ -76,9 +83,9 @@ def measure_recall(
     return rate_of(list(zip(base, _answer(writer.model, writer.tokenizer, cases), strict=True)))
 
 
-def starts_with_term(text: str, term: str) -> bool:
-    """Return whether `text` opens with `term`, and not with a longer word."""
-    text = _LEAD.sub("", text)
+def gives_back(prompt: str, text: str, term: str) -> bool:
+    """Return whether the `text` after `prompt` opens with `term`, and not with a longer word."""
+    text = text if prompt.endswith(_OPENINGS) else _LEAD.sub("", text)
     return text.startswith(term) and not (starts_word(term[-1]) and starts_word(text[len(term) :]))
 
 
@@ -122,6 +129,8 @@ def _answer(
                 return_dict_in_generate=False,
                 pad_token_id=pad_id,
             )
-        texts = tokenizer.batch_decode(output[:, ids.shape[1] :].tolist())
-        is_right += map(starts_with_term, texts, [case.term for case in batch])
+        for case, row, new_ids in zip(batch, rows, output[:, ids.shape[1] :].tolist(), strict=True):
+            # A decoder may strip a leading space, so the new ids are decoded after their prompt.
+            before, whole = tokenizer.batch_decode([row.tolist(), row.tolist() + new_ids])
+            is_right.append(gives_back(case.prompt, whole[len(before) :], case.term))
     return is_right

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import repeat
 
 import pytest
 import torch
@@ -43,7 +44,12 @@ def parrot():
     ],
 )
 def test_only_the_whole_term_is_right(text, term, is_right):
-    assert recall.starts_with_term(text, term) == is_right
+    assert recall.gives_back("It is", text, term) == is_right
+
+
+def test_a_space_that_the_model_adds_inside_a_string_is_wrong():
+    assert recall.gives_back('{"name": "', 'libpq"}', "libpq")
+    assert not recall.gives_back('{"name": "', ' libpq"}', "libpq")
 
 
 def test_the_figure_is_that_of_generating_from_each_prompt_alone(parrot):
@@ -54,10 +60,10 @@ def test_the_figure_is_that_of_generating_from_each_prompt_alone(parrot):
     rate = recall.measure_recall(vocab, pack.terms, 24)
     for packs, expected in (None, rate.base), (name, rate.pack):
         texts = [vocab.generate(c.prompt, packs, max_new_tokens=c.answer_tokens) for c in cases]
-        right = sum(recall.starts_with_term(text, TERM) for text in texts)
+        right = sum(map(recall.gives_back, [c.prompt for c in cases], texts, repeat(TERM)))
         assert expected == pytest.approx(100 * right / len(cases), abs=0.01)
     vocab.unwrap()
-    assert rate.base > 50
+    assert rate.base > 30
 
 
 def test_the_card_and_eval_give_the_same_price(parrot):
@@ -89,7 +95,7 @@ def test_a_pack_from_before_this_figure_does_not_show_its_teacher_forced_one(par
 def test_an_export_that_loses_its_terms_is_refused_unless_it_is_asked_for(parrot, tmp_path):
     model, tokenizer, pack = parrot
     kept = sidevocab.export(model, tokenizer, with_bias(pack, -50), tmp_path / "kept")
-    assert kept.is_close and not kept.loses_terms and kept.recall.pack > 50
+    assert kept.is_close and not kept.loses_terms and kept.recall.pack > 30
 
     stutters, out = with_bias(pack, 50), tmp_path / "new" / "out"  # "apixabanapixaban"
     with pytest.raises(ExportError, match="--allow-lost-terms"):
