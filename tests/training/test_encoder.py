@@ -281,7 +281,7 @@ def test_terms_alone_train_on_written_text_and_the_card_names_the_budget():
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK)
     assert pack.parts[0].stored["inputs.table"].any(1).all()
     card = pack.files()["README.md"]
-    assert re.search(b"on synthetic text.*within the budget", card)
+    assert re.search(rb"too few tokens were masked .* Check the budget of 50%", card)
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     (guesses,) = fill_masks(vocab, "we saw [MASK] for one day", terms_only=True)
