@@ -42,6 +42,7 @@ _EXPORTS = {
         "Neighbours",
         "ReadoutMeasure",
         "Drafting",
+        "Meanings",
         "Fidelity",
         "Rate",
     ],
@@ -79,6 +80,7 @@ if TYPE_CHECKING:  # The same names for type checkers, to which `as` marks an ex
     from sidevocab.pack.manifest import Fidelity as Fidelity
     from sidevocab.pack.manifest import Manifest as Manifest
     from sidevocab.pack.manifest import MaskedMeasure as MaskedMeasure
+    from sidevocab.pack.manifest import Meanings as Meanings
     from sidevocab.pack.manifest import Neighbours as Neighbours
     from sidevocab.pack.manifest import Rate as Rate
     from sidevocab.pack.manifest import ReadoutMeasure as ReadoutMeasure

@@ -13,6 +13,7 @@ from sidevocab.errors import TermError
 MAX_TERMS = 200_000
 MAX_TERM_CHARACTERS = 200
 MAX_SIMILAR = 32
+MAX_MEANING_TOKENS = 128
 
 Piece = int | str
 """A base token id, or one character that the base turns into its unknown token.
@@ -26,7 +27,7 @@ Form = tuple[Piece, ...]
 """One way in which the base spells a term, such as with or without a leading space."""
 
 Key = Form | str
-"""What a side id matches: its form, or its text if the term is an added token."""
+"""What a side id matches: its form, or for a term that is found in the raw text, that text too."""
 
 _TAG = re.compile(r"<\S(.*\S)?>|\[\S+\]")
 _WHITE_SPACE_CONTROLS = re.compile("[\t\n\r]")
@@ -34,29 +35,34 @@ _WHITE_SPACE_CONTROLS = re.compile("[\t\n\r]")
 
 @dataclass(frozen=True)
 class Term:
-    """A word or phrase that becomes one token.
+    """A word or phrase that a pack teaches the meaning of, or makes one token.
 
     >>> Term("AF", full_form="atrial fibrillation", similar={"arrhythmia": 2, "flutter": 1})
 
     >>> Term("ATG", anywhere=True)
 
-    A pack fills in the fields from `forms` to `base_id`, and ignores any values that are given.
+    A pack fills in the fields from `forms` to `is_learned`, and ignores any values that are given.
 
     Attributes:
         text: The word or phrase, of 1 to 200 characters.
         control: Whether it is a control token, such as `[TRADE]`, which matches wherever its text
             occurs and is dropped by `skip_special_tokens`.
-        definition: What it means. This and the next two fields initialise its embedding.
-        similar: Words of a similar meaning: one word, a list of words or of `(word, weight)`
-            pairs, or a mapping from words to weights. They are stored as pairs.
-        full_form: What an abbreviation stands for.
+        definition: What it means. `build` teaches this, and `from_terms` initialises from it.
+        similar: Words that initialise its embedding: one word, a list of words or of
+            `(word, weight)` pairs, or a mapping from words to weights. They are stored as pairs.
+        full_form: What an abbreviation stands for. It is used as the definition is.
         frequency: How common or important it is. Higher ones come first in training.
-        forms: The ways in which the base spells it. Each gets one side id.
+        forms: The base tokens that each of its side ids stands for. There is a form for each way
+            in which the base spells it, and an empty one for each meaning id that follows it.
         uses: How often it was used in the training text.
         tokens_saved: How many tokens it saved there.
         is_letter: Whether it is a letter that the base lacks, which matches inside words too.
         removed: Whether it was removed from its pack. It keeps its ids, but is never used.
         base_id: The id that it keeps, if it is a token of the base that was listed to be trained.
+        meaning: If the pack teaches its meaning, the base tokens of that, in one run for each
+            embedding. Its spellings share the first embedding, and its meaning ids take the rest.
+        is_learned: Whether the build's check found the meaning in the model's output. It is None
+            if the term wasn't checked.
         anywhere: Whether it matches wherever its text stands, even inside a word, and decodes as
             it is written. By default only white space and tags such as `<think>` and `[E1]` do.
         single_word: As in transformers' `AddedToken`, whether it then needs a word's edge on both
@@ -82,6 +88,8 @@ class Term:
     removed: bool = False
     _: KW_ONLY
     base_id: int | None = None
+    meaning: tuple[tuple[int, ...], ...] = ()
+    is_learned: bool | None = None
     anywhere: bool | None = None
     single_word: bool = False
     lstrip: bool = False
@@ -105,6 +113,8 @@ class Term:
             removed: bool = False,
             *,
             base_id: int | None = None,
+            meaning: tuple[tuple[int, ...], ...] = (),
+            is_learned: bool | None = None,
             anywhere: bool | None = None,
             single_word: bool = False,
             lstrip: bool = False,
@@ -124,6 +134,11 @@ class Term:
         return self.similar
 
     @property
+    def gloss(self) -> str:
+        """The full form and the definition as one text, which is empty if it has neither."""
+        return ", ".join(filter(None, dict.fromkeys([self.full_form, self.definition])))
+
+    @property
     def is_added_token(self) -> bool:
         """Whether it is found in the raw text and has one id, as with `add_tokens`."""
         return bool(self.control or self.anywhere)
@@ -135,11 +150,14 @@ class Term:
 
     def erased(self) -> "Term":
         """Return a removed term that takes up as many ids as this one, and says nothing of it."""
-        return Term("", forms=((),) * len(self.forms), removed=True)
+        forms, meaning = ((),) * len(self.forms), ((),) * len(self.meaning)
+        return Term("", forms=forms, removed=True, meaning=meaning)
 
 
 def key_of(term: Term, form: Form) -> Key:
     """Return what one of a term's forms matches. Of two ids with one key, only one is used."""
+    if term.meaning:
+        return term.text, term.gloss, *form
     return term.text if term.is_added_token else form
 
 
@@ -166,6 +184,17 @@ def by_importance(terms: Iterable[Term]) -> list[Term]:
 def count_forms(terms: Iterable[Term]) -> int:
     """Return the number of side ids that the terms take up."""
     return sum(len(term.forms) for term in terms)
+
+
+def count_embeddings(term: Term) -> int:
+    """Return how many embeddings a term has in the side table."""
+    return len(term.meaning) or 1
+
+
+def embedding_indices(term: Term) -> list[int]:
+    """Return which of a term's embeddings each of its side ids has."""
+    shared = len(term.forms) - count_embeddings(term)
+    return [max(0, index - shared) for index in range(len(term.forms))]
 
 
 def checked(term: Term) -> Term:

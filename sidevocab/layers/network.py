@@ -59,7 +59,7 @@ class RowNetwork(nn.Module):
     narrow. `sidevocab.layers.pieces` explains forms and views.
 
     Args:
-        terms: The number of terms.
+        terms: The number of rows in the table.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
         table: What each term has for itself.
         width: The width of a view, which is that of the base's embedding.
@@ -67,6 +67,7 @@ class RowNetwork(nn.Module):
         row_width: The width of the result.
         compact: Whether the table has whole rows and the adapter is narrow. For a few terms, that
             takes far fewer weights.
+        adapter_width: The adapter's hidden width, if it isn't the one that `compact` implies.
 
     Attributes:
         is_compact: As it was given.
@@ -83,12 +84,13 @@ class RowNetwork(nn.Module):
         row_width: int,
         *,
         compact: bool = False,
+        adapter_width: int | None = None,
     ) -> None:
         super().__init__()
         self.is_compact = compact
         # Pieces can't be mixed into a row of another width, as RemBERT's head has.
         self.mix = nn.Parameter(torch.zeros(len(VIEWS), width if width == row_width else 0))
-        adapter_width = COMPACT_ADAPTER_WIDTH if compact else _ADAPTER_WIDTH
+        adapter_width = adapter_width or (COMPACT_ADAPTER_WIDTH if compact else _ADAPTER_WIDTH)
         self.adapter_in = Projection(len(VIEWS) * width, adapter_width)
         self.adapter_out = Projection(adapter_width, row_width)
         own_width = {
@@ -142,7 +144,7 @@ class RowNetwork(nn.Module):
 
         Args:
             views: (forms, views, width), from `Pieces.views`.
-            terms: (forms,), the index of each form's term.
+            terms: (forms,), the index of each form's row in the table.
             clusters: (forms,), the cluster of each form's term.
 
         Returns:

@@ -1,7 +1,8 @@
 """What the adapter sees of a form: the base embeddings of its pieces.
 
 A form is one way in which the base spells a term, and its pieces are the base tokens of that
-spelling. Forms differ in length, so each is summarised by the same five vectors, its `VIEWS`.
+spelling. An id that carries a meaning has its run of the meaning's tokens in their place. Forms
+differ in length, so each is summarised by the same five vectors, its `VIEWS`.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,13 +15,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.layers.rows import NO_ANCHOR
-from sidevocab.terms import Form, Term, has_base_rows, has_unknown
+from sidevocab.terms import (
+    Form,
+    Term,
+    count_embeddings,
+    embedding_indices,
+    has_base_rows,
+    has_unknown,
+)
 
 VIEWS = ("first", "second", "next to last", "last", "mean")
 
 # Weights on the views, for the initialisers "weighted_pieces" and "pieces".
 WEIGHTED_MIX = (0.25, 0, 0, 0.5, 0.25)
 PLAIN_MIX = (0, 0, 0, 0, 1)
+LAST_MIX = (0, 0, 0, 1, 0)
 
 Embed = Callable[[Tensor], Tensor]
 """Looks base ids up in the input embedding: (ids,) -> (ids, width)."""
@@ -59,6 +68,7 @@ class Pieces(nn.Module):
 
     Attributes:
         terms: (forms,), the index of each form's term.
+        table_rows: (forms,), the index of each form's embedding in the side table.
         anchors: (forms,), the base id whose logit each form's starts from, or `NO_ANCHOR`.
         stand_ins: (forms,), the base id that stands for each form in the model's other tables.
     """
@@ -67,7 +77,7 @@ class Pieces(nn.Module):
         self, terms: Sequence[Term], embed: Embed, start: Start, *, anchored: bool
     ) -> None:
         super().__init__()
-        known_ids = [_known_ids(form) for term in terms for form in term.forms]
+        known_ids = [_known_ids(pieces) for term in terms for pieces in _pieces_by_form(term)]
         used_ids = sorted({token_id for ids in known_ids for token_id in ids})
         # Row 0 is the table's mean. It stands for a form of which the base knows no piece.
         rows = _with_zero_row(embed(torch.tensor(used_ids, dtype=torch.long)))
@@ -88,6 +98,9 @@ class Pieces(nn.Module):
         anchors = [_anchor(term, form, anchored) for term in terms for form in term.forms]
         self.stand_ins = _buffer(indices([ids[-1] if ids else 0 for ids in known_ids]))
         self.terms = _buffer(indices(owners))
+        counts = indices([count_embeddings(term) for term in terms])
+        within = indices([index for term in terms for index in embedding_indices(term)])
+        self.table_rows = _buffer((counts.cumsum(0) - counts)[self.terms] + within)
         self.anchors = _buffer(indices(anchors))
 
         # A term without a seed points at the seed before it, or at row 0, with a share of 0.
@@ -115,6 +128,10 @@ class Pieces(nn.Module):
         seeds = self._seeds[self._seed_rows[begins_term]]
         shares = rearrange(self._shares[begins_term], "terms -> terms 1")
         return self._means[begins_term].lerp(seeds, shares)
+
+
+def _pieces_by_form(term: Term) -> Sequence[Form]:
+    return [term.meaning[i] for i in embedding_indices(term)] if term.meaning else term.forms
 
 
 def _known_ids(form: Form) -> list[int]:

@@ -12,10 +12,11 @@ from sidevocab.layers.network import Contrast, RowNetwork, cluster
 from sidevocab.layers.pieces import Embed, Pieces, Start
 from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.rows import Rows
-from sidevocab.terms import Term, count_forms
+from sidevocab.terms import Term, count_embeddings, count_forms
 
 _INPUT_TABLE_WIDTH = 64
 _OUTPUT_TABLE_WIDTH = 96
+_MEANING_ADAPTER_WIDTH = 64
 _MAX_TIED_SPREAD = 1.5  # Over that of the base's rows.
 _FORMS_PER_CHUNK = 256  # Few enough that their views stay in the processor's cache.
 
@@ -77,10 +78,18 @@ class SideWeights(nn.Module):
 
     def __init__(self, terms: Sequence[Term], sizes: Sizes) -> None:
         super().__init__()
-        shape = len(terms), sizes.clusters, sizes.table, sizes.width
-        self.inputs = RowNetwork(*shape, _INPUT_TABLE_WIDTH, sizes.width, compact=sizes.compact)
+        shape, teaches = (sizes.clusters, sizes.table, sizes.width), any(t.meaning for t in terms)
+        compact = sizes.compact or teaches
+        self.inputs = RowNetwork(
+            sum(map(count_embeddings, terms)),
+            *shape,
+            _INPUT_TABLE_WIDTH,
+            sizes.width,
+            compact=compact,
+            adapter_width=_MEANING_ADAPTER_WIDTH if teaches and sizes.table == "full" else None,
+        )
         self.outputs = RowNetwork(
-            *shape, _OUTPUT_TABLE_WIDTH, sizes.head_width, compact=sizes.compact
+            len(terms), *shape, _OUTPUT_TABLE_WIDTH, sizes.head_width, compact=compact
         )
         self.bias = nn.Parameter(torch.zeros(count_forms(terms)))
         self.register_buffer("embedding_mean", torch.zeros(sizes.width))
@@ -139,8 +148,9 @@ class SideWeights(nn.Module):
             cluster_count = 0
         shape = base_rows.shape[1], head_width, table, len(start.seeds), cluster_count
         weights = cls(terms, Sizes(*shape, copying, compact))
-        weights.inputs.draw(generator)
-        weights.outputs.draw(generator)
+        if not any(term.meaning for term in terms):  # Those may stay zeros, which aren't saved.
+            weights.inputs.draw(generator)
+            weights.outputs.draw(generator)
         weights.inputs.mix.copy_(rearrange(torch.tensor(start.mix), "views -> views 1"))
         weights.seeds = start.seeds
         weights.seed_shares = start.shares
@@ -149,14 +159,17 @@ class SideWeights(nn.Module):
         weights.embedding_spread = (base_rows - weights.embedding_mean).std()
         return weights.to(base_rows.device)
 
-    def set_head_units(self, sample_states: Tensor) -> None:
-        """Standardise the head's input by a sample of it: (tokens, head width).
+    @staticmethod
+    def head_units(states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and spread that standardise `states` (tokens, head width).
 
         A row of ones then moves a logit by about 4.
         """
-        states = sample_states.to(self.hidden_mean)
-        self.hidden_mean = states.mean(0)
-        self.hidden_spread = (states.std(0) + 1e-6) * states.shape[1] ** 0.5 / 4
+        return states.mean(0), (states.std(0) + 1e-6) * states.shape[1] ** 0.5 / 4
+
+    def set_head_units(self, sample_states: Tensor) -> None:
+        """Standardise the head's input by a sample of it: (tokens, head width)."""
+        self.hidden_mean, self.hidden_spread = self.head_units(sample_states.to(self.hidden_mean))
 
     @torch.no_grad()
     def tie_head(self, pieces: Pieces) -> None:
@@ -181,8 +194,8 @@ class SideWeights(nn.Module):
 
     def input_rows(self, pieces: Pieces, forms: Tensor) -> Tensor:
         """Return the embeddings of the forms at these indices: (forms,) -> (forms, width)."""
-        terms = pieces.terms[forms]
-        rows = self.inputs(pieces.views(forms), terms, self.clusters[terms])
+        clusters = self.clusters[pieces.terms[forms]]
+        rows = self.inputs(pieces.views(forms), pieces.table_rows[forms], clusters)
         return self.embedding_mean + self.embedding_spread * rows
 
     def output_rows(self, views: Tensor, terms: Tensor) -> Tensor:

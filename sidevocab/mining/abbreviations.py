@@ -13,6 +13,7 @@ _AFTER_ITS_FULL_FORM = regex.compile(rf"\(({_ABBREVIATION})[);,]")
 _BEFORE_ITS_FULL_FORM = regex.compile(rf"\b({_ABBREVIATION}) \(([^().;]{{5,120}})\)")
 _LAST_CLAUSE = regex.compile(r"(?r)[^.;:()]*$")
 _LOOK_BACK = 120
+_STEM_CHARACTERS = 4
 
 
 def full_forms(documents: Iterable[str]) -> dict[str, str]:
@@ -20,6 +21,21 @@ def full_forms(documents: Iterable[str]) -> dict[str, str]:
 
     The reverse order, "AF (atrial fibrillation)", counts too.
     """
+    return {short: forms.most_common(1)[0][0] for short, forms in _spelled_out(documents).items()}
+
+
+def unambiguous_full_forms(documents: Iterable[str]) -> dict[str, str]:
+    """Return the `full_forms` of the abbreviations that are spelled out in one sense alone."""
+    found = {}
+    for short, forms in _spelled_out(documents).items():
+        # Word stems make one sense of "randomised trials" and "Randomized Trial".
+        senses = {tuple(word[:_STEM_CHARACTERS] for word in _words(form)) for form in forms}
+        if len(senses) == 1:
+            found[short] = forms.most_common(1)[0][0]
+    return found
+
+
+def _spelled_out(documents: Iterable[str]) -> dict[str, Counter[str]]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for document in documents:
         pairs = _BEFORE_ITS_FULL_FORM.findall(document)
@@ -31,7 +47,7 @@ def full_forms(documents: Iterable[str]) -> dict[str, str]:
             full_form = _full_form_in(text, abbreviation)
             if full_form:
                 counts[abbreviation][full_form] += 1
-    return {abbreviation: forms.most_common(1)[0][0] for abbreviation, forms in counts.items()}
+    return counts
 
 
 def without_rare_forms(

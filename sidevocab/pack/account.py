@@ -34,8 +34,10 @@ class Outcome(StrEnum):
             so it seldom matches.
         MOSTLY_ONE_TOKEN: It got a side id for a rarer spelling, such as without a space before it.
             In most places in the corpus, it is one base token.
+        CUT: It got side ids for the first 124 tokens of its meaning, which is longer.
         OLD_ID: It is a token of the base. It keeps its id, and got side rows that can be trained.
         ONE_TOKEN: It was left out, because the base already has one token for it.
+        NO_MEANING: It was left out, because it has no definition or full form, and wasn't merged.
         HARMFUL: It was left out, because as one token it would take the pack over its budget.
         DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
         IN_THE_PACK: It was left out, because the pack that is being extended has it.
@@ -48,8 +50,10 @@ class Outcome(StrEnum):
     NO_TEXT = f"added, but {_NO_TEXT}"
     BLOCKED = f"added, but {_BLOCKED}"
     MOSTLY_ONE_TOKEN = f"added, but {_MOSTLY_ONE_TOKEN}"
+    CUT = "added, but with only the start of its meaning"
     OLD_ID = "added under the base's own id"
     ONE_TOKEN = "left out: already one token"
+    NO_MEANING = "left out: no meaning to teach, and not merged (see --merge-terms)"
     HARMFUL = "left out: as one token it costs too much"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
@@ -124,13 +128,18 @@ def spell_listed(
         else:
             detail = "it holds a special token, or only characters that the base drops"
             account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
-    if not account:
-        raise TermError("The list of terms is empty. Give at least one.")
-    if not spelled:
-        reasons = "; ".join(tally(account))
-        raise TermError(f"None of the terms needs a new token ({reasons}). List others.")
+    check_any_added(spelled, account)
     # New tokens come first, so that they get the ids that `add_tokens` would give them.
     return sorted(spelled, key=lambda term: term.base_id is not None), tuple(account)
+
+
+def check_any_added(added: Sequence[Term], account: Sequence[AccountEntry]) -> None:
+    """Raise `TermError`, with the reasons in `account`, if no term is to be added."""
+    if not account:
+        raise TermError("The list of terms is empty. Give at least one.")
+    if not added:
+        reasons = "; ".join(tally(account))
+        raise TermError(f"None of the terms needs a new token ({reasons}). List others.")
 
 
 def with_outcome(

@@ -22,6 +22,7 @@ SUMMARY_LABELS = (
     *("Neighbours' loss", "Terms guessed", "Unknown tokens", "Reading alone", "Ordinary text"),
     *("Listed terms", "Long passages", "Terms copied", "Terms recalled", "Terms sampled"),
     *("Read-only use", "Base tokens", "Drafter", "Masked loss", "Embeddings", "Output"),
+    *("Meanings", "Key words in replies", "Queries that find the meaning", "Not learned"),
 )
 """Every label that `summary` gives or once gave. An edited card's other lines are its author's."""
 
@@ -73,6 +74,7 @@ def summary(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Term]
     if drafting := manifest.drafting:
         state = "trained" if drafting.completed else "interrupted while it was trained"
         lines["Drafter"] = f"{state} on {drafting.text_tokens:,} tokens"
+    lines |= _meaning_lines(manifest, [term for term in terms if term.meaning])
     caveats = _caveats(manifest, all_terms, len(terms))
     if caveats:
         lines["State"] = "; ".join(caveats)
@@ -99,8 +101,14 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
     if base.name:
         metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
     purpose = "gives each of its terms one token" if terms else "drafts text for the base to check"
+    order = "Those that save the most"
+    if any(term.meaning for term in terms):
+        purpose, order = (
+            "teaches what its terms mean, and holds their definitions",
+            "The first ones",
+        )
     listing = [
-        *("## Terms", "", "Those that save the most. `terms.jsonl` lists them all.", ""),
+        *("## Terms", "", f"{order}. `terms.jsonl` lists them all.", ""),
         *(f"- {_code_span(term.text)}" for term in most_saving(terms, _TERMS_SHOWN)),
         "",
     ]
@@ -142,12 +150,36 @@ def _caveats(manifest: Manifest, all_terms: Sequence[Term], term_count: int) -> 
     if untrained:
         is_all = untrained >= term_count
         which = "untrained" if is_all else f"{untrained:,} of its terms are untrained"
-        caveats.append(f"{which}: reading such terms costs the model accuracy")
+        trained = manifest.trained_terms
+        if all(t.meaning or t.removed or i in trained for i, t in enumerate(all_terms)):
+            caveats.append(f"{which}: the model reads such a meaning as if it were pasted in")
+        else:
+            caveats.append(f"{which}: reading such terms costs the model accuracy")
     if any(version.change == "tuned" for version in manifest.versions):
         caveats.append("trained by its user's own code, and not measured after that")
-    elif manifest.training and not manifest.training.completed:
+    elif any(record and not record.completed for record in (manifest.training, manifest.meanings)):
         caveats.append("interrupted before training ended")
     return caveats
+
+
+def _meaning_lines(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
+    """Return the lines on `terms`, which have meanings."""
+    if not terms:
+        return {}
+    ids = sum(len(term.meaning) for term in terms) / len(terms)
+    lines = {"Meanings": f"{len(terms):,}, which take {ids:.1f} ids each in a text"}
+    if (record := manifest.meanings) and record.checked:
+        label = "Key words in replies" if manifest.anchored else "Queries that find the meaning"
+        lines[label] = (
+            f"{record.pack:.0f}%, against {record.plain:.0f}% for the plain model and "
+            f"{record.pasted:.0f}% with the meaning pasted in ({record.checked:,} terms checked)"
+        )
+    if unlearned := [term.text for term in terms if term.is_learned is False]:
+        rest = len(unlearned) - _TERMS_SHOWN
+        names = ", ".join(map(_code_span, unlearned[:_TERMS_SHOWN]))
+        more = f" and {rest:,} more" if rest > 0 else ""
+        lines["Not learned"] = f"{names}{more}: the base misses these even when they are pasted in"
+    return lines
 
 
 def _figures(training: Training) -> dict[str, str]:

@@ -57,7 +57,7 @@ def erased(old: Contents) -> Contents:
             "Evaluate the pack again.",
             _listing(changed),
         )
-    holders = [term.text for term in in_use if texts.occur_in(term.text)]
+    holders = [term.text for term in in_use if texts.occur_in(f"{term.text}\n{term.gloss}")]
     if holders:
         logger.warning("Terms in use still hold an erased one's text: %s.", _listing(holders))
     if old.card and any(map(texts.occur_in, card_edits.own_lines(old.card.text))):
@@ -82,7 +82,7 @@ def _without_mentions(part: Part, texts: _Texts) -> Part:
 
 
 def _without_related(term: Term, texts: _Texts) -> Term:
-    if not term.related:
+    if term.meaning or not term.related:  # Its meaning is what the term is there for.
         return term
     return replace(
         term,

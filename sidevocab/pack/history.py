@@ -52,7 +52,7 @@ def additions(contents: Contents) -> Iterator[tuple[Version, Part]]:
             yield version, part.only(range(start - part_start, stop - part_start))
 
 
-def extended(old: Contents, new: Part, initializer: str) -> Contents:
+def extended(old: Contents, new: Part, initializer: str | None) -> Contents:
     """Append the terms of `new` to the last part, whose networks then serve them too."""
     version = addition(old.terms, new.terms, initializer=initializer)
     *earlier, last = old.parts

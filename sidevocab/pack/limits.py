@@ -11,7 +11,15 @@ from pathlib import Path
 from sidevocab.errors import TermError
 from sidevocab.pack.manifest import CARD, MANIFEST, TERMS, WEIGHTS, Manifest
 from sidevocab.pack.part import Part
-from sidevocab.terms import INNER, MAX_TERM_CHARACTERS, MAX_TERMS, Form, Term, check_text
+from sidevocab.terms import (
+    INNER,
+    MAX_MEANING_TOKENS,
+    MAX_TERM_CHARACTERS,
+    MAX_TERMS,
+    Form,
+    Term,
+    check_text,
+)
 
 MAX_BYTES = {MANIFEST: 4_000_000, TERMS: 64_000_000, WEIGHTS: 500_000_000, CARD: 4_000_000}
 MAX_VALUES = 500_000_000
@@ -19,6 +27,7 @@ MAX_PARTS = 64
 
 _MAX_LINE_BYTES = 64_000
 _MAX_FORMS = 4
+_MAX_SPELLINGS = 4  # Of a term with a meaning: singular and plural, with either initial.
 _MAX_PIECES = 4 * MAX_TERM_CHARACTERS + 1  # A token for each byte, and a space.
 
 
@@ -46,21 +55,28 @@ def term_lines(data: bytes) -> list[bytes]:
 def check_terms(terms: Sequence[Term], manifest: Manifest) -> None:
     """Check each term's text and forms, and that the versions account for all of the terms."""
     for term in terms:
-        if not 0 < len(term.forms) <= _MAX_FORMS:
-            raise ValueError(f"a term must have 1 to {_MAX_FORMS} forms")
+        most = _MAX_FORMS * _MAX_SPELLINGS + len(term.meaning) if term.meaning else _MAX_FORMS
+        if not max(1, len(term.meaning)) <= len(term.forms) <= most:
+            raise ValueError(f"a term must have 1 to {most} forms, and one for each embedding")
         is_erased = not term.text and term == term.erased()
         if not is_erased:
             _check_text(term.text, bool(term.anywhere))
             if term.base_id is not None and not (term.is_added_token and len(term.forms) == 1):
                 raise ValueError(f"{term.text!r} has a base id, but is no added token")
-            if not all(_is_valid(form, manifest.base.vocabulary_size) for form in term.forms):
+            spellings = tuple(filter(None, term.forms)) if term.meaning else term.forms
+            if term.meaning and not _has_whole_meaning(term, spellings):
+                raise ValueError(f"the meaning of {term.text!r} doesn't fit its ids")
+            size = manifest.base.vocabulary_size
+            if not all(_is_valid(form, size) for form in spellings + term.meaning):
                 raise ValueError(f"the base can't spell {term.text!r} as it is listed")
     if not _matches_versions(terms, manifest):
         raise ValueError("its terms aren't those that the pack's versions record")
 
 
 def check_indices(part: Part) -> None:
-    """Check the range of the two tensors whose values set the sizes of others."""
+    """Check what sets the sizes of a part's tensors: its kind of terms, and two of the tensors."""
+    if any(bool(term.meaning) != part.teaches for term in part.terms):
+        raise ValueError("only some terms of a part have a meaning")
     for name, highest in (("seed_shares", 1), ("clusters", len(part.terms))):
         tensor = part.stored.get(name)
         if tensor is not None and not ((tensor >= 0) & (tensor <= highest)).all():
@@ -90,6 +106,13 @@ def _check_text(text: str, anywhere: bool) -> None:
         ) from error
 
 
+def _has_whole_meaning(term: Term, spellings: tuple[Form, ...]) -> bool:
+    followers = ((),) * (len(term.meaning) - bool(spellings))
+    is_short = sum(map(len, term.meaning)) <= MAX_MEANING_TOKENS
+    is_word = bool(term.gloss) and not term.is_added_token
+    return is_word and is_short and term.forms == spellings + followers
+
+
 def _is_valid(form: Form, vocabulary_size: int) -> bool:
     if not 0 < len(form) <= _MAX_PIECES:
         return False
@@ -112,7 +135,12 @@ def _matches_versions(terms: Sequence[Term], manifest: Manifest) -> bool:
             if start != term_count or not start < stop <= len(terms):
                 return False
             term_count = stop
-        elif version.table or version.training or not 0 <= start <= stop <= term_count:
+        elif (
+            version.table
+            or version.training
+            or version.meanings
+            or not 0 <= start <= stop <= term_count
+        ):
             return False
         if version.ids != (first_ids[start], first_ids[stop]):
             return False

@@ -265,6 +265,27 @@ class Drafting(Record):
     completed: bool
 
 
+class Meanings(Record):
+    """What a build's check found of some terms' meanings, in wordings that training didn't see.
+
+    A model that writes scores the percentage of a meaning's key words that its replies hold. An
+    encoder scores the percentage of queries with a term that find its meaning among all of them.
+
+    Attributes:
+        checked: How many terms were checked. The scores are 0 if none was.
+        plain: The base's score.
+        pasted: The base's score with each meaning pasted into the text.
+        pack: The score with the pack.
+        completed: False if the build was interrupted.
+    """
+
+    checked: int = Field(default=0, ge=0)
+    plain: float = 0.0
+    pasted: float = 0.0
+    pack: float = 0.0
+    completed: bool = True
+
+
 class Version(Record):
     """One change to a pack. Its ranges count from the pack's first term and first id.
 
@@ -278,7 +299,8 @@ class Version(Record):
             is for people to read.
         table: The kind of side table, if the added terms have networks of their own and so begin
             a part. None if they joined the last part, or none were added.
-        training: The record of the build, or None unless `sidevocab.build` made the terms.
+        training: The record of the build, if `sidevocab.build` merged the terms.
+        meanings: The record of the build, if it taught their meanings.
         drafting: The record of the drafter, if this version gave the pack one. At most one does.
         samples_before: If this version added to the fingerprint's weight samples, how many there
             were before.
@@ -291,6 +313,7 @@ class Version(Record):
     initializer: str | None = Field(default=None, max_length=600, pattern=r"^[a-z0-9_ ,.=()]+$")
     table: Table | None = None
     training: Training | None = None
+    meanings: Meanings | None = None
     drafting: Drafting | None = None
     samples_before: int | None = Field(default=None, ge=0)
 
@@ -318,6 +341,17 @@ class Manifest(Record):
         return None
 
     @property
+    def meanings(self) -> Meanings | None:
+        """The scores of all the terms whose meanings a build taught, if one did."""
+        records = [version.meanings for version in self.versions if version.meanings]
+        checked = sum(record.checked for record in records)
+        means = {
+            side: round(sum(getattr(r, side) * r.checked for r in records) / max(1, checked), 1)
+            for side in ("plain", "pasted", "pack")
+        }
+        return records[-1].model_copy(update={"checked": checked, **means}) if records else None
+
+    @property
     def drafting(self) -> Drafting | None:
         """The record of the pack's drafter, if it has one."""
         return next((version.drafting for version in self.versions if version.drafting), None)
@@ -328,7 +362,7 @@ class Manifest(Record):
         return {
             index
             for version in self.versions
-            if version.training or version.change == "tuned"
+            if version.training or version.meanings or version.change == "tuned"
             for index in range(*version.terms)
         }
 

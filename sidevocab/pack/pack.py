@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.config import BuildConfig, Table
 from sidevocab.data.corpus import Documents
 from sidevocab.data.term_lists import Terms, clean_terms
-from sidevocab.errors import PackError, WrongBaseError
+from sidevocab.errors import PackError, TermError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
 from sidevocab.host.quirks import tokenizer_of
 from sidevocab.host.view import ModelView
@@ -20,8 +20,8 @@ from sidevocab.initializers.mixture import Initializer, parse
 from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
-from sidevocab.pack import card, card_edits, erasing, history, hub, io, merging, untrained
-from sidevocab.pack.account import AccountEntry
+from sidevocab.pack import card, card_edits, erasing, glossary, history, hub, io, merging, untrained
+from sidevocab.pack.account import AccountEntry, Outcome, warn_of_surprises
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.manifest import CARD, Manifest, Version
@@ -100,6 +100,37 @@ class Pack:
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         spelled, account = untrained.spell(terms, sources)
         return cls(*untrained.new_contents(spelled, mixture, sources, table), account)
+
+    @classmethod
+    def from_glossary(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, terms: Terms
+    ) -> "Pack":
+        """Make a pack that teaches meanings at once, with no training.
+
+        Each term gets a side id for each token of its meaning, so the model reads what it would if
+        that were pasted in. `sidevocab.build` does as well with about half of the ids.
+
+        Args:
+            model: The base model, which isn't changed.
+            tokenizer: Its tokenizer, which isn't changed.
+            terms: The terms, as for `from_terms`. Those with no definition or full form are left
+                out.
+
+        Returns:
+            The pack. Its `account` says which terms were left out, and why.
+
+        Raises:
+            TermError: If the list is malformed, or no term in it has a meaning.
+            UnsupportedModelError: If the model or the tokenizer can't be served.
+        """
+        view, listed = ModelView(model, tokenizer), clean_terms(terms)
+        spelled, account = glossary.spell_meanings(filter(glossary.has_meaning, listed), view)
+        if not spelled:
+            raise TermError("No term has a definition or a full form. Use Pack.from_terms.")
+        left_out = (term.text for term in listed if not glossary.has_meaning(term))
+        account += tuple(AccountEntry(text, Outcome.NO_MEANING) for text in left_out)
+        warn_of_surprises(account)
+        return cls(*glossary.with_untrained(None, spelled, view), account)
 
     @classmethod
     def from_pretrained(cls, source: Source, **options: Unpack[hub.HubOptions]) -> "Pack":
@@ -189,7 +220,7 @@ class Pack:
     @property
     def interrupted(self) -> bool:
         """Whether its latest build was stopped before training ended."""
-        records = self.manifest.training, self.manifest.drafting
+        records = self.manifest.training, self.manifest.meanings, self.manifest.drafting
         return any(record and not record.completed for record in records)
 
     @property
@@ -220,7 +251,8 @@ class Pack:
     ) -> "Pack":
         """Add untrained terms, which the pack's adapter serves. Old rows and ids stay the same.
 
-        To train new terms on text, use `sidevocab.build(..., extend=pack)`.
+        If the pack teaches meanings, a term that has one is added as in `from_glossary`.
+        To train new terms, use `sidevocab.build(..., extend=pack)`.
 
         Args:
             model: The pack's base model.
@@ -245,8 +277,18 @@ class Pack:
         mixture = parse(initializer, decomposition)
         sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
-        spelled, account = untrained.spell(terms, sources, self.terms)
-        contents = untrained.extended_contents(self.contents, spelled, mixture, sources)
+        listed, teaches = clean_terms(terms), any(part.teaches for part in self.parts)
+        defined = [term for term in listed if teaches and glossary.has_meaning(term)]
+        others = [term for term in listed if not (teaches and glossary.has_meaning(term))]
+        meanings, account = glossary.spell_meanings(defined, sources.view, self.terms)
+        warn_of_surprises(account)
+        contents = self.contents
+        if meanings:
+            contents = glossary.with_untrained(contents, meanings, sources.view)
+        if others or not meanings:
+            spelled, entries = untrained.spell(others, sources, self.terms)
+            contents = untrained.extended_contents(contents, spelled, mixture, sources)
+            account += entries
         return self._with(contents, account)
 
     def remove_terms(self, terms: Terms) -> "Pack":

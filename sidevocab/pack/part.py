@@ -12,17 +12,18 @@ from sidevocab.layers.network import COMPACT_ADAPTER_WIDTH
 from sidevocab.layers.pointer import Pointer
 from sidevocab.layers.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.terms import Term
+from sidevocab.terms import Term, count_embeddings
 
 # Matrices are stored in int8, each beside a tensor of the same name and this suffix.
 _SCALE = ".row_scale"
 _MATRIX_SUFFIXES = (".weight", "table", "seeds")
 
 # The tensors of `SideWeights`, by what they have a row for.
-_BY_TERM = ("inputs.table", "outputs.table", "seed_shares", "clusters")
+_BY_EMBEDDING = "inputs.table"
+_BY_TERM = ("outputs.table", "seed_shares", "clusters")
 _BY_FORM = ("bias", "projected")
 _BY_CLUSTER = ("inputs.cluster_table", "outputs.cluster_table")
-_NOT_SHARED = (*_BY_TERM, *_BY_FORM, "seeds")
+_NOT_SHARED = (_BY_EMBEDDING, *_BY_TERM, *_BY_FORM, "seeds")
 
 _ERASED_SEED_SHARE = 1e-6  # A share of 0 would change the shape of `seeds`.
 
@@ -45,8 +46,11 @@ class Part:
 
     @classmethod
     def of(cls, terms: Sequence[Term], table: Table, state: Mapping[str, Tensor]) -> "Part":
-        """Store the state dict of `SideWeights`. Definitions and frequencies aren't kept."""
-        kept = tuple(replace(term, definition="", frequency=None) for term in terms)
+        """Store the state dict of `SideWeights`. A definition is kept only if it is taught."""
+        kept = tuple(
+            replace(term, definition=term.definition if term.meaning else "", frequency=None)
+            for term in terms
+        )
         on_cpu = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
         return cls(kept, table, compress(on_cpu))
 
@@ -55,6 +59,11 @@ class Part:
         """The network that corrects logits in `generate`. It is zeros unless a build trained it."""
         zeros = Pointer.zeros()._asdict()
         return Pointer(*(self.stored.get(f"pointer_{name}", zeros[name]) for name in zeros))
+
+    @property
+    def teaches(self) -> bool:
+        """Whether its terms have meanings. Either all do, or none."""
+        return bool(self.terms[0].meaning)
 
     @property
     def is_compact(self) -> bool:
@@ -110,9 +119,14 @@ class Part:
         by_form = torch.column_stack([state[name] for name in _BY_FORM])
         forms_by_term = by_form.split([len(term.forms) for term in self.terms])
         shares = state["seed_shares"].tolist()
-        for term_values, form_values, share in zip(by_term, forms_by_term, shares, strict=True):
-            seed = [next(seeds)] if share else []
-            yield torch.cat([term_values, form_values.flatten(), *seed])
+        counts = list(map(count_embeddings, self.terms))
+        tables = state.get(_BY_EMBEDDING, torch.zeros(sum(counts))).split(counts)
+        for term, share, *own in zip(
+            self.terms, shares, tables, by_term, forms_by_term, strict=True
+        ):
+            meaning = torch.tensor([token_id for run in term.meaning for token_id in run])
+            own += [meaning, next(seeds)] if share else [meaning]
+            yield torch.cat([values.flatten() for values in own])
 
     def only(self, indices: Sequence[int]) -> "Part":
         """Return the part with only the terms at `indices`, which must be in ascending order."""
@@ -165,7 +179,9 @@ class Part:
         form_owners = [index for index, term in enumerate(self.terms) for _ in term.forms]
         seed_owners = self.stored["seed_shares"].nonzero().flatten()
         form_rows = torch.isin(torch.tensor(form_owners), indices).nonzero().flatten()
+        counts = torch.tensor(list(map(count_embeddings, self.terms)))
         return {
+            _BY_EMBEDDING: torch.isin(torch.repeat_interleave(counts), indices).nonzero().flatten(),
             **dict.fromkeys(_BY_TERM, indices),
             **dict.fromkeys(_BY_FORM, form_rows),
             "seeds": torch.isin(seed_owners, indices).nonzero().flatten(),

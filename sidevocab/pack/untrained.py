@@ -70,11 +70,12 @@ def extended_contents(
 ) -> history.Contents:
     """Add untrained `terms` to `old`. The rest are as for `initial_weights`.
 
-    New tokens join its last part, if it has one. The base's tokens get a part of their own, since
-    networks that were trained would move them off their old rows.
+    New tokens join its last part, unless that teaches meanings. The base's tokens get a part of
+    their own, since networks that were trained would move them off their old rows.
     """
-    joining = [term for term in terms if old.parts and not has_base_rows(term)]
-    apart = [term for term in terms if not old.parts or has_base_rows(term)]
+    can_join = bool(old.parts) and not old.parts[-1].teaches
+    joining = [term for term in terms if can_join and not has_base_rows(term)]
+    apart = [term for term in terms if not can_join or has_base_rows(term)]
     if joining:
         old = _joined_to_last_part(old, joining, mixture, sources)
     if apart:

@@ -13,8 +13,8 @@ from sidevocab.runtime.registry import PackRegistry
 class LabelCheck:
     """Sees to labels whose logits are masked, as their loss would be in the thousands.
 
-    The ids of a read-only pack are ignored, as -100 is. A token that was added to the tokenizer
-    with no resize is refused.
+    Meaning ids and those of a read-only pack are ignored, as -100 is. A token that was added to
+    the tokenizer with no resize is refused.
     """
 
     def __init__(self, registry: PackRegistry) -> None:
@@ -45,9 +45,9 @@ class LabelCheck:
         if not torch.compiler.is_compiling() and self._view.token_count < len(self._view.tokenizer):
             self._refuse_rowless(labels)
         for loaded in self._registry.loaded.values():
-            if loaded.options.read_only:
-                is_own = (labels >= loaded.ids.start) & (labels < loaded.ids.stop)
-                labels = labels.masked_fill(is_own, -100)
+            if loaded.options.read_only or loaded.term_index.meanings:
+                unwritten = (~loaded.is_written).nonzero().flatten() + loaded.ids.start
+                labels = labels.masked_fill(torch.isin(labels, unwritten.to(labels)), -100)
         return args, kwargs | {"labels": labels}
 
     def _refuse_rowless(self, labels: Tensor) -> None:

@@ -215,7 +215,7 @@ class Selection:
             for earlier in stack[:position]:
                 shared = [loaded.term_index.ids_by_key[key] for key in earlier.keys & loaded.keys]
                 mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False
-            if loaded.ids and not loaded.options.read_only:
+            if loaded.term_index.in_use and not loaded.options.read_only:
                 spans.append(slots)
         self._is_offered = mask
         spans.sort(key=lambda span: span.start)

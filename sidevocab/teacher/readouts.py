@@ -52,6 +52,7 @@ class Pooling(Readout):
         later = list(view.sentence_module.encoder)[1:] if view.sentence_module else []
         pools = any(type(module).__name__ == "Pooling" for module in later)
         self._modules = nn.Sequential(*copy.deepcopy(later)) if pools else None
+        self.is_the_models_own = pools
 
     def embed(self, states: Sequence[Tensor]) -> Tensor:
         """Return an embedding of unit length for each text: (texts, embedding width)."""

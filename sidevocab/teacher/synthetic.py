@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.distributed import Distributed
-from sidevocab.host.view import start_token_id
+from sidevocab.host.view import ModelView, start_token_id
 from sidevocab.progress import track
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.infilling import Seed, write_around
@@ -30,6 +30,7 @@ TOP_K = 100
 
 _TEXTS_AT_ONCE = 64
 _COMMON_PAIRS = 100
+_COMMON_TOKENS = 12_000
 _DISTINCT_PROMPTS = 16
 _EVALUATION_SEED = 2**32 - 1
 
@@ -61,6 +62,13 @@ _UNSPACED_TEMPLATES = (
     "这里没有{term}，只有{other}。",
     "{other}，{term}，{third}。",
 )
+
+
+def common_words(view: ModelView) -> list[int]:
+    """Return the base ids of whole words. Vocabularies list the common ones first."""
+    ids = sorted(set(range(view.token_count)) - set(view.tokenizer.all_special_ids))
+    texts = view.tokenizer.batch_decode([[i] for i in ids[:_COMMON_TOKENS]])
+    return [i for i, text in zip(ids, texts, strict=False) if text.strip().isalpha()] or ids
 
 
 def write_ordinary(

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import regex
 from tokenizers import AddedToken, Tokenizer, models
 
-from sidevocab.terms import Form, Term
+from sidevocab.terms import Term
 from sidevocab.tokenization.respelling import Token, bare_copy
 from sidevocab.tokenization.spacing import Spacing
+from sidevocab.tokenization.splicing import Mention, SideToken
 from sidevocab.tokenization.stream import END, TokenStream
 
 
@@ -91,7 +93,6 @@ class AddedTokens:
         tags: Other terms that are then read as text.
 
     Attributes:
-        controls: The id and the form of each term that cuts no text, for a `ControlInserter`.
         tokenizer: A copy of `base` that encodes stretches, and takes their margins off.
     """
 
@@ -109,11 +110,12 @@ class AddedTokens:
         for symbols, term in terms:
             if term.text not in left_to_the_base:
                 by_text.setdefault(term.text, Cut(term, symbols))
-        self.controls: dict[str, tuple[int, Form]] = {
-            text: (symbols[0], term.forms[0])
+        self._controls = {
+            text: [SideToken(symbols[0], text, term.forms[0])]
             for text, (term, symbols) in by_text.items()
             if not (term.cuts or split_special)
         }
+        self._any_control = regex.compile(r"\L<texts>", texts=list(self._controls))
 
         # Its model has one token, which stands for all that lies between two matches.
         self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
@@ -129,6 +131,14 @@ class AddedTokens:
         self.tokenizer = bare_copy(base, own)
         self.tokenizer.pre_tokenizer = self._spacing.pre_tokenizer(base)
         self.tokenizer.encode_special_tokens = split_special
+
+    def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
+        """Return the control terms that cut no text, by the index of each text that has any."""
+        found: dict[int, list[Mention]] = {}
+        for index, text in enumerate(texts if self._controls else ()):
+            for match in self._any_control.finditer(text):
+                found.setdefault(index, []).append(Mention(*match.span(), self._controls[match[0]]))
+        return found
 
     def cut(self, texts: Sequence[str]) -> Stretches | None:
         """Return the stretches of `texts`, or None if no term cuts any of them."""

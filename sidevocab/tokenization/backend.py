@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -22,6 +23,9 @@ InputSequence: TypeAlias = str | Sequence[str]
 
 EncodeInput: TypeAlias = InputSequence | Sequence[InputSequence]
 """One item of a batch: a sequence, or a pair of them."""
+
+IS_TARGET = ContextVar("is_target", default=False)
+"""Whether the texts are an encoder-decoder's targets. It never writes a meaning id."""
 
 # These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
 _FORWARDED = frozenset(
@@ -196,7 +200,7 @@ class MergingBackend:
 
         texts, items = _flatten(input, is_pretokenized)
         self.base_encoder.bare.encode_special_tokens = self.base.encode_special_tokens
-        batch = MergedBatch(texts, self.base_encoder, active)
+        batch = MergedBatch(texts, self.base_encoder, active, meanings=not IS_TARGET.get())
         post_processor = PostProcessor(self.base, add_special_tokens)
         encode = partial(_encode_sequence, batch, is_pretokenized)
 

@@ -3,9 +3,9 @@
 import copy
 import threading
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import regex
@@ -15,10 +15,11 @@ from transformers import PreTrainedTokenizerBase
 from sidevocab.errors import PackError
 from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of
 from sidevocab.tokenization.added_tokens import AddedTokens
-from sidevocab.tokenization.controls import ControlInserter
+from sidevocab.tokenization.mentions import Glossary, spellings_of
 from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
 from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.spacing import Spacing
+from sidevocab.tokenization.splicing import Splicer
 from sidevocab.tokenization.stream import END, Ints, TokenStream, to_form, to_symbol
 
 # What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
@@ -124,6 +125,7 @@ class BaseEncoder:
         *,
         unknown_characters: bool = False,
         added: AddedTokens | None = None,
+        glossary: Glossary | None = None,
     ) -> EncodedTexts:
         """Encode a batch of texts, ready for matching.
 
@@ -131,13 +133,14 @@ class BaseEncoder:
             texts: The texts.
             unknown_characters: Whether to split each unknown token into its characters.
             added: The terms that are found in the raw text, and put in as their ids.
+            glossary: The terms with a meaning, which get their ids too.
         """
         added = added or self._cuts
-        controls = added.controls if added else {}
+        finders = [finder for finder in (added, glossary) if finder]
         stretches = added.cut(texts) if added else None
         if not (added and stretches):
-            return self._spell_whole(self.bare, texts, unknown_characters, controls)
-        apart = self._spell_whole(added.tokenizer, stretches.texts, unknown_characters, controls)
+            return self._spell_whole(self.bare, texts, unknown_characters, finders)
+        apart = self._spell_whole(added.tokenizer, stretches.texts, unknown_characters, finders)
         tokens = partial(stretches.tokens, apart.tokens)
         return EncodedTexts(stretches.join(apart.stream), tokens, apart.resumes)
 
@@ -158,10 +161,11 @@ class BaseEncoder:
         tokenizer: Tokenizer,
         texts: Sequence[str],
         unknown_characters: bool,
-        controls: Mapping[str, tuple[int, Form]],
+        finders: Sequence[AddedTokens | Glossary],
     ) -> EncodedTexts:
-        """Encode texts that no added token cuts. `controls` is as for `ControlInserter`."""
-        if not (unknown_characters or controls):
+        """Encode texts that no added token cuts, with side ids for what `finders` find."""
+        found = [finder.find(texts) for finder in finders]
+        if not (unknown_characters or any(found)):
             encoded = self._spell_without_offsets(tokenizer, texts)
             if encoded is not None:
                 return encoded
@@ -169,15 +173,13 @@ class BaseEncoder:
         encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        inserter = None
-        if controls:
-            inserter = ControlInserter(controls, tokenizer, self.special_ids, self.run_text)
+        splicer = Splicer(tokenizer, self.special_ids, self.run_text)
         respelled = {}
         for index, text in enumerate(texts):
-            has_control = inserter is not None and inserter.occurs_in(text)
-            if has_control or (unknown_characters and self.unknown_id in symbols[index]):
+            mentions = [by_text[index] for by_text in found if index in by_text]
+            if mentions or (unknown_characters and self.unknown_id in symbols[index]):
                 tokens = split_unknown(tokenizer, self.unknown_id, text, encodings[index])
-                respelled[index] = tokens = inserter.insert(text, tokens) if inserter else tokens
+                respelled[index] = tokens = reduce(splicer.splice, mentions, tokens)
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
         unknown = (token for row in respelled.values() for token in row if token.symbol < END)
@@ -252,12 +254,17 @@ class BaseEncoder:
             forms += (inside_a_word,)
         return replace(term, forms=forms, is_letter=True)
 
+    def forms_of_mentions(self, term: Term) -> tuple[Form, ...]:
+        """Return the base's spellings of a term with a meaning, in the plural and so on."""
+        terms = (replace(term, text=text) for text in spellings_of(term.text))
+        return tuple(dict.fromkeys(form for each in terms for form in self._forms(each)))
+
     def check_spelled(self, terms: Sequence[Term]) -> None:
         """Raise `PackError` if a term holds an id that is no token, or the wrong one."""
         for term in terms:
             if term.base_id not in (None, self.bare.token_to_id(term.text)):
                 raise PackError(f"The pack gives {term.text!r} another's id. Build it again.")
-        pieces = {piece for term in terms for form in term.forms for piece in form}
+        pieces = {piece for term in terms for form in term.forms + term.meaning for piece in form}
         if any(isinstance(piece, int) and self.bare.id_to_token(piece) is None for piece in pieces):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 

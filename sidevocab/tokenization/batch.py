@@ -6,9 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from sidevocab.terms import Term
 from sidevocab.tokenization.added_tokens import AddedTokens
 from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.mentions import Glossary
 from sidevocab.tokenization.respelling import Token
+from sidevocab.tokenization.splicing import SideToken
 from sidevocab.tokenization.stream import END, Bools, to_form
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.trie import merge
@@ -21,10 +24,16 @@ class MergedBatch:
         texts: The texts. No term spans two of them.
         base_encoder: The base tokenizer.
         term_indexes: The active packs. Of two equal matches, the earlier pack's wins.
+        meanings: Whether terms with a meaning get their side ids.
     """
 
     def __init__(
-        self, texts: Sequence[str], base_encoder: BaseEncoder, term_indexes: Sequence[TermIndex]
+        self,
+        texts: Sequence[str],
+        base_encoder: BaseEncoder,
+        term_indexes: Sequence[TermIndex],
+        *,
+        meanings: bool = True,
     ) -> None:
         self._base_encoder = base_encoder
         self._term_indexes = term_indexes
@@ -34,7 +43,12 @@ class MergedBatch:
             split_special = base_encoder.bare.encode_special_tokens
             added = _added_tokens(base_encoder, tuple(term_indexes), split_special)
         has_unknown = any(term_index.has_unknown_characters for term_index in term_indexes)
-        self._encoded = base_encoder.spell(texts, unknown_characters=has_unknown, added=added)
+        self._encoded = base_encoder.spell(
+            texts,
+            unknown_characters=has_unknown,
+            added=added,
+            glossary=_glossary(tuple(term_indexes)) if meanings else None,
+        )
 
         stream = self._encoded.stream
         tries = [term_index.trie for term_index in term_indexes]
@@ -143,6 +157,17 @@ class MergedBatch:
         base_token_of = (~resumes).cumsum()[self._starts]
         is_taken = (self._encoded.stream.symbols[self._starts] < END) & (self._ids >= 0)
         return np.isin(base_token_of, base_token_of[is_taken]) & (self._ids < END)
+
+
+@lru_cache(maxsize=32)
+def _glossary(term_indexes: tuple[TermIndex, ...]) -> Glossary | None:
+    """Index the terms with a meaning of a stack of packs, if they have any."""
+    tokens: dict[Term, list[SideToken]] = {}
+    for term_index in term_indexes:
+        for term, ids in term_index.meanings.items():
+            sides = map(SideToken, ids, map(term_index.names.__getitem__, ids), term.forms)
+            tokens.setdefault(term, list(sides))
+    return Glossary(tokens) if tokens else None
 
 
 @lru_cache(maxsize=32)

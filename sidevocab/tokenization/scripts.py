@@ -30,10 +30,14 @@ MARK = 2
 """The flag of a combining mark, such as an accent."""
 
 
+def code_points(text: str) -> NDArray[np.uint32]:
+    """Return the code point of each character, with shape (len(text),)."""
+    return np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+
+
 def character_kinds(text: str) -> NDArray[np.uint8]:
     """Return the `WORD` and `MARK` flags of each character, with shape (len(text),)."""
-    code_points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
-    return _kind_table()[code_points]
+    return _kind_table()[code_points(text)]
 
 
 def starts_word(text: str) -> bool:

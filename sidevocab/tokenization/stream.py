@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidevocab.terms import Form, Piece
-from sidevocab.tokenization.scripts import MARK, WORD, character_kinds
+from sidevocab.tokenization.scripts import MARK, WORD, character_kinds, code_points
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -103,7 +103,9 @@ class TokenStream:
     @classmethod
     def of_characters(cls, texts: Sequence[str]) -> "TokenStream":
         """Make a stream with a symbol for each character, so that matching sees the text itself."""
-        symbols, text_starts = _flatten([list(map(to_symbol, text)) for text in texts])
+        symbols = END - 1 - code_points("\n".join([*texts, ""])).astype(np.int64)
+        text_starts = np.cumsum([0, *(len(text) + 1 for text in texts)])
+        symbols[text_starts[1:] - 1] = END
         starts = np.arange(len(symbols))
         return cls._from_offsets(texts, symbols, text_starts, starts, starts + 1)
 

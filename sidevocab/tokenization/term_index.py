@@ -38,12 +38,13 @@ class TermIndex:
     Attributes:
         ids: The pack's side ids.
         entries: The term and form of each id that can be decoded, which leaves out erased terms.
-        in_use: The entries that encoding can give: not removed, and the first of their key.
+        in_use: The entries that spell a term in encoding: not removed, and the first of their key.
         ids_by_key: The ids in use, by what they match.
         added_tokens: The terms in use that are found in the raw text, by their token ids.
         aliases: For each base token that has side rows, the side id that holds them and its own id.
         writable: The term of each id in use that stands for text of its own, as an alias doesn't.
             Grammar engines get no other side id.
+        meanings: The terms in use that have a meaning, and all the side ids of each.
         trie: The forms of the other terms in use.
         has_unknown_characters: Whether one of those forms holds a character that the base lacks.
     """
@@ -52,12 +53,12 @@ class TermIndex:
         self.terms = terms
         self.ids = range(start, start + count_forms(terms))
         self.entries = {
-            token_id: (term, form) for token_id, (term, form) in number_forms(terms, start) if form
+            token_id: entry for token_id, entry in number_forms(terms, start) if entry[0].text
         }
 
         self.ids_by_key: dict[Key, int] = {}
         for token_id, (term, form) in self.entries.items():
-            if not term.removed:
+            if form and not term.removed:
                 self.ids_by_key.setdefault(key_of(term, form), token_id)
         self.in_use = {token_id: self.entries[token_id] for token_id in self.ids_by_key.values()}
         self.added_tokens: dict[int, Term] = {}
@@ -68,8 +69,13 @@ class TermIndex:
                 self.aliases[token_id] = term.base_id
             if term.is_added_token:
                 self.added_tokens[self.aliases.get(token_id, token_id)] = term
-            else:
+            elif not term.meaning:
                 merged[token_id] = term, form
+        self.meanings: dict[Term, range] = {}
+        for term in terms:
+            if term.meaning and not term.removed:
+                self.meanings.setdefault(term, range(start, start + len(term.forms)))
+            start += len(term.forms)
         self.writable = {
             token_id: term
             for token_id, (term, _) in self.in_use.items()
@@ -89,7 +95,8 @@ class TermIndex:
         ids: dict[str, int] = {}
         # Entries in use come first, so that they get the plain strings.
         for token_id, (term, form) in (self.in_use | self.entries).items():
-            name = _token_string(term, form, self.base_encoder)
+            name = f"⟨{term.text} {token_id - self.ids.start}⟩"  # A meaning id spells nothing.
+            name = _token_string(term, form, self.base_encoder) if form else name
             while name in ids or self.base_encoder.bare.token_to_id(name) is not None:
                 name = numbered(name, token_id)
             ids[name] = token_id
@@ -102,9 +109,9 @@ class TermIndex:
 
     @cached_property
     def side_ids(self) -> NDArray[np.object_]:
-        """A `SideId` for each id in use, by its place in `ids`."""
+        """A `SideId` for each entry, by its place in `ids`."""
         side_ids = np.empty(len(self.ids), dtype=object)
-        for token_id, entry in self.in_use.items():
+        for token_id, entry in self.entries.items():
             side_ids[token_id - self.ids.start] = side_id = SideId(token_id)
             side_id.key = key_of(*entry)
         return side_ids

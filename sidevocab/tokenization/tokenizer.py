@@ -13,7 +13,7 @@ from sidevocab.files import check_destination, user_path
 from sidevocab.staging import updating
 from sidevocab.terms import Term
 from sidevocab.tokenization import saving
-from sidevocab.tokenization.backend import MergingBackend
+from sidevocab.tokenization.backend import IS_TARGET, MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import LANGUAGES
 from sidevocab.tokenization.term_index import TermIndex
@@ -254,8 +254,17 @@ class PackTokenizer(TokenizersBackend):
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
         # transformers sets padding and truncation on the Rust tokenizer, and then encodes.
-        with self._tokenizer.base_encoder.settings_lock:
-            return super()._encode_plus(*args, **kwargs)
+        try:
+            with self._tokenizer.base_encoder.settings_lock:
+                return super()._encode_plus(*args, **kwargs)
+        finally:
+            IS_TARGET.set(False)
+
+    def _switch_to_target_mode(self) -> None:
+        """Mark the next call of `_encode_plus`, which transformers makes for `text_target`."""
+        if hasattr(super(), "_switch_to_target_mode"):
+            super()._switch_to_target_mode()
+        IS_TARGET.set(True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The class is made at run time, so pickle can't find it by name.

@@ -35,7 +35,7 @@ class GivenTerms:
     def inherited(self) -> list[Term]:
         """The terms of the extended pack. The build reads them, and trains none."""
         terms = self.extended.terms if self.extended else ()
-        return [term for term in terms if not term.control and term.base_id is None]
+        return [t for t in terms if not (t.control or t.meaning) and t.base_id is None]
 
     @property
     def fixed(self) -> list[Term]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from sidevocab.config import BuildConfig
+from sidevocab.config import BuildConfig, Precision
 from sidevocab.data.corpus import Corpus
 from sidevocab.distributed import Distributed
 from sidevocab.host.view import ModelView
@@ -42,10 +42,22 @@ _RARE_TERMS_SHARE = 0.15
 TeacherPassT = TypeVar("TeacherPassT")
 
 
+def precision_of(config: BuildConfig, view: ModelView) -> Precision:
+    """Return what the frozen base is to compute in."""
+    is_fast = has_fast_bfloat16(training_device(view))
+    return config.precision or ("bfloat16" if is_fast else "float32")
+
+
+def affordable_tokens(config: BuildConfig, view: ModelView) -> float:
+    """Return on how many tokens a CPU trains in under a quarter of an hour."""
+    parameters = view.model.num_parameters(exclude_embeddings=not view.is_causal)
+    return float(_CPU_WORK[precision_of(config, view)] / parameters)
+
+
 def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) -> BuildConfig:
     """Return `config` with a `precision`, `tokens` and `rounds` that suit the job and device."""
     device = training_device(view)
-    precision = config.precision or ("bfloat16" if has_fast_bfloat16(device) else "float32")
+    precision = precision_of(config, view)
     # Each token has three hidden states in memory: two of the teacher's, and one for the head.
     value_bytes = 2 if precision == "bfloat16" else 4
     storable = _STORED_STATE_BYTES / (3 * value_bytes * view.embedding.embedding_dim)
@@ -54,7 +66,7 @@ def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) 
     if device.type == "cpu":
         fewest, most = _CPU_TOKENS
         share = _EXACT_WORK if config.exact else _READ_ONLY_WORK if config.read_only else 1
-        affordable = share * _CPU_WORK[precision] / parameters
+        affordable = share * affordable_tokens(config, view)
         tokens, rounds = min(storable, most, max(fewest, affordable)), 1
     if listed_count and not (view.is_causal or config.size):
         fewest, most = _ENCODER_TOKENS_PER_TERM

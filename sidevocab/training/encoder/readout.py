@@ -15,6 +15,7 @@ from sidevocab.evaluation.attribution import uses_alike
 from sidevocab.pack.manifest import ReadoutMeasure
 from sidevocab.pack.untrained import quiet_bias
 from sidevocab.teacher.readouts import Readout
+from sidevocab.teacher.synthetic import common_words
 from sidevocab.training.encoder.data import NO_MASKS, Example, TextWindow
 from sidevocab.training.encoder.student import EncoderStudent
 from sidevocab.training.scores import Measurement, WindowScore, summarize
@@ -22,7 +23,6 @@ from sidevocab.training.scores import Measurement, WindowScore, summarize
 _LOSS_WEIGHTS = {"embedding": 300.0, "text": 3.0}
 _BARE_SHARE = 0.2  # A query is often a term alone.
 _SWAP_RATE = 0.3  # Templates are few, so some of their words give way to random ones.
-_COMMON_TOKENS = 12_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +97,7 @@ class ReadoutStudent(EncoderStudent):
 
     @cached_property
     def _words(self) -> list[int]:
-        """Base ids of whole words. Vocabularies list the common ones first."""
-        view = self.side.frozen.view
-        ids = sorted(set(range(view.token_count)) - set(view.tokenizer.all_special_ids))
-        texts = view.tokenizer.batch_decode([[i] for i in ids[:_COMMON_TOKENS]])
-        return [i for i, text in zip(ids, texts, strict=False) if text.strip().isalpha()] or ids
+        return common_words(self.side.frozen.view)
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
         return np.full(len(uses), quiet_bias(len(uses), self.side.frozen.view))

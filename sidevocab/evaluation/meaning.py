@@ -1,0 +1,172 @@
+"""How well a model knows what terms mean: plain, with each meaning pasted in, and with the pack.
+
+`build` and `evaluate` both measure this, each in wordings of its own that training never sees.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
+
+from sidevocab.host.view import ModelView, evaluating
+from sidevocab.pack.glossary import text_encoder, words_of
+from sidevocab.pack.manifest import Meanings
+from sidevocab.teacher.readouts import Pooling
+from sidevocab.teacher.replies import encode_question, greedy_replies
+from sidevocab.terms import Term
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.wrapper import SideVocab
+
+
+class Wordings(NamedTuple):
+    """Texts with a place for a term: questions for a model that writes, queries for an encoder."""
+
+    questions: tuple[str, ...]
+    queries: tuple[str, ...]
+
+
+BUILD_WORDINGS = Wordings(
+    ("Define {} in one sentence.", "In a few words, what exactly is meant by {} here?"),
+    ("more about {} please", "We spent most of the morning on {}, and then went home."),
+)
+EVAL_WORDINGS = Wordings(
+    ("Give a short description of {}, with its details.", "I forgot what {} is. Remind me."),
+    ("help with {}", "Is there anything new on {} since the last time that I asked?"),
+)
+
+_SPARE_REPLY_TOKENS = 12
+_MAX_REPLY_TOKENS = 56
+_MAX_KEY_WORDS = 8
+_STEM_CHARACTERS = 4
+_MIN_KEY_WORD_SHARE = 0.25
+_MIN_SHARE_OF_PASTED = 0.75
+_MAX_DISTANCE_SHARE = 0.1
+_ROUNDING = 1e-4
+_TEXTS_AT_ONCE = 64
+
+
+class Score(NamedTuple):
+    """One term's results, from 0 to 1.
+
+    A model that writes scores the share of the meaning's key words that its replies hold. An
+    encoder scores the share of queries that find the term's own meaning among all of them.
+
+    Attributes:
+        plain: The base's score.
+        pasted: The base's score with the meaning pasted in.
+        pack: The score with the pack.
+        matches_pasting: Whether the pack does about as well as pasting.
+        is_learned: Whether the meaning shows with the pack.
+        can_be_learned: Whether it shows when it is pasted in.
+    """
+
+    plain: float
+    pasted: float
+    pack: float
+    matches_pasting: bool
+    is_learned: bool
+    can_be_learned: bool
+
+
+def score_meanings(vocab: SideVocab, terms: Sequence[Term], wordings: Wordings) -> list[Score]:
+    """Return a score for each of `terms`, which have meanings in the active packs."""
+    view = vocab.registry.view
+    if view.writes_in_order:
+        return _score_replies(vocab, terms, wordings.questions)
+    return _score_embeddings(vocab, terms, wordings.queries)
+
+
+def summarize(scores: Sequence[Score], *, completed: bool = True) -> Meanings:
+    """Return the mean of `scores`, in percent."""
+    plain, pasted, pack = (100 * fmean([s[side] for s in scores] or [0]) for side in range(3))
+    return Meanings(
+        checked=len(scores),
+        plain=round(plain, 1),
+        pasted=round(pasted, 1),
+        pack=round(pack, 1),
+        completed=completed,
+    )
+
+
+def _score_replies(
+    vocab: SideVocab, terms: Sequence[Term], questions: Sequence[str]
+) -> list[Score]:
+    view = vocab.registry.view
+    encoder, base = text_encoder(view), vocab.tokenizer.without_packs()
+    sides = [
+        (base, [term.text for term in terms]),
+        (base, [f"{term.text} ({term.gloss})" for term in terms]),
+        (vocab.tokenizer, [term.text for term in terms]),
+    ]
+    longest = max(len(encoder.known_ids(term.gloss)) for term in terms)
+    length = min(_MAX_REPLY_TOKENS, longest + _SPARE_REPLY_TOKENS)
+    keys = [_key_stems(term, encoder) for term in terms]
+    shares = []
+    for tokenizer, texts in sides:
+        asked = [encode_question(tokenizer, q.format(text)) for text in texts for q in questions]
+        replies = iter(vocab.tokenizer.batch_decode(greedy_replies(vocab.model, asked, length)))
+        said = [" ".join(next(replies) for _ in questions).casefold() for _ in terms]
+        shares.append(
+            [fmean(key in text for key in own) for own, text in zip(keys, said, strict=True)]
+        )
+    scores = []
+    for plain, pasted, pack in zip(*shares, strict=True):
+        is_learned = pack >= _MIN_KEY_WORD_SHARE
+        matches = is_learned and pack >= _MIN_SHARE_OF_PASTED * pasted
+        scores.append(
+            Score(plain, pasted, pack, matches, is_learned, pasted >= _MIN_KEY_WORD_SHARE)
+        )
+    return scores
+
+
+def _key_stems(term: Term, encoder: BaseEncoder) -> list[str]:
+    """Return the starts of the rarer half of a meaning's words, less any that the term holds."""
+    words = sorted(words_of(term, encoder), key=lambda word: -word.weight)
+    stems = [word.text.casefold()[:_STEM_CHARACTERS] for word in words if word.weight]
+    own = [stem for stem in stems if stem not in term.text.casefold()] or [term.gloss.casefold()]
+    return own[: min(_MAX_KEY_WORDS, (len(own) + 1) // 2)]
+
+
+def _score_embeddings(
+    vocab: SideVocab, terms: Sequence[Term], queries: Sequence[str]
+) -> list[Score]:
+    view, base = vocab.registry.view, vocab.tokenizer.without_packs()
+    options = {"truncation": True, "max_length": view.context_length or 512}
+    meanings = _embed(view, base([term.gloss for term in terms], **options).input_ids)
+
+    def embed(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Tensor:
+        asked = [query.format(text) for text in texts for query in queries]
+        return _embed(view, tokenizer(asked, **options).input_ids).unflatten(0, (len(texts), -1))
+
+    plain = embed(base, [term.text for term in terms])
+    pasted = embed(base, [term.gloss for term in terms])
+    pack = embed(vocab.tokenizer, [term.text for term in terms])
+
+    def found(embeddings: Tensor) -> list[float]:
+        own = (embeddings * meanings[:, None]).sum(2)
+        best = torch.cat([(part @ meanings.T).amax(2) for part in embeddings.split(_TEXTS_AT_ONCE)])
+        return (own >= best - _ROUNDING).float().mean(1).tolist()
+
+    # Cosines crowd near 1 on some models, so the plain model's distance sets the scale.
+    plain_distance, pack_distance = (1 - (side * pasted).sum(2).mean(1) for side in (plain, pack))
+    is_near = (pack_distance <= _MAX_DISTANCE_SHARE * plain_distance + _ROUNDING).tolist()
+    rows = zip(found(plain), found(pasted), found(pack), is_near, strict=True)
+    return [Score(a, b, c, near and c >= b, near, True) for a, b, c, near in rows]
+
+
+@torch.no_grad()
+def _embed(view: ModelView, texts: Sequence[Sequence[int]]) -> Tensor:
+    """Return an embedding of unit length for the ids of each text: (texts, width)."""
+    pooling, embeddings = Pooling(view), []
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        rows = [torch.tensor(ids) for ids in texts[first : first + _TEXTS_AT_ONCE]]
+        ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(view.device)
+        padded = ids.masked_fill(ids < 0, view.tokenizer.pad_token_id or 0)
+        with evaluating(view.model):
+            states = view.encoder(input_ids=padded, attention_mask=(ids >= 0).long())[0]
+        embeddings.append(pooling.embed([s[: len(r)] for s, r in zip(states, rows, strict=True)]))
+    return torch.cat(embeddings)

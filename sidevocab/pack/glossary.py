@@ -1,0 +1,195 @@
+"""Giving side ids to the meanings of terms, and the weights with which they need no training.
+
+At first a term has one id for each base token of its meaning, so that the model reads just what it
+would if the meaning were pasted in. A build then tries to do with fewer.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import regex
+import torch
+
+from sidevocab.config import Table
+from sidevocab.data.spelling import as_in_running_text
+from sidevocab.host.view import ModelView
+from sidevocab.layers.pieces import LAST_MIX, PLAIN_MIX, Start
+from sidevocab.layers.weights import SideWeights
+from sidevocab.pack import history
+from sidevocab.pack.account import AccountEntry, Outcome, check_any_added
+from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.manifest import Manifest, Meanings
+from sidevocab.pack.part import Part
+from sidevocab.pack.untrained import quiet_bias
+from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms
+from sidevocab.tokenization.base_encoder import BaseEncoder
+
+_BRACKET_TOKENS = 4
+# These are common, but a meaning is wrong without them.
+_INDISPENSABLE = regex.compile(
+    r"\p{N}|%|\b(?:no|not|non|nor|never|without|except|only|kein\w*|nicht|ohne|pas|sans|sin)\b"
+    r"|['’]t\b|[不无無非没沒未]",
+    regex.IGNORECASE,
+)
+_NO_CONTENT = regex.compile(r"[\p{P}\s]*")
+
+
+class Word(NamedTuple):
+    """A word of a meaning, its base tokens, and how much it tells."""
+
+    text: str
+    ids: tuple[int, ...]
+    weight: float
+
+
+def has_meaning(term: Term) -> bool:
+    """Return whether a listed term has a meaning to teach. An added token is no word."""
+    return bool(term.gloss) and not term.is_added_token
+
+
+def text_encoder(view: ModelView) -> BaseEncoder:
+    """Return an encoder for a glossary's text, which reads special tokens and tags as text."""
+    encoder = BaseEncoder(view.tokenizer)
+    return encoder.reading_as_text(encoder.added_tokens)
+
+
+def spell_meanings(
+    terms: Iterable[Term], view: ModelView, present: Iterable[Term] = ()
+) -> tuple[list[Term], tuple[AccountEntry, ...]]:
+    """Give each term one id for each token of its meaning.
+
+    Args:
+        terms: Clean terms that have a meaning.
+        view: The base.
+        present: The terms that the pack has already.
+
+    Returns:
+        The terms to add, and an entry for every one of `terms`.
+
+    Raises:
+        TermError: If there are terms, and none can be added.
+    """
+    encoder, taken = text_encoder(view), {term.text for term in present if term.meaning}
+    spelled, account = [], []
+    for listed in as_in_running_text(terms):
+        term = _within_limit(listed, encoder)
+        if view.writes_in_order:
+            forms, ids = (), encoder.bare.encode(f" ({term.gloss})").ids
+        else:
+            forms, ids = encoder.forms_of_mentions(term), encoder.known_ids(term.gloss)
+        runs = [(token_id,) for token_id in ids if token_id not in encoder.special_ids]
+        del runs[MAX_MEANING_TOKENS:]
+        is_spelled = (forms or view.writes_in_order) and encoder.known_ids(term.gloss)
+        if term.text in taken:
+            account.append(AccountEntry(term.text, Outcome.IN_THE_PACK))
+        elif not is_spelled or any(
+            added in term.text for added in view.tokenizer.all_special_tokens
+        ):
+            detail = "it holds a special token, or the base knows no word of it or of its meaning"
+            account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
+        else:
+            taken.add(term.text)
+            spelled.append(_with_runs(replace(term, forms=forms, similar=()), runs))
+            is_cut = term.gloss != listed.gloss
+            account.append(AccountEntry(term.text, Outcome.CUT if is_cut else Outcome.ADDED))
+    if account:
+        check_any_added(spelled, account)
+    return spelled, tuple(account)
+
+
+def words_of(term: Term, encoder: BaseEncoder) -> list[Word]:
+    """Split a term's meaning into words. A vocabulary lists common tokens first, so ids weigh."""
+    stream = encoder.spell([f" {term.gloss}"]).stream
+    words = []
+    for start, stop in pairwise(np.flatnonzero(stream.edges)):
+        ids = tuple(stream.symbols[start:stop].tolist())
+        text = encoder.bare.decode(list(ids)).strip()
+        weight = 0 if _NO_CONTENT.fullmatch(text) else sum(ids)
+        words.append(Word(text, ids, math.inf if _INDISPENSABLE.search(text) else weight))
+    return words
+
+
+def with_key_words(term: Term, share: float, encoder: BaseEncoder) -> Term:
+    """Return a term with ids for the rarest words of its meaning, up to `share` of its ids.
+
+    A causal model copies facts from single tokens, so each id keeps one, as the last of its run.
+    """
+    words, room = words_of(term, encoder), int(share * len(term.meaning))
+    kept = set()
+    for index in sorted(range(len(words)), key=lambda index: -words[index].weight):
+        _, ids, weight = words[index]
+        if weight == math.inf or (weight and len(ids) <= room):
+            kept.add(index)
+            room -= len(ids)
+    runs, run = [], ()
+    for index, word in enumerate(words):
+        for token_id in word.ids:
+            run += (token_id,)
+            if index in kept:
+                runs.append(run)
+                run = ()
+    return _with_runs(term, runs) if runs else term
+
+
+def with_even_runs(term: Term, share: float) -> Term:
+    """Return a term with `share` of its embeddings, each for as many tokens of its meaning."""
+    ids = torch.tensor(term.meaning).flatten()
+    runs = ids.tensor_split(math.ceil(share * len(ids)))
+    return _with_runs(term, [tuple(run.tolist()) for run in runs])
+
+
+@torch.no_grad()
+def starting_weights(terms: Sequence[Term], view: ModelView, table: Table) -> SideWeights:
+    """Return weights that give each id its run's last token, or on an encoder the run's mean."""
+    rows = view.sample_rows()
+    start = Start(rows[:0], torch.zeros(len(terms)), LAST_MIX if view.is_causal else PLAIN_MIX)
+    weights = SideWeights.starting(terms, start, rows, view.embed, view.head_width, table)
+    weights.bias.fill_(quiet_bias(count_forms(terms), view))
+    return weights
+
+
+def with_part(
+    old: history.Contents | None, part: Part, view: ModelView, record: Meanings | None = None
+) -> history.Contents:
+    """Return `old`, if there is one, with the terms of `part` as a new version."""
+    versions = (history.addition([], part.terms, table=part.table, meanings=record),)
+    if old:  # The model may be a fine-tune, and the pack stays the base's.
+        manifest = old.manifest.model_copy(update={"versions": versions})
+        return history.merged(old, history.Contents(manifest, (part,)))
+    base = BaseFingerprint.of(view)
+    manifest = Manifest(base=base, anchored=view.writes_in_order, versions=versions)
+    return history.Contents(manifest, (part,))
+
+
+def with_untrained(
+    old: history.Contents | None,
+    terms: Sequence[Term],
+    view: ModelView,
+    record: Meanings | None = None,
+) -> history.Contents:
+    """Add `terms` as `spell_meanings` gave them. They take no weights."""
+    part = Part.of(terms, "none", starting_weights(terms, view, "none").state_dict())
+    last = old.parts[-1] if old and old.parts else None
+    if old and last and last.teaches and last.shares_networks_with(part) and not record:
+        return history.extended(old, part, None)
+    return with_part(old, part, view, record)
+
+
+def _with_runs(term: Term, runs: Sequence[tuple[int, ...]]) -> Term:
+    spellings = tuple(filter(None, term.forms))
+    followers = ((),) * (len(runs) - bool(spellings))
+    return replace(term, forms=spellings + followers, meaning=tuple(runs))
+
+
+def _within_limit(term: Term, encoder: BaseEncoder) -> Term:
+    """Cut a meaning that is too long, at a space if it has one."""
+    offsets = encoder.offsets(term.gloss)
+    limit = MAX_MEANING_TOKENS - _BRACKET_TOKENS
+    if len(offsets) <= limit:
+        return term
+    kept = term.gloss[: offsets[limit][0] + 1]
+    return replace(term, full_form="", definition=kept.rpartition(" ")[0] or kept[:-1])

@@ -1,0 +1,92 @@
+"""Finding the terms that have a meaning in raw text, where their letter case still shows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import regex
+
+from sidevocab.terms import Term
+from sidevocab.tokenization.splicing import Mention, SideToken
+from sidevocab.tokenization.stream import TokenStream
+from sidevocab.tokenization.trie import Trie, merge
+
+_REMINDER_CHARACTERS = 2000
+_SAME_CHARACTERS = str.maketrans("\n\t\u00a0\u202f\u2011\u2019", "    -'")
+_SENTENCE_START = regex.compile(r"(?r)(?:^|[.!?:>\n\u2022。！？])[\s\p{P}]*$")
+_LOOK_BACK = 20
+_PLURALS = (
+    (regex.compile(r"(?<=[^aeiou\W])y$"), "ies"),
+    (regex.compile(r"(?<=[a-z](?:[sxz]|[cs]h))$"), "es"),
+    (regex.compile(r"(?<=..[a-z]|[A-Z].*[A-Z0-9])$"), "s"),  # "As" is no plural of "A".
+)
+
+
+def spellings_of(text: str) -> list[str]:
+    """Return the ways to write a term: as listed, in the plural, and with the other initial.
+
+    A term in lower case may get a capital, and a phrase such as "Blue ticket" may lose its own.
+    Nothing else changes case, so that "CAN" never matches "can", nor "Phoenix" the bird.
+    """
+    plural = next((end.sub(new, text) for end, new in _PLURALS if end.search(text)), text)
+    texts = [text, plural]
+    if text.islower() or (" " in text and text[1].islower() and text[1:].islower()):
+        texts += [each[0].swapcase() + each[1:] for each in texts]
+    return list(dict.fromkeys(texts))
+
+
+class Glossary:
+    """The terms with a meaning of a stack of packs.
+
+    Args:
+        tokens: Each term's side ids, in order of precedence.
+    """
+
+    def __init__(self, tokens: Mapping[Term, Sequence[SideToken]]) -> None:
+        self._tokens = tokens
+        # A listed term wins over another's plural or capital.
+        self._spellings = [(term, term.text) for term in tokens]
+        self._spellings += [(term, text) for term in tokens for text in spellings_of(term.text)[1:]]
+        texts = (tuple(text.translate(_SAME_CHARACTERS)) for _, text in self._spellings)
+        self._trie = Trie(enumerate(texts))
+
+    def matches(self, texts: Sequence[str]) -> Iterator[tuple[int, int, int, Term]]:
+        """Yield each use of a term in order: its text's index, its start, its end, the term."""
+        stream = TokenStream.of_characters([text.translate(_SAME_CHARACTERS) for text in texts])
+        merged = merge(stream.symbols, stream.edges, [self._trie])
+        matches = np.flatnonzero(merged.ids >= 0)
+        indices = stream.text_starts.searchsorted(merged.starts[matches], "right") - 1
+        bounds = merged.starts[[matches, matches + 1]] - stream.text_starts[indices]
+        for index, start, end, at in np.stack([indices, *bounds, merged.ids[matches]], 1).tolist():
+            term, text = self._spellings[at]
+            is_capitalized = text[0] != term.text[0] and " " not in text
+            before = texts[index][max(0, start - _LOOK_BACK) : start]
+            if not is_capitalized or _SENTENCE_START.search(before):
+                yield index, start, end, term
+
+    def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
+        """Return the mentions that get side ids, by the index of each text that has any.
+
+        A term that keeps its base tokens is explained once, as a writer would, and again only far
+        on. So a reply that repeats it is encoded in the next turn just as the model wrote it.
+        """
+        found: dict[int, list[Mention]] = {}
+        explained_until: dict[tuple[int, str], int] = {}
+        for index, start, end, term in self.matches(texts):
+            text, sides = texts[index], self._tokens[term]
+            spellings = [side for side in sides if side.form]
+            if not spellings:
+                is_role = text[start - 1 : start] == ">" and text[end : end + 1] in ("\n", "<")
+                if is_role or start < explained_until.get((index, term.text), 0):
+                    continue
+                explained_until[index, term.text] = start + _REMINDER_CHARACTERS
+                if _is_spelled_out(term, text, start, end):
+                    continue
+            mention = Mention(start, end, spellings, sides[len(spellings) :])
+            found.setdefault(index, []).append(mention)
+        return found
+
+
+def _is_spelled_out(term: Term, text: str, start: int, end: int) -> bool:
+    """Return whether the text itself gives the meaning beside the term."""
+    reach = len(term.gloss) + _LOOK_BACK
+    return term.gloss.casefold() in text[max(0, start - reach) : end + reach].casefold()

@@ -1,0 +1,116 @@
+"""Training a masked model's side head to give a term where the text describes it."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sidevocab.layers.network import COMPACT_TABLE_GAIN
+from sidevocab.layers.rows import NO_ANCHOR
+from sidevocab.layers.weights import SideWeights
+from sidevocab.teacher.frozen import FrozenModel
+from sidevocab.teacher.out_of_domain import out_of_domain_states
+from sidevocab.teacher.outputs import batch_by_length
+from sidevocab.terms import Term
+
+_DESCRIPTIONS = (
+    "{mask} is {meaning}.",
+    "{meaning} is called {mask}.",
+    "{meaning} ({mask})",
+    "{mask}: {meaning}",
+    "We talked about {mask}, {meaning}.",
+    "{meaning}, known as {mask}, is here.",
+    "The name for {meaning} is {mask}.",
+    "The {mask} {meaning}.",
+)
+_WORD_DROPOUT = 0.0, 0.3
+_MAX_MEANING_CHARACTERS = 200
+_STEPS = 300
+_BATCH = 512
+_LEARNING_RATE = 0.03
+_WEIGHT_DECAY = 0.5
+_OUT_OF_DOMAIN_MARGIN = 5.0  # In nats.
+
+
+class Head(NamedTuple):
+    """The side head for some terms, in the units that `SideWeights.set_head_units` gives.
+
+    Attributes:
+        rows: By a term's text, its output embedding (head width,) and its bias.
+        sample_states: (tokens, head width), the states from which those units come.
+    """
+
+    rows: dict[str, tuple[Tensor, Tensor]]
+    sample_states: Tensor
+
+    @torch.no_grad()
+    def write_to(self, weights: SideWeights, terms: Sequence[Term]) -> None:
+        """Give the first spelling of each of `terms` its logit. The others stay quiet."""
+        assert weights.outputs.table is not None
+        weights.set_head_units(self.sample_states)
+        form = 0
+        for index, term in enumerate(terms):
+            if term.text in self.rows:
+                row, weights.bias[form] = self.rows[term.text]
+                weights.outputs.table[index], weights.projected[form] = row / COMPACT_TABLE_GAIN, 1
+            form += len(term.forms)
+
+
+def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_tokens: int) -> Head:
+    """Fit a logit for each term, on the base's states at a mask beside the term's meaning."""
+    generator = torch.Generator().manual_seed(seed)
+    described, labels = _described_states(frozen, terms, random.Random(seed), batch_tokens)
+    states = torch.cat([described, out_of_domain_states(frozen, generator)])
+    free = torch.full((len(states),), NO_ANCHOR, device=frozen.device)
+    with torch.no_grad():  # What a side logit starts from, over all base tokens together.
+        start = frozen.head.logits_of(states, free) - frozen.head.log_normalizer(states)
+    mean, spread = SideWeights.head_units(states.float())
+    inputs = (states - mean) / spread
+
+    rows = inputs.new_zeros(len(terms), inputs.shape[1], requires_grad=True)
+    bias = inputs.new_zeros(len(terms), requires_grad=True)
+    groups = [{"params": [rows], "weight_decay": _WEIGHT_DECAY}, {"params": [bias], "lr": 0.1}]
+    optimizer = torch.optim.AdamW(groups, lr=_LEARNING_RATE, weight_decay=0)
+
+    def logits_at(at: Tensor) -> Tensor:
+        """The last column stands for all base tokens."""
+        return functional.pad(start[at, None] + functional.linear(inputs[at], rows, bias), (0, 1))
+
+    for _ in range(_STEPS):
+        own = torch.randint(len(described), (_BATCH,), generator=generator)
+        other = torch.randint(len(described), len(states), (_BATCH,), generator=generator)
+        odds = logits_at(other)[:, :-1].logsumexp(1)
+        loss = functional.cross_entropy(logits_at(own), labels[own])
+        (loss + functional.softplus(odds + _OUT_OF_DOMAIN_MARGIN).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    texts = [term.text for term in terms]
+    return Head(
+        dict(zip(texts, zip(rows.detach(), bias.detach(), strict=True), strict=True)), states
+    )
+
+
+@torch.no_grad()
+def _described_states(
+    frozen: FrozenModel, terms: Sequence[Term], rng: random.Random, batch_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Return the states at the mask of each description (masks, width), and each one's term."""
+    tokenizer, texts = frozen.view.tokenizer, []
+    for label, term in enumerate(terms):
+        words = term.gloss[:_MAX_MEANING_CHARACTERS].replace(tokenizer.mask_token, "").split()
+        for description in _DESCRIPTIONS:
+            for rate in _WORD_DROPOUT:
+                meaning = " ".join([word for word in words if rng.random() >= rate] or words)
+                text = description.format(mask=tokenizer.mask_token, meaning=meaning)
+                ids = tokenizer.encode(text, verbose=False)
+                if len(ids) <= frozen.max_window_tokens:
+                    texts.append((torch.tensor(ids), label))
+    states, labels = [], []
+    for batch in batch_by_length(texts, lambda text: len(text[0]), batch_tokens):
+        rows = [ids for ids, _ in batch]
+        states.append(frozen.states(rows).final[torch.cat(rows) == tokenizer.mask_token_id])
+        labels += [label for _, label in batch]
+    return torch.cat(states), torch.tensor(labels, device=frozen.device)
