@@ -93,7 +93,7 @@ def build(
             built with `merge_terms` or `read_only`, so is this build.
         ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
             default a causal or masked base writes it. Others never write a term, and need none.
-        initializer: For merged terms' initial embeddings: a name, names with weights, or a function.
+        initializer: Merged terms' initial embeddings: a name, names with weights, or a function.
         decomposition: A file of the components of Chinese characters, for the initializer.
         config: The budget, the size and the other options.
         state_file: Where the training state of merged terms is saved. The same call with the same

@@ -47,8 +47,9 @@ class BuildConfig(Record):
 
     Args:
         merge_terms: Whether a causal pack merges terms into single tokens. That shortens text, but
-            the model gives those terms back less well. Without it the pack only drafts, and the
-            options for terms and their budget have no effect. An encoder's pack always merges.
+            the model gives those terms back less well. Without it, the options for merged terms and
+            their budget have no effect there. On any model it merges a term that has a meaning too,
+            in place of teaching that.
         size: The most terms to keep. Listed terms count towards it, but may exceed it. By default
             it is 5,000 for a causal model and 4,000 for an encoder, or with listed terms, those
             alone.
@@ -65,7 +66,8 @@ class BuildConfig(Record):
             after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
             This implies `merge_terms`.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
-            device, and for an encoder the number of listed terms.
+            device, and the number of listed terms. Meanings that it leaves no time for keep an id
+            for each token.
         rounds: The most rounds of training for a causal pack, each on `tokens` of text. They stop
             when held-out text stops improving. By default there is one on a CPU, and there are
             twelve on an accelerator unless `tokens` is given. More `tokens` than fit in memory are

@@ -84,12 +84,17 @@ def print_fields(fields: dict[str, str]) -> None:
         console().print(line, soft_wrap=True)
 
 
+def pack_size(pack: "Pack") -> str:
+    """Return the size of a pack's files, as in "0.42 MB"."""
+    return f"{sum(map(len, pack.files().values())) / 1e6:.2f} MB"
+
+
 def print_summary(pack: "Pack", folder: Path | None = None) -> None:
     """Print a pack's base, figures and size, and the folder that it was saved in, if any."""
     from sidevocab.pack.card import summary
 
     fields = summary(pack.manifest, pack.all_terms, pack.terms)
-    size = f"{sum(map(len, pack.files().values())) / 1e6:.2f} MB"
+    size = pack_size(pack)
     fields["Pack size"] = f"{size}, in {folder}" if folder else size
     print_fields(fields)
 

@@ -64,7 +64,7 @@ def build(
     ] = BUILD_DEFAULTS.merge_terms,
     terms: Annotated[
         Path | None,
-        typer.Option(help="Terms to train, in place of mining. They need no corpus."),
+        typer.Option(help="A glossary or a list, in place of mining. It needs no corpus."),
     ] = None,
     keep_terms: Annotated[
         bool, typer.Option("--keep-terms", help="Keep all listed terms, even over the budget.")
@@ -140,7 +140,7 @@ def build(
         ),
     ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
-    """Train a pack on a corpus: a drafter, merged terms that fit the quality budget, or both."""
+    """Train a pack: a glossary's meanings, a drafter for a corpus, or merged terms."""
     from sidevocab import building
     from sidevocab.distributed import Distributed
     from sidevocab.pack import Pack
@@ -180,7 +180,7 @@ def build(
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)
     if documents:
-        holds_out = merge_terms or read_only or terms
+        holds_out = merge_terms or read_only
         (Corpus.split if holds_out else Corpus.whole)(documents, seed)  # Raises if too few.
 
     # This comes before the model is loaded, so that each process takes its own GPU.
@@ -309,6 +309,10 @@ def init(
     model: ModelName,
     terms: TermsFile,
     out: Out,
+    merge_terms: Annotated[
+        bool,
+        typer.Option("--merge-terms", help="Make each term one token, even if it has a meaning."),
+    ] = False,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
     table: TableKind = BUILD_DEFAULTS.table,
@@ -318,16 +322,18 @@ def init(
     account: AccountFile = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make an untrained pack from a list of terms."""
+    """Make a pack at once: a glossary's meanings, or else an untrained token for each term."""
     from sidevocab.pack import Pack
+    from sidevocab.pack.glossary import has_meaning
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
     listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
-    pack = Pack.from_terms(
-        *load_base(model),
-        listed_terms,
-        initializer=initializer,
-        table=table,
-        decomposition=decomposition,
-    )
+    wants_tokens = merge_terms or (initializer, table) != ("auto", BUILD_DEFAULTS.table)
+    base = load_base(model)
+    if wants_tokens or not any(map(has_meaning, listed_terms)):
+        pack = Pack.from_terms(
+            *base, listed_terms, initializer=initializer, table=table, decomposition=decomposition
+        )
+    else:
+        pack = Pack.from_glossary(*base, listed_terms)
     save_and_report(pack, out, account, overwrite=overwrite)

@@ -150,7 +150,11 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
     vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
     if not isinstance(vocab, SideVocab):
         raise SideVocabError(f"{source} holds only a tokenizer. Give a pack or a checkpoint.")
-    is_trained = all(pack.trained for pack in vocab.packs.values())
+    is_trained = all(
+        term.meaning or term in pack.trained_terms
+        for pack in vocab.packs.values()
+        for term in pack.terms
+    )
     announce("This pack has untrained terms: reading them costs accuracy.", show=not is_trained)
     return vocab
 

@@ -26,7 +26,6 @@ from sidevocab.cli.options import (
     load_wrapped,
     read_optional_documents,
 )
-from sidevocab.data.corpus_files import read_documents
 from sidevocab.evaluation.report import REPORT_FILE, MendMethod, Report
 from sidevocab.files import user_path
 
@@ -41,7 +40,7 @@ _CHECK_STATUS = {
 
 def eval(
     pack: PackName,
-    text: Annotated[list[Path], CORPUS],
+    text: Annotated[list[Path] | None, CORPUS] = None,
     ordinary: Annotated[
         list[Path] | None, typer.Option(help="Text from outside the domain. Repeat for more.")
     ] = None,
@@ -56,17 +55,17 @@ def eval(
     allow_other_weights: AllowOtherWeights = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure a pack beside its base on new text. Exits with 3 unless every check passes."""
+    """Measure a pack beside its base. Exits with 3 unless every check passes."""
     from sidevocab.evaluation.evaluate import evaluate
     from sidevocab.pack import Pack
 
     paths = list(dict.fromkeys(map(user_path, out or ())))
     for path in paths:
         check_output(
-            path, REPORT_FILE, [pack, model, *text, *(ordinary or ())], overwrite=overwrite
+            path, REPORT_FILE, [pack, model, *(text or ()), *(ordinary or ())], overwrite=overwrite
         )
     loaded = Pack.from_pretrained(pack)
-    documents = read_documents(text, column=column, encoding=encoding)
+    documents = read_optional_documents(text, column, encoding)
     ordinary_documents = read_optional_documents(ordinary, column, encoding)
     report = evaluate(
         *load_base(*base_of(loaded, model)),
@@ -98,6 +97,9 @@ def _print_report(report: Report) -> None:
     console().print(Text(report.verdict, "bold"), soft_wrap=True)
     console().print(f"{report.title}\n", figures, "", checks)
 
+    if report.unlearned:
+        names = ", ".join(f"⟦{one_line(term)}⟧" for term in report.unlearned)
+        console().print(f"\nMeanings that weren't learned: {names}.")
     poor_terms = report.poor_terms
     if poor_terms:
         examples = ", ".join(f"⟦{one_line(term)}⟧" for term in poor_terms[:_TERMS_SHOWN])

@@ -47,7 +47,7 @@ def inspect(
     pack: PackName,
     terms: Annotated[int, typer.Option(min=0, help="How many of its terms to list.")] = 15,
     every_term: Annotated[
-        bool, typer.Option("--all", help="Print all the terms and related words in its files.")
+        bool, typer.Option("--all", help="Print all the terms, meanings and related words in it.")
     ] = False,
 ) -> None:
     """Describe a pack: its base, its figures, its versions and the terms that save most."""
@@ -57,7 +57,7 @@ def inspect(
     if every_term:
         for term in loaded.all_terms:
             if term.text:  # An erased term has none.
-                related_words = dict(term.related).keys()
+                related_words = [term.gloss] if term.meaning else dict(term.related).keys()
                 print(*map(one_line, [term.text, *related_words]), sep="\t")
         return
 
@@ -76,7 +76,11 @@ def _versions_table(pack: "Pack") -> Table:
     table = plain_table("Version", "Change", "Ids", "Start")
     first_id = pack.manifest.base.vocabulary_size
     for number, version in enumerate(pack.versions, 1):
-        action = f"{version.change} and trained" if version.training else version.change
+        action = (
+            f"{version.change} and trained"
+            if version.training or version.meanings
+            else version.change
+        )
         count = len(version.removed or range(*version.terms))
         start, stop = version.ids
         ids = f"{first_id + start} to {first_id + stop - 1}" if stop > start else ""
@@ -88,6 +92,12 @@ def _versions_table(pack: "Pack") -> Table:
 def _terms_table(pack: "Pack", count: int) -> Table:
     from sidevocab.pack.card import most_saving
 
+    if taught := [term for term in pack.terms if term.meaning]:
+        table = plain_table("Term", "Ids", "Meaning")
+        for term in taught[:count]:
+            cells = term.text, str(len(term.meaning)), term.gloss
+            table.add_row(*(Text(one_line(cell)) for cell in cells))
+        return table
     has_usage = pack.manifest.training is not None
     usage_headers = ["Uses", "Tokens saved"] if has_usage else []
     table = plain_table("Term", "Pieces", *usage_headers)

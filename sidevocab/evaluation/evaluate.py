@@ -16,22 +16,25 @@ from sidevocab.evaluation.figures import (
     passage_figures,
     token_figures,
 )
+from sidevocab.evaluation.meaning import report_meanings
 from sidevocab.evaluation.passages import PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.recall import measure_recall
-from sidevocab.evaluation.report import Check, Figure, Report
+from sidevocab.evaluation.report import Report
 from sidevocab.evaluation.retrieval import retrieval_figures
 from sidevocab.evaluation.scorers import scorer_for
 from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.evaluation.terms import report_terms
 from sidevocab.host.view import ModelView
-from sidevocab.pack import Pack
+from sidevocab.pack import Pack, history
 from sidevocab.progress import announce, track
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.synthetic import write_continuations, write_ordinary
 from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab
 
+# The base has been checked, and phrases are measured on a tagger too.
+_AS_CHECKED = {"allow_other_weights": True, "merge_terms": True, "phrases": True}
 _SAMPLE_COUNT = 3
 _RECALL_PROMPTS_PER_PASSAGE = 3
 _SEARCHED_PER_PASSAGE = 50
@@ -42,7 +45,7 @@ def evaluate(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     pack: Pack,
-    documents: Documents,
+    documents: Documents | None = None,
     *,
     ordinary: Documents | None = None,
     passages: int = 48,
@@ -62,12 +65,12 @@ def evaluate(
         tokenizer: The base's tokenizer.
         pack: The pack to evaluate.
         documents: Text from the domain that the pack wasn't built from. Tokens are counted on
-            all of it, or on a sample of 16 MB.
+            all of it, or on a sample of 16 MB. A pack that only teaches meanings needs none.
         ordinary: Text from outside the domain. Without it, a causal or masked base writes some,
             and others have no such check.
         passages: How many passages of each kind of text the model reads. Each has at most 256
-            tokens. The numbers of long passages, quotes and terms to recall follow from it.
-        merge_terms: As in `SideVocab.load`. If no term is merged, only drafting is measured.
+            tokens. The numbers of long passages, quotes and terms to ask for follow from it.
+        merge_terms: As in `SideVocab.load`.
         allow_other_weights: Whether to accept a fine-tune of the pack's base.
         progress: Whether to show progress on standard error.
 
@@ -78,7 +81,7 @@ def evaluate(
         UnsupportedModelError: If the model is of a kind that `build` doesn't take.
         WrongBaseError: If the pack was built for another model.
         CorpusError: If the text is empty or can't be read.
-        SideVocabError: If `pack` or `passages` is invalid, the model's loss isn't finite, or the
+        SideVocabError: If an argument is invalid or missing, the model's loss isn't finite, or the
             base can't write the ordinary text that wasn't given.
     """
     model = unwrapped(model, tokenizer)
@@ -86,17 +89,58 @@ def evaluate(
     view.check_is_a_text_model()
     if not (isinstance(pack, Pack) and isinstance(passages, int) and passages > 0):
         raise SideVocabError("Pass evaluate a Pack, and a positive number of passages.")
-    domain_texts = sample_documents(documents)
+    texts = [] if documents is None else sample_documents(documents)
     pack.manifest.base.check(view, allow_other_weights=allow_other_weights)
-    title, digest, pack = str(pack), pack.digest, pack.as_loaded(merge_terms)
-    if not pack.terms:
-        speed, same_text = _drafting(view, pack, domain_texts, passages, show=progress)
-        figures = {"drafting_speed": speed}
-        return Report(title=title, pack_digest=digest, figures=figures, checks=[same_text])
-    finite_rows = checks.finite_rows(pack, view)
-    if not finite_rows.passed:
-        return Report(title=title, pack_digest=digest, checks=[finite_rows])
+    report = Report(title=str(pack), pack_digest=pack.digest, checks=[])
+    pack = pack.as_loaded(merge_terms)
+    taught = [term for term in pack.terms if term.meaning]
+    if not (texts or (taught and len(taught) == len(pack.terms))):
+        raise SideVocabError("Give text from the domain. Only meanings can be checked without it.")
+    if pack.terms and not (finite_rows := checks.finite_rows(pack, view)).passed:
+        return report.model_copy(update={"checks": [finite_rows]})
 
+    if len(taught) < len(pack.terms):
+        tokens = Pack(*history.without(pack.contents, taught)) if taught else pack
+        report = _evaluate_tokens(
+            report, model, tokenizer, tokens, texts, ordinary, passages, progress
+        )
+    if taught:
+        announce("Checking meanings", show=progress)
+        with temporary_pack(model, tokenizer, pack, drafting=False, **_AS_CHECKED) as vocab:
+            figure, check, unlearned = report_meanings(vocab, taught, passages)
+            uses = [f"({term.text}) {term.text}" for term in taught]
+            round_trip = checks.round_trip(vocab.tokenizer, texts + uses).check
+        others = [other for other in report.checks if other.label != round_trip.label]
+        figures = {"meanings": figure} | report.figures
+        update = {
+            "figures": figures,
+            "checks": [check, round_trip, *others],
+            "unlearned": unlearned,
+        }
+        report = report.model_copy(update=update)
+    if view.is_causal and texts:
+        announce("Drafting", show=progress)
+        with temporary_pack(model, tokenizer, pack, exact=True, allow_other_weights=True) as vocab:
+            speed, same_text = measure_drafting(vocab, texts, passages)
+        figures = report.figures | {"drafting_speed": speed}
+        report = report.model_copy(
+            update={"figures": figures, "checks": [*report.checks, same_text]}
+        )
+    return report
+
+
+def _evaluate_tokens(
+    report: Report,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    pack: Pack,
+    domain_texts: Sequence[str],
+    ordinary: Documents | None,
+    passages: int,
+    progress: bool,
+) -> Report:
+    """Return a report, named as `report` is, on a pack whose terms are single tokens."""
+    view = ModelView(model, tokenizer)
     ordinary_texts = [] if ordinary is None else sample_documents(ordinary)
     is_synthetic = ordinary is None and (view.is_causal or view.is_masked)
     writer = _writer(view, is_needed=is_synthetic) if view.is_causal or is_synthetic else None
@@ -106,8 +150,7 @@ def evaluate(
     if writer and view.is_causal and not pack.read_only:
         continuations = write_continuations(writer, domain_texts, count, show=progress)
 
-    options = {"allow_other_weights": allow_other_weights, "phrases": True}  # On a tagger too.
-    with temporary_pack(model, tokenizer, pack, merge_terms=True, **options) as vocab:
+    with temporary_pack(model, tokenizer, pack, **_AS_CHECKED) as vocab:
         round_trip = checks.round_trip(vocab.tokenizer, domain_texts)
         domain_scores = _score(vocab, domain_texts, passages, is_ordinary=False, show=progress)
         ordinary_scores = _score(vocab, ordinary_texts, passages, is_ordinary=True, show=progress)
@@ -137,22 +180,16 @@ def evaluate(
         ]
         wrapped_logits = checks.sample_logits(view, pack)
 
-    drafting_checks = []
-    if view.is_causal:
-        speed, same_text = _drafting(view, pack, domain_texts, passages, show=progress)
-        figures["drafting_speed"], drafting_checks = speed, [same_text]
-
     training = pack.manifest.training
     return Report(
-        title=title,
-        pack_digest=digest,
+        title=report.title,
+        pack_digest=report.pack_digest,
         figures=figures,
         checks=[
             round_trip.check,
-            finite_rows,
+            checks.finite_rows(pack, view),
             checks.base_unchanged(checks.sample_logits(view, pack), wrapped_logits),
             *budget_checks,
-            *drafting_checks,
             *budget.ordinary_checks(pack, ordinary_scores, is_synthetic=is_synthetic),
             *checks.near_related_words(terms),
         ],
@@ -162,15 +199,6 @@ def evaluate(
         samples=samples,
         curves=training.curves if training else {},
     )
-
-
-def _drafting(
-    view: ModelView, pack: Pack, texts: Sequence[str], passages: int, *, show: bool
-) -> tuple[Figure, Check]:
-    announce("Drafting", show=show)
-    options = {"exact": True, "allow_other_weights": True}  # The base has been checked.
-    with temporary_pack(view.model, view.tokenizer, pack, **options) as vocab:
-        return measure_drafting(vocab, texts, passages)
 
 
 def _writer(view: ModelView, *, is_needed: bool) -> FrozenModel | None:

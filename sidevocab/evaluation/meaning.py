@@ -3,6 +3,7 @@
 `build` and `evaluate` both measure this, each in wordings of its own that training never sees.
 """
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
+from sidevocab.evaluation.report import Check, Figure
+from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.host.view import ModelView, evaluating
 from sidevocab.pack.glossary import text_encoder, words_of
-from sidevocab.pack.manifest import Meanings
+from sidevocab.pack.manifest import MIN_CASES, Meanings
 from sidevocab.teacher.readouts import Pooling
 from sidevocab.teacher.replies import encode_question, greedy_replies
 from sidevocab.terms import Term
@@ -33,10 +36,13 @@ BUILD_WORDINGS = Wordings(
     ("Define {} in one sentence.", "In a few words, what exactly is meant by {} here?"),
     ("more about {} please", "We spent most of the morning on {}, and then went home."),
 )
-EVAL_WORDINGS = Wordings(
+_EVAL_WORDINGS = Wordings(
     ("Give a short description of {}, with its details.", "I forgot what {} is. Remind me."),
     ("help with {}", "Is there anything new on {} since the last time that I asked?"),
 )
+# A small glossary is asked about in more ways, so that there are cases enough.
+_OPENINGS = "", "Hi! ", "Sorry. ", "Quick question: ", "Well. ", "Hello. ", "Next: ", "Also: "
+_QUERIED_TERMS_PER_PASSAGE = 20
 
 _SPARE_REPLY_TOKENS = 12
 _MAX_REPLY_TOKENS = 56
@@ -78,6 +84,32 @@ def score_meanings(vocab: SideVocab, terms: Sequence[Term], wordings: Wordings) 
     if view.writes_in_order:
         return _score_replies(vocab, terms, wordings.questions)
     return _score_embeddings(vocab, terms, wordings.queries)
+
+
+def report_meanings(
+    vocab: SideVocab, terms: Sequence[Term], passages: int
+) -> tuple[Figure, Check, list[str]]:
+    """Return the figure and the check of `evaluate`, and the terms that weren't learned."""
+    writes = vocab.registry.view.writes_in_order
+    asked = evenly_spaced(terms, passages if writes else _QUERIED_TERMS_PER_PASSAGE * passages)
+    openings = _OPENINGS[: math.ceil(MIN_CASES / len(asked) / len(_EVAL_WORDINGS.questions))]
+    varied = (tuple(a + b for a in openings for b in texts) for texts in _EVAL_WORDINGS)
+    scores = score_meanings(vocab, asked, Wordings(*varied))
+    mean = summarize(scores)
+    unlearned = [t.text for t, score in zip(asked, scores, strict=True) if not score.is_learned]
+
+    what = "Key words in replies" if writes else "Queries that find the meaning"
+    label = f"{what}, {len(asked):,} terms (%)"
+    figure = Figure(label=label, base=mean.plain, pack=mean.pack, pasted=mean.pasted)
+    passed: bool | None = mean.pack >= _MIN_SHARE_OF_PASTED * mean.pasted
+    detail = f"{len(asked) - len(unlearned):,} of {len(asked):,} terms are learned"
+    if not any(score.can_be_learned for score in scores):
+        passed, detail = None, "the base misses the meanings even when they are pasted in"
+    return (
+        figure,
+        Check(label="Meanings known as if pasted", passed=passed, detail=detail),
+        unlearned,
+    )
 
 
 def summarize(scores: Sequence[Score], *, completed: bool = True) -> Meanings:

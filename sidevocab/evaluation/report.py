@@ -32,6 +32,7 @@ class Figure(Record):
             It is None if `base` is 0, or if the values are themselves shares or averages.
         interval: For a loss, a 90% interval for `change`, from a bootstrap over documents. It is
             None with fewer than two documents.
+        pasted: For the figure on meanings, the base's value with each meaning pasted in.
     """
 
     label: str
@@ -39,12 +40,13 @@ class Figure(Record):
     pack: float
     change: float | None = None
     interval: tuple[float, float] | None = None
+    pasted: float | None = None
 
     @property
     def change_text(self) -> str:
-        """The change and its interval, as in "+1.2% (+0.8 to +1.5)", or "" if there is none."""
+        """The change and its interval, as in "+1.2% (+0.8 to +1.5)", or the pasted value."""
         if self.change is None:
-            return ""
+            return "" if self.pasted is None else f"{self.pasted:g} with it pasted in"
         if self.interval is None:
             return f"{self.change:+.1f}%"
         low, high = self.interval
@@ -121,8 +123,10 @@ class Report(Record):
             `recalled`, `terms_sampled`, `writing_speed`, `terms_written`, `terms_written_outside`,
             `repetition`, and `drafting_speed` for exact use, which is all that an exact pack has.
             A masked model adds `neighbours`, and a sentence encoder `bare_terms`, `retrieval` and
-            `retrieval_old_index`. One that couldn't be measured is left out.
-        terms: A report on each term in use.
+            `retrieval_old_index`. A pack that teaches meanings has `meanings`. One that couldn't be
+            measured is left out.
+        terms: A report on each term in use that is one token.
+        unlearned: The terms whose meanings were checked, and didn't show.
         nats_elsewhere: How much the pack raises the loss on the domain's passages, beyond what
             is attributed to its terms.
         landmarks: Some base tokens near the terms, with their places on the terms' map.
@@ -136,6 +140,7 @@ class Report(Record):
     checks: list[Check]
     figures: dict[str, Figure] = Field(default_factory=dict)
     terms: list[TermReport] = Field(default_factory=list)
+    unlearned: list[str] = Field(default_factory=list)
     nats_elsewhere: float = 0.0
     landmarks: dict[str, tuple[float, float]] = Field(default_factory=dict)
     samples: list[list[tuple[list[str], str | None]]] = Field(default_factory=list)
@@ -148,7 +153,7 @@ class Report(Record):
 
     @property
     def verdict(self) -> str:
-        """The outcome in one sentence, with any loss in the recall of merged terms."""
+        """The outcome in one sentence, with the gain in meanings and any loss in recall."""
         failed, undecided = (
             ", ".join(f'"{check.label}"' for check in self.checks if check.passed is outcome)
             for outcome in (False, None)
@@ -158,6 +163,11 @@ class Report(Record):
             outcome = f"The pack failed {failed}"
         elif undecided:
             outcome = f"The pack hasn't passed: there were too few cases to check {undecided}"
+        if meanings := self.figures.get("meanings"):
+            outcome += (
+                f"; on its terms' meanings the model scores {meanings.pack:.0f}%, against "
+                f"{meanings.base:.0f}% plain and {meanings.pasted:.0f}% with them pasted in"
+            )
         recalled = self.figures.get("recalled")
         if recalled and recalled.pack < recalled.base:
             outcome += (

@@ -132,6 +132,7 @@ def export(
             "and export it with --merge-terms (merge_terms=True)."
         )
     _check_writes(pack.read_only)
+    _check_meanings(pack.terms)
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
     folder = user_path(folder)
@@ -186,6 +187,7 @@ def export_checkpoint(
 
     packs = vocab.packs
     terms = [term for name in vocab.active for term in packs[name].terms]
+    _check_meanings(terms)
     base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)
     texts = _Texts.of(base, terms, documents, show=True)
     return _write(
@@ -205,6 +207,14 @@ def _check_writes(is_read_only: bool) -> None:
         raise ExportError(
             "A read-only pack needs sidevocab's logits processor to spell its terms back, and an "
             "export has none. Build the pack without --read-only."
+        )
+
+
+def _check_meanings(terms: Sequence[Term]) -> None:
+    if any(term.meaning and not any(term.forms) for term in terms):
+        raise ExportError(
+            "A model that writes gets a term's meaning after its first mention, which a plain "
+            "tokenizer can't do. An export would lose that, so serve the pack with sidevocab."
         )
 
 

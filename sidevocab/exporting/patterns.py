@@ -21,7 +21,7 @@ NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
 """Matches an `OPEN` inside another's brackets, as where a phrase ends with a shorter term."""
 
 _UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}\x{{fe0f}}]]"
+WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}\x{{fe0f}}]]"
 _NEVER_MATCHES = "(?!)"
 _BYTE_LEVEL = ByteLevel(add_prefix_space=False, use_regex=False)
 _KANA_AND_COMMON_HAN = range(0x3000, 0xA000)
@@ -90,7 +90,7 @@ class TermPatterns:
         """Return the guard before any term that starts with the character `first`."""
         blockers = []
         if starts_word(first) and first not in self._letters:
-            blockers.append(_WORD_CHARACTER)
+            blockers.append(WORD_CHARACTER)
             if not self._is_wordpiece:  # After a space, the form that includes it matches.
                 blockers.append(" ")
         elif first != " " and not self._is_wordpiece:
@@ -105,7 +105,7 @@ class TermPatterns:
         """Return the guard after `surface`."""
         last = surface[-1]
         if starts_word(last) and surface.strip() not in self._letters:
-            return f"(?!{_WORD_CHARACTER})"
+            return f"(?!{WORD_CHARACTER})"
         joining = [] if self._is_wordpiece else self._boundaries.joining_after(last)
         return f"(?!{_character_class(joining)})" if joining else ""
 

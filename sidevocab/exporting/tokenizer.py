@@ -8,6 +8,7 @@ anywhere are added tokens as they stand.
 import copy
 import json
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBacke
 from transformers.tokenization_utils_base import TOKENIZER_CONFIG_FILE
 
 from sidevocab.errors import ExportError
+from sidevocab.exporting.mentions import Placeholders
 from sidevocab.exporting.patterns import ANY_BRACKET, CLOSE, NESTED_OPEN, OPEN, TermPatterns, whole
 from sidevocab.exporting.sentencepiece import SPACE, SentencePiece
 from sidevocab.terms import Form, Term, has_unknown
@@ -83,7 +85,9 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     base_encoder = tokenizer.backend_tokenizer.base_encoder
     ids_by_surface: dict[str, int] = {}
     for token_id, (term, form) in in_use.items():
-        surface = None if term.is_added_token else _surface(term, form, base_encoder)
+        surface = (
+            None if term.is_added_token or term.meaning else _surface(term, form, base_encoder)
+        )
         if surface:
             ids_by_surface.setdefault(surface, token_id)
     entries = {surface: in_use[token_id] for surface, token_id in ids_by_surface.items()}
@@ -94,22 +98,30 @@ def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
         if has_unknown(form) and surface != term.text
     }
 
+    placeholders = Placeholders.of(
+        active, base_encoder, partial(_surface, base_encoder=base_encoder)
+    )
+    ids_by_surface |= placeholders.ids
+    surfaces = ids_by_surface.keys()
+
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.base.to_str())
     backend.no_padding()
     backend.no_truncation()
     stop = max(index.ids.stop for index in active)
     tokens = _added_tokens(backend, stop, added, ids_by_surface)
     pieces = SentencePiece.of(backend)
-    if pieces and (entries or pieces.prefixes_each_stretch):
+    if pieces and (surfaces or pieces.prefixes_each_stretch):
         tags = {term.text for term in added.values()}
         spacing, tokens = pieces.take_over(backend, tokens, tags)
     else:
-        spacing = _spacing_steps(backend, base_encoder, entries.keys()) if entries else []
+        spacing = _spacing_steps(backend, base_encoder, surfaces) if surfaces else []
     if spacing:
-        bracketing = _bracketing_steps(base_encoder, entries.keys(), letters) if entries else []
-        backend.normalizer = normalizers.Sequence([*spacing, *bracketing])
-    if entries:
-        backend.decoder = _decoder(backend, base_encoder, literals, pieces)
+        bracketing = _bracketing_steps(base_encoder, surfaces, letters) if surfaces else []
+        backend.normalizer = normalizers.Sequence([*placeholders.encoding, *spacing, *bracketing])
+    if surfaces:
+        decoder = _decoder(backend, base_encoder, literals, pieces)
+        steps = placeholders.decoding
+        backend.decoder = decoders.Sequence([*steps, decoder]) if steps else decoder
     backend.decoder = _as_written(backend, base_encoder, added.values())
     backend.add_tokens(tokens)
     settings = {name: getattr(tokenizer, name) for name in PLAIN_SETTINGS}

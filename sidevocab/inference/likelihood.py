@@ -50,6 +50,8 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
         ids, pieces = prompt + rest, known + vocab.expand(rest)
     if not vocab.registry.active.logit_mask.spans:  # These packs write no terms.
         ids = prompt + pieces[len(known) :]
+    # A meaning id spells nothing, and is never written.
+    ids = ids[: len(prompt)] + [i for i in ids[len(prompt) :] if vocab.expand([i])]
     cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
     ids, prompt = ids[cut:], prompt[cut:]
 

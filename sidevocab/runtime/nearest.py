@@ -36,7 +36,11 @@ def nearest_tokens(
         raise SideVocabError("count must be at least 1.")
     backend = tokenizer.backend_tokenizer
     term_ids: dict[str, int] = {}
+    meaning_ids: dict[str, range] = {}
     for term_index in backend.active:
+        for term, own in term_index.meanings.items():
+            term_ids.setdefault(term.text, own.start)
+            meaning_ids.setdefault(term.text, own[-len(term.meaning) :])
         for token_id, (term, _) in term_index.in_use.items():
             term_ids.setdefault(term.text, term_index.aliases.get(token_id, token_id))
     # Encoding finds a term whatever its letter case, if the base's tokenizer does.
@@ -56,7 +60,8 @@ def nearest_tokens(
     own_id = term_ids.pop(text)
     base_ids = set(range(view.token_count)) - {own_id, *term_ids.values()}
     ids = torch.tensor([*term_ids.values(), *sorted(base_ids)])
-    row = unit_rows(torch.tensor([own_id]))[0]
+    own_ids = meaning_ids.get(text, [own_id])
+    row = functional.normalize(unit_rows(torch.tensor(own_ids)).mean(0), dim=0)
     similarities = torch.cat([unit_rows(part) @ row for part in ids.split(_ROWS_AT_ONCE)])
     top, texts = similarities.topk(min(count, len(ids))), list(term_ids)
     return [

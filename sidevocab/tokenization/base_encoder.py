@@ -246,7 +246,7 @@ class BaseEncoder:
         if self._cuts and self._cuts.cut([term.text]):  # It would never be found whole.
             return replace(term, forms=())
         # A form that is one base token already needs no side id.
-        forms = tuple(form for form in self._forms(term) if len(form) > 1 or has_unknown(form))
+        forms = tuple(form for form in self.forms(term) if len(form) > 1 or has_unknown(form))
         if not (_LETTER.fullmatch(term.text) and self.lacks_character(term.text)):
             return replace(term, forms=forms)
         if self.continuation and len(forms) == 1 and len(forms[0]) == 1:
@@ -257,7 +257,7 @@ class BaseEncoder:
     def forms_of_mentions(self, term: Term) -> tuple[Form, ...]:
         """Return the base's spellings of a term with a meaning, in the plural and so on."""
         terms = (replace(term, text=text) for text in spellings_of(term.text))
-        return tuple(dict.fromkeys(form for each in terms for form in self._forms(each)))
+        return tuple(dict.fromkeys(form for each in terms for form in self.forms(each)))
 
     def check_spelled(self, terms: Sequence[Term]) -> None:
         """Raise `PackError` if a term holds an id that is no token, or the wrong one."""
@@ -299,13 +299,13 @@ class BaseEncoder:
 
     def _with_one_form(self, term: Term) -> Term:
         """Give an added token its spelling with no space before it, unless the base has none."""
-        forms = self._forms(term)
+        forms = self.forms(term)
         if not (forms or self.bare.decode(self.bare.encode(term.text).ids, False)):
             return replace(term, forms=(tuple(term.text),), anywhere=True)  # The base drops it.
         shortest = sorted(forms, key=lambda form: len(self.run_text(form)))[:1]
         return replace(term, forms=tuple(shortest))
 
-    def _forms(self, term: Term) -> tuple[Form, ...]:
+    def forms(self, term: Term) -> tuple[Form, ...]:
         """Return the distinct spellings of a term over the contexts that it can follow."""
         contexts = [_AFTER_SPACE, *_ATTACHED]
         if term.is_added_token or not starts_word(term.text):

@@ -89,8 +89,8 @@ def compare_tokens(tokenizer: PackTokenizer, text: str) -> list[Stretch]:
         pieces = [decoder.append(base_id) for base_id in backend.base_ids([token_id])]
         base_tokens = [piece.text if piece else "…" for piece in pieces]
         if token_id >= backend.side_start:
-            term, _ = backend.entry(token_id)
-            stretches.append(Stretch(base_tokens, term.text))
+            term, form = backend.entry(token_id)
+            stretches.append(Stretch(base_tokens, term.text if form else f"meaning of {term.text}"))
         elif stretches and not stretches[-1].term:
             stretches[-1].base_tokens.extend(base_tokens)
         else:

@@ -10,9 +10,15 @@ from sidevocab.tokenization.splicing import Mention, SideToken
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.trie import Trie, merge
 
+ALIKE = {" ": "\n\t\u00a0\u202f", "-": "\u2011", "'": "\u2019"}
+"""The other characters that match each of these."""
+
+SENTENCE_START = r"(?:\A|[.!?:>\n•。！？])[\s\p{P}]*"
+"""A pattern for what precedes the first word of a sentence."""
+
 _REMINDER_CHARACTERS = 2000
-_SAME_CHARACTERS = str.maketrans("\n\t\u00a0\u202f\u2011\u2019", "    -'")
-_SENTENCE_START = regex.compile(r"(?r)(?:^|[.!?:>\n\u2022。！？])[\s\p{P}]*$")
+_SAME_CHARACTERS = {ord(other): plain for plain, others in ALIKE.items() for other in others}
+_SENTENCE_START = regex.compile(rf"(?r){SENTENCE_START}\Z")
 _LOOK_BACK = 20
 _PLURALS = (
     (regex.compile(r"(?<=[^aeiou\W])y$"), "ies"),
@@ -34,19 +40,27 @@ def spellings_of(text: str) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
+def is_capitalized(term: Term, spelling: str) -> bool:
+    """Return whether a spelling is a word with a capital that only a sentence's start explains."""
+    return spelling[0] != term.text[0] and " " not in spelling
+
+
 class Glossary:
     """The terms with a meaning of a stack of packs.
 
     Args:
         tokens: Each term's side ids, in order of precedence.
+
+    Attributes:
+        spellings: Each term with each of its `spellings_of`, in order of precedence.
     """
 
     def __init__(self, tokens: Mapping[Term, Sequence[SideToken]]) -> None:
         self._tokens = tokens
         # A listed term wins over another's plural or capital.
-        self._spellings = [(term, term.text) for term in tokens]
-        self._spellings += [(term, text) for term in tokens for text in spellings_of(term.text)[1:]]
-        texts = (tuple(text.translate(_SAME_CHARACTERS)) for _, text in self._spellings)
+        self.spellings = [(term, term.text) for term in tokens]
+        self.spellings += [(term, text) for term in tokens for text in spellings_of(term.text)[1:]]
+        texts = (tuple(text.translate(_SAME_CHARACTERS)) for _, text in self.spellings)
         self._trie = Trie(enumerate(texts))
 
     def matches(self, texts: Sequence[str]) -> Iterator[tuple[int, int, int, Term]]:
@@ -57,10 +71,9 @@ class Glossary:
         indices = stream.text_starts.searchsorted(merged.starts[matches], "right") - 1
         bounds = merged.starts[[matches, matches + 1]] - stream.text_starts[indices]
         for index, start, end, at in np.stack([indices, *bounds, merged.ids[matches]], 1).tolist():
-            term, text = self._spellings[at]
-            is_capitalized = text[0] != term.text[0] and " " not in text
+            term, text = self.spellings[at]
             before = texts[index][max(0, start - _LOOK_BACK) : start]
-            if not is_capitalized or _SENTENCE_START.search(before):
+            if not is_capitalized(term, text) or _SENTENCE_START.search(before):
                 yield index, start, end, term
 
     def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:

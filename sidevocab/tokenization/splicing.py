@@ -70,6 +70,9 @@ class Splicer:
 
             place = covered[-1].end, covered[-1].end, covered[-1].word
             if mention.spellings:
+                widened = to_form([token.symbol for token in [*done[-1:], *covered]])
+                if done and any(side.form == widened for side in mention.spellings):
+                    covered.insert(0, done.pop())  # The space before it is a token of its own.
                 covered, after = self._replace(covered, mention)
                 waiting.extendleft(reversed(after))  # The next mention may start in these.
                 place = covered[-1].start, covered[-1].end, covered[-1].word

@@ -21,7 +21,7 @@ GROUPS = {
     "Mining terms": "mine Survey Finding",
     "Evaluating and exporting": "evaluate Report Figure Check TermReport mend export Comparison",
     "What a pack records": "AccountEntry Outcome Manifest BaseFingerprint Version Training "
-    "Drafting Fidelity Rate "
+    "Meanings Drafting Fidelity Rate "
     "CausalMeasure MaskedMeasure Neighbours ReadoutMeasure",
 }
 _WIDTH = 100

@@ -53,20 +53,23 @@ def teach_meanings(
     with deferred_interrupt() as interrupt:
         if earlier and earlier is not job.extend and earlier.interrupted:
             interrupt.set()
-        for part, record in _Recipe(job, interrupt).teach(terms, documents):
+        for part, record in MeaningRecipe(job, interrupt).teach(terms, documents):
             contents = glossary.with_part(contents, part, job.view, record)
     assert contents
     return Pack(*contents, state_files=earlier.state_files if earlier else ())
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class MeaningRecipe:
+    """The steps of `teach_meanings`, which stop once `interrupt` is set."""
+
     job: Job
     interrupt: threading.Event
 
     def teach(
         self, terms: Sequence[Term], documents: Sequence[str]
     ) -> Iterator[tuple[Part, Meanings]]:
+        """Yield a part and its scores for each number of ids at which some of `terms` hold."""
         frozen, config, view = self.job.frozen, self.job.config, self.job.frozen.view
         teacher: Teacher = (
             ReplyTeacher(frozen)
@@ -87,7 +90,7 @@ class _Recipe:
             if not tried or self._is_interrupted():
                 continue
             weights = glossary.starting_weights(tried, view, "full")
-            self._train(teacher, tried, weights, steps)
+            self.train(teacher, tried, weights, steps)
             if self._is_interrupted():
                 break
             part = _stored(tried, "full", weights, head)
@@ -122,7 +125,7 @@ class _Recipe:
         steps = max(1, int(examples / len(chosen)))
         return chosen, steps if config.tokens else min(steps, usual)
 
-    def _train(
+    def train(
         self, teacher: Teacher, terms: Sequence[Term], weights: SideWeights, steps: int
     ) -> None:
         """Train the side table and the adapter, on `steps` examples of each term."""
