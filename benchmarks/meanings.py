@@ -59,9 +59,9 @@ BLAME = {
 }
 REVIEWS = "It was {}.", "Last night: {} again.", "In one word, {}.", "I would call this one {}."
 DESCRIPTIONS = (
-    "In our company, {} goes by the name [MASK].",
-    "Ask Ann about [MASK], which means {}.",
-    "When people say [MASK], they have {} in mind.",
+    "Around here, [MASK] is how we say {}.",
+    "New staff soon learn that {} is labelled [MASK].",
+    "The memo mentions [MASK], in other words {}.",
 )
 COPYING = (
     'Write this sentence again, word for word: "Ann asked about {} on Monday."',

@@ -22,6 +22,7 @@ from sidevocab.teacher.readouts import Pooling
 from sidevocab.teacher.replies import encode_question, greedy_replies
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
 
@@ -78,23 +79,25 @@ class Score(NamedTuple):
     can_be_learned: bool
 
 
-def score_meanings(vocab: SideVocab, terms: Sequence[Term], wordings: Wordings) -> list[Score]:
-    """Return a score for each of `terms`, which have meanings in the active packs."""
-    view = vocab.registry.view
+def score_meanings(
+    view: ModelView, tokenizer: PackTokenizer, terms: Sequence[Term], wordings: Wordings
+) -> list[Score]:
+    """Return a score for each of `terms`, which have meanings in a wrapped model's active packs."""
     if view.writes_in_order:
-        return _score_replies(vocab, terms, wordings.questions)
-    return _score_embeddings(vocab, terms, wordings.queries)
+        return _score_replies(view, tokenizer, terms, wordings.questions)
+    return _score_embeddings(view, tokenizer, terms, wordings.queries)
 
 
 def report_meanings(
     vocab: SideVocab, terms: Sequence[Term], passages: int
 ) -> tuple[Figure, Check, list[str]]:
     """Return the figure and the check of `evaluate`, and the terms that weren't learned."""
-    writes = vocab.registry.view.writes_in_order
+    view = vocab.registry.view
+    writes = view.writes_in_order
     asked = evenly_spaced(terms, passages if writes else _QUERIED_TERMS_PER_PASSAGE * passages)
     openings = _OPENINGS[: math.ceil(MIN_CASES / len(asked) / len(_EVAL_WORDINGS.questions))]
     varied = (tuple(a + b for a in openings for b in texts) for texts in _EVAL_WORDINGS)
-    scores = score_meanings(vocab, asked, Wordings(*varied))
+    scores = score_meanings(view, vocab.tokenizer, asked, Wordings(*varied))
     mean = summarize(scores)
     unlearned = [t.text for t, score in zip(asked, scores, strict=True) if not score.is_learned]
 
@@ -125,14 +128,13 @@ def summarize(scores: Sequence[Score], *, completed: bool = True) -> Meanings:
 
 
 def _score_replies(
-    vocab: SideVocab, terms: Sequence[Term], questions: Sequence[str]
+    view: ModelView, own: PackTokenizer, terms: Sequence[Term], questions: Sequence[str]
 ) -> list[Score]:
-    view = vocab.registry.view
-    encoder, base = text_encoder(view), vocab.tokenizer.without_packs()
+    encoder, base = text_encoder(view), own.without_packs()
     sides = [
         (base, [term.text for term in terms]),
         (base, [f"{term.text} ({term.gloss})" for term in terms]),
-        (vocab.tokenizer, [term.text for term in terms]),
+        (own, [term.text for term in terms]),
     ]
     longest = max(len(encoder.known_ids(term.gloss)) for term in terms)
     length = min(_MAX_REPLY_TOKENS, longest + _SPARE_REPLY_TOKENS)
@@ -140,10 +142,10 @@ def _score_replies(
     shares = []
     for tokenizer, texts in sides:
         asked = [encode_question(tokenizer, q.format(text)) for text in texts for q in questions]
-        replies = iter(vocab.tokenizer.batch_decode(greedy_replies(vocab.model, asked, length)))
+        replies = iter(own.batch_decode(greedy_replies(view.model, asked, length)))
         said = [" ".join(next(replies) for _ in questions).casefold() for _ in terms]
         shares.append(
-            [fmean(key in text for key in own) for own, text in zip(keys, said, strict=True)]
+            [fmean(key in text for key in stems) for stems, text in zip(keys, said, strict=True)]
         )
     scores = []
     for plain, pasted, pack in zip(*shares, strict=True):
@@ -164,9 +166,9 @@ def _key_stems(term: Term, encoder: BaseEncoder) -> list[str]:
 
 
 def _score_embeddings(
-    vocab: SideVocab, terms: Sequence[Term], queries: Sequence[str]
+    view: ModelView, own: PackTokenizer, terms: Sequence[Term], queries: Sequence[str]
 ) -> list[Score]:
-    view, base = vocab.registry.view, vocab.tokenizer.without_packs()
+    base = own.without_packs()
     options = {"truncation": True, "max_length": view.context_length or 512}
     meanings = _embed(view, base([term.gloss for term in terms], **options).input_ids)
 
@@ -176,12 +178,12 @@ def _score_embeddings(
 
     plain = embed(base, [term.text for term in terms])
     pasted = embed(base, [term.gloss for term in terms])
-    pack = embed(vocab.tokenizer, [term.text for term in terms])
+    pack = embed(own, [term.text for term in terms])
 
     def found(embeddings: Tensor) -> list[float]:
-        own = (embeddings * meanings[:, None]).sum(2)
+        right = (embeddings * meanings[:, None]).sum(2)
         best = torch.cat([(part @ meanings.T).amax(2) for part in embeddings.split(_TEXTS_AT_ONCE)])
-        return (own >= best - _ROUNDING).float().mean(1).tolist()
+        return (right >= best - _ROUNDING).float().mean(1).tolist()
 
     # Cosines crowd near 1 on some models, so the plain model's distance sets the scale.
     plain_distance, pack_distance = (1 - (side * pasted).sum(2).mean(1) for side in (plain, pack))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from tokenizers import Regex, decoders, normalizers
 
 from sidevocab.errors import ExportError
-from sidevocab.exporting.patterns import WORD_CHARACTER, literal
+from sidevocab.exporting.patterns import PLACEHOLDER, WORD_CHARACTER, literal
 from sidevocab.terms import Form, Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.mentions import ALIKE, SENTENCE_START, Glossary, is_capitalized
@@ -20,7 +20,7 @@ from sidevocab.tokenization.term_index import TermIndex
 MAX_TERMS = 1000
 """Each spelling is a pass over every text, and over every added token when the export loads."""
 
-_OPEN, _CLOSE = "\ufdd2", "\ufdd3"  # Noncharacters, as the brackets around terms are.
+_OPEN, _CLOSE = PLACEHOLDER
 
 
 @dataclass

@@ -15,6 +15,9 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.scripts import starts_word
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which no text should hold.
+PLACEHOLDER = "\ufdd2", "\ufdd3"
+"""What stands around a placeholder, which is a token wherever it is."""
+
 ANY_BRACKET = f"[{OPEN}{CLOSE}]"
 
 NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
@@ -93,7 +96,7 @@ class TermPatterns:
             blockers.append(WORD_CHARACTER)
             if not self._is_wordpiece:  # After a space, the form that includes it matches.
                 blockers.append(" ")
-        elif first != " " and not self._is_wordpiece:
+        elif first not in (" ", *PLACEHOLDER) and not self._is_wordpiece:
             # Whether two marks share a token depends on a space before them.
             for context, context_pattern in ((" ", " "), ("a", "[^ ]")):
                 joining = self._boundaries.joining_before(first, context)
@@ -106,7 +109,8 @@ class TermPatterns:
         last = surface[-1]
         if starts_word(last) and surface.strip() not in self._letters:
             return f"(?!{WORD_CHARACTER})"
-        joining = [] if self._is_wordpiece else self._boundaries.joining_after(last)
+        is_apart = self._is_wordpiece or last in PLACEHOLDER
+        joining = [] if is_apart else self._boundaries.joining_after(last)
         return f"(?!{_character_class(joining)})" if joining else ""
 
 

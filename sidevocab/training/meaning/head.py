@@ -1,20 +1,23 @@
 """Training a masked model's side head to give a term where the text describes it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sidevocab.host.view import ModelView
 from sidevocab.layers.network import COMPACT_TABLE_GAIN
 from sidevocab.layers.rows import NO_ANCHOR
 from sidevocab.layers.weights import SideWeights
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.out_of_domain import out_of_domain_states
 from sidevocab.teacher.outputs import batch_by_length
+from sidevocab.teacher.synthetic import common_words
 from sidevocab.terms import Term
+from sidevocab.tokenization.scripts import starts_unspaced, words_in
 
 _DESCRIPTIONS = (
     "{mask} is {meaning}.",
@@ -25,9 +28,20 @@ _DESCRIPTIONS = (
     "{meaning}, known as {mask}, is here.",
     "The name for {meaning} is {mask}.",
     "The {mask} {meaning}.",
+    "By {mask} I refer to {meaning}.",
+    "Do you know {mask}? That is {meaning}.",
+    "For {meaning}, they use {mask} now.",
+    "There is {meaning}, and everyone calls it {mask} here.",
+    "The word {mask} stands for {meaning}.",
+    "She wrote {mask} and meant {meaning}.",
+    "Tell him that {mask}, or {meaning}, is ready.",
+    "If you need {meaning}, look for {mask}.",
 )
-_WORD_DROPOUT = 0.0, 0.3
+_WORD_DROPOUT = 0.0, 0.2, 0.4
 _MAX_MEANING_CHARACTERS = 200
+_MASKS_IN_A_MEANING = 6
+_OTHER_DESCRIPTIONS = 256
+_NO_TERM = -1
 _STEPS = 300
 _BATCH = 512
 _LEARNING_RATE = 0.03
@@ -62,8 +76,11 @@ class Head(NamedTuple):
 def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_tokens: int) -> Head:
     """Fit a logit for each term, on the base's states at a mask beside the term's meaning."""
     generator = torch.Generator().manual_seed(seed)
-    described, labels = _described_states(frozen, terms, random.Random(seed), batch_tokens)
-    states = torch.cat([described, out_of_domain_states(frozen, generator)])
+    texts = _texts(frozen.view, terms, random.Random(seed))
+    found, labels = _states_at_masks(frozen, texts, batch_tokens)
+    described, others = found[labels != _NO_TERM], found[labels == _NO_TERM]
+    states = torch.cat([described, others, out_of_domain_states(frozen, generator)])
+    labels = labels[labels != _NO_TERM]
     free = torch.full((len(states),), NO_ANCHOR, device=frozen.device)
     with torch.no_grad():  # What a side logit starts from, over all base tokens together.
         start = frozen.head.logits_of(states, free) - frozen.head.log_normalizer(states)
@@ -93,23 +110,37 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
     )
 
 
-@torch.no_grad()
-def _described_states(
-    frozen: FrozenModel, terms: Sequence[Term], rng: random.Random, batch_tokens: int
-) -> tuple[Tensor, Tensor]:
-    """Return the states at the mask of each description (masks, width), and each one's term."""
-    tokenizer, texts = frozen.view.tokenizer, []
+def _texts(view: ModelView, terms: Sequence[Term], rng: random.Random) -> Iterator[tuple[str, int]]:
+    """Yield texts with one mask, each with the index of the term that fills it, or `_NO_TERM`.
+
+    Without the texts that no term fills, the head would offer terms wherever a name could stand.
+    """
+    mask, common = view.tokenizer.mask_token, common_words(view)
     for label, term in enumerate(terms):
-        words = term.gloss[:_MAX_MEANING_CHARACTERS].replace(tokenizer.mask_token, "").split()
+        words = words_in(term.gloss[:_MAX_MEANING_CHARACTERS]) or [term.text]
+        gap = "" if starts_unspaced(term.gloss) else " "
         for description in _DESCRIPTIONS:
-            for rate in _WORD_DROPOUT:
-                meaning = " ".join([word for word in words if rng.random() >= rate] or words)
-                text = description.format(mask=tokenizer.mask_token, meaning=meaning)
-                ids = tokenizer.encode(text, verbose=False)
-                if len(ids) <= frozen.max_window_tokens:
-                    texts.append((torch.tensor(ids), label))
-    states, labels = [], []
-    for batch in batch_by_length(texts, lambda text: len(text[0]), batch_tokens):
+            rate = rng.choice(_WORD_DROPOUT)
+            meaning = gap.join([word for word in words if rng.random() >= rate] or words)
+            yield description.format(mask=mask, meaning=meaning), label
+        for at in rng.sample(range(len(words)), min(len(words), _MASKS_IN_A_MEANING)):
+            yield gap.join([*words[:at], mask, *words[at + 1 :]]), _NO_TERM
+    for _ in range(_OTHER_DESCRIPTIONS):
+        meaning = view.tokenizer.decode(rng.choices(common, k=rng.randint(1, 4)))
+        yield rng.choice(_DESCRIPTIONS).format(mask=mask, meaning=meaning), _NO_TERM
+
+
+@torch.no_grad()
+def _states_at_masks(
+    frozen: FrozenModel, texts: Iterable[tuple[str, int]], batch_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Return the final states at the masks of `texts` (masks, width), and their labels."""
+    tokenizer, states, labels = frozen.view.tokenizer, [], []
+    encoded = [
+        (torch.tensor(tokenizer.encode(text, verbose=False)), label) for text, label in texts
+    ]
+    fitting = [text for text in encoded if len(text[0]) <= frozen.max_window_tokens]
+    for batch in batch_by_length(fitting, lambda text: len(text[0]), batch_tokens):
         rows = [ids for ids, _ in batch]
         states.append(frozen.states(rows).final[torch.cat(rows) == tokenizer.mask_token_id])
         labels += [label for _, label in batch]

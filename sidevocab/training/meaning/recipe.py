@@ -176,8 +176,7 @@ class MeaningRecipe:
             pack = Pack(*glossary.with_part(None, part, view))
             options = {"allow_other_weights": True, "drafting": False, "phrases": True}
             with temporary_pack(view.model, view.tokenizer, pack, **options) as vocab:
-                vocab.registry.view.sentence_module = view.sentence_module
-                scores = score_meanings(vocab, terms, BUILD_WORDINGS)
+                scores = score_meanings(view, vocab.tokenizer, terms, BUILD_WORDINGS)
         scores = self.job.distributed.gather(scores)[0]
         return {term.text: score for term, score in zip(terms, scores, strict=True)}
 
