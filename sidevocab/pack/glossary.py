@@ -77,13 +77,12 @@ def spell_meanings(
     spelled, account = [], []
     for listed in as_in_running_text(terms):
         term = _within_limit(listed, encoder)
+        forms, ids = encoder.forms_of_mentions(term), encoder.known_ids(term.gloss)
+        is_spelled = ids and (forms or view.writes_in_order)
         if view.writes_in_order:
             forms, ids = (), encoder.bare.encode(f" ({term.gloss})").ids
-        else:
-            forms, ids = encoder.forms_of_mentions(term), encoder.known_ids(term.gloss)
         runs = [(token_id,) for token_id in ids if token_id not in encoder.special_ids]
         del runs[MAX_MEANING_TOKENS:]
-        is_spelled = (forms or view.writes_in_order) and encoder.known_ids(term.gloss)
         if term.text in taken:
             account.append(AccountEntry(term.text, Outcome.IN_THE_PACK))
         elif not is_spelled or any(
@@ -125,7 +124,7 @@ def with_key_words(term: Term, share: float, encoder: BaseEncoder) -> Term:
         if weight == math.inf or (weight and len(ids) <= room):
             kept.add(index)
             room -= len(ids)
-    runs, run = [], ()
+    runs, run = [], tuple[int, ...]()
     for index, word in enumerate(words):
         for token_id in word.ids:
             run += (token_id,)

@@ -9,13 +9,20 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_tokenizer, with_bias
+from models import (
+    QUICK,
+    domain_documents,
+    masked_tokenizer,
+    save_base,
+    tiny_model,
+    tiny_tokenizer,
+    with_bias,
+)
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, cli
 from sidevocab.cli import demo
-from sidevocab.data.corpus import Corpus
 from sidevocab.training import drafter
 from sidevocab.training.causal.stages import Distillation
 
@@ -345,19 +352,25 @@ def test_generate_takes_a_checkpoint_but_none_of_the_options_that_it_brings(run)
     assert "its own options" in run(*command, "--read-only")[0]
 
 
-def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
-    corpus = Corpus.split(demo.language_reference())
-    train, held_out = (set("\n".join(part).split("\n")) for part in (corpus.train, corpus.held_out))
-    assert len(held_out) > 50 and not train & held_out
+def test_the_demo_builds_two_packs_and_asks_each(run, monkeypatch):
+    tokenizer = tiny_tokenizer("byte_level")
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    save_base(tiny_model("llama", tokenizer), tokenizer, "chat")
+    monkeypatch.setattr(demo, "MODEL", "chat")
+    code, output = run("demo", "--out", "first")
+    assert code == 0 and output.count(demo.QUESTION) == 3 and output.count(" MB)") == 2
+    assert Pack.from_pretrained("first").terms[0].gloss == demo.GLOSSARIES["harbour"][0].gloss
 
 
-def test_the_demo_runs_on_a_tiny_base(run, monkeypatch):
-    monkeypatch.setattr(demo, "MODEL", "base")
-    monkeypatch.setattr(demo, "CONFIG", demo.CONFIG.replace(tokens=3000))
-    monkeypatch.setattr(demo, "PROMPT", demo.PROMPT[:60])
-    code, output = run("demo", "--out", "reference")
-    assert code == 0 and "The same text, at" in output and demo.PROMPT in output
-    assert Pack.from_pretrained("reference").exact
+def test_a_glossary_is_a_pack_at_once_unless_tokens_are_asked_for(run):
+    Path("glossary.csv").write_text("term,definition\nKestrel,the day we saw\n")
+    assert run("init", "base", "--terms", "glossary.csv", "--out", "meant")[0] == 0
+    assert "the day we saw" in run("inspect", "meant", "--all")[1]
+    assert "meaning of Kestrel" in run("tokenize", "meant", "a Kestrel", "--model", "base")[1]
+    code, output = run("eval", "meant", "--model", "base")
+    assert code == 3 and "with them pasted in" in output and "⟦Kestrel⟧" in output
+    assert run("init", "base", "--terms", "glossary.csv", "--out", "one", "--merge-terms")[0] == 0
+    assert not Pack.from_pretrained("one").terms[0].meaning
 
 
 def test_from_a_mined_list_through_versions_and_back(run):

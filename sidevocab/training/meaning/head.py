@@ -104,10 +104,8 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
         (loss + functional.softplus(odds + _OUT_OF_DOMAIN_MARGIN).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
-    texts = [term.text for term in terms]
-    return Head(
-        dict(zip(texts, zip(rows.detach(), bias.detach(), strict=True), strict=True)), states
-    )
+    fitted = zip(terms, rows.detach(), bias.detach(), strict=True)
+    return Head({term.text: (row, own_bias) for term, row, own_bias in fitted}, states)
 
 
 def _texts(view: ModelView, terms: Sequence[Term], rng: random.Random) -> Iterator[tuple[str, int]]:

@@ -212,7 +212,7 @@ class EmbeddingTeacher(Teacher):
 
 def uses_in(documents: Sequence[str], terms: Sequence[Term]) -> dict[str, list[tuple[str, str]]]:
     """Return the text before and after some of each term's uses, by the term's text."""
-    uses = defaultdict(list)
+    uses: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for index, start, end, term in Glossary(dict.fromkeys(terms, ())).matches(documents):
         if len(own := uses[term.text]) < _MAX_USES:
             text = documents[index]
