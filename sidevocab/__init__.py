@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from sidevocab.auto import register_on_import
 from sidevocab.errors import SideVocabError as SideVocabError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 register_on_import()
 
