@@ -173,7 +173,7 @@ def parts(encoder, tokenizer, terms, arguments):
     for steps in teacher.steps:
         for name, scale in ("with the adapter", 1), ("without", 0):
             weights = glossary.starting_weights(trained, view, "full")
-            rates = ("_ADAPTER_LEARNING_RATE", "_MIX_LEARNING_RATE")
+            rates = ("_ADAPTER_RATE", "_MIX_RATE")
             with patch.multiple(recipe, **{rate: scale * getattr(recipe, rate) for rate in rates}):
                 recipe.MeaningRecipe(job, threading.Event()).train(teacher, trained, weights, steps)
             part = Part.of(trained, "full", weights.state_dict()).followed_by(later_part)

@@ -31,8 +31,9 @@ from sidevocab.training.resume import deferred_interrupt
 _MAX_TRAINED_TOKENS = 40
 _ACCELERATOR_WORK = 30
 _TERMS_PER_STEP = 64
-_MIX_LEARNING_RATE = 0.03
-_ADAPTER_LEARNING_RATE = 1.0  # Over the width of a matrix's input.
+# The learning rates of the shared weights, as multiples of the table's.
+_MIX_RATE = 0.3
+_ADAPTER_RATE = 2.5  # Over the width of a matrix's input.
 _BETAS = 0.8, 0.98
 
 
@@ -117,7 +118,7 @@ class MeaningRecipe:
     def _plan(self, teacher: Teacher, terms: Sequence[Term]) -> tuple[list[Term], int]:
         """Return the terms that there is time for, and on how many examples each is trained."""
         config, view, (fewest, usual) = self.job.config, self.job.view, teacher.steps
-        work = teacher.work * (1 if self.job.frozen.device.type == "cpu" else _ACCELERATOR_WORK)
+        work = 1 if self.job.frozen.device.type == "cpu" else _ACCELERATOR_WORK
         examples = (
             config.tokens or work * affordable_tokens(config, view)
         ) / teacher.example_tokens
@@ -215,8 +216,8 @@ def _optimizers(
     )
     matrices = network.adapter_in.weight, network.adapter_out.weight
     vectors = [network.mix, network.adapter_in.bias, network.adapter_out.bias]
-    groups = [{"params": [m], "lr": _ADAPTER_LEARNING_RATE / m.shape[1] / 4} for m in matrices]
-    groups.append({"params": vectors, "lr": _MIX_LEARNING_RATE})
+    groups = [{"params": [m], "lr": learning_rate * _ADAPTER_RATE / m.shape[1]} for m in matrices]
+    groups.append({"params": vectors, "lr": learning_rate * _MIX_RATE})
     return table, torch.optim.Adam(groups, betas=_BETAS, eps=1e-12)
 
 

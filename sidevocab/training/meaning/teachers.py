@@ -53,14 +53,12 @@ class Teacher(ABC):
         shares: The shares of a meaning's tokens to try as its number of ids, in turn.
         steps: The fewest and the usual number of examples to train on, for each term.
         example_tokens: About how long an example is.
-        work: The most to train on by default, as a multiple of `affordable_tokens`.
         learning_rate: That of the side table, in standard deviations of the base's embeddings.
     """
 
     shares: ClassVar[tuple[float, ...]]
     steps: ClassVar[tuple[int, int]]
     example_tokens: ClassVar[int]
-    work: ClassVar[float]
     learning_rate: ClassVar[float]
 
     def __init__(self, frozen: FrozenModel) -> None:
@@ -88,11 +86,10 @@ class ReplyTeacher(Teacher):
     It answers better so than with the meaning in brackets. The student follows its replies.
     """
 
-    shares = 0.45, 0.75
-    steps = 14, 21
+    shares = 0.5, 0.7
+    steps = 14, 14
     example_tokens = 42
-    work = 2
-    learning_rate = 0.1
+    learning_rate = 0.05  # Any higher, and the model no longer copies words from the ids.
 
     def __init__(self, frozen: FrozenModel) -> None:
         super().__init__(frozen)
@@ -161,7 +158,6 @@ class EmbeddingTeacher(Teacher):
     shares = (0.5,)
     steps = 9, 36
     example_tokens = 14
-    work = 1
     learning_rate = 0.1
 
     def __init__(self, frozen: FrozenModel, uses: dict[str, list[tuple[str, str]]]) -> None:
