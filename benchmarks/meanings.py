@@ -9,6 +9,7 @@
 
 A line of queries.jsonl has a `query` and the line numbers of its `relevant` documents. A line of
 questions.jsonl has a `question` and a pattern for its `answer`. Packs see the glossary alone.
+The folder benchmarks/zh_glossary is one for `search`. It is model-written and model-labelled.
 """
 
 import argparse
@@ -16,12 +17,17 @@ import copy
 import json
 import random
 import re
+import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
+from onnx_runtime import Session
+from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification
 
 import sidevocab
@@ -102,6 +108,7 @@ def compare(model, tokenizer, terms, score, template, saved, **options):
         with temporary_pack(model, tokenizer, pack, **options) as vocab:
             result = score(vocab.tokenizer, list)
         print(f"{name} ({ids:.1f} ids a term, {pack_size(pack)}):", result, flush=True)
+    return built
 
 
 def percent(hits):
@@ -145,7 +152,9 @@ def search(encoder, tokenizer, terms, arguments):
         texts = rewrite(task.texts)
         return {"found": percent(task.hits(texts)), "reverse": percent(task.reverse_hits(texts))}
 
-    compare(encoder, tokenizer, terms, score, "{1}", arguments.pack)
+    pack = compare(encoder, tokenizer, terms, score, "{1}", arguments.pack)
+    if arguments.export:
+        search_exported(task, pack)
     grown = copy.deepcopy(encoder)
     table = grown[0].auto_model.get_input_embeddings().weight.detach()
     means = [table[tokenizer.encode(t.gloss, add_special_tokens=False)].mean(0) for t in terms]
@@ -155,6 +164,20 @@ def search(encoder, tokenizer, terms, arguments):
     for term, mean in zip(terms, means, strict=True):
         table[grown.tokenizer.encode(term.text, add_special_tokens=False)[0]] = mean
     print("add_tokens, at the meaning's mean:", percent(task.hits(task.texts, grown)))
+
+
+def search_exported(task, pack):
+    """Search with the export, in plain sentence-transformers and in ONNX Runtime."""
+    with tempfile.TemporaryDirectory() as folder:
+        sidevocab.export(task.encoder, task.encoder.tokenizer, pack, folder, progress=False)
+        plain = type(task.encoder)(folder)
+        session = Session(plain[0].auto_model, Tokenizer.from_file(f"{folder}/tokenizer.json"))
+
+    def encode(texts):
+        return np.stack([session.logits(session.tokenizer.encode(t).ids).mean(0) for t in texts])
+
+    for name, engine in ("sentence-transformers", plain), ("ONNX", SimpleNamespace(encode=encode)):
+        print(f"exported, in {name}:", percent(task.hits(task.texts, engine)))
 
 
 def parts(encoder, tokenizer, terms, arguments):
@@ -211,6 +234,7 @@ def rerank(model, tokenizer, terms, arguments):
 def answers(model, tokenizer, terms, arguments):
     items = list(map(json.loads, read_lines(arguments.data / "questions.jsonl")))
     copying = [(wording.format(term.text), term) for term in terms for wording in COPYING]
+    del copying[arguments.limit :]
 
     def score(reader, rewrite):
         asked = rewrite([*(item["question"] for item in items), *(text for text, _ in copying)])
@@ -277,7 +301,8 @@ def main(argv=None):
     parser.add_argument(
         "--ordinary", type=Path, help="For fill: text with a document on each line."
     )
-    parser.add_argument("--limit", type=int, default=100, help="The most queries or lines.")
+    parser.add_argument("--limit", type=int, default=100, help="The most queries, lines or copies.")
+    parser.add_argument("--export", action="store_true", help="For search: try an export too.")
     parser.add_argument("--show", action="store_true", help="Print each reply.")
     arguments = parser.parse_args(argv)
     if arguments.task == "classify":

@@ -17,6 +17,7 @@ import fine_tuning
 import health
 import initializers
 import masked
+import meanings
 import no_corpus
 import pytest
 import quality
@@ -267,3 +268,16 @@ def test_a_short_soak_of_the_server_loses_nothing(folder, capsys):
     (result,) = printed(capsys)
     assert not end.value.exit_code
     assert result["outcomes"].keys() == {"answered", "left", "refused", "swapped"}
+
+
+def test_the_meanings_benchmark_pastes_and_fills_masks(tmp_path, capsys):
+    tokenizer = masked_tokenizer()
+    save_base(tiny_bert(tokenizer), tokenizer, tmp_path / "base")
+    (tmp_path / "glossary.csv").write_text("term,definition\nCAN,one day\nQRB,we saw it\n")
+    (tmp_path / "text.txt").write_text("we saw that it was not one day\n")
+    terms = sidevocab.read_terms(tmp_path / "glossary.csv")
+    assert meanings.paste(["a CAN can QRB"], terms, "{} ({})") == [
+        "a CAN (one day) can QRB (we saw it)"
+    ]
+    meanings.main(["fill", f"{tmp_path}/base", str(tmp_path), "--ordinary", f"{tmp_path}/text.txt"])
+    assert len(re.findall(r"\d%", capsys.readouterr().out)) == 5

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import api_page
 import pytest
-from models import QUICK, SMOL, domain_documents, save_base
+from models import domain_documents, masked_tokenizer, save_base, tiny_bert
 from typer.main import get_command
 from typer.testing import CliRunner
 
@@ -18,38 +18,45 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 }
+CHAT_MODEL, ENCODER = (
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "sentence-transformers/all-MiniLM-L6-v2",
+)
 README, API = PAGES[ROOT / "README.md"], PAGES[ROOT / "docs/api.md"]
 
 
 @pytest.fixture
 def new_user(model, tokenizer, tmp_path, monkeypatch):
-    """The files that the README speaks of, and a tiny base in a folder of the real one's name."""
+    """The files that the README speaks of, and tiny bases in folders of the real ones' names."""
     monkeypatch.chdir(tmp_path)
-    save_base(model, tokenizer, SMOL)
-    for seed, name in enumerate(["abstracts.txt", "new_abstracts.txt"]):
-        Path(name).write_text("\n".join(d * 2 for d in domain_documents(40, seed)), "utf-8")
-    Path("glossary.csv").write_text("term,definition\napixaban,A drug that thins the blood\n")
-    # A random base needs no more training than this, and has no ordinary language to lose.
-    small, resolve = QUICK | {"size": None}, building.resolve_config
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    save_base(model, tokenizer, CHAT_MODEL)
+    save_base(tiny_bert(masked_tokenizer()).bert, masked_tokenizer(), ENCODER)
+    Path("abstracts.txt").write_text("\n".join(d * 2 for d in domain_documents(40)), "utf-8")
+    Path("glossary.csv").write_text("term,definition\nKestrel,The billing service of Fridays\n")
+    resolve = building.resolve_config  # A random base needs no more training than this.
     monkeypatch.setattr(
-        building, "resolve_config", lambda config, *rest: resolve(config.replace(**small), *rest)
+        building, "resolve_config", lambda config, view: resolve(config.replace(tokens=3000), view)
     )
 
 
 def test_the_readme_runs_from_top_to_bottom(new_user, capsys):
     commands = [shlex.split(line) for line in re.findall(r"(?m)^sidevocab (.*)", README)]
-    assert [words[0] for words in commands] == ["build", "generate", "eval"]
+    statuses = []
     for words in commands:
-        local_base = [] if SMOL in words else ["--model", SMOL]
+        local_base = [] if CHAT_MODEL in words else ["--model", CHAT_MODEL]
         result = CliRunner().invoke(cli.app, words + local_base, catch_exceptions=False)
-        assert result.stdout and result.exit_code == 0, result.stdout
-    assert "apixaban" in Path("report.html").read_text(encoding="utf-8")
+        statuses.append((words[0], result.exit_code))
+    # A random base learns no meaning, so it doesn't pass.
+    assert statuses == [("build", 0), ("generate", 0), ("eval", 3), ("build", 0)]
+    assert "Kestrel" in Path("report.html").read_text(encoding="utf-8")
 
     names = {}
     for block in re.findall(r"```python\n(.*?)```", README, re.DOTALL):
         exec(block, names)
-    assert capsys.readouterr().out.startswith("A total of 120 patients with")
-    assert [pack.trained for pack in names["vocab"].packs.values()] == [True, True]
+    assert capsys.readouterr().out and names["query"].shape == (32,)
+    trained = {name: pack.trained for name, pack in names["vocab"].packs.items()}
+    assert trained == {"port": True, "it": True, "tags": False}
 
 
 def test_the_reference_has_every_public_name_and_command():

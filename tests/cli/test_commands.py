@@ -363,9 +363,9 @@ def test_the_demo_builds_two_packs_and_asks_each(run, monkeypatch):
 
 
 def test_a_glossary_is_a_pack_at_once_unless_tokens_are_asked_for(run):
-    Path("glossary.csv").write_text("term,definition\nKestrel,the day we saw\n")
+    Path("glossary.csv").write_text("term,definition\nKestrel,renal artery stenosis\n")
     assert run("init", "base", "--terms", "glossary.csv", "--out", "meant")[0] == 0
-    assert "the day we saw" in run("inspect", "meant", "--all")[1]
+    assert "renal artery stenosis" in run("inspect", "meant", "--all")[1]
     assert "meaning of Kestrel" in run("tokenize", "meant", "a Kestrel", "--model", "base")[1]
     code, output = run("eval", "meant", "--model", "base")
     assert code == 3 and "with them pasted in" in output and "⟦Kestrel⟧" in output
