@@ -27,7 +27,7 @@ MAX_PARTS = 64
 
 _MAX_LINE_BYTES = 64_000
 _MAX_FORMS = 4
-_MAX_SPELLINGS = 4  # Of a term with a meaning: singular and plural, with either initial.
+_MAX_SPELLINGS = 8  # Of a term with a meaning: either number, initial and form of accents.
 _MAX_PIECES = 4 * MAX_TERM_CHARACTERS + 1  # A token for each byte, and a space.
 
 

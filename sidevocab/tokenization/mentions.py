@@ -1,5 +1,6 @@
 """Finding the terms that have a meaning in raw text, where their letter case still shows."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -20,6 +21,13 @@ _REMINDER_CHARACTERS = 2000
 _SAME_CHARACTERS = {ord(other): plain for plain, others in ALIKE.items() for other in others}
 _SENTENCE_START = regex.compile(rf"(?r){SENTENCE_START}\Z")
 _LOOK_BACK = 20
+# A chat template's header, such as "<|im_start|>user", isn't a use of a term.
+_ROLE = regex.compile(
+    r"(?<=>|<\|)(?:system|developer|user|assistant|model|tool|ipython|analysis|commentary|final)"
+    r"(?=[\n<]|\|>)"
+)
+_BRACKET_BEFORE = regex.compile(r"\s*[(（]\Z")
+_BRACKET_AFTER = regex.compile(r"\s*[(（]")
 _PLURALS = (
     (regex.compile(r"(?<=[^aeiou\W])y$"), "ies"),
     (regex.compile(r"(?<=[a-z](?:[sxz]|[cs]h))$"), "es"),
@@ -32,17 +40,18 @@ def spellings_of(text: str) -> list[str]:
 
     A term in lower case may get a capital, and a phrase such as "Blue ticket" may lose its own.
     Nothing else changes case, so that "CAN" never matches "can", nor "Phoenix" the bird.
+    Accents may be composed or decomposed.
     """
     plural = next((end.sub(new, text) for end, new in _PLURALS if end.search(text)), text)
     texts = [text, plural]
     if text.islower() or (" " in text and text[1].islower() and text[1:].islower()):
         texts += [each[0].swapcase() + each[1:] for each in texts]
-    return list(dict.fromkeys(texts))
+    return list(dict.fromkeys([*texts, *map(_decomposed, texts)]))
 
 
 def is_capitalized(term: Term, spelling: str) -> bool:
     """Return whether a spelling is a word with a capital that only a sentence's start explains."""
-    return spelling[0] != term.text[0] and " " not in spelling
+    return _decomposed(spelling)[0] != _decomposed(term.text)[0] and " " not in spelling
 
 
 class Glossary:
@@ -88,8 +97,7 @@ class Glossary:
             text, sides = texts[index], self._tokens[term]
             spellings = [side for side in sides if side.form]
             if not spellings:
-                is_role = text[start - 1 : start] == ">" and text[end : end + 1] in ("\n", "<")
-                if is_role or start < explained_until.get((index, term.text), 0):
+                if _ROLE.match(text, start) or start < explained_until.get((index, term.text), 0):
                     continue
                 explained_until[index, term.text] = start + _REMINDER_CHARACTERS
                 if _is_spelled_out(term, text, start, end):
@@ -100,6 +108,22 @@ class Glossary:
 
 
 def _is_spelled_out(term: Term, text: str, start: int, end: int) -> bool:
-    """Return whether the text itself gives the meaning beside the term."""
-    reach = len(term.gloss) + _LOOK_BACK
-    return term.gloss.casefold() in text[max(0, start - reach) : end + reach].casefold()
+    """Return whether the text has "meaning (term" or "term (meaning".
+
+    A meaning further on doesn't count, or a prompt's ids would depend on the answer to it.
+    """
+    gloss = term.gloss.rstrip(".。").casefold()
+    reach = len(gloss) + _LOOK_BACK
+    before, after = (
+        text[max(0, start - reach) : start].casefold(),
+        text[end : end + reach].casefold(),
+    )
+    opening, closing = _BRACKET_BEFORE.search(before), _BRACKET_AFTER.match(after)
+    return bool(
+        (opening and before.endswith(gloss, 0, opening.start()))
+        or (closing and after.startswith(gloss, closing.end()))
+    )
+
+
+def _decomposed(text: str) -> str:
+    return unicodedata.normalize("NFD", text)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -84,10 +85,14 @@ class Splicer:
         first, last = covered[0], covered[-1]
         form = to_form([token.symbol for token in covered])
         spelled = self._run_text(form)
+        # With another kind of space, hyphen or apostrophe, the nearest spelling has to do.
+        is_spelled = any(self._run_text(side.form) in spelled for side in mention.spellings)
 
-        def fit(side: SideToken) -> tuple[bool, bool, int]:
+        def fit(side: SideToken) -> tuple[bool, float]:
             text = self._run_text(side.form)
-            return side.form == form, text in spelled, len(text)
+            if text in spelled:
+                return side.form == form, 1 + len(text)
+            return False, 0 if is_spelled else SequenceMatcher(None, text, spelled).ratio()
 
         side = max(mention.spellings, key=fit)
         before, found, after = spelled.partition(self._run_text(side.form))

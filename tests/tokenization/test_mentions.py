@@ -168,3 +168,34 @@ def test_the_account_names_what_is_cut_or_left_out():
         "a</s>": Outcome.UNSPELLABLE,
     }
     assert 100 < len(pack.terms[0].meaning) <= 128
+
+
+@pytest.mark.parametrize(
+    ("text", "terms"),
+    [
+        ("CAN (one of a day)", []),
+        ("What is CAN? One of a day.", ["CAN"]),
+        ("<td>CAN</td>", ["CAN"]),
+        ("<s>CAN\n", ["CAN"]),
+        ("the catalog", ["catalog"]),
+        ("<|user|>\nhi<s>user\nhi", []),
+    ],
+)
+def test_only_brackets_or_a_role_keep_a_meaning_from_a_causal_model(text, terms):
+    glossary = [*GLOSSARY, Term("catalog", definition="log"), Term("user", definition="one")]
+    assert taught(with_glossary(*BASES["byte_level"](), glossary), text) == terms
+
+
+@pytest.mark.parametrize("name", ["byte_level", "byte_fallback", "byte_level_encoder"])
+def test_decomposed_accents_match_and_decode_as_they_were(name):
+    base, is_causal = BASES[name]()
+    tokenizer = with_glossary(base, is_causal, [Term("Ödem", definition="one day")])
+    for text in "we saw Ödem", "we saw O\u0308dem":
+        assert taught(tokenizer, text) == ["Ödem"]
+        assert tokenizer.decode(tokenizer.encode(text)) == base.decode(base.encode(text))
+
+
+def test_another_kind_of_space_gets_the_nearest_spelling():
+    tokenizer = with_glossary(*BASES["byte_level_encoder"]())
+    for text in "blue ticket", "a blue ticket", "a Blue tickets":
+        assert tokenizer.decode(tokenizer.encode(text.replace("e t", "e\nt"))) == text
