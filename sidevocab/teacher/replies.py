@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.errors import UnsupportedModelError
 from sidevocab.host.view import evaluating
 
 _BATCH_SIZE = 48
@@ -27,6 +28,15 @@ def encode_question(tokenizer: PreTrainedTokenizerBase, question: str) -> list[i
     return list(tokenizer.encode(as_prompt(tokenizer, question), add_special_tokens=is_plain))
 
 
+def check_context(needed: int, context: int | None) -> None:
+    """Raise `UnsupportedModelError` unless texts of `needed` tokens fit in `context`."""
+    if context and needed > context:
+        raise UnsupportedModelError(
+            f"Training and checking these meanings takes texts of {needed} tokens, and this "
+            f"model's context has {context}. Use sidevocab init (Pack.from_glossary) instead."
+        )
+
+
 @torch.no_grad()
 def greedy_replies(
     model: PreTrainedModel,
@@ -41,7 +51,12 @@ def greedy_replies(
         prompts: The ids of each prompt.
         max_new_tokens: The most ids in a reply.
         watch: Gets the index of a batch's first prompt and its logits (batch, ids), at each step.
+
+    Raises:
+        UnsupportedModelError: If a prompt and its reply don't fit in the model's context.
     """
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    check_context(max(map(len, prompts)) + max_new_tokens, context)
     is_seq2seq, end = model.config.is_encoder_decoder, model.generation_config.eos_token_id
     ends = end if isinstance(end, list) else [end]
     replies = []

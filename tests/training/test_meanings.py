@@ -6,13 +6,21 @@ import signal
 
 import pytest
 import torch
-from models import COMMON, SMOL, domain_documents, masked_tokenizer, sentences, tiny_bert
+from models import (
+    COMMON,
+    SMOL,
+    domain_documents,
+    masked_tokenizer,
+    sentences,
+    tiny_bert,
+    tiny_model,
+)
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sidevocab
 from sidevocab import Outcome, Pack, Term
-from sidevocab.errors import ConfigError
+from sidevocab.errors import ConfigError, UnsupportedModelError
 from sidevocab.evaluation.meaning import Score
 from sidevocab.host.loading import load_model
 from sidevocab.host.view import ModelView
@@ -192,3 +200,11 @@ def test_a_chat_model_answers_from_the_meaning():
     chat = [{"role": "user", "content": "Which scent does Velmo have?"}]
     taught, plain = vocab.generate([chat, chat], ["pets", None], max_new_tokens=24)
     assert "lavender" in taught.lower() and "lavender" not in plain.lower()
+
+
+def test_a_context_that_is_too_short_is_refused(tokenizer):
+    letters = masked_tokenizer()
+    causal = tiny_model("gpt2", tokenizer, max_position_embeddings=24)
+    for base in (causal, tokenizer), (tiny_bert(letters, max_position_embeddings=16).bert, letters):
+        with pytest.raises(UnsupportedModelError, match="from_glossary"):
+            sidevocab.build(*base, terms=TERMS, **QUIETLY)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from sidevocab.pack.glossary import text_encoder, with_even_runs, with_key_words
 from sidevocab.teacher.frozen import FrozenModel
 from sidevocab.teacher.readouts import Pooling
-from sidevocab.teacher.replies import as_prompt, greedy_replies
+from sidevocab.teacher.replies import as_prompt, check_context, greedy_replies
 from sidevocab.teacher.synthetic import common_words
 from sidevocab.terms import Term
 from sidevocab.tokenization.mentions import Glossary
@@ -180,6 +180,7 @@ class EmbeddingTeacher(Teacher):
             torch.tensor([*before, *(i for run in term.meaning for i in run), *after])
             for term, (before, after) in zip(terms, contexts, strict=True)
         ]
+        check_context(max(map(len, texts)), self.frozen.view.context_length)
         states = self.frozen.states(texts).final.split(list(map(len, texts)))
         rows = zip(contexts, self._pooling.embed(states), states, strict=True)
         return [Example(*sides, (pooled, _outside(own, *sides))) for sides, pooled, own in rows]
