@@ -21,6 +21,7 @@ from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
     AccountEntry,
     Outcome,
+    check_any_added,
     warn_of_surprises,
 )
 from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
@@ -132,6 +133,8 @@ def build(
         return build_merged_terms(job, *arguments)
     if listed is not None and not defined:
         raise ConfigError(_NO_MEANINGS)
+    if defined and not (merges and others):
+        check_any_added(meanings, account)
 
     corpus = [] if documents is None else sample_documents(documents, config.seed)
     pack, reason = extend, f"pass {_MERGE_OPTION} to make it one token"
@@ -140,8 +143,10 @@ def build(
         try:
             pack = build_merged_terms(job, *arguments)
             account, others = account + pack.account, []
-        except (BudgetError, TermError) as error:  # The meanings are still worth having.
-            reason = str(error)
+        except (BudgetError, TermError) as error:
+            if not meanings:
+                raise
+            reason = str(error)  # The meanings are still worth having.
     else:
         is_given = {"ordinary": ordinary, "initializer": mixture, "decomposition": decomposition}
         _warn_of_unused(config, [name for name, value in is_given.items() if value is not None])
@@ -178,9 +183,9 @@ def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
     with deferred_interrupt():
         found = job.distributed.gather(unknown_abbreviations(documents, job.frozen))[0]
         taught = {term.text for term in pack.terms}
-        if not (found := [term for term in found if term.text not in taught]):
+        terms, _ = spell_meanings((term for term in found if term.text not in taught), job.view)
+        if not terms:
             return pack
-        terms, _ = spell_meanings(found, job.view)
         return Pack(*with_untrained(pack.contents, terms, job.view, Meanings()))
 
 

@@ -17,7 +17,12 @@ from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import start_token_id
-from sidevocab.inference.likelihood import answer_likelihood, path_log_probs, step_log_probs
+from sidevocab.inference.likelihood import (
+    answer_likelihood,
+    path_log_probs,
+    step_log_probs,
+    without_meanings,
+)
 from sidevocab.loading import from_pretrained
 from sidevocab.progress import track
 from sidevocab.wrapper import SideVocab
@@ -94,7 +99,8 @@ class SideVocabLM(LM):
     def _log_prob(self, text: str) -> float:
         vocab, total = self._vocab, 0.0
         ids = vocab.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        ids = ids if vocab.registry.active.logit_mask.spans else vocab.expand(ids)
+        writes_terms = vocab.registry.active.logit_mask.spans
+        ids = without_meanings(vocab, ids) if writes_terms else vocab.expand(ids)
         windows = get_rolling_token_windows(
             ids, start_token_id(vocab.tokenizer), self._max_length, 1
         )

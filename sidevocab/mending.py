@@ -84,7 +84,7 @@ def mend(
         raise SideVocabError("The report is of another pack or version. Evaluate this one first.")
 
     poor_texts = set(report.poor_terms)
-    poor_terms = [term for term in pack.terms if term.text in poor_texts]
+    poor_terms = [term for term in pack.terms if term.text in poor_texts and not term.meaning]
     if how == "retrain":  # The base can't teach a control term.
         poor_terms = [term for term in poor_terms if not term.control and term.base_id is None]
     if not poor_terms:

@@ -153,7 +153,7 @@ class SideVocab(nn.Module):
             label_check,
             PeftIntegration(view, self.router, self.checkpoints, label_check),
             self.head_access,
-            TrainerIntegration(view.model),
+            TrainerIntegration(view.model, label_check),
             TrlIntegration(self.registry),
             SentenceIntegration(view, self.checkpoints, self),
             PipelineIntegration(view.model),

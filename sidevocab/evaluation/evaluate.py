@@ -100,7 +100,8 @@ def evaluate(
         return report.model_copy(update={"checks": [finite_rows]})
 
     if len(taught) < len(pack.terms):
-        tokens = Pack(*history.without(pack.contents, taught)) if taught else pack
+        defined = [term for term in pack.all_terms if term.meaning]
+        tokens = Pack(*history.without(pack.contents, defined)) if taught else pack
         report = _evaluate_tokens(
             report, model, tokenizer, tokens, texts, ordinary, passages, progress
         )

@@ -45,13 +45,14 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
         prompt = [start_token_id(tokenizer)]
         ids = prompt + ids
     pieces, known = vocab.expand(ids), vocab.expand(prompt)
-    if pieces[: len(known)] != known:  # A base token spans the two, so the answer is cut off.
+    explained = _after_meanings(vocab, prompt)
+    # If a base token or a term with a meaning spans the two, the answer is cut off.
+    if pieces[: len(known)] != known or ids[:explained] != prompt[:explained]:
         rest = tokenizer.encode(text[len(before) :], add_special_tokens=False, verbose=False)
         ids, pieces = prompt + rest, known + vocab.expand(rest)
     if not vocab.registry.active.logit_mask.spans:  # These packs write no terms.
         ids = prompt + pieces[len(known) :]
-    # A meaning id spells nothing, and is never written.
-    ids = ids[: len(prompt)] + [i for i in ids[len(prompt) :] if vocab.expand([i])]
+    ids = ids[:explained] + without_meanings(vocab, ids[explained:])
     cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
     ids, prompt = ids[cut:], prompt[cut:]
 
@@ -74,10 +75,24 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
     return Likelihood(total(ids, own, ends[1]) - total(prompt, of_prompt, ends[0]), is_greedy)
 
 
+def without_meanings(vocab: SideVocab, ids: Sequence[int]) -> list[int]:
+    """Return `ids` as the model would write them: without meaning ids, which spell nothing."""
+    return [token_id for token_id in ids if not _is_meaning(vocab, token_id)]
+
+
+def _after_meanings(vocab: SideVocab, ids: Sequence[int]) -> int:
+    """Return the position after the last meaning id, or 0 if there is none."""
+    return max((at for at, i in enumerate(ids, 1) if _is_meaning(vocab, i)), default=0)
+
+
+def _is_meaning(vocab: SideVocab, token_id: int) -> bool:
+    return not vocab.tokenizer.backend_tokenizer.expand([token_id])
+
+
 def unfinished_terms(vocab: SideVocab, ids: Sequence[int]) -> list[UnfinishedTerm]:
     """Return the active terms whose first base tokens are the last ones of `ids`."""
     backend = vocab.tokenizer.backend_tokenizer
-    positions = range(max(1, len(ids) - _MAX_TERM_TOKENS), len(ids))
+    positions = range(max(1, len(ids) - _MAX_TERM_TOKENS, _after_meanings(vocab, ids)), len(ids))
     position_by_suffix = {tuple(backend.expand(ids[position:])): position for position in positions}
     return [
         UnfinishedTerm(position_by_suffix[form[:length]], token_id)

@@ -1,15 +1,17 @@
 """Having transformers' `Trainer` resume with its checkpoint's packs, and keep them in its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.checkpoint_index import INDEX
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
+from sidevocab.runtime.labels import LabelCheck
 
 _FUSED_LOSS = "fused_linear_cross_entropy"
 
@@ -20,6 +22,10 @@ class TrainerIntegration(LibraryIntegration):
     """Gives `Trainer` what it needs of one wrapped model."""
 
     patches = _patches
+
+    def __init__(self, model: PreTrainedModel, label_check: LabelCheck) -> None:
+        super().__init__(model)
+        self.label_check = label_check
 
     def prepare_to_resume(self, folder: Path, optimizer: Optimizer | None) -> None:
         """Give the model the checkpoint's packs, and an optimiser that was passed their weights."""
@@ -46,6 +52,30 @@ def _load_from_checkpoint(
     if integration and Path(resume_from_checkpoint, INDEX).exists():
         integration.prepare_to_resume(Path(resume_from_checkpoint), trainer.optimizer)
     original(trainer, resume_from_checkpoint, *args, **kw)
+
+
+@_patches.around("transformers.trainer", "Trainer._get_num_items_in_batch")
+def _get_num_items_in_batch(
+    original: Callable[..., Any], trainer: Any, batch_samples: list[Any], *args: Any, **kw: Any
+) -> Any:
+    """The loss is a mean over this count."""
+    for batch in batch_samples:
+        _ignore_unwritten(trainer, batch)
+    return original(trainer, batch_samples, *args, **kw)
+
+
+@_patches.around("transformers.trainer", "Trainer._prepare_inputs")
+def _prepare_inputs(original: Callable[..., Any], trainer: Any, inputs: Any) -> Any:
+    """With label smoothing or a `compute_loss_func`, the model never sees the labels."""
+    inputs = original(trainer, inputs)
+    _ignore_unwritten(trainer, inputs)
+    return inputs
+
+
+def _ignore_unwritten(trainer: Any, batch: object) -> None:
+    integration = TrainerIntegration.of(trainer.model)
+    if integration and isinstance(batch, MutableMapping):
+        integration.label_check.ignore_unwritten(batch)
 
 
 @_patches.around("transformers.trainer", "apply_liger_kernel")

@@ -91,6 +91,8 @@ def spell_listed(
     present: Sequence[Term] = (),
     documents: Sequence[str] = (),
     rows: int | None = None,
+    *,
+    may_add_none: bool = False,
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
     """Find the forms of listed terms, and leave out those that need no new side id.
 
@@ -101,6 +103,7 @@ def spell_listed(
         documents: The corpus, if there is one. The terms follow its way of writing accents.
         rows: How many ids have rows in the model. With it, an added token that the base has gets
             side rows under its old id, and without it is left out.
+        may_add_none: Whether to accept a list that leaves nothing to add.
 
     Returns:
         The terms to add, each with its new forms alone, and an entry for every listed term.
@@ -128,7 +131,8 @@ def spell_listed(
         else:
             detail = "it holds a special token, or only characters that the base drops"
             account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
-    check_any_added(spelled, account)
+    if not may_add_none:
+        check_any_added(spelled, account)
     # New tokens come first, so that they get the ids that `add_tokens` would give them.
     return sorted(spelled, key=lambda term: term.base_id is not None), tuple(account)
 

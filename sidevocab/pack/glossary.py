@@ -20,7 +20,7 @@ from sidevocab.host.view import ModelView
 from sidevocab.layers.pieces import LAST_MIX, PLAIN_MIX, Start
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import history
-from sidevocab.pack.account import AccountEntry, Outcome, check_any_added
+from sidevocab.pack.account import AccountEntry, Outcome
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest, Meanings
 from sidevocab.pack.part import Part
@@ -69,9 +69,6 @@ def spell_meanings(
 
     Returns:
         The terms to add, and an entry for every one of `terms`.
-
-    Raises:
-        TermError: If there are terms, and none can be added.
     """
     encoder, taken = text_encoder(view), {term.text for term in present if term.meaning}
     spelled, account = [], []
@@ -95,8 +92,6 @@ def spell_meanings(
             spelled.append(_with_runs(replace(term, forms=forms, similar=()), runs))
             is_cut = term.gloss != listed.gloss
             account.append(AccountEntry(term.text, Outcome.CUT if is_cut else Outcome.ADDED))
-    if account:
-        check_any_added(spelled, account)
     return spelled, tuple(account)
 
 

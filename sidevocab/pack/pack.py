@@ -21,7 +21,13 @@ from sidevocab.layers.pieces import Pieces
 from sidevocab.layers.rows import Rows
 from sidevocab.layers.weights import SideWeights
 from sidevocab.pack import card, card_edits, erasing, glossary, history, hub, io, merging, untrained
-from sidevocab.pack.account import AccountEntry, Outcome, warn_of_surprises
+from sidevocab.pack.account import (
+    AccountEntry,
+    Outcome,
+    check_any_added,
+    spell_listed,
+    warn_of_surprises,
+)
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.manifest import CARD, Manifest, Version
@@ -125,8 +131,9 @@ class Pack:
         """
         view, listed = ModelView(model, tokenizer), clean_terms(terms)
         spelled, account = glossary.spell_meanings(filter(glossary.has_meaning, listed), view)
-        if not spelled:
+        if not account:
             raise TermError("No term has a definition or a full form. Use Pack.from_terms.")
+        check_any_added(spelled, account)
         left_out = (term.text for term in listed if not glossary.has_meaning(term))
         account += tuple(AccountEntry(text, Outcome.NO_MEANING) for text in left_out)
         warn_of_surprises(account)
@@ -194,7 +201,7 @@ class Pack:
         first: dict[object, Term] = {}
         for term in self.all_terms:
             if not term.removed:
-                first.setdefault(keys_of(term), term)
+                first.setdefault(term.text if term.meaning else keys_of(term), term)
         return tuple(first.values())
 
     @property
@@ -281,14 +288,16 @@ class Pack:
         defined = [term for term in listed if teaches and glossary.has_meaning(term)]
         others = [term for term in listed if not (teaches and glossary.has_meaning(term))]
         meanings, account = glossary.spell_meanings(defined, sources.view, self.terms)
+        arguments = sources.base_encoder, self.terms, sources.documents, sources.view.token_count
+        spelled, entries = spell_listed(others, *arguments, may_add_none=True)
+        account += entries
+        check_any_added(meanings + spelled, account)
         warn_of_surprises(account)
         contents = self.contents
         if meanings:
             contents = glossary.with_untrained(contents, meanings, sources.view)
-        if others or not meanings:
-            spelled, entries = untrained.spell(others, sources, self.terms)
+        if spelled:
             contents = untrained.extended_contents(contents, spelled, mixture, sources)
-            account += entries
         return self._with(contents, account)
 
     def remove_terms(self, terms: Terms) -> "Pack":

@@ -40,12 +40,10 @@ def gather_sources(
     return Sources(view, BaseEncoder(view.tokenizer), sample, decomposition)
 
 
-def spell(
-    terms: Terms, sources: Sources, present: Sequence[Term] = ()
-) -> tuple[list[Term], tuple[AccountEntry, ...]]:
-    """Return the listed terms that aren't `present` with their forms, and the account of all."""
+def spell(terms: Terms, sources: Sources) -> tuple[list[Term], tuple[AccountEntry, ...]]:
+    """Return the listed terms with their forms, and the account of all."""
     rows = sources.view.token_count
-    spelled, account = spell_listed(terms, sources.base_encoder, present, sources.documents, rows)
+    spelled, account = spell_listed(terms, sources.base_encoder, (), sources.documents, rows)
     warn_of_surprises(account)
     return spelled, account
 

@@ -1,5 +1,6 @@
 """Keeping labels that the model can't predict out of its loss."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -36,19 +37,28 @@ class LabelCheck:
         if self._view.head:
             self._hooks.append(model.register_forward_pre_hook(self._check, with_kwargs=True))
 
+    def ignore_unwritten(self, inputs: MutableMapping[str, Any]) -> None:
+        """Replace a batch's labels by ones with -100 for each id that is never written."""
+        for loaded in self._registry.loaded.values() if self._view.head else ():
+            if loaded.options.read_only or loaded.term_index.meanings:
+                unwritten = (~loaded.is_written).nonzero().flatten() + loaded.ids.start
+                for name in "labels", "shift_labels":
+                    if isinstance(labels := inputs.get(name), Tensor):
+                        is_ignored = torch.isin(labels, unwritten.to(labels))
+                        inputs[name] = labels.masked_fill(is_ignored, -100)
+
     def _check(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         labels = kwargs.get("labels")
-        if not isinstance(labels, Tensor):
+        if not (isinstance(labels, Tensor) or "shift_labels" in kwargs):
             return None
-        if not torch.compiler.is_compiling() and self._view.token_count < len(self._view.tokenizer):
-            self._refuse_rowless(labels)
-        for loaded in self._registry.loaded.values():
-            if loaded.options.read_only or loaded.term_index.meanings:
-                unwritten = (~loaded.is_written).nonzero().flatten() + loaded.ids.start
-                labels = labels.masked_fill(torch.isin(labels, unwritten.to(labels)), -100)
-        return args, kwargs | {"labels": labels}
+        can_check = isinstance(labels, Tensor) and not torch.compiler.is_compiling()
+        if can_check and self._view.token_count < len(self._view.tokenizer):
+            self._refuse_rowless(kwargs["labels"])
+        kwargs = dict(kwargs)
+        self.ignore_unwritten(kwargs)
+        return args, kwargs
 
     def _refuse_rowless(self, labels: Tensor) -> None:
         ids = self._registry.router.with_aliases(labels)

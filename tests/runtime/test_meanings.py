@@ -5,13 +5,21 @@ import json
 
 import pytest
 import torch
-from models import masked_tokenizer, tiny_bert, tiny_tokenizer, unigram_tokenizer
-from transformers import AutoModel, AutoTokenizer, pipeline
+from models import masked_tokenizer, tiny_bert, tiny_model, tiny_tokenizer, unigram_tokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.errors import ExportError, PackError, UnknownIdError
+from sidevocab.errors import ExportError, PackError, TermError, UnknownIdError
 from sidevocab.inference.likelihood import answer_likelihood
+from sidevocab.lm_eval import SideVocabLM
 from sidevocab.pack.diff import PackDiff
 
 FIRST = [Term("Kestrel", definition="the day we saw"), Term("CAN", full_form="one of a day")]
@@ -167,3 +175,55 @@ def test_an_encoders_export_keeps_the_meanings(make, tmp_path):
         assert ids.tolist() == [vocab.tokenizer.encode(text)]
         assert plain.decode(ids[0]) == vocab.tokenizer.decode(ids[0])
         assert torch.allclose(exported(ids)[0], model(ids)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("answer", ["s are", "ing", " is the day we saw", " CAN apixaban"])
+def test_a_likelihood_is_the_same_beside_tokens_that_are_never_written(model, tokenizer, answer):
+    pack, vocab = (
+        Pack.from_glossary(model, tokenizer, FIRST),
+        sidevocab.wrap(copy.deepcopy(model), tokenizer),
+    )
+    scores = []
+    for name, each in ("alone", pack), ("beside", pack.add_terms(model, tokenizer, ["Kestrelian"])):
+        vocab.load(each, name)
+        rolling = SideVocabLM(vocab)._log_prob(f"a Kestrel{answer}")
+        scores.append([answer_likelihood(vocab, "a Kestrel", answer, 100).log_prob, rolling])
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_trainer_does_not_count_meaning_ids(tokenizer, vocab, smoothing, tmp_path):
+    ids, losses = vocab.tokenizer.encode("we saw Kestrel one day"), []
+    options = {"max_steps": 1, "learning_rate": 0, "save_strategy": "no", "use_cpu": True}
+    arguments = TrainingArguments(tmp_path, label_smoothing_factor=smoothing, **options)
+    for labels in ids, [i if i < len(tokenizer) else -100 for i in ids]:
+        trainer = Trainer(
+            vocab.model, arguments, train_dataset=[{"input_ids": ids, "labels": labels}]
+        )
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_a_tagger_tags_a_term_once():
+    tokenizer = masked_tokenizer()
+    model = tiny_model("bert", tokenizer, auto=AutoModelForTokenClassification)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_glossary(model, tokenizer, FIRST))
+    tagger = pipeline("token-classification", model, tokenizer=vocab.tokenizer, ignore_labels=[])
+    assert [(e["start"], e["end"]) for e in tagger("a Kestrel on")] == [(0, 1), (2, 9), (10, 12)]
+
+
+def test_a_term_that_merged_packs_share_comes_once(model, tokenizer):
+    first, second = (Pack.from_glossary(model, tokenizer, terms) for terms in (FIRST, SECOND))
+    merged = Pack.merge([first, second])
+    assert merged.terms == first.terms
+    assert PackDiff.between(first, merged) == PackDiff([], [], [], [])
+
+
+def test_a_list_may_repeat_the_terms_that_the_pack_has(model, tokenizer):
+    pack = Pack.from_glossary(model, tokenizer, FIRST).add_terms(model, tokenizer, [*FIRST, "<a>"])
+    listed = [*FIRST, "<a>", Term("drovel", definition="to saw")]
+    pack = pack.add_terms(model, tokenizer, listed)
+    assert [term.text for term in pack.terms] == ["Kestrel", "CAN", "<a>", "drovel"]
+    with pytest.raises(TermError, match="4 left out"):
+        pack.add_terms(model, tokenizer, listed)
