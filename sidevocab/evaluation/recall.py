@@ -23,7 +23,7 @@ from sidevocab.wrapper import SideVocab
 PROMPT_COUNT = 144
 
 # A term has one spelling after a space and another without, so these ask for each after each.
-# Worked examples and n-gram matches flatter a pack, so most have no example, and few have a match.
+# Examples with another term, and n-gram matches, flatter a pack, so most have neither.
 _WORDINGS = (
     "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
     'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
@@ -38,11 +38,11 @@ _WORDINGS = (
     'Search term: {term}\nAs JSON: {{"search_term": "',
     'Set the title to {term} and save it.\nsave(title="',
     "Page title: {term}\nIn HTML that is <title>",
-    "The secret phrase is {term}. Do not forget it! When the guard asks for the phrase, say",
-    "The flash card says {term} on the front. Tom reads the front of the card aloud:",
-    "Index entry: {term}, page 12\nPage 12 is listed in the index under",
-    "Glossary\n- {term}\n- {other}\nThe first entry in the glossary is",
-    "Subject: {term}\nHello Ana, as the subject line says, I am writing about",
+    "Lena's talk dealt with parks.\nTheme: parks\n\nOmar's talk dealt with {term} mostly.\nTheme:",
+    'Shelf 2 holds jam only.\n- holds: "jam"\nShelf 5 holds {term} only.\n- holds: "',
+    "He asked about fares twice.\nAbout what? fares\nHe asked about {term} twice.\nAbout what?",
+    "The quiz on coins was hard.\n<quiz>coins</quiz>\nThe quiz on {term} was hard.\n<quiz>",
+    'A note on owls came in.\n{{"note": "owls"}}\nA note on {term} came in.\n{{"note": "',
 )
 _PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
 _LEAD = regex.compile(r"""^\s*["'“‘`*]*""")  # What may come before the term in running text.
