@@ -155,7 +155,7 @@ class MeaningRecipe:
                 states = frozen.states(ids, rows).final.split(list(map(len, ids)))
                 teacher.loss(own_examples, states).backward()
 
-        label, count = f"Teaching {len(terms):,} meanings", math.ceil(len(terms) / _TERMS_PER_STEP)
+        label, count = "Teaching meanings", math.ceil(len(terms) / _TERMS_PER_STEP)
         with track(label, steps * count, show=self.job.show) as advance, torch.enable_grad():
             for step in range(steps):
                 for group, peak in zip(groups, peaks, strict=True):
@@ -171,7 +171,7 @@ class MeaningRecipe:
 
     def _check(self, part: Part, terms: Sequence[Term]) -> dict[str, Score]:
         """Score `terms` with the weights as they will be saved, and the pack's own tokenizer."""
-        announce(f"Checking {len(terms):,} meanings", show=self.job.show)
+        announce("Checking meanings", show=self.job.show)
         view, scores = self.job.frozen.view, []
         if self.job.distributed.is_main:
             pack = Pack(*glossary.with_part(None, part, view))
