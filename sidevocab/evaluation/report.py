@@ -168,6 +168,8 @@ class Report(Record):
                 f"; on its terms' meanings the model scores {meanings.pack:.0f}%, against "
                 f"{meanings.base:.0f}% plain and {meanings.pasted:.0f}% with them pasted in"
             )
+        if self.unlearned:
+            outcome += f", and it didn't learn {len(self.unlearned):,} of them"
         recalled = self.figures.get("recalled")
         if recalled and recalled.pack < recalled.base:
             outcome += (

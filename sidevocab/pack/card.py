@@ -172,7 +172,7 @@ def _meaning_lines(manifest: Manifest, terms: Sequence[Term]) -> dict[str, str]:
         label = "Key words in replies" if manifest.anchored else "Queries that find the meaning"
         lines[label] = (
             f"{record.pack:.0f}%, against {record.plain:.0f}% for the plain model and "
-            f"{record.pasted:.0f}% with the meaning pasted in ({record.checked:,} terms checked)"
+            f"{record.pasted:.0f}% with the meaning pasted in (terms checked: {record.checked:,})"
         )
     if unlearned := [term.text for term in terms if term.is_learned is False]:
         rest = len(unlearned) - _TERMS_SHOWN

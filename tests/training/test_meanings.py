@@ -73,6 +73,7 @@ def test_a_base_that_cannot_use_a_meaning_is_said_not_to_have_learned_it(model, 
     assert "**Not learned:** ` Kestrel `" in pack.files()["README.md"].decode()
     report = sidevocab.evaluate(model, tokenizer, pack, progress=False)
     assert report.unlearned == ["Kestrel"] and not report.passed
+    assert report.verdict.endswith("didn't learn 1 of them.")
 
 
 def test_the_same_seed_gives_the_same_pack(model, tokenizer, monkeypatch):
