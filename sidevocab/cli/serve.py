@@ -16,7 +16,7 @@ from sidevocab.cli.options import (
     load_base,
 )
 from sidevocab.errors import SideVocabError
-from sidevocab.server.config import ServerConfig
+from sidevocab.serving.config import ServerConfig
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -67,7 +67,7 @@ def serve(
         raise SideVocabError(f"Give --exact or {other}, not both.")
     if pack_dir and not pack_dir.is_dir():
         raise SideVocabError(f"--pack-dir needs a folder, and {pack_dir} isn't one.")
-    from sidevocab.server import process
+    from sidevocab.serving import process
 
     with process.bind(host, port, api_key) as listener:
         flags = {"exact": exact, "read_only": read_only, "allow_other_weights": allow_other_weights}
@@ -82,7 +82,7 @@ def serve(
 
 def _load(packs: list[str], model: str | None, config: ServerConfig) -> "FastAPI":
     from sidevocab.pack import Pack
-    from sidevocab.server.app import create_app
+    from sidevocab.serving.app import create_app
     from sidevocab.wrapper import wrap
 
     vocab = wrap(*load_base(*base_of(Pack.from_pretrained(packs[0]), model)))

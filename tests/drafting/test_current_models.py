@@ -12,8 +12,8 @@ from transformers import DynamicCache
 import sidevocab
 from sidevocab import Pack
 from sidevocab.host.view import ModelView
-from sidevocab.server.app import create_app
-from sidevocab.server.config import ServerConfig
+from sidevocab.serving.app import create_app
+from sidevocab.serving.config import ServerConfig
 
 PROMPT = "a stent, a stent, a stent or"
 HYBRIDS = "granitemoehybrid", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"

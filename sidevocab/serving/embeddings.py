@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.batching.job import Job
-from sidevocab.server.catalog import ServedModel
-from sidevocab.server.errors import ApiError
+from sidevocab.serving.catalog import ServedModel
+from sidevocab.serving.errors import ApiError
 from sidevocab.wrapper import SideVocab
 
 _TEXTS_PER_PASS = 32

@@ -13,8 +13,8 @@ from typing import Any
 from sidevocab.errors import SideVocabError
 from sidevocab.pack import Pack
 from sidevocab.runtime.selection import Selection
-from sidevocab.server.config import ServerConfig
-from sidevocab.server.errors import ApiError
+from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.errors import ApiError
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from sidevocab.batching.job import Job, Worker
-from sidevocab.server.config import ServerConfig
-from sidevocab.server.errors import ApiError
+from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.errors import ApiError
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.cli import app
-from sidevocab.server.generation import StopFilter
+from sidevocab.serving.generation import StopFilter
 
 TEXTS = [text[: 20 + 15 * index] for index, text in enumerate(domain_documents(8, seed=3))]
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"

@@ -12,9 +12,9 @@ from sidevocab.batching.job import GenerationJob
 from sidevocab.errors import SideVocabError
 from sidevocab.host.view import ModelView, start_token_id
 from sidevocab.runtime.batch import encode_prompt
-from sidevocab.server.catalog import ServedModel
-from sidevocab.server.errors import ApiError
-from sidevocab.server.schema import ChatRequest, CompletionRequest, GenerationRequest
+from sidevocab.serving.catalog import ServedModel
+from sidevocab.serving.errors import ApiError
+from sidevocab.serving.schema import ChatRequest, CompletionRequest, GenerationRequest
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.

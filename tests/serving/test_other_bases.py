@@ -19,8 +19,8 @@ from transformers import AutoModelForSeq2SeqLM
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.batching.batch import ContinuousBatch
-from sidevocab.server.app import create_app
-from sidevocab.server.config import ServerConfig
+from sidevocab.serving.app import create_app
+from sidevocab.serving.config import ServerConfig
 from sidevocab.tokenization.decoding import TextPieces
 
 TEXTS = [f"we saw {'apixaban and ' * (index % 5)}{index % 3 * 'the '}day" for index in range(40)]

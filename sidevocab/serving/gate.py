@@ -7,8 +7,8 @@ import secrets
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sidevocab.server.config import ServerConfig
-from sidevocab.server.errors import ApiError
+from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.errors import ApiError
 
 HEALTH = "/health"
 

@@ -12,9 +12,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from sidevocab.batching.job import Job
-from sidevocab.server.errors import ApiError
-from sidevocab.server.generation import Delta, TextJob
-from sidevocab.server.schema import ChatRequest, GenerationRequest
+from sidevocab.serving.errors import ApiError
+from sidevocab.serving.generation import Delta, TextJob
+from sidevocab.serving.schema import ChatRequest, GenerationRequest
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from sidevocab.errors import SideVocabError
-from sidevocab.server.gate import is_loopback
+from sidevocab.serving.gate import is_loopback
 
 _GRACE_SECONDS = 30
 
@@ -43,7 +43,7 @@ def _url_of(listener: socket.socket) -> str:
 
 def serve(load: Callable[[], FastAPI], listener: socket.socket) -> None:
     """Load the app, answer until Ctrl-C or SIGTERM, and give the open requests time to finish."""
-    from sidevocab.server.scheduler import in_passing_thread  # It imports torch, which is slow.
+    from sidevocab.serving.scheduler import in_passing_thread  # It imports torch, which is slow.
 
     app = in_passing_thread(load).result()
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)

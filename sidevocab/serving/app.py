@@ -16,15 +16,15 @@ from torch import Tensor
 
 from sidevocab.batching.batch import OneAtATime, worker_for
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.server.catalog import Catalog
-from sidevocab.server.config import ServerConfig
-from sidevocab.server.embeddings import Embedder, EmbeddingJob, default_prompt
-from sidevocab.server.errors import ApiError
-from sidevocab.server.gate import HEALTH, Gate
-from sidevocab.server.generation import Delta, text_jobs
-from sidevocab.server.replies import TextReply, stopping_on_disconnect
-from sidevocab.server.scheduler import Scheduler, in_passing_thread
-from sidevocab.server.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from sidevocab.serving.catalog import Catalog
+from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.embeddings import Embedder, EmbeddingJob, default_prompt
+from sidevocab.serving.errors import ApiError
+from sidevocab.serving.gate import HEALTH, Gate
+from sidevocab.serving.generation import Delta, text_jobs
+from sidevocab.serving.replies import TextReply, stopping_on_disconnect
+from sidevocab.serving.scheduler import Scheduler, in_passing_thread
+from sidevocab.serving.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from sidevocab.wrapper import SideVocab
 
 logger = logging.getLogger(__name__)
