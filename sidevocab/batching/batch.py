@@ -42,7 +42,7 @@ def worker_for(registry: PackRegistry, max_length: int) -> Worker[GenerationJob]
 
 def can_batch(view: ModelView, max_length: int) -> bool:
     """Return whether rows of different lengths can share the model's passes."""
-    if not view.is_causal:
+    if not view.is_causal or view.generator is not view.model:
         return False
     model = view.model
     if not (takes_any_mask(model) and layer_types(model) <= {FULL, SLIDING}):

@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import re
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,25 +15,33 @@ from sidevocab.cli.options import (
     base_of,
     expand_user,
     load_base,
+    load_wrapped,
 )
 from sidevocab.errors import SideVocabError
 from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.rules import name_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
 _LIMITS = "Limits"
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
 def serve(
     packs: Annotated[
-        list[str], typer.Argument(metavar="PACK...", help="Folders or Hub ids, for one base.")
+        list[str],
+        typer.Argument(metavar="PACK...", help="Folders or Hub ids for one base, or a checkpoint."),
     ],
     model: LocalModel = None,
     host: Annotated[str, typer.Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         str | None, typer.Option(envvar="SIDEVOCAB_API_KEY", help="For every request to carry.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="Let web pages call it from here, such as http://localhost:3000."),
     ] = None,
     pack_dir: Annotated[
         Path | None,
@@ -46,6 +55,9 @@ def serve(
         bool, typer.Option("--read-only", help="Shorten prompts, and write base tokens.")
     ] = False,
     allow_other_weights: AllowOtherWeights = False,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut a text that is too long to embed.")
+    ] = False,
     max_batch: Annotated[
         int, typer.Option(min=1, help="Sequences in one pass.", rich_help_panel=_LIMITS)
     ] = ServerConfig.max_batch,
@@ -60,13 +72,14 @@ def serve(
     ] = ServerConfig.max_body,
 ) -> None:
     """Serve packs through OpenAI's API. Each is a model, named after its folder, beside "base"."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ["fastapi", "llguidance", "uvicorn"])):
         raise SideVocabError('Serving needs an extra. In your clone, run: pip install ".[serve]"')
     if exact and (read_only or merge_terms):
         other = "--read-only" if read_only else "--merge-terms"
         raise SideVocabError(f"Give --exact or {other}, not both.")
     if pack_dir and not pack_dir.is_dir():
         raise SideVocabError(f"--pack-dir needs a folder, and {pack_dir} isn't one.")
+    origins = tuple(_checked_origin(origin, api_key) for origin in allow_origin or ())
     from sidevocab.serving import process
 
     with process.bind(host, port, api_key) as listener:
@@ -74,16 +87,34 @@ def serve(
         options = {name: True for name, is_given in flags.items() if is_given}
         if merge_terms is not None:
             options["merge_terms"] = merge_terms
-        config = ServerConfig(
-            api_key, pack_dir, options, max_batch, max_queue, max_context, max_body
-        )
+        limits = max_batch, max_queue, max_context, max_body
+        config = ServerConfig(api_key, pack_dir, options, *limits, origins, truncate)
         process.serve(partial(_load, packs, model, config), listener)
 
 
+def _checked_origin(origin: str, api_key: str | None) -> str:
+    if origin == "*" and not api_key:
+        raise SideVocabError("Allowing every origin needs an API key. Set SIDEVOCAB_API_KEY.")
+    origin = origin.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise SideVocabError(f"An origin is like http://localhost:3000, unlike {origin!r}.")
+    return origin
+
+
 def _load(packs: list[str], model: str | None, config: ServerConfig) -> "FastAPI":
+    from sidevocab.integrations.checkpoint_index import INDEX, locate_checkpoint
     from sidevocab.pack import Pack
     from sidevocab.serving.app import create_app
     from sidevocab.wrapper import wrap
 
-    vocab = wrap(*load_base(*base_of(Pack.from_pretrained(packs[0]), model)))
-    return create_app(vocab, packs, config)
+    checkpoint = next((path for path in packs if (locate_checkpoint(path) / INDEX).exists()), None)
+    if checkpoint is None:
+        vocab = wrap(*load_base(*base_of(Pack.from_pretrained(packs[0]), model)))
+        return create_app(vocab, packs, config)
+    if len(packs) > 1 or config.pack_dir:
+        raise SideVocabError(
+            f"{checkpoint} is a checkpoint, which may have changed its base. Serve it alone, with "
+            "no other pack and no --pack-dir."
+        )
+    vocab = load_wrapped(checkpoint, model, **config.load_options)
+    return create_app(vocab, [], config, name_of(checkpoint))

@@ -10,19 +10,22 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
 from sidevocab.batching.batch import OneAtATime, worker_for
 from sidevocab.errors import SideVocabError, WrongBaseError
+from sidevocab.pack import Pack
 from sidevocab.serving.catalog import Catalog
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.embeddings import Embedder, EmbeddingJob, default_prompt
 from sidevocab.serving.errors import ApiError
-from sidevocab.serving.gate import HEALTH, Gate
+from sidevocab.serving.gate import HEALTH, Gate, error_response
 from sidevocab.serving.generation import Delta, text_jobs
 from sidevocab.serving.replies import TextReply, stopping_on_disconnect
+from sidevocab.serving.rules import PackSources
 from sidevocab.serving.scheduler import Scheduler, in_passing_thread
 from sidevocab.serving.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from sidevocab.wrapper import SideVocab
@@ -30,15 +33,25 @@ from sidevocab.wrapper import SideVocab
 logger = logging.getLogger(__name__)
 
 
-def create_app(vocab: SideVocab, sources: Sequence[str], config: ServerConfig) -> FastAPI:
-    """Load the packs at `sources` onto a model that has none, and return the app that serves them.
+def create_app(
+    vocab: SideVocab, sources: Sequence[str], config: ServerConfig, checkpoint: str | None = None
+) -> FastAPI:
+    """Return the app that serves a wrapped model.
+
+    Args:
+        vocab: A base with no packs, or a loaded checkpoint.
+        sources: The folders or Hub ids of the packs to load onto a base.
+        config: The server's settings.
+        checkpoint: The model name of a checkpoint, which is served alone.
 
     Raises:
         SideVocabError: A pack can't be loaded, or two have one name.
     """
-    api = _Api(vocab, sources, config)
+    api = _Api(vocab, sources, config, checkpoint)
     app = FastAPI(lifespan=api.lifespan, openapi_url=None)
     app.add_middleware(Gate, config)
+    if config.origins:  # Outside the gate, since a browser's preflight carries no key.
+        app.add_middleware(CORSMiddleware, config.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in ApiError, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, _answer_error)
     for method, path, route in [
@@ -56,8 +69,10 @@ def create_app(vocab: SideVocab, sources: Sequence[str], config: ServerConfig) -
 
 
 class _Api:
-    def __init__(self, vocab: SideVocab, sources: Sequence[str], config: ServerConfig) -> None:
-        self._config, self._view = config, vocab.registry.view
+    def __init__(
+        self, vocab: SideVocab, sources: Sequence[str], config: ServerConfig, checkpoint: str | None
+    ) -> None:
+        self._config, self._view, self._checkpoint = config, vocab.registry.view, checkpoint
         self._view.check_is_a_text_model()
         self._writes = self._view.writes_in_order
         limits = [config.max_context, self._view.context_length]
@@ -73,8 +88,11 @@ class _Api:
         self._prefix = default_prompt(vocab)
         self._scheduler = Scheduler(worker, config)
         self._catalog = catalog = Catalog(vocab, config, self._scheduler.call)
-        for name in list(map(catalog.add_source, sources)):
-            pack = catalog.read(name)
+        if checkpoint:
+            catalog.offer_only(checkpoint)
+        self._sources = PackSources(config.pack_dir)
+        for name in list(map(self._sources.add, sources)):
+            pack = Pack.from_pretrained(self._sources.find(name))
             try:
                 catalog.put(name, pack)
             except SideVocabError as error:
@@ -101,8 +119,9 @@ class _Api:
 
     async def load_model(self, name: str) -> Response:
         self._check_may_change()
+        source = self._sources.find(name)
         try:
-            pack = await asyncio.wrap_future(in_passing_thread(self._catalog.read, name))
+            pack = await asyncio.wrap_future(in_passing_thread(Pack.from_pretrained, source))
             model = await asyncio.wrap_future(self._scheduler.call(self._catalog.put, name, pack))
         except SideVocabError as error:
             logger.warning("The pack %s wasn't loaded: %s", name, error)  # It may name paths.
@@ -128,7 +147,10 @@ class _Api:
         self._scheduler.check_room(1)
         finished = asyncio.Event()
         on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.set)
-        arguments = model, body.input, self._prefix, self._context, on_finish
+        kept = body.truncate_prompt_tokens or 0
+        context = min(kept, self._context) if kept > 0 else self._context
+        truncate = self._config.truncate or bool(kept)
+        arguments = model, body.input, self._prefix, context, truncate, on_finish
         job = await asyncio.to_thread(EmbeddingJob, *arguments)
         self._scheduler.submit([job])
         async with stopping_on_disconnect([job], request.receive):
@@ -156,6 +178,8 @@ class _Api:
         self._scheduler.check_running()
         if not self._config.api_key:  # With one, the gate has checked it.
             raise ApiError(403, "Changing packs needs an API key. Start the server with one.")
+        if self._checkpoint:
+            raise ApiError(400, "This server runs a checkpoint, whose packs can't be changed.")
 
 
 def _embedding_reply(job: EmbeddingJob, encoding: str) -> Response:
@@ -173,4 +197,16 @@ def _embedding_reply(job: EmbeddingJob, encoding: str) -> Response:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return ApiError.of(error).response()
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}.")
+    elif isinstance(error, RequestValidationError):
+        error = _invalid(error.errors()[0])
+    return error_response(ApiError.of(error))
+
+
+def _invalid(problem: dict[str, Any]) -> ApiError:
+    _, *path = problem["loc"]
+    if not path or not isinstance(path[0], str):
+        return ApiError(400, "The body must be a JSON object, sent as application/json.")
+    reason = problem["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"Invalid {path[0]}: {reason}.", param=path[0])

@@ -1,26 +1,23 @@
 """The models that requests may name: the plain base, and each pack."""
 
 import itertools
-import re
+import logging
 import time
 import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from sidevocab.errors import SideVocabError
 from sidevocab.pack import Pack
 from sidevocab.runtime.selection import Selection
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.errors import ApiError
+from sidevocab.serving.rules import BASE
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
-BASE = "base"
-
-_FOLDER_NAME = re.compile(r"\w[\w.-]{0,127}")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,6 @@ class Catalog:
 
     def __init__(self, vocab: SideVocab, config: ServerConfig, call: Callable[..., object]) -> None:
         self._vocab, self._config, self._call = vocab, config, call
-        self._sources: dict[str, str] = {}
         self._versions = itertools.count()
         self.models = {BASE: self._served(BASE)}
 
@@ -66,26 +62,9 @@ class Catalog:
             raise ApiError(404, message, "model_not_found", "model")
         return models[name]
 
-    def add_source(self, source: str) -> str:
-        """Allow a folder or a Hub id to be loaded, and return the name that it goes by."""
-        name = Path(source).expanduser().absolute().name
-        if name == BASE or name in self._sources:
-            raise SideVocabError(
-                f"{source} would be the model {name!r}, and that name is taken. Rename its folder, "
-                "or give a link to it."
-            )
-        self._sources[name] = source
-        return name
-
-    def read(self, name: str) -> Pack:
-        """Read the pack that was given at the start, or else the one in the folder of packs."""
-        if name in self._sources:
-            return Pack.from_pretrained(self._sources[name])
-        folder = self._config.pack_dir
-        if folder and name != BASE and _FOLDER_NAME.fullmatch(name) and (folder / name).is_dir():
-            return Pack.from_pretrained(folder.absolute() / name)
-        message = "No such pack was given at the start, or is in the server's --pack-dir."
-        raise ApiError(404, message, "model_not_found", "model")
+    def offer_only(self, name: str) -> None:
+        """Offer only the model as it is, with its active packs. It may no longer be the base."""
+        self.models = {name: self._served(name, *self._vocab.registry.active.packs)}
 
     def put(self, name: str, pack: Pack) -> ServedModel:
         """Load a pack in the place of any of that name. Call it on the model's thread."""
@@ -95,6 +74,11 @@ class Catalog:
             warnings.filterwarnings("ignore", "This pack takes ids that an unloaded pack had")
             self._vocab.load(pack, key, activate=False, **options)
         model = self._served(name, key)
+        terms = [
+            term for index in model.selection.term_indexes for term, _ in index.in_use.values()
+        ]
+        if not all(term.meaning or term in pack.trained_terms for term in terms):
+            logger.warning("The pack %s has untrained terms: reading them costs accuracy.", name)
         weakref.finalize(model, self._call, self._vocab.unload, key)
         self.models = self.models | {name: model}
         return model

@@ -17,6 +17,8 @@ class ServerConfig:
         max_queue: The most that wait for a place in the batch.
         max_context: The most tokens in a prompt and its reply together, if the model allows them.
         max_body: The most bytes in a request's body.
+        origins: Those of the web pages that may call the server.
+        truncate: Whether a text that is too long to embed is cut, where it would be refused.
     """
 
     api_key: str | None = field(default=None, repr=False)
@@ -26,3 +28,5 @@ class ServerConfig:
     max_queue: int = 256
     max_context: int = 8192
     max_body: int = 1_000_000
+    origins: tuple[str, ...] = ()
+    truncate: bool = False

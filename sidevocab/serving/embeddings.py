@@ -27,7 +27,8 @@ class EmbeddingJob(Job):
         model: The model that it named.
         texts: What to embed.
         prefix: What the encoder will put before each text.
-        context: The most tokens in a text. A longer one is refused, and never cut.
+        context: The most tokens in a text.
+        truncate: Whether a longer one is cut. If not, it is refused.
         on_finish: Is called on the model's thread.
 
     Attributes:
@@ -42,15 +43,18 @@ class EmbeddingJob(Job):
         texts: list[str],
         prefix: str,
         context: int,
+        truncate: bool,
         on_finish: Callable[[], object],
     ) -> None:
         super().__init__()
+        if truncate:
+            texts = [_truncated(text, prefix, model, context) for text in texts]
         encoded = model.tokenizer([prefix + text for text in texts], verbose=False)
         lengths = list(map(len, encoded.input_ids))
         if max(lengths) > context:
-            message = (
-                f"An input has {max(lengths):,} tokens, and the limit is {context:,}. Split it."
-            )
+            message = f"An input has {max(lengths):,} tokens, and the limit is {context:,}."
+            advice = " Split it, send truncate_prompt_tokens=-1, or serve with --truncate."
+            message += "" if truncate else advice
             raise ApiError(400, message, "context_length_exceeded", "input")
         self.model, self.texts, self._on_finish = model, texts, on_finish
         self.token_count = sum(lengths)
@@ -59,6 +63,20 @@ class EmbeddingJob(Job):
 
     def finish(self) -> None:
         self._on_finish()
+
+
+def _truncated(text: str, prefix: str, model: ServedModel, context: int) -> str:
+    """Return as much of `text` as fits. The encoder is given text, so its ids can't be cut."""
+    while text:  # A term that is cut may take more tokens than it did whole.
+        encoding = model.tokenizer(prefix + text, verbose=False).encodings[0]
+        excess = len(encoding.ids) - context
+        if excess <= 0:
+            break
+        spans = zip(encoding.offsets, encoding.sequence_ids, strict=True)
+        starts = [start - len(prefix) for (start, _), sequence in spans if sequence is not None]
+        end = starts[-excess] if excess < len(starts) else 0
+        text = text[: max(0, min(end, len(text) - 1))].rstrip()
+    return text
 
 
 class Embedder:

@@ -1,26 +1,30 @@
-"""Turning a request away before it is parsed: for its key, its address or its size."""
+"""Turning a request away for its key, its address or its size, or because the server stops."""
 
 import asyncio
-import ipaddress
-import secrets
+import json
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.errors import ApiError
+from sidevocab.serving.rules import check_caller
 
 HEALTH = "/health"
 
 _BODY_SECONDS = 30
 
 
-def is_loopback(host: str) -> bool:
-    """Return whether a name or an address stands for this machine alone."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def error_response(error: ApiError) -> JSONResponse:
+    """Return the whole HTTP answer to an error."""
+    return JSONResponse(error.body, error.status, error.headers)
+
+
+def event(data: dict[str, Any]) -> str:
+    """Return a JSON object as a server-sent event."""
+    return f"data: {json.dumps(data)}\n\n"
 
 
 class Gate:
@@ -32,13 +36,31 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        has_started = False
+
+        async def watched(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
+            await send(message)
+
+        try:
+            await self._answer(scope, receive, watched)
+        except asyncio.CancelledError:  # uvicorn has given up waiting, and would send a bare 500.
+            error = ApiError(503, "The server stopped before it could answer. Try again.")
+            if has_started:  # Only a stream is sent in parts.
+                await send({"type": "http.response.body", "body": event(error.body).encode()})
+            else:
+                await error_response(error)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             if scope["path"] != HEALTH:
-                self._check_caller(request)
+                authorization = request.headers.get("authorization", "")
+                check_caller(self._config.api_key, authorization, request.url.hostname or "")
             unread = [{"type": "http.request", "body": await self._read_body(request)}]
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error_response(error)(scope, receive, send)
         except ClientDisconnect:
             return None
 
@@ -46,17 +68,6 @@ class Gate:
             return unread.pop() if unread else await receive()
 
         return await self._app(scope, replay, send)
-
-    def _check_caller(self, request: Request) -> None:
-        if key := self._config.api_key:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(given.strip().encode("latin-1"), key.encode())
-            if not (is_right and scheme.lower() == "bearer"):
-                message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
-                raise ApiError(401, message, "invalid_api_key")
-        elif not is_loopback(request.url.hostname or ""):
-            # Otherwise a web page could reach it, through a name that resolves to loopback.
-            raise ApiError(403, "Use localhost as the host, or start the server with an API key.")
 
     async def _read_body(self, request: Request) -> bytes:
         limit, body = self._config.max_body, bytearray()

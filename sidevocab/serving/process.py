@@ -8,7 +8,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from sidevocab.errors import SideVocabError
-from sidevocab.serving.gate import is_loopback
+from sidevocab.serving.rules import is_loopback
 
 _GRACE_SECONDS = 30
 

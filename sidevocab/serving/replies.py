@@ -1,7 +1,6 @@
 """Sending the text of some jobs as one JSON object, or as a stream of events."""
 
 import asyncio
-import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from sidevocab.batching.job import Job
 from sidevocab.serving.errors import ApiError
+from sidevocab.serving.gate import error_response, event
 from sidevocab.serving.generation import Delta, TextJob
 from sidevocab.serving.schema import ChatRequest, GenerationRequest
 
@@ -78,7 +78,7 @@ class TextReply(Response):
                 texts[delta.choice].append(delta.text)
                 reasons[delta.choice] = delta.finish_reason
         except ApiError as error:
-            return error.response()
+            return error_response(error)
         deltas = (Delta(index, "".join(text), reasons[index]) for index, text in enumerate(texts))
         choices = list(map(self._choice, deltas))
         return JSONResponse(self._header | {"choices": choices, "usage": self._usage()})
@@ -89,11 +89,11 @@ class TextReply(Response):
             async for delta in self._each_delta():
                 choice = self._choice(delta, with_role=delta.choice in unopened)
                 unopened.discard(delta.choice)
-                yield _event(self._header | {"choices": [choice]})
+                yield event(self._header | {"choices": [choice]})
             if self._request.stream_options.include_usage:
-                yield _event(self._header | {"choices": [], "usage": self._usage()})
+                yield event(self._header | {"choices": [], "usage": self._usage()})
         except ApiError as error:
-            yield _event(error.body)
+            yield event(error.body)
         yield "data: [DONE]\n\n"
 
     async def _each_delta(self) -> AsyncIterator[Delta]:
@@ -116,7 +116,3 @@ class TextReply(Response):
         read = sum(len(job.prompt) for job in self._jobs[:: self._request.n])
         written = sum(len(job.tokens) for job in self._jobs)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"

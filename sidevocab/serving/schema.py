@@ -15,6 +15,16 @@ def _as_list(value: Any) -> Any:
     return [value] if is_ids or isinstance(value, str) else value
 
 
+def _as_texts(value: Any) -> Any:
+    value = _as_list(value)
+    if isinstance(value, list) and any(isinstance(item, list) for item in value):
+        raise ValueError(
+            "send text, since token ids may be another tokenizer's. In LangChain's "
+            "OpenAIEmbeddings, set check_embedding_ctx_length=False"
+        )
+    return value
+
+
 def _joined_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
@@ -111,8 +121,9 @@ class ChatRequest(GenerationRequest):
 
 class EmbeddingRequest(_Body):
     model: _Text
-    input: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
+    input: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_texts)] = Field(
         min_length=1, max_length=MAX_TEXTS
     )
+    truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Unsupported = False
