@@ -3,8 +3,9 @@
 import re
 from functools import partial
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -34,6 +35,9 @@ def serve(
         typer.Argument(metavar="PACK...", help="Folders or Hub ids for one base, or a checkpoint."),
     ],
     model: LocalModel = None,
+    engine: Annotated[
+        Literal["embedded", "vllm"], typer.Option(help="Options after -- go to vLLM.")
+    ] = "embedded",
     host: Annotated[str, typer.Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -72,6 +76,12 @@ def serve(
     ] = ServerConfig.max_body,
 ) -> None:
     """Serve packs through OpenAI's API. Each is a model, named after its folder, beside "base"."""
+    sources = list(takewhile(lambda word: not word.startswith("-"), packs))
+    packs, vllm_options = sources, packs[len(sources) :]
+    if not packs or (vllm_options and engine != "vllm"):
+        raise SideVocabError("Give the packs first. Options after -- need --engine vllm.")
+    if engine == "vllm" and not find_spec("vllm"):
+        raise SideVocabError('vLLM is an extra. In your clone, run: pip install ".[vllm]"')
     if not all(map(find_spec, ["fastapi", "llguidance", "uvicorn"])):
         raise SideVocabError('Serving needs an extra. In your clone, run: pip install ".[serve]"')
     if exact and (read_only or merge_terms):
@@ -89,6 +99,12 @@ def serve(
             options["merge_terms"] = merge_terms
         limits = max_batch, max_queue, max_context, max_body
         config = ServerConfig(api_key, pack_dir, options, *limits, origins, truncate)
+        if engine == "vllm":
+            from sidevocab.pack import Pack
+            from sidevocab.serving.vllm.launch import launch
+
+            base = base_of(Pack.from_pretrained(packs[0]), model)
+            launch(packs, base, (host, listener.getsockname()[1]), config, vllm_options)
         process.serve(partial(_load, packs, model, config), listener)
 
 

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
 from sidevocab.batching.batch import OneAtATime, worker_for
-from sidevocab.errors import SideVocabError, WrongBaseError
+from sidevocab.errors import SideVocabError
 from sidevocab.pack import Pack
 from sidevocab.serving.catalog import Catalog
 from sidevocab.serving.config import ServerConfig
@@ -25,7 +25,7 @@ from sidevocab.serving.errors import ApiError
 from sidevocab.serving.gate import HEALTH, Gate, error_response
 from sidevocab.serving.generation import Delta, text_jobs
 from sidevocab.serving.replies import TextReply, stopping_on_disconnect
-from sidevocab.serving.rules import PackSources
+from sidevocab.serving.rules import PackSources, check_may_change, hiding_paths
 from sidevocab.serving.scheduler import Scheduler, in_passing_thread
 from sidevocab.serving.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from sidevocab.wrapper import SideVocab
@@ -120,13 +120,9 @@ class _Api:
     async def load_model(self, name: str) -> Response:
         self._check_may_change()
         source = self._sources.find(name)
-        try:
+        with hiding_paths(name):
             pack = await asyncio.wrap_future(in_passing_thread(Pack.from_pretrained, source))
             model = await asyncio.wrap_future(self._scheduler.call(self._catalog.put, name, pack))
-        except SideVocabError as error:
-            logger.warning("The pack %s wasn't loaded: %s", name, error)  # It may name paths.
-            why = "is for another base" if isinstance(error, WrongBaseError) else "can't be used"
-            raise ApiError(400, f"That pack {why}. The server's log says more.") from error
         return JSONResponse(model.card)
 
     async def unload_model(self, name: str) -> Response:
@@ -176,8 +172,7 @@ class _Api:
 
     def _check_may_change(self) -> None:
         self._scheduler.check_running()
-        if not self._config.api_key:  # With one, the gate has checked it.
-            raise ApiError(403, "Changing packs needs an API key. Start the server with one.")
+        check_may_change(bool(self._config.api_key))
         if self._checkpoint:
             raise ApiError(400, "This server runs a checkpoint, whose packs can't be changed.")
 

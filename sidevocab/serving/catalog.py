@@ -1,7 +1,6 @@
 """The models that requests may name: the plain base, and each pack."""
 
 import itertools
-import logging
 import time
 import warnings
 import weakref
@@ -13,11 +12,9 @@ from sidevocab.pack import Pack
 from sidevocab.runtime.selection import Selection
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.errors import ApiError
-from sidevocab.serving.rules import BASE
+from sidevocab.serving.rules import BASE, model_named, warn_if_untrained
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,11 +53,7 @@ class Catalog:
 
     def get(self, name: str) -> ServedModel:
         """Return a model, or raise an error that lists the others."""
-        models = self.models
-        if name not in models:
-            message = f"There is no model {name!r:.80}. There are: {', '.join(models)}."
-            raise ApiError(404, message, "model_not_found", "model")
-        return models[name]
+        return model_named(name, self.models)
 
     def offer_only(self, name: str) -> None:
         """Offer only the model as it is, with its active packs. It may no longer be the base."""
@@ -74,11 +67,7 @@ class Catalog:
             warnings.filterwarnings("ignore", "This pack takes ids that an unloaded pack had")
             self._vocab.load(pack, key, activate=False, **options)
         model = self._served(name, key)
-        terms = [
-            term for index in model.selection.term_indexes for term, _ in index.in_use.values()
-        ]
-        if not all(term.meaning or term in pack.trained_terms for term in terms):
-            logger.warning("The pack %s has untrained terms: reading them costs accuracy.", name)
+        warn_if_untrained(name, pack, model.selection.term_indexes)
         weakref.finalize(model, self._call, self._vocab.unload, key)
         self.models = self.models | {name: model}
         return model

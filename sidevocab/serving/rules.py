@@ -1,12 +1,24 @@
 """Who may ask, and which packs may be loaded under which names, whatever runs the model."""
 
 import ipaddress
+import logging
 import re
 import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from sidevocab.errors import SideVocabError
+from sidevocab.errors import SideVocabError, WrongBaseError
 from sidevocab.serving.errors import ApiError
+
+if TYPE_CHECKING:
+    from sidevocab.pack import Pack
+    from sidevocab.tokenization.term_index import TermIndex
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 BASE = "base"
 
@@ -32,6 +44,38 @@ def check_caller(api_key: str | None, authorization: str, host: str) -> None:
     elif not is_loopback(host):
         # Otherwise a web page could reach it, through a name that resolves to loopback.
         raise ApiError(403, "Use localhost as the host, or start the server with an API key.")
+
+
+def check_may_change(has_key: bool) -> None:
+    """Refuse to change packs on a server without a key. With one, the request has carried it."""
+    if not has_key:
+        raise ApiError(403, "Changing packs needs an API key. Start the server with one.")
+
+
+def model_named(name: str, models: Mapping[str, T]) -> T:
+    """Return a model, or raise an error that lists the others."""
+    if name not in models:
+        message = f"There is no model {name!r:.80}. There are: {', '.join(models)}."
+        raise ApiError(404, message, "model_not_found", "model")
+    return models[name]
+
+
+@contextmanager
+def hiding_paths(name: str) -> Iterator[None]:
+    """Log why the block couldn't load a pack, which may name paths, and tell the client less."""
+    try:
+        yield
+    except SideVocabError as error:
+        logger.warning("The pack %s wasn't loaded: %s", name, error)
+        why = "is for another base" if isinstance(error, WrongBaseError) else "can't be used"
+        raise ApiError(400, f"That pack {why}. The server's log says more.") from error
+
+
+def warn_if_untrained(name: str, pack: "Pack", term_indexes: Iterable["TermIndex"]) -> None:
+    """Log a warning if a term that is in use was never trained."""
+    terms = (term for index in term_indexes for term, _ in index.in_use.values())
+    if not all(term.meaning or term in pack.trained_terms for term in terms):
+        logger.warning("The pack %s has untrained terms: reading them costs accuracy.", name)
 
 
 def name_of(source: str) -> str:
