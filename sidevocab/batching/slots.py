@@ -1,11 +1,14 @@
-"""A KV cache in which each row has its own length, so that rows can come and go."""
+"""A KV cache with a slot for each token that a row holds, so that rows can come and go.
 
-import math
+Rows are padded to one length only while a layer attends, so memory follows the tokens held.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
@@ -15,30 +18,36 @@ from sidevocab.drafting.verifier import TreeBatch, additive_mask
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
-_LENGTH_STEP = 128
-_MOST_SLACK = 4  # Buffers shrink once they are this many times the size that is needed.
+_SPARE_SLOTS = 256
+_MOST_SLACK = 2  # Buffers shrink once they are this many times the size that they would be given.
 
 
 class _SlotLayer(DynamicLayer):
-    """Writes each row's states into buffers (rows, heads, length, width), at its own places."""
+    """Keeps states in buffers (slots, heads, width). Slot 0 is padding, and stays zero.
 
-    places: tuple[Tensor, Tensor]
-    length: int
+    Attributes:
+        written: (rows, nodes), the slots for the states of this pass.
+        read: (rows, length), the slots that each row attends over.
+    """
+
+    written: Tensor
+    read: Tensor
 
     def __init__(self, like: DynamicLayer) -> None:
         super().__init__()
-        self.keys, self.values = like.keys[:0, :, :0].clone(), like.values[:0, :, :0].clone()
+        self.keys, self.values = (torch.zeros_like(x[:, :, 0]) for x in (like.keys, like.values))
         self.device, self.is_initialized = like.keys.device, True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        rows, places = (indices.to(self.device) for indices in self.places)
-        self.keys[rows, :, places] = keys.transpose(1, 2)
-        self.values[rows, :, places] = values.transpose(1, 2)
-        used = slice(len(rows)), slice(None), slice(self.length)
-        return self.keys[used], self.values[used]
+        written, read = self.written.to(self.device), self.read.to(self.device)
+        self.keys[written], self.values[written] = keys.transpose(1, 2), values.transpose(1, 2)
+        return tuple(
+            buffer.index_select(0, read.flatten()).unflatten(0, read.shape).transpose(1, 2)
+            for buffer in (self.keys, self.values)
+        )
 
     def get_seq_length(self) -> int:
-        return self.length - self.places[1].shape[1]
+        return self.read.shape[1] - self.written.shape[1]
 
 
 class SlotVerifier:
@@ -52,64 +61,84 @@ class SlotVerifier:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self._model, self._device = runner, runner.model, runner.device
-        self._lengths: list[int] = []
-        self._layers: list[_SlotLayer] = []
-
-    def add(self, prompt: DynamicCache) -> None:
-        """Add a last row, from the cache of one prompt."""
-        row, length = len(self._lengths), prompt.get_seq_length()
-        layers = self._layers or [_SlotLayer(layer) for layer in prompt.layers]
-        _fit(layers, row + 1, max([length, *self._lengths]))
-        for buffer, states in zip(_buffers(layers), _buffers(prompt.layers), strict=True):
-            buffer[row, :, :length] = states[0]
-            buffer[row, :, length:] = 0  # A mask can't hide a NaN that an earlier row has left.
-        self._layers = layers
-        self._lengths.append(length)
-
-    def remove(self, row: int) -> None:
-        """Drop a row. The last one takes its place."""
-        last = len(self._lengths) - 1
-        for buffer in _buffers(self._layers) if row < last else ():
-            buffer[row] = buffer[last]
-        self._lengths[row] = self._lengths[last]
-        self._lengths.pop()
-        if not self._lengths:
-            self.clear()
+        self.clear()
 
     def clear(self) -> None:
         """Drop all rows, and free their memory."""
-        self._lengths, self._layers = [], []
+        self._rows: list[Tensor] = []  # The slots of each, in order.
+        self._layers: list[_SlotLayer] = []
+        self._size = 1
+
+    def add(self, prompt: DynamicCache) -> None:
+        """Add a last row, from the cache of one prompt."""
+        self._layers = self._layers or [_SlotLayer(layer) for layer in prompt.layers]
+        slots = self._free_slots(prompt.get_seq_length())
+        for buffer, states in zip(_buffers(self._layers), _buffers(prompt.layers), strict=True):
+            buffer[slots.to(buffer.device)] = states[0].transpose(0, 1)
+        self._rows.append(slots)
+
+    def remove(self, row: int) -> None:
+        """Drop a row. The last one takes its place."""
+        self._rows[row] = self._rows[-1]
+        self._rows.pop()
+        if not self._rows:
+            self.clear()
 
     def check(self, trees: Sequence[Tree]) -> Predictions:
         """Run one pass over a tree for each row."""
-        nodes, lengths = TreeBatch.of(trees), torch.tensor(self._lengths)[:, None]
-        rows, width = nodes.ids.shape
-        places, length = lengths + torch.arange(width), max(self._lengths) + width
-        _fit(self._layers, rows, length)
-        indices = torch.arange(rows, device=self._device)[:, None], places.to(self._device)
+        nodes, lengths = TreeBatch.of(trees), torch.tensor(list(map(len, self._rows)))[:, None]
+        self._shrink(nodes.ids.numel())
+        self._nodes = self._free_slots(nodes.ids.numel()).view_as(nodes.ids)
+        rows = list(map(torch.cat, zip(self._rows, self._nodes, strict=True)))
+        written = self._nodes.to(self._device)
+        read = pad_sequence(rows, batch_first=True).to(self._device)
         for layer in self._layers:
-            layer.places, layer.length = indices, length
+            layer.written, layer.read = written, read
+        places = lengths + torch.arange(nodes.ids.shape[1])
         return self.runner.predict(
             Cache(layers=self._layers),
             input_ids=nodes.ids.to(self._device),
             position_ids=(lengths + nodes.depths).to(self._device),
-            attention_mask=self._masks(nodes, places, length),
+            attention_mask=self._masks(nodes, places, read.shape[1]),
         )
 
     def keep(self, paths: Sequence[Sequence[int]]) -> None:
-        """Keep a path of the last pass in each row. Later passes write over its other nodes."""
-        moves = [
-            (row, start + node, start + depth)
-            for row, (start, path) in enumerate(zip(self._lengths, paths, strict=True))
-            for depth, node in enumerate(path)
-            if node != depth
+        """Keep a path of the last pass in each row. The slots of its other nodes are free again."""
+        self._rows = [
+            torch.cat([slots, nodes[list(path)]])
+            for slots, nodes, path in zip(self._rows, self._nodes, paths, strict=True)
         ]
-        if moves:
-            indices = torch.tensor(moves, device=self._device).T
-            for buffer in _buffers(self._layers):
-                rows, sources, targets = indices.to(buffer.device)
-                buffer[rows, :, targets] = buffer[rows, :, sources]
-        self._lengths = [n + len(path) for n, path in zip(self._lengths, paths, strict=True)]
+
+    def _held(self) -> Tensor:
+        return torch.cat([torch.zeros(1, dtype=torch.long), *self._rows])
+
+    def _free_slots(self, count: int) -> Tensor:
+        """Return so many slots that no row holds. The buffers grow if they must."""
+        held = self._held()
+        if len(held) + count > self._size:
+            self._resize(torch.arange(self._size), _with_room(len(held) + count))
+        is_free = torch.ones(self._size, dtype=torch.bool).index_fill_(0, held, False)
+        return is_free.nonzero()[:count, 0]
+
+    def _shrink(self, count: int) -> None:
+        """Move the rows into smaller buffers, if they and so many more tokens need far less."""
+        lengths = list(map(len, self._rows))
+        size = _with_room(1 + sum(lengths) + count)
+        if self._size > _MOST_SLACK * size:
+            self._resize(self._held(), size)
+            self._rows = list(torch.arange(1, 1 + sum(lengths)).split(lengths))
+
+    def _resize(self, kept: Tensor, size: int) -> None:
+        """Make new buffers that start with the slots `kept`, a layer at a time."""
+
+        def resized(old: Tensor) -> Tensor:
+            new = old.new_empty(size, *old.shape[1:])
+            torch.index_select(old, 0, kept.to(old.device), out=new[: len(kept)])
+            return new
+
+        for layer in self._layers:
+            layer.keys, layer.values = resized(layer.keys), resized(layer.values)
+        self._size = size
 
     def _masks(self, nodes: TreeBatch, places: Tensor, length: int) -> Tensor | dict[str, Tensor]:
         """Return the attention mask, or one for each kind of layer if the model has two."""
@@ -139,18 +168,5 @@ def _buffers(layers: Sequence[DynamicLayer]) -> list[Tensor]:
     return [buffer for layer in layers for buffer in (layer.keys, layer.values)]
 
 
-def _fit(layers: Sequence[_SlotLayer], rows: int, length: int) -> None:
-    """Grow or shrink the buffers to hold so many rows of this length, with room to spare."""
-    size = 1 << (rows - 1).bit_length(), math.ceil(1.25 * length / _LENGTH_STEP) * _LENGTH_STEP
-
-    def fitted(old: Tensor) -> Tensor:
-        old_rows, heads, old_length, width = old.shape
-        is_too_large = old_rows * old_length >= _MOST_SLACK * math.prod(size)
-        if rows <= old_rows and length <= old_length and not is_too_large:
-            return old
-        new, kept = old.new_zeros(size[0], heads, size[1], width), old[:rows, :, :length]
-        new[: len(kept), :, : kept.shape[2]] = kept
-        return new
-
-    for layer in layers:
-        layer.keys, layer.values = fitted(layer.keys), fitted(layer.values)
+def _with_room(slots: int) -> int:
+    return slots + slots // 4 + _SPARE_SLOTS
