@@ -5,6 +5,7 @@ has no place for drafts. So this runs the rows of `drafting` over a cache of its
 """
 
 import inspect
+from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,6 +33,7 @@ from sidevocab.runtime.router import while_decoding
 
 # Between two passes of the batch, so that a long prompt doesn't hold up the other rows.
 _CPU_PROMPT_TOKENS, _ACCELERATOR_PROMPT_TOKENS = 512, 4096
+_SCORED_TOKENS = 1024
 
 
 def worker_for(registry: PackRegistry, max_length: int) -> Worker[GenerationJob]:
@@ -97,7 +99,7 @@ class ContinuousBatch:
 
     def add(self, job: GenerationJob) -> None:
         """Take a job. It joins the batch once its prompt has been read."""
-        self._joining.append(_Joining(job))
+        insort(self._joining, _Joining(job), key=lambda joining: joining.job.rank)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -133,7 +135,7 @@ class ContinuousBatch:
                 chunk = job.prompt[start : start + budget]
                 budget -= len(chunk)
                 with job.keeping_errors(), _following(self._registry, job):
-                    predictions = self._read(chunk, cache)
+                    predictions = self._read(chunk, cache, job)
                     if start + len(chunk) < len(job.prompt):
                         return
                     row = self._start(job, predictions)
@@ -144,12 +146,15 @@ class ContinuousBatch:
             if not has_joined:
                 job.finish()
 
-    def _read(self, ids: list[int], cache: DynamicCache) -> Predictions:
-        last_only = {"logits_to_keep": 1} if self._model._supports_logits_to_keep() else {}
+    def _read(self, ids: list[int], cache: DynamicCache, job: GenerationJob) -> Predictions:
+        last_only = {} if job.score_prompt else _keeping_logits(self._view, 1)
         inputs = torch.tensor([ids], device=self._view.device)
         # As in `generate`. Left to itself, RoBERTa would start from another position.
         positions = cache.get_seq_length() + torch.arange(len(ids), device=inputs.device)[None]
-        return self._runner.predict(cache, inputs, position_ids=positions, **last_only)
+        predictions = self._runner.predict(cache, inputs, position_ids=positions, **last_only)
+        if job.score_prompt:
+            job.score_prompt(predictions.logits[0])
+        return predictions
 
     def _start(self, job: GenerationJob, predictions: Predictions) -> _JobRow:
         """Return the job's row, which has chosen its first token."""
@@ -211,6 +216,15 @@ class OneAtATime:
         view = self._registry.view
         ids = torch.tensor([job.prompt], device=view.device)
 
+        if job.score_prompt:
+            # Not every cache can be continued, and the logits of a whole prompt may take gigabytes.
+            for start in range(0, len(job.prompt), _SCORED_TOKENS):
+                inputs = ids[:, : start + _SCORED_TOKENS]
+                count = inputs.shape[1] - start
+                with torch.no_grad():
+                    output = view.generator(input_ids=inputs, **_keeping_logits(view, count))
+                job.score_prompt(output.logits[0, -count:])
+
         def is_stopped(*args: object, **kwargs: object) -> Tensor:
             return ids.new_full((1,), job.is_stopped, dtype=torch.bool)
 
@@ -222,6 +236,10 @@ class OneAtATime:
             stopping_criteria=StoppingCriteriaList([is_stopped]),
             streamer=JobStreamer(job),
         )
+
+
+def _keeping_logits(view: ModelView, count: int) -> dict[str, int]:
+    return {"logits_to_keep": count} if view.model._supports_logits_to_keep() else {}
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """One sequence to generate, and what every way of running such jobs offers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
@@ -19,14 +19,18 @@ class Job:
     Attributes:
         is_stopped: Any thread may set it. The job then ends before the next pass.
         error: Why it failed, if it did.
+        has_finished: Whether `finish` has been called.
+        rank: How many jobs of its request were running when it began. Lower ones are read first.
     """
 
     def __init__(self) -> None:
-        self.is_stopped = False
+        self.is_stopped = self.has_finished = False
+        self.rank = 0
         self.error: Exception | None = None
 
     def finish(self) -> None:
         """Called once, when the job has ended in any way."""
+        self.has_finished = True
 
     @contextmanager
     def keeping_errors(self) -> Iterator[None]:
@@ -54,6 +58,8 @@ class GenerationJob(Job):
 
     Attributes:
         tokens: The new ids so far.
+        score_prompt: If it is set, it is given the logits (positions, vocabulary) after each
+            stretch of the prompt, in order.
     """
 
     def __init__(
@@ -68,6 +74,7 @@ class GenerationJob(Job):
         self.prompt, self.selection, self.config = prompt, selection, config
         self.processors, self.seed = processors or LogitsProcessorList(), seed
         self.tokens: list[int] = []
+        self.score_prompt: Callable[[Tensor], object] | None = None
 
     def append(self, token: int) -> None:
         """Take the next id."""

@@ -23,7 +23,8 @@ from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.embeddings import Embedder, EmbeddingJob, default_prompt
 from sidevocab.serving.errors import ApiError
 from sidevocab.serving.gate import HEALTH, Gate, error_response
-from sidevocab.serving.generation import Delta, text_jobs
+from sidevocab.serving.generation import text_jobs
+from sidevocab.serving.jobs import Delta
 from sidevocab.serving.replies import TextReply, stopping_on_disconnect
 from sidevocab.serving.rules import PackSources, check_may_change, hiding_paths
 from sidevocab.serving.scheduler import Scheduler, in_passing_thread
@@ -73,6 +74,7 @@ class _Api:
         self, vocab: SideVocab, sources: Sequence[str], config: ServerConfig, checkpoint: str | None
     ) -> None:
         self._config, self._view, self._checkpoint = config, vocab.registry.view, checkpoint
+        self._registry = vocab.registry
         self._view.check_is_a_text_model()
         self._writes = self._view.writes_in_order
         limits = [config.max_context, self._view.context_length]
@@ -83,10 +85,12 @@ class _Api:
             ]
         self._context = min(filter(None, limits))
         worker = worker_for(vocab.registry, self._context) if self._writes else Embedder(vocab)
+        places = config.max_batch
         if isinstance(worker, OneAtATime):
+            places = 1
             logger.warning("This base, at this --max-context, answers one request at a time.")
         self._prefix = default_prompt(vocab)
-        self._scheduler = Scheduler(worker, config)
+        self._scheduler = Scheduler(worker, places, config.max_batch + config.max_queue)
         self._catalog = catalog = Catalog(vocab, config, self._scheduler.call)
         if checkpoint:
             catalog.offer_only(checkpoint)
@@ -166,7 +170,7 @@ class _Api:
         def send(delta: Delta) -> None:
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        jobs = await asyncio.to_thread(text_jobs, body, model, self._view, self._context, send)
+        jobs = await asyncio.to_thread(text_jobs, body, model, self._registry, self._context, send)
         self._scheduler.submit(jobs)
         return TextReply(body, jobs, deltas)
 

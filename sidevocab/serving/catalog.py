@@ -6,7 +6,10 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import llguidance.hf
 
 from sidevocab.pack import Pack
 from sidevocab.runtime.selection import Selection
@@ -24,7 +27,30 @@ class ServedModel:
     name: str
     selection: Selection
     tokenizer: PackTokenizer
+    end_ids: list[int]
     created: int = field(default_factory=lambda: int(time.time()))
+
+    @cached_property
+    def hidden_tokens(self) -> dict[int, str]:
+        """The special tokens, control terms and end tokens by id. No reply shows them."""
+        backend = self.tokenizer.backend_tokenizer
+        ids = [*backend.base_encoder.special_ids, *self.end_ids]
+        names = {token_id: backend.id_to_token(token_id) or "" for token_id in ids}
+        for index in backend.active:
+            names |= {i: term.text for i, term in index.added_tokens.items() if term.control}
+        return names
+
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """The ids of those, and of tags such as `<think>`, by name."""
+        added = self.tokenizer.backend_tokenizer.base.get_added_tokens_decoder()
+        tags = {t.content: i for i, t in added.items() if t.content[0] + t.content[-1] == "<>"}
+        return tags | {name: token_id for token_id, name in self.hidden_tokens.items() if name}
+
+    @cached_property
+    def token_table(self) -> llguidance.LLTokenizer:
+        """The bytes of each id that can be written, for grammars."""
+        return llguidance.hf.from_tokenizer(self.tokenizer, eos_token=self.end_ids or None)
 
     @property
     def card(self) -> dict[str, Any]:
@@ -79,6 +105,8 @@ class Catalog:
         self.models = {other: model for other, model in self.models.items() if other != name}
 
     def _served(self, name: str, *keys: str) -> ServedModel:
-        return ServedModel(
-            name, self._vocab.registry.select(keys), self._vocab.tokenizer_for(*keys)
-        )
+        vocab = self._vocab
+        ends = getattr(getattr(vocab.model, "generation_config", None), "eos_token_id", None)
+        ends = vocab.tokenizer.eos_token_id if ends is None else ends
+        end_ids = [ends] if isinstance(ends, int) else list(ends or ())
+        return ServedModel(name, vocab.registry.select(keys), vocab.tokenizer_for(*keys), end_ids)

@@ -62,6 +62,7 @@ class EmbeddingJob(Job):
         self.unread = sorted(range(len(texts)), key=lengths.__getitem__)
 
     def finish(self) -> None:
+        super().finish()
         self._on_finish()
 
 

@@ -13,8 +13,9 @@ from starlette.types import Receive, Scope, Send
 from sidevocab.batching.job import Job
 from sidevocab.serving.errors import ApiError
 from sidevocab.serving.gate import error_response, event
-from sidevocab.serving.generation import Delta, TextJob
-from sidevocab.serving.schema import ChatRequest, GenerationRequest
+from sidevocab.serving.jobs import Delta, TextJob
+from sidevocab.serving.logprobs import chat_logprobs, completion_logprobs
+from sidevocab.serving.schema import ChatRequest, CompletionRequest
 
 
 @asynccontextmanager
@@ -48,11 +49,15 @@ class TextReply(Response):
     """
 
     def __init__(
-        self, request: GenerationRequest, jobs: Sequence[TextJob], deltas: asyncio.Queue[Delta]
+        self,
+        request: CompletionRequest | ChatRequest,
+        jobs: Sequence[TextJob],
+        deltas: asyncio.Queue[Delta],
     ) -> None:
         super().__init__()
         self._request, self._jobs, self._deltas = request, jobs, deltas
         self._is_chat = isinstance(request, ChatRequest)
+        self._call_counts: dict[int, int] = {}  # For each choice that has begun.
         chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._header = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -71,25 +76,17 @@ class TextReply(Response):
                 await (await self._whole())(scope, receive, send)
 
     async def _whole(self) -> Response:
-        texts: list[list[str]] = [[] for _ in self._jobs]
-        reasons = {}
-        try:
-            async for delta in self._each_delta():
-                texts[delta.choice].append(delta.text)
-                reasons[delta.choice] = delta.finish_reason
+        try:  # Each job sends all that it has at once.
+            deltas = [delta async for delta in self._each_delta()]
         except ApiError as error:
             return error_response(error)
-        deltas = (Delta(index, "".join(text), reasons[index]) for index, text in enumerate(texts))
-        choices = list(map(self._choice, deltas))
+        choices = list(map(self._choice, sorted(deltas, key=lambda delta: delta.choice)))
         return JSONResponse(self._header | {"choices": choices, "usage": self._usage()})
 
     async def _events(self) -> AsyncIterator[str]:
-        unopened = set(range(len(self._jobs)))
         try:
             async for delta in self._each_delta():
-                choice = self._choice(delta, with_role=delta.choice in unopened)
-                unopened.discard(delta.choice)
-                yield event(self._header | {"choices": [choice]})
+                yield event(self._header | {"choices": [self._choice(delta)]})
             if self._request.stream_options.include_usage:
                 yield event(self._header | {"choices": [], "usage": self._usage()})
         except ApiError as error:
@@ -105,12 +102,31 @@ class TextReply(Response):
             unfinished -= delta.finish_reason is not None
             yield delta
 
-    def _choice(self, delta: Delta, *, with_role: bool = True) -> dict[str, Any]:
-        choice = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        choice: dict[str, Any] = {
+            "index": delta.choice,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._request.alternatives is not None:
+            formatted = chat_logprobs if self._is_chat else completion_logprobs
+            choice["logprobs"] = formatted(delta.logprobs)
         if not self._is_chat:
-            return choice | {"text": delta.text}
-        message = ({"role": "assistant"} if with_role else {}) | {"content": delta.text}
-        return choice | {"delta" if self._request.stream else "message": message}
+            return choice | {"text": delta.parts.content}
+        return choice | {"delta" if self._request.stream else "message": self._message(delta)}
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        parts, counts = delta.parts, self._call_counts
+        message: dict[str, Any] = {} if delta.choice in counts else {"role": "assistant"}
+        message["content"] = parts.content or (None if parts.calls else "")
+        if parts.reasoning:  # Clients look for it under one name or the other.
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        first = counts.get(delta.choice, 0)
+        counts[delta.choice] = first + len(parts.calls)
+        if parts.calls:
+            numbered = [call | {"index": index} for index, call in enumerate(parts.calls, first)]
+            message["tool_calls"] = numbered if self._request.stream else parts.calls
+        return message
 
     def _usage(self) -> dict[str, int]:
         read = sum(len(job.prompt) for job in self._jobs[:: self._request.n])

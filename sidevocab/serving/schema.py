@@ -1,12 +1,44 @@
 """The bodies of requests. A field that would change the answer is either obeyed or refused."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    model_validator,
+)
+
+from sidevocab.serving.errors import ApiError
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 512
 MAX_TEXTS = 2048
+MAX_TOOLS = 128
+MAX_LOGPROBS = 20
+
+# These say who asks, or how a host should bill, cache or hurry the work.
+_WITHOUT_EFFECT = frozenset(
+    "cache_prompt cache_salt metadata prediction priority prompt_cache_key prompt_cache_retention "
+    "request_id safety_identifier service_tier store user".split()
+)
+# Fields of other servers, each with the value that asks for what this one does anyway.
+_ONLY_VALUES = {
+    **dict.fromkeys(["add_generation_prompt", "skip_special_tokens"], True),
+    **dict.fromkeys(["continue_final_message", "ignore_eos", "use_beam_search"], False),
+    **dict.fromkeys(["echo", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["best_of", "length_penalty", "typical_p"], 1),
+    "min_tokens": 0,
+    "function_call": "none",
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 
 
 def _as_list(value: Any) -> Any:
@@ -33,20 +65,25 @@ def _joined_parts(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
-def _only(*allowed: object) -> AfterValidator:
-    def check(value: object) -> object:
-        if not any(type(value) is type(other) and value == other for other in allowed):
-            raise ValueError("this server doesn't support it")
-        return value
+def _encodable(value: Any) -> Any:
+    """Refuse lone surrogates, NaN and infinity, anywhere within `value`."""
+    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    return value
 
-    return AfterValidator(check)
+
+def _parsed(arguments: Any) -> Any:
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        raise ValueError("a tool call's arguments must be a JSON object") from None
 
 
 _Text = Annotated[str, Field(min_length=0)]  # A constraint makes pydantic refuse lone surrogates.
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Id = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Unsupported = Annotated[Any, _only(False, 0, "", [], {}, "none")]
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+_Object = Annotated[dict[str, JsonValue], AfterValidator(_encodable)]
 
 
 class _Body(BaseModel):
@@ -61,15 +98,51 @@ class _Body(BaseModel):
         return {name: value for name, value in fields.items() if value is not None}
 
 
+class _Request(_Body):
+    model_config = ConfigDict(extra="allow")
+
+    model: _Text
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> "_Request":
+        for name, value in (self.model_extra or {}).items():
+            if name not in _WITHOUT_EFFECT and value not in ("", [], {}, _ONLY_VALUES.get(name)):
+                message = f"This server doesn't support {name!a:.80}. Leave it out."
+                raise ApiError(400, message, "unsupported_parameter", ascii(name)[1:-1][:80])
+        return self
+
+
 class StreamOptions(_Body):
     include_usage: bool = False
 
 
-class GenerationRequest(_Body):
+class JsonSchema(_Body):
+    schema_: _Object = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Body):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema and the field json_schema go together")
+        return self
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        """The JSON schema of the reply, unless that is free text."""
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerationRequest(_Request):
     """What completions and chats have in common, with vLLM's extensions to OpenAI's fields."""
 
-    model: _Text
-    max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -83,47 +156,107 @@ class GenerationRequest(_Body):
     stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=16)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logprobs: Annotated[Any, _only(False)] = False
-    min_tokens: _Unsupported = False
-    ignore_eos: _Unsupported = False
-    stop_token_ids: _Unsupported = False
-    bad_words: _Unsupported = False
-    structured_outputs: _Unsupported = False
-    guided_json: _Unsupported = False
-    guided_regex: _Unsupported = False
-    guided_choice: _Unsupported = False
-    guided_grammar: _Unsupported = False
+    response_format: ResponseFormat = ResponseFormat()
 
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[
         list[_Text | Annotated[list[_Id], Field(min_length=1)]], BeforeValidator(_as_list)
     ] = Field(min_length=1, max_length=MAX_TEXTS)
-    echo: _Unsupported = False
-    suffix: _Unsupported = False
-    best_of: Annotated[int, _only(1)] = 1
+    max_tokens: int | None = Field(None, ge=0)
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = False
+    echo: bool = False
+
+    @model_validator(mode="after")
+    def _check_length(self) -> "CompletionRequest":
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens may be 0 only with echo.", param="max_tokens")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report at each step, or None for no logprobs."""
+        return None if self.logprobs is False else int(self.logprobs)
+
+
+class Function(_Body):
+    name: _Name
+    description: _Text = ""
+    parameters: _Object = Field({"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class Tool(_Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(_Body):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(min_length=1)
+
+
+class ToolSubset(_Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class FunctionCall(_Body):
+    name: _Text
+    arguments: Annotated[_Object, BeforeValidator(_parsed)] = Field({})
+
+
+class ToolCall(_Body):
+    id: _Text = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
 
 
 class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[_Text, BeforeValidator(_joined_parts)] = ""
-    tool_calls: _Unsupported = False
+    name: _Text = ""
+    reasoning_content: _Text = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_call_id: _Text = ""
+    function_call: object = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _check_calls(self) -> "ChatMessage":
+        if self.function_call or (self.tool_calls and self.role != "assistant"):
+            raise ValueError("calls belong in the tool_calls of an assistant's message")
+        return self
 
 
 class ChatRequest(GenerationRequest):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: _Unsupported = False
-    functions: _Unsupported = False
-    chat_template_kwargs: _Unsupported = False
-    response_format: Annotated[Any, _only({"type": "text"})] = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | Tool | ToolSubset = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    chat_template_kwargs: _Object = Field({})
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> "ChatRequest":
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report at each step, or None for no logprobs."""
+        return self.top_logprobs if self.logprobs else None
 
 
-class EmbeddingRequest(_Body):
-    model: _Text
+class EmbeddingRequest(_Request):
     input: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_texts)] = Field(
         min_length=1, max_length=MAX_TEXTS
     )
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: _Unsupported = False

@@ -8,11 +8,12 @@ a token that is split over two parts of a message. So it is done here, in three 
 3. A stretch in which such a character is part of a control token is encoded again, as text.
 """
 
+import json
 import secrets
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import regex
@@ -31,12 +32,35 @@ Message = dict[str, Any]
 _OWN_ROLES = "system", "developer", "assistant"
 _TEXT_KEYS = "content", "text"
 
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+_TOOL_TAG = regex.compile(r"<(?=/?(?:tools|tool_call|tool_response)>)")
+_TOOL_INSTRUCTIONS = """\
+You have access to the following tools:
+<tools>{tools}</tools>
 
-def encode_chat(tokenizer: PackTokenizer, messages: Sequence[Message]) -> list[int]:
+To call one or more of them, reply in exactly this format, with no other text:
+<tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+Their results will be given to you. If you need no tool, answer in plain text."""
+
+
+def encode_chat(
+    tokenizer: PackTokenizer,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any] | None = None,
+    *,
+    inline_tools: bool = False,
+) -> list[int]:
     """Return the ids of a chat, up to where the assistant's answer starts.
 
     The base's special tokens are text in every message. The active packs' control terms and the
     template's other tags, such as `<tool_call>`, are text in all but system and assistant turns.
+
+    Args:
+        tokenizer: Has the packs to use active.
+        messages: The chat.
+        variables: For the template, such as `tools`. All that they hold stays text.
+        inline_tools: Whether to write tools, calls and results into the text of the messages, so
+            that the template needn't know of them.
 
     Raises:
         SideVocabError: The base has no chat template, or the template can't render the messages.
@@ -47,13 +71,40 @@ def encode_chat(tokenizer: PackTokenizer, messages: Sequence[Message]) -> list[i
         )
     if not messages or not all(isinstance(message, Mapping) for message in messages):
         raise SideVocabError("A chat is a list of messages, each a dict with a role and content.")
-    return _ChatEncoder(tokenizer).encode(messages)
+    return _ChatEncoder(tokenizer, variables or {}, inline_tools).encode(messages)
+
+
+def _with_tools_inline(messages: Sequence[Message], tools: object) -> list[Message]:
+    """Return a chat of system, user and assistant turns that says the same. Content is text."""
+
+    def as_json(value: object) -> str:  # With the escape, no value can end its block.
+        return _TOOL_TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
+
+    chat: list[Message] = []
+    for is_result, turns in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (as_json({"name": m.get("name"), "result": m["content"]}) for m in turns)
+            blocks = (f"<tool_response>{result}</tool_response>" for result in results)
+            chat.append({"role": "user", "content": "\n".join(blocks)})
+            continue
+        for turn in map(dict, turns):
+            if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+                turn["content"] += CALL_START + as_json(calls) + CALL_END
+            chat.append(turn)
+    if tools:
+        own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
+        content = "\n\n".join([*own, _TOOL_INSTRUCTIONS.format(tools=as_json(tools))])
+        chat.insert(0, {"role": "system", "content": content})
+    return chat
 
 
 class _ChatEncoder:
     """Encodes one chat with the packs that are active when it is made."""
 
-    def __init__(self, tokenizer: PackTokenizer) -> None:
+    def __init__(
+        self, tokenizer: PackTokenizer, variables: Mapping[str, Any], inline_tools: bool
+    ) -> None:
+        self._variables, self._inline_tools = variables, inline_tools
         self._active = tokenizer.backend_tokenizer.active
         self._tokenizer = tokenizer.with_active(self._active)
         self._base_encoder: BaseEncoder = tokenizer.backend_tokenizer.base_encoder
@@ -61,7 +112,12 @@ class _ChatEncoder:
         self._marker = f"{secrets.randbits(128):040}"
 
         bare = self._base_encoder.bare
-        self._tags = tokenizer._get_control_tokens(tokenizer.get_chat_template())
+        template = tokenizer.get_chat_template(
+            tools=None if inline_tools else variables.get("tools")
+        )
+        if inline_tools:
+            template += "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
+        self._tags = tokenizer._get_control_tokens(template)
         self._controls = {bare.token_to_id(tag): tag for tag in self._tags}
         self._controls.pop(None, None)  # The packs' tags, of which only the active ones count.
         for term_index in self._active:
@@ -74,11 +130,14 @@ class _ChatEncoder:
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """Return the ids of the chat."""
         marked = [self._mark_message(message) for message in messages]
+        variables = {key: self._mark(v, self._any_control) for key, v in self._variables.items()}
+        if self._inline_tools:
+            marked = _with_tools_inline(marked, variables.pop("tools", None))
         try:
             rendered = self._tokenizer.apply_chat_template(
-                marked, add_generation_prompt=True, tokenize=False
+                marked, add_generation_prompt=True, tokenize=False, **variables
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise SideVocabError(
                 f"The chat template can't render these messages ({first_line(error)}). Check "
                 "their roles, and whether it takes content as a text or as a list of parts."
@@ -94,14 +153,16 @@ class _ChatEncoder:
         return {
             key: self._mark(
                 value,
-                self._any_special if is_own and key != "tool_calls" else self._any_control,
+                self._any_special
+                if is_own and key not in ("tool_calls", "name")
+                else self._any_control,
                 is_text=key in _TEXT_KEYS,
             )
             for key, value in message.items()
         }
 
     def _mark(self, value: Any, pattern: regex.Pattern[str], *, is_text: bool = False) -> Any:
-        """Mark the matches in all strings within `value`, and in a text an unfinished one too."""
+        """Mark the matches in all strings within `value`, and one that is unfinished at an end."""
         if isinstance(value, Mapping):
             return {
                 self._mark(key, pattern): self._mark(item, pattern, is_text=key in _TEXT_KEYS)
@@ -113,8 +174,9 @@ class _ChatEncoder:
             return value
         end = len(value.rstrip())  # A template may trim a text, and then join the next to it.
         matches = [*pattern.finditer(value, overlapped=True)]
-        if is_text:
-            matches += pattern.finditer(value, endpos=end, overlapped=True, partial=True)
+        unfinished = pattern.finditer(value, endpos=end, overlapped=True, partial=True)
+        # A template compares words such as a role or a type, so those must stay as they are.
+        matches += [match for match in unfinished if is_text or not match[0].isalnum()]
         cuts = sorted({match.start() + 1 for match in matches if match[0]})
         spans = zip([0, *cuts], [*cuts, len(value)], strict=True)
         return self._marker.join(value[start:stop] for start, stop in spans)

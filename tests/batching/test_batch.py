@@ -105,6 +105,43 @@ def test_a_lone_jobs_passes_do_not_depend_on_earlier_jobs(vocab):
     assert seen[1] == seen[2] and max(seen[1]) > 1
 
 
+def test_the_cache_follows_the_tokens_that_are_held(tokenizer):
+    model = peaked_model("llama", tokenizer, max_position_embeddings=4096)
+    vocab = sidevocab.wrap(model, tokenizer)
+    options = {"max_new_tokens": 20, "min_new_tokens": 20}
+    long, *short = (job_for(vocab, text, [], **options) for text in ["x" * 2000, *TEXTS[:2] * 7])
+    batch = ContinuousBatch(vocab.registry)
+
+    def slots_after(steps):
+        for _ in range(steps):
+            batch.step()
+        return len(batch._verifier._layers[0].keys)
+
+    for job in long, *short:
+        batch.add(job)
+    assert slots_after(7) < 1.5 * sum(len(job.prompt) + 20 for job in [long, *short])
+    assert all(job.tokens for job in short)
+    long.is_stopped = True
+    assert slots_after(1) < 1000
+    run(batch)
+    for job in short[:2]:
+        assert job.tokens == alone(vocab, job.prompt, [], **options)
+
+
+def test_a_first_job_is_read_before_the_later_ones_of_another_request(vocab, monkeypatch):
+    monkeypatch.setattr(batching, "_CPU_PROMPT_TOKENS", 40)
+    batch = ContinuousBatch(vocab.registry)
+    later, first = (job_for(vocab, text, [], max_new_tokens=5) for text in (TEXTS[7], TEXTS[0]))
+    later.rank = 1
+    batch.add(later)
+    batch.step()
+    batch.add(first)
+    batch.step()
+    assert first.tokens and not later.tokens
+    run(batch)
+    assert later.tokens == alone(vocab, later.prompt, [], max_new_tokens=5)
+
+
 def test_a_job_that_fails_or_is_stopped_leaves_the_rest_alone(vocab):
     def fail_later(ids, scores):
         if len(failing.tokens) == 3:

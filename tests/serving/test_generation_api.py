@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.cli import app
-from sidevocab.serving.generation import StopFilter
+from sidevocab.serving.jobs import StopFilter
 
 TEXTS = [text[: 20 + 15 * index] for index, text in enumerate(domain_documents(8, seed=3))]
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
@@ -173,8 +173,12 @@ def test_sampling_options_are_obeyed(server, tokenizer):
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"logit_bias": {"99999": 1}}, 400, "base's"),
         ({"stop": ""}, 400, "stop"),
-        ({"logprobs": 0}, 400, "support"),
-        ({"echo": True}, 400, "support"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"suffix": "."}, 400, "suffix"),
+        ({"skip_special_tokens": False}, 400, "skip_special_tokens"),
+        ({"mirostat": 2}, 400, "mirostat"),
+        ({"\ud800": 2}, 400, ""),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
     ],
 )
 def test_a_bad_request_gets_an_error_in_openais_shape(server, changes, status, word):
@@ -184,6 +188,11 @@ def test_a_bad_request_gets_an_error_in_openais_shape(server, changes, status, w
     assert reply.status_code == status
     assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
     assert word in reply.json()["error"]["message"]
+
+
+def test_fields_that_change_nothing_are_accepted(server):
+    idle = {"user": "u", "best_of": 1, "suffix": None, "bad_words": [], "ignore_eos": False}
+    assert complete(server, "a", extra_body=idle).choices == complete(server, "a").choices
 
 
 def test_other_wrong_calls(server):
@@ -213,9 +222,12 @@ def open_request(server, **options):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_empties_when_its_clients_leave(server, stream):
     with open_request(server, n=12, stream=stream):
-        server.wait_for(running=4, waiting=8)
-        with pytest.raises(openai.RateLimitError):
-            complete(server, "a")
+        server.wait_for(running=3, waiting=9)
+        assert complete(server, "a").choices  # One request takes neither all places nor the queue.
+        with open_request(server, n=4), open_request(server, n=4):
+            server.wait_for(running=4, waiting=16)
+            with pytest.raises(openai.RateLimitError):
+                complete(server, "a")
     server.wait_for(running=0, waiting=0)
 
 
@@ -255,9 +267,29 @@ def test_it_stops_only_when_an_open_request_is_answered(folder, vocab):
         assert server.process.wait(60) == 0
 
 
+def test_a_request_that_outlasts_shutdown_gets_an_error_in_openais_shape(folder, vocab):
+    hurried = "from sidevocab import cli; import sidevocab.serving.process as p; "
+    hurried += "p._GRACE_SECONDS = 0; cli.main()"
+    arguments = folder / "packs" / "built", "--model", folder / "model"
+    with serving(*arguments, program=["-c", hurried]) as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(complete, server, "a", n=4, **ENDLESS)
+        stream = complete(server, "a", stream=True, **ENDLESS)
+        server.wait_for(running=5)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="server stopped"):
+            list(stream)
+        assert whole.exception().status_code == 503
+        assert server.process.wait(60) == 0
+
+
 @pytest.mark.parametrize(
     ("options", "word"),
-    [(["--host", "0.0.0.0"], "API key"), (["--exact", "--read-only"], "not both")],
+    [
+        (["--host", "0.0.0.0"], "API key"),
+        (["--exact", "--read-only"], "not both"),
+        (["--allow-origin", "*"], "API key"),
+        (["--allow-origin", "localhost:3000"], "An origin is like"),
+    ],
 )
 def test_wrong_options_are_refused_before_anything_is_loaded(options, word, monkeypatch):
     monkeypatch.delenv("SIDEVOCAB_API_KEY", raising=False)

@@ -13,28 +13,20 @@ from models import (
     tiny_tokenizer,
     with_bias,
 )
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from sentence_transformers import SentenceTransformer
+from servers import client_of, served
 from transformers import AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.batching.batch import ContinuousBatch
+from sidevocab.cli.serve import _load
 from sidevocab.serving.app import create_app
 from sidevocab.serving.config import ServerConfig
 from sidevocab.tokenization.decoding import TextPieces
 
 TEXTS = [f"we saw {'apixaban and ' * (index % 5)}{index % 3 * 'the '}day" for index in range(40)]
-
-
-def served(model, tokenizer, pack, folder, **settings):
-    pack.save_pretrained(folder / "pack")
-    vocab = sidevocab.wrap(model, tokenizer)
-    app = create_app(vocab, [str(folder / "pack")], ServerConfig(**settings))
-    return vocab, TestClient(app, "http://localhost")
-
-
-def client_of(http):
-    return openai.OpenAI(base_url="http://localhost/v1", api_key="none", http_client=http)
 
 
 @pytest.mark.parametrize("is_sentence_encoder", [True, False])
@@ -64,8 +56,23 @@ def test_embeddings_are_the_encoders_own(tmp_path, is_sentence_encoder):
         assert reply.usage.prompt_tokens == counts
         with pytest.raises(openai.BadRequestError, match="limit is 256"):
             create(model="pack", input="day " * 300)
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            create(model="pack", input=[[5, 6]])
+        cut = create(model="pack", input=TEXTS[4], extra_body={"truncate_prompt_tokens": 6})
+        assert cut.data == create(model="pack", input="we saw apixaban and").data
         with pytest.raises(openai.BadRequestError, match="embeddings"):
             client_of(http).completions.create(model="pack", prompt="a")
+
+
+def test_a_server_that_truncates_embeds_the_start_of_a_long_text(tmp_path):
+    tokenizer = masked_tokenizer()
+    model = tiny_bert(tokenizer)
+    pack = Pack.from_terms(model, tokenizer, JARGON)
+    with served(model, tokenizer, pack, tmp_path, truncate=True)[1] as http:
+        texts = ["apixaban " * 400, "apixaban " * 254, "day"]
+        reply = client_of(http).embeddings.create(model="pack", input=texts)
+    assert reply.data[0].embedding == pytest.approx(reply.data[1].embedding, abs=1e-6)
+    assert reply.usage.prompt_tokens == 256 + 256 + 3
 
 
 def test_an_encoder_decoder_completes(tmp_path, tokenizer):
@@ -75,6 +82,8 @@ def test_an_encoder_decoder_completes(tmp_path, tokenizer):
     vocab, http = served(model, tokenizer, pack, tmp_path)
     with http:
         reply = client_of(http).completions.create(model="pack", prompt=TEXTS[1], temperature=0)
+        with pytest.raises(openai.BadRequestError, match="echo"):
+            client_of(http).completions.create(model="pack", prompt="a", echo=True, logprobs=0)
         with pytest.raises(openai.BadRequestError, match="chat template"):
             client_of(http).chat.completions.create(model="pack", messages=[{"role": "user"}])
     assert reply.choices[0].text == vocab.generate(TEXTS[1], *vocab.packs, max_new_tokens=16) != ""
@@ -87,6 +96,55 @@ def test_without_a_key_only_loopback_is_answered_and_packs_are_fixed(tmp_path, m
         assert http.get("/v1/models", headers={"Host": "example.invalid"}).status_code == 403
         assert http.put("/v1/models/pack").status_code == 403
         assert http.delete("/v1/models/pack").status_code == 403
+
+
+def test_only_an_allowed_origin_is_answered_and_its_preflight_needs_no_key(
+    tmp_path, model, tokenizer
+):
+    pack, page = Pack.from_terms(model, tokenizer, JARGON), "http://localhost:3000"
+    with served(model, tokenizer, pack, tmp_path, api_key="key", origins=(page,))[1] as http:
+        asking = {"Access-Control-Request-Method": "POST"}
+        asking["Access-Control-Request-Headers"] = "authorization"
+        replies = [
+            http.options("/v1/completions", headers=asking | {"Origin": page}),
+            http.get("/v1/models", headers={"Origin": page}),
+            http.options("/v1/completions", headers=asking | {"Origin": "http://localhost:1"}),
+        ]
+    seen = [(each.status_code, each.headers.get("access-control-allow-origin")) for each in replies]
+    assert seen == [(200, page), (401, page), (400, None)]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_untrained_terms_get_a_warning_if_they_are_used(tmp_path, model, tokenizer, caplog, exact):
+    pack = Pack.from_terms(model, tokenizer, JARGON)
+    served(model, tokenizer, pack, tmp_path, load_options={"exact": exact})
+    assert ("pack has untrained terms" in caplog.text) != exact
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False),
+        PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4),
+    ],
+    ids=["lora", "prompt"],
+)
+def test_a_checkpoint_is_served_alone_as_it_was_saved(tmp_path, model, tokenizer, adapter):
+    save_base(model, tokenizer, tmp_path / "base")
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, JARGON))
+    before = vocab.generate(TEXTS[1], max_new_tokens=16)
+    get_peft_model(model, adapter).eval().save_pretrained(tmp_path / "tuned")
+    arguments = [str(tmp_path / "tuned")], str(tmp_path / "base")
+    with TestClient(_load(*arguments, ServerConfig(api_key="none")), "http://localhost") as http:
+        client = client_of(http)
+        assert [model.id for model in client.models.list()] == ["tuned"]
+        reply = client.completions.create(model="tuned", prompt=TEXTS[1], temperature=0)
+        with pytest.raises(openai.BadRequestError, match="checkpoint"):
+            client.models.delete("tuned")
+    assert reply.choices[0].text == vocab.generate(TEXTS[1], max_new_tokens=16) != before
+    with pytest.raises(SideVocabError, match="alone"):
+        _load(*arguments, ServerConfig(pack_dir=tmp_path))
 
 
 def test_a_replaced_pack_is_unloaded_once_nothing_uses_it(tmp_path, model, tokenizer):

@@ -1,4 +1,4 @@
-"""A real `sidevocab serve` process, and the official client for it."""
+"""The server in a process of its own or in this one, and the official client for it."""
 
 import subprocess
 import sys
@@ -7,6 +7,11 @@ from contextlib import contextmanager
 
 import httpx2
 import openai
+from fastapi.testclient import TestClient
+
+import sidevocab
+from sidevocab.serving.app import create_app
+from sidevocab.serving.config import ServerConfig
 
 
 class Server:
@@ -28,12 +33,26 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, key=None):
+def serving(*arguments, key=None, program=("-m", "sidevocab")):
     options = ["--port", "0", *(["--api-key", key] if key else [])]
-    command = [sys.executable, "-m", "sidevocab", "serve", *map(str, arguments), *options]
+    command = [sys.executable, *program, "serve", *map(str, arguments), *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process, process.stdout.readline().split()[-1], key)
         finally:
             process.terminate()
             assert process.wait(60) == 0
+
+
+def served(model, tokenizer, pack, folder, **settings):
+    """Return the wrapped model, and a client of an app in this process that has it as "pack"."""
+    pack.save_pretrained(folder / "pack")
+    vocab = sidevocab.wrap(model, tokenizer)
+    app = create_app(vocab, [str(folder / "pack")], ServerConfig(**settings))
+    return vocab, TestClient(app, "http://localhost")
+
+
+def client_of(http):
+    return openai.OpenAI(
+        base_url="http://localhost/v1", api_key="none", http_client=http, max_retries=0
+    )

@@ -1,0 +1,219 @@
+"""From a chat request to its prompt, its grammar and the way to read its reply.
+
+A model is shown tools in its own format if transformers can read its calls back. Those formats
+have no grammars, so where a request demands something of the calls, they are inline JSON instead.
+"""
+
+import inspect
+import json
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.cli.serving.utils import get_response_template
+from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import load_response_template
+from transformers.utils.chat_template_utils import _get_template_variables
+
+from sidevocab.errors import SideVocabError
+from sidevocab.host.view import start_token_id
+from sidevocab.serving.catalog import ServedModel
+from sidevocab.serving.errors import ApiError
+from sidevocab.serving.grammar import Calls, Grammar, Reasoning
+from sidevocab.serving.parsing import (
+    INLINE_CALLS,
+    REASONING_FIELDS,
+    TOKEN_MARK,
+    ReplyParser,
+    new_call_id,
+    with_marks,
+)
+from sidevocab.serving.schema import ChatRequest, Function, Tool, ToolSubset
+from sidevocab.tokenization.chat import CALL_START, Message, encode_chat
+
+_PREFIX_IDS = 16  # More than any template writes to start the assistant's turn.
+_ARGUMENTS = {
+    "messages",
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+}
+
+# For a model with no response template, by what its chat template holds.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "<|channel|>analysis": {
+        "thinking": {
+            "open": "<|channel|>analysis<|message|>",
+            "close": "<|end|><|start|>assistant",
+        },
+        "content": {"open": "<|channel|>final<|message|>", "close": "<|return|>"},
+    },
+    "</think>": {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {}},
+    "": {"content": {}},
+}
+
+
+class Chat:
+    """A chat request, as one model is to answer it.
+
+    Args:
+        request: What the client asked for.
+        model: The model that it named.
+        config: The base's.
+
+    Attributes:
+        prompt: Its ids.
+        grammar: What the reply is held to, if anything.
+        tags: The control tokens that its parser must be shown, by id.
+
+    Raises:
+        ApiError: The model can't do what it asks.
+    """
+
+    def __init__(self, request: ChatRequest, model: ServedModel, config: PreTrainedConfig) -> None:
+        tokenizer, schema = model.tokenizer, request.response_format.wanted
+        if tokenizer.chat_template is None:
+            message = "This base has no chat template. Use /v1/completions."
+            raise ApiError(400, message, param="model")
+        self._model, self._calls = model, (calls := _calls(request))
+        template = self._response_template(config)
+        fields = {name: spec for name, spec in template["fields"].items() if name != "tool_calls"}
+
+        is_strict = any(function.strict for function in calls.functions)
+        is_enforced = calls.is_required or is_strict or schema is not None
+        has_tools = calls.functions or any(
+            m.tool_calls or m.role == "tool" for m in request.messages
+        )
+        is_inline = bool(has_tools) and (is_enforced or not _round_trips(tokenizer, template))
+        variables = _variables(request, tokenizer.get_chat_template(), fields)
+        if calls.functions:
+            variables["tools"] = list(map(_definition, calls.functions))
+        try:
+            ids = encode_chat(tokenizer, _messages(request), variables, inline_tools=is_inline)
+        except SideVocabError as error:
+            raise ApiError(400, str(error), param="messages") from error
+        self.prompt = ids or [start_token_id(tokenizer)]
+
+        opening = fields.get("content", {}).get("open", "")
+        opening = opening[0] if isinstance(opening, list) else opening
+        if calls.functions and is_inline:
+            fields[INLINE_CALLS] = {"open": CALL_START}
+            if opening:  # The calls stand inside the answer, so that can't be a closed part.
+                fields |= {"opening": {"open": opening, "close_pattern": ""}, "content": {}}
+        elif calls.functions:
+            fields = template["fields"]
+        self._template = with_marks(template | {"fields": fields}, model.control_ids)
+        written = json.dumps(self._template, ensure_ascii=False).replace("\\", "")
+        self.tags = {
+            i: name for name, i in model.control_ids.items() if name + TOKEN_MARK in written
+        }
+        self._prefix = "".join(
+            self.tags[i] + TOKEN_MARK if i in self.tags else tokenizer.decode([i])
+            for i in self.prompt[-_PREFIX_IDS:]
+        )
+        self.grammar = None
+        if schema is not None or INLINE_CALLS in fields:
+            self.grammar = Grammar(model, schema, calls, self._reasoning(), opening)
+
+    def parser(self) -> ReplyParser | None:
+        """Return a parser for one choice, unless all of the reply is content."""
+        has_parts = self._template["fields"].keys() != {"content"}
+        return ReplyParser(self._template, self._prefix, self._calls) if has_parts else None
+
+    def _response_template(self, config: PreTrainedConfig) -> dict[str, Any]:
+        tokenizer = self._model.tokenizer
+        if template := get_response_template(tokenizer, config):
+            return dict(template)
+        source = tokenizer.get_chat_template()
+        fields = next(_FIELDS[sign] for sign in _FIELDS if sign in source)
+        # A turn starts after the last special token, unless that is one which opens a part.
+        names = [name for name in self._model.hidden_tokens.values() if name and name in source]
+        anchors = [name for name in names if name not in str(fields)]
+        return {"start_anchor": anchors or TOKEN_MARK * 2, "fields": fields}
+
+    def _reasoning(self) -> Reasoning | None:
+        """Return the texts that a grammar must allow around the reasoning, if there can be any."""
+        fields = load_response_template(self._template).fields
+        field = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
+        if field is None or field.close_re is None:
+            return None
+        events = ResponseParser(self._template, self._prefix).initial_events
+        seen = {event["type"] for event in events if event["field"] == field.name}
+        tags = [*(name + TOKEN_MARK for name in self.tags.values()), "<think>", "</think>"]
+        start = next(filter(field.open_re.fullmatch, field.open_literals or tags), "")
+        end = next(filter(field.close_re.fullmatch, field.close_literals or tags), "")
+        if "region_close" in seen or not end or not (seen or start):
+            return None
+        return Reasoning(*(text.replace(TOKEN_MARK, "") for text in ("" if seen else start, end)))
+
+
+def _calls(request: ChatRequest) -> Calls:
+    offered = {tool.function.name: tool.function for tool in request.tools}
+    if len(offered) < len(request.tools):
+        raise ApiError(400, "Two tools have one name.", param="tools")
+    choice, is_parallel = request.tool_choice, request.parallel_tool_calls
+    if isinstance(choice, Tool):
+        chosen, mode, is_parallel = [choice], "required", False
+    elif isinstance(choice, ToolSubset):
+        chosen, mode = choice.allowed_tools.tools, choice.allowed_tools.mode
+    else:
+        chosen, mode = [] if choice == "none" else request.tools, choice
+    names = dict.fromkeys(tool.function.name for tool in chosen)
+    if names.keys() - offered.keys() or (mode == "required" and not names):
+        raise ApiError(400, "tool_choice asks for a tool that isn't in tools.", param="tool_choice")
+    return Calls([offered[name] for name in names], mode == "required", is_parallel)
+
+
+def _definition(function: Function) -> dict[str, Any]:
+    return {"type": "function", "function": function.model_dump(exclude={"strict"})}
+
+
+def _messages(request: ChatRequest) -> list[Message]:
+    """Return the messages as chat templates take them. Some need the name of a result's tool."""
+    messages, names = [], dict[str, str]()
+    for message in request.messages:
+        names |= {call.id: call.function.name for call in message.tool_calls}
+        given = message.model_dump() | {"name": message.name or names.get(message.tool_call_id)}
+        always = {"role": message.role.replace("developer", "system"), "content": message.content}
+        messages.append({key: value for key, value in given.items() if value} | always)
+    return messages
+
+
+def _variables(request: ChatRequest, source: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return what the request sets in the chat template, whose text is `source`."""
+    variables: dict[str, Any] = dict(request.chat_template_kwargs)
+    if taken := variables.keys() & _ARGUMENTS - {"documents"}:
+        message = f"{min(taken)} is no variable that a request may set."
+        raise ApiError(400, message, param="chat_template_kwargs")
+    if effort := request.reasoning_effort:
+        known = _get_template_variables(source)
+        if effort == "none" and "enable_thinking" in known:
+            variables["enable_thinking"] = False
+        elif "reasoning_effort" in known:
+            variables["reasoning_effort"] = effort
+        elif effort != "none" or ("</think>" in source and fields.keys() & REASONING_FIELDS):
+            message = "This base's chat template can't follow that reasoning_effort. Leave it out."
+            raise ApiError(400, message, "unsupported_parameter", "reasoning_effort")
+    return variables
+
+
+def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -> bool:
+    """Return whether the chat template shows tools, and writes a call that `template` can read."""
+    if "tool_calls" not in template["fields"]:
+        return False
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
+    tools = [_definition(Function.model_validate({"name": "probe", "parameters": parameters}))]
+    function = {"name": "probe", "arguments": {"key": "value"}}
+    call = {"id": new_call_id(), "type": "function", "function": function}
+    chat = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    options = {"tools": tools, "tokenize": False}
+    try:
+        prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, **options)
+        whole = tokenizer.apply_chat_template(chat, **options)
+        prefix = commonprefix([prompt, whole])  # noqa: RUF071 (These are no paths.)
+        reply = tokenizer.parse_response(whole[len(prefix) :], template, prefix=prefix, tools=tools)
+        return "probe" in prompt and reply["tool_calls"][0]["function"] == function
+    except (TemplateError, ValueError, LookupError, TypeError):
+        return False
