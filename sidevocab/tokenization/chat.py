@@ -135,7 +135,7 @@ class _ChatEncoder:
             marked = _with_tools_inline(marked, variables.pop("tools", None))
         try:
             rendered = self._tokenizer.apply_chat_template(
-                marked, add_generation_prompt=True, tokenize=False, **variables
+                marked, tokenize=False, **{"add_generation_prompt": True} | variables
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise SideVocabError(
