@@ -50,7 +50,11 @@ class ServedModel:
     @cached_property
     def token_table(self) -> llguidance.LLTokenizer:
         """The bytes of each id that can be written, for grammars."""
-        return llguidance.hf.from_tokenizer(self.tokenizer, eos_token=self.end_ids or None)
+        try:
+            return llguidance.hf.from_tokenizer(self.tokenizer, eos_token=self.end_ids or None)
+        except ValueError as error:
+            message = "llguidance can't read this base's tokenizer, so no schema can be enforced."
+            raise ApiError(400, message, param="model") from error
 
     @property
     def card(self) -> dict[str, Any]:

@@ -121,9 +121,14 @@ class Chat:
 
     def _response_template(self, config: PreTrainedConfig) -> dict[str, Any]:
         tokenizer = self._model.tokenizer
-        if template := get_response_template(tokenizer, config):
-            return dict(template)
         source = tokenizer.get_chat_template()
+        if template := get_response_template(tokenizer, config):
+            # Qwen2 is given Qwen3's template, though to it the tag is only text.
+            thinks = "</think>" in source or "</think>" in self._model.control_ids
+            fields = {
+                k: v for k, v in template["fields"].items() if thinks or "</think>" not in str(v)
+            }
+            return {**template, "fields": fields}
         fields = next(_FIELDS[sign] for sign in _FIELDS if sign in source)
         # A turn starts after the last special token, unless that is one which opens a part.
         names = [name for name in self._model.hidden_tokens.values() if name and name in source]

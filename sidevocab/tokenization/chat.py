@@ -41,6 +41,8 @@ You have access to the following tools:
 To call one or more of them, reply in exactly this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 Their results will be given to you. If you need no tool, answer in plain text."""
+# Without this, a small model repeats its call or the results.
+_AFTER_RESULTS = "Those are the results. If they are enough, tell me the answer."
 
 
 def encode_chat(
@@ -84,8 +86,8 @@ def _with_tools_inline(messages: Sequence[Message], tools: object) -> list[Messa
     for is_result, turns in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (as_json({"name": m.get("name"), "result": m["content"]}) for m in turns)
-            blocks = (f"<tool_response>{result}</tool_response>" for result in results)
-            chat.append({"role": "user", "content": "\n".join(blocks)})
+            blocks = "".join(f"<tool_response>{result}</tool_response>\n" for result in results)
+            chat.append({"role": "user", "content": blocks + _AFTER_RESULTS})
             continue
         for turn in map(dict, turns):
             if calls := [call["function"] for call in turn.pop("tool_calls", ())]:

@@ -21,6 +21,7 @@ LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 BASES = {
     "smollm2": ("smollm2", "llama", [], ["<|im_end|>"]),
     "qwen3": ("qwen3", "qwen3", QWEN_TAGS, ["<|im_end|>"]),
+    "qwen2": ("qwen2_5", "qwen2", QWEN_TAGS[2:4], ["<|im_end|>"]),
     "thinking": ("qwen3_thinking_2507", "qwen3", QWEN_TAGS, ["<|im_end|>"]),
     "untagged": ("qwen3", "llama", [], ["<|im_end|>"]),
     "xml": ("qwen3_coder", "qwen3", QWEN_TAGS, ["<|im_end|>"]),
@@ -222,6 +223,11 @@ def test_reasoning_is_apart_and_no_grammar_holds_it(talking, base, before):
         assert reasoning == "Hm." and calls
 
 
+def test_a_model_that_never_reasons_may_write_the_tag(talking):
+    with talking("qwen2") as talk:
+        assert talk("Use <think> here.", tools=TOOLS) == ("", "Use <think> here.", [], "stop")
+
+
 def test_tools_and_a_schema_together_give_a_call_or_the_schema(talking):
     with talking("smollm2") as talk:
         options = {"tools": TOOLS, "response_format": AS_UNIT}
@@ -277,3 +283,4 @@ def test_what_cannot_be_obeyed_is_refused(talking):
             with pytest.raises(openai.BadRequestError) as refusal:
                 talk(extra_body=fields)
             assert refusal.value.param == next(iter(fields))
+            assert "response_format" not in fields or "uniqueItems" in refusal.value.message

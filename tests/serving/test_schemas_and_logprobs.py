@@ -7,7 +7,7 @@ import openai
 import pytest
 import torch
 from drafts import always_drafting, built_pack, exact_pack, peaked_model
-from models import JARGON, domain_documents, tiny_tokenizer, with_bias
+from models import JARGON, domain_documents, masked_tokenizer, tiny_tokenizer, with_bias
 from servers import client_of, served
 from transformers import GenerationConfig
 
@@ -105,6 +105,15 @@ def test_logprobs_come_before_biases_and_the_temperature(serving, tokenizer):
     assert logprobs.tokens == ["x"] and logprobs.token_logprobs[0] < -1
     assert logprobs.top_logprobs[0].pop("x") == logprobs.token_logprobs[0]
     assert logprobs.top_logprobs[0] == pytest.approx(plain.top_logprobs[-1], abs=1e-4)
+
+
+def test_a_schema_is_refused_if_the_tokenizer_has_no_bytes(tmp_path):
+    tokenizer = masked_tokenizer()
+    tokenizer.eos_token = "[SEP]"
+    model = peaked_model("llama", tokenizer)
+    with served(model, tokenizer, Pack.from_terms(model, tokenizer, JARGON), tmp_path)[1] as http:
+        body = {"model": "pack", "prompt": "a", "response_format": FORMAT}
+        assert "can't read this base's tokenizer" in http.post("/v1/completions", json=body).text
 
 
 def test_a_read_only_pack_follows_a_schema_but_scores_no_prompt(tmp_path, tokenizer):
