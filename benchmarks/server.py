@@ -13,8 +13,8 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import cycle
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, NamedTuple
@@ -27,11 +27,14 @@ from scoring import evenly, passages, read_lines
 
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, base_of
+from sidevocab.host.loading import load_model
 
 warnings.filterwarnings("ignore", "deprecated$")  # openai says so of completions.
 
 _KEY = "benchmark"
 _SECONDS_TO_START = 300
+# Ample for the load. By default, transformers' cache takes most of the free memory.
+_PEER_OPTIONS = "--continuous-batching", "--cb-num-blocks", 32, "--cb-max-batch-tokens", 512
 
 Packs = Annotated[list[Path], typer.Argument(help="Folders. Each serves under several names.")]
 Tests = Annotated[list[Path], typer.Option("--test", help="For each pack, text of its domain.")]
@@ -90,22 +93,31 @@ async def complete(client: openai.AsyncOpenAI, case: Case, tokens: int) -> opena
     return await client.completions.create(**case._asdict(), max_tokens=tokens, temperature=0)
 
 
-async def load(url: str, clients: list[list[Case]], tokens: int) -> tuple[dict, list[str]]:
-    """Have each client send its requests in turn. Return the rates, and all the replies."""
+async def load(url: str, clients: list[list[Case]], tokens: int) -> tuple[int, list[str]]:
+    """Have each client send its requests in turn. Return the count of tokens, and the replies."""
     async with openai.AsyncOpenAI(base_url=url, api_key=_KEY, max_retries=0) as client:
 
         async def send(cases: list[Case]) -> list[openai.types.Completion]:
             return [await complete(client, case, tokens) for case in cases]
 
-        began = time.perf_counter()
         replies = [reply for own in await asyncio.gather(*map(send, clients)) for reply in own]
-        seconds = time.perf_counter() - began
     texts = [reply.choices[0].text for reply in replies]
-    return {
-        "seconds": round(seconds, 1),
-        "tokens_a_second": round(sum(r.usage.completion_tokens for r in replies) / seconds, 1),
-        "bytes_a_second": round(sum(len(text.encode()) for text in texts) / seconds, 1),
-    }, texts
+    return sum(reply.usage.completion_tokens for reply in replies), texts
+
+
+@contextmanager
+def resumed(server: psutil.Process) -> Iterator[None]:
+    """Let a server run for a block, and keep it off the processor afterwards."""
+    family = [server, *server.children(recursive=True)]
+    for process in family:
+        process.resume()
+    yield
+    for process in family:
+        process.suspend()
+
+
+def processor_seconds(server: psutil.Process) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in [server, *server.children(recursive=True)])
 
 
 @app.command()
@@ -113,37 +125,52 @@ def throughput(
     packs: Packs,
     tests: Tests,
     clients: int = 8,
-    requests: Annotated[int, typer.Option(help="For each client.")] = 2,
+    rounds: Annotated[int, typer.Option(help="In each, every server takes a turn.")] = 3,
     tokens: int = 64,
     prompt_bytes: int = 300,
     exact: bool = False,
-    peer: Annotated[bool, typer.Option(help="Also run transformers serve, in both ways.")] = True,
+    peer: Annotated[bool, typer.Option(help="Also run transformers serve.")] = True,
     model: LocalModel = None,
 ) -> None:
-    """Time greedy completions: one client, many, and many on the plain base."""
+    """Time greedy completions for many clients, with packs and without, and for one client."""
     base, _ = base_of(Pack.from_pretrained(packs[0]), model)
-    cases = cases_for(tests, clients, requests + 1, prompt_bytes)
+    dtype = str(load_model(base).dtype).removeprefix("torch.")
+    cases = cases_for(tests, clients, rounds + 1, prompt_bytes)
+    with ExitStack() as stack:
+        ours = stack.enter_context(serving(packs, clients, base, *["--exact"] * exact))
+        turns = {"packs": (*ours, None), "plain base": (*ours, "base")}
+        for own_dtype in (dtype, "auto") if peer else ():
+            command = "transformers.cli.transformers", "serve", base, "--log-level", "error"
+            server = stack.enter_context(running(*command, "--dtype", own_dtype, *_PEER_OPTIONS))
+            turns[f"transformers serve, {own_dtype}"] = *server, base
+        turns["packs, one client"] = turns["packs"]
+        for _, process, _ in turns.values():  # A suspended process wouldn't end.
+            for each in process, *process.children(recursive=True):
+                stack.callback(each.resume)
 
-    def measure(label: str, url: str, name: str | None = None, *, alone: bool = False) -> list[str]:
-        named = [[case._replace(model=name or case.model) for case in own] for own in cases]
-        warm_up, timed = [own[:1] for own in named], [own[1:] for own in named]
-        if alone:
-            warm_up, timed = ([[case for own in part for case in own]] for part in (warm_up, timed))
-        asyncio.run(load(url, warm_up, tokens // 4))
-        rates, texts = asyncio.run(load(url, timed, tokens))
-        print(json.dumps({label: rates}), flush=True)
-        return texts
-
-    with serving(packs, clients, base, *["--exact"] * exact) as (url, _):
-        alone = measure("one client", url, alone=True)
-        together = measure(f"{clients} clients", url)
-        same = sum(a == b for a, b in zip(alone, together, strict=True))
-        print(json.dumps({"same text": [same, len(alone)]}), flush=True)
-        measure(f"{clients} clients, plain base", url, "base")
-    for options in ([], ["--continuous-batching"]) if peer else ():
-        command = "transformers.cli.transformers", "serve", base, "--log-level", "error", *options
-        with running(*command) as (url, _):
-            measure(" ".join(["transformers serve", *options]), url, base)
+        totals, texts = {label: Counter[str]() for label in turns}, {}
+        for number, (label, (url, process, name)) in product(range(rounds + 1), turns.items()):
+            sent = [[own[number]._replace(model=name or own[number].model)] for own in cases]
+            if label == "packs, one client":
+                if number != rounds:
+                    continue
+                sent = [[case for [case] in sent]]
+            with resumed(process):
+                began, used = time.perf_counter(), processor_seconds(process)
+                count, texts[label] = asyncio.run(load(url, sent, tokens if number else 4))
+                seconds, used = time.perf_counter() - began, processor_seconds(process) - used
+            if number:  # The first round only warms up.
+                size = len("".join(texts[label]).encode())
+                totals[label].update(tokens=count, bytes=size, seconds=seconds, used=used)
+    for label, total in totals.items():
+        rates = {
+            "tokens_a_second": total["tokens"] / total["seconds"],
+            "tokens_a_processor_second": total["tokens"] / total["used"],
+            "bytes_a_processor_second": total["bytes"] / total["used"],
+        }
+        print(json.dumps({label: {name: round(rate, 1) for name, rate in rates.items()}}))
+    same = sum(map(str.__eq__, texts["packs"], texts["packs, one client"]))
+    print(json.dumps({"same text": [same, clients], "dtype": dtype}))
 
 
 @app.command()
