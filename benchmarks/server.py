@@ -27,7 +27,7 @@ from scoring import evenly, passages, read_lines
 
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, base_of
-from sidevocab.host.loading import load_model
+from sidevocab.host.loading import load_config, load_model, load_tokenizer
 
 warnings.filterwarnings("ignore", "deprecated$")  # openai says so of completions.
 
@@ -134,15 +134,16 @@ def throughput(
 ) -> None:
     """Time greedy completions for many clients, with packs and without, and for one client."""
     base, _ = base_of(Pack.from_pretrained(packs[0]), model)
-    dtype = str(load_model(base).dtype).removeprefix("torch.")
+    dtypes = load_model(base).dtype, load_config(base).dtype  # Ours, and the peer's default.
+    dtypes = list(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes))
     cases = cases_for(tests, clients, rounds + 1, prompt_bytes)
     with ExitStack() as stack:
         ours = stack.enter_context(serving(packs, clients, base, *["--exact"] * exact))
         turns = {"packs": (*ours, None), "plain base": (*ours, "base")}
-        for own_dtype in (dtype, "auto") if peer else ():
+        for dtype in dtypes if peer else ():
             command = "transformers.cli.transformers", "serve", base, "--log-level", "error"
-            server = stack.enter_context(running(*command, "--dtype", own_dtype, *_PEER_OPTIONS))
-            turns[f"transformers serve, {own_dtype}"] = *server, base
+            server = stack.enter_context(running(*command, "--dtype", dtype, *_PEER_OPTIONS))
+            turns[f"transformers serve, {dtype}"] = *server, base
         turns["packs, one client"] = turns["packs"]
         for _, process, _ in turns.values():  # A suspended process wouldn't end.
             for each in process, *process.children(recursive=True):
@@ -170,7 +171,16 @@ def throughput(
         }
         print(json.dumps({label: {name: round(rate, 1) for name, rate in rates.items()}}))
     same = sum(map(str.__eq__, texts["packs"], texts["packs, one client"]))
-    print(json.dumps({"same text": [same, clients], "dtype": dtype}))
+    print(json.dumps({"same text": [same, clients], "dtype": dtypes[0]}))
+
+
+@contextmanager
+def in_fp32(base: str) -> Iterator[str]:
+    """Yield a copy of the base. In half precision, a row's company would change its greedy text."""
+    with TemporaryDirectory() as folder:
+        load_model(base, dtype="float32").save_pretrained(folder)
+        load_tokenizer(base).save_pretrained(folder)
+        yield folder
 
 
 @app.command()
@@ -180,7 +190,7 @@ def soak(
     """Mix good requests with swaps, disconnects and bad ones. Any loss gives status 1."""
     base, _ = base_of(Pack.from_pretrained(packs[0]), model)
     cases = [case for own in cases_for(tests, 4, 6, 100) for case in own]
-    with serving(packs, 4, base) as (url, process):
+    with in_fp32(base) as folder, serving(packs, 4, folder) as (url, process):
         _, texts = asyncio.run(load(url, [cases], tokens))
         expected = dict(zip(cases, texts, strict=True))
         outcomes, megabytes = Counter[str](), []
