@@ -78,7 +78,7 @@ def _versions_table(pack: "Pack") -> Table:
     for number, version in enumerate(pack.versions, 1):
         action = (
             f"{version.change} and trained"
-            if version.training or version.meanings
+            if version.training or (version.meanings and version.meanings.checked)
             else version.change
         )
         count = len(version.removed or range(*version.terms))

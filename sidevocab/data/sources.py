@@ -5,7 +5,7 @@ A string that recurs only within one folder, file, note or record may be private
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,9 @@ BREAK_KINDS = 3
 
 _MAX_MEMBERS = 100  # A folder or passage with more files or records is a collection of sources.
 _TITLE_BYTES = 200
+
+Chat = Sequence[Mapping[str, str]]
+"""Messages, each with a `role` and its `content`."""
 
 Units = Sequence[Hashable]
 """For each document, a key that it shares with the others of its folder, file or the like."""
@@ -42,16 +45,22 @@ class Origin(NamedTuple):
 
 
 class Document(str):
-    """A text that remembers its origin, however it is cut."""
+    """A text that remembers its origin, however it is cut, and any chat that it was said in."""
 
-    origin: Origin
+    origin: Origin = Origin()
+    chat: Chat = ()
 
     @classmethod
     def at(cls, text: str, origin: Origin) -> "Document":
         """Return `text` as a document from `origin`."""
         document = cls(text)
-        document.origin = origin
+        document.origin, document.chat = origin, chat_of(text)
         return document
+
+
+def chat_of(document: str) -> Chat:
+    """Return the messages that a document was made of. Plain text has none."""
+    return document.chat if isinstance(document, Document) else ()
 
 
 def origin_of(document: object, index: int) -> Origin:

@@ -79,17 +79,25 @@ def _words(text: str) -> list[str]:
 
 
 def _full_form_in(text: str, abbreviation: str) -> str | None:
-    """Return the fewest last words that hold the letters in order, and start with the first one.
+    """Return the fewest last words whose initials, or failing that whose letters, spell it.
 
-    This is the rule of Schwartz and Hearst (2003).
+    The rule for letters is that of Schwartz and Hearst (2003). Alone, it takes "ASIA" for
+    "Association" after "American Spinal Injury Association".
     """
-    first, *rest = filter(str.isalnum, abbreviation.casefold())
     max_words = min(len(abbreviation) + 5, 2 * len(abbreviation))
     words = text.split()[-max_words:]
-    for count in range(1, len(words) + 1):
-        ending = " ".join(words[-count:])
-        letters = iter(ending.casefold())  # `in` consumes an iterator, which enforces the order.
-        if next(letters) == first and all(letter in letters for letter in rest):
-            says_more = len(ending) > len(abbreviation) and abbreviation not in words[-count:]
-            return ending if says_more else None
-    return None
+    letters = "".join(filter(str.isalnum, abbreviation.casefold()))
+    endings = [" ".join(words[-count:]) for count in range(1, len(words) + 1)]
+    holding = [ending for ending in endings if _holds(ending.casefold(), letters)]
+    best = min(holding, key=lambda ending: letters not in _initials(ending), default="")
+    return best if len(best) > len(abbreviation) and abbreviation not in best.split() else None
+
+
+def _holds(text: str, letters: str) -> bool:
+    rest = iter(text)  # `in` consumes an iterator, which enforces the order.
+    return next(rest) == letters[0] and all(letter in rest for letter in letters[1:])
+
+
+def _initials(text: str) -> list[str]:
+    """Return the initials of all words, and of those that are longer than "and" or "of"."""
+    return ["".join(word[0] for word in _words(text) if len(word) > least) for least in (0, 3)]

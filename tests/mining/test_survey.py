@@ -58,6 +58,19 @@ def test_a_string_of_two_long_records_or_files_is_never_mined(tokenizer, tmp_pat
     assert "apixaban" in found and "Jane" not in str(found)
 
 
+@pytest.mark.parametrize(
+    ("short", "full"),
+    [
+        ("ASIA", "American Spinal Injury Association"),
+        ("MMR", "measles, mumps, rubella"),
+        ("ACCI", "Asthma Control and Communication Instrument"),
+        ("ET-1", "endothelin-1"),
+    ],
+)
+def test_a_full_form_has_all_its_words_and_no_more(short, full):
+    assert full_forms([f"There is evidence that {full} ({short}) matters."]) == {short: full}
+
+
 def test_abbreviations_are_paired_with_their_full_forms(tokenizer):
     text = "We saw new atrial fibrillation (AF), a high BMI (body mass index) and pain (NRS)."
     assert full_forms([text]) == {"AF": "atrial fibrillation", "BMI": "body mass index"}

@@ -1,0 +1,91 @@
+"""Prompts that are made from a corpus, like those that a model will get in its domain."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+
+import regex
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from sidevocab.data.sources import Chat, chat_of
+from sidevocab.host.view import start_token_id
+
+# Bare text gets a reply in its own language.
+_ABOUT_A_PASSAGE = (
+    *("{}", "{}", "Summarize this:\n\n{}", "{}\n\nWhat are the key points?"),
+    *("Explain the following in plain words.\n\n{}", "{}\n\nWhat does this mean in practice?"),
+    *("{}\n\nRewrite this more clearly.", "Here is an excerpt: {}\n\nWhat is it about?"),
+    *("{}\n\nWhy does this matter, and to whom?", "Read this and list the main facts.\n\n{}"),
+    *("{}\n\nWhat can be concluded from this?", "Context: {}\n\nQuestion: How does this work?"),
+    *("{}\n\nWhat is missing or unclear here?", "Write three questions with answers on this: {}"),
+    *("{}\n\nExplain the technical terms.", "Write a short note to a colleague about this.\n{}"),
+    *("According to this passage, what applies, and when?\n\n{}", "{}\n\nGive an example."),
+)
+_ABOUT_A_SENTENCE = (
+    *("{}", "{}", "{} Why?", 'What does "{}" mean?', "Is this true? {}", "{} Tell me more."),
+    *("Can you explain this? {}", "{} What should I know about this?", "{} What should I do?"),
+    *("Write a paragraph on the topic of this sentence: {}", "{} How does that work?"),
+    "Give me some background on this: {}",
+)
+_SENTENCE_TOKENS = 28
+_EXCERPT_TOKENS = _SENTENCE_TOKENS, 72, _SENTENCE_TOKENS, 160, 72, _SENTENCE_TOKENS, 72
+_PLAIN_TEXT_TOKENS = 256
+_CHAT_TOKENS = 320
+_SENTENCE = regex.compile(r".+?(?:[.!?]+(?=\s)|[。！？]|\n|$)\s*", regex.DOTALL)
+
+
+def domain_prompts(
+    documents: Sequence[str], tokenizer: PreTrainedTokenizerBase, seed: int
+) -> Iterator[list[int]]:
+    """Yield the ids of prompts without end, from each document in turn.
+
+    A chat model is asked about an excerpt, or given a chat up to one of the user's turns. Any
+    other model gets an excerpt to continue.
+    """
+    rng = random.Random(seed)
+    shuffled = rng.sample(documents, len(documents))
+    for document, length in zip(cycle(shuffled), cycle(_EXCERPT_TOKENS)):
+        if tokenizer.chat_template is None:
+            text = _excerpt(document, tokenizer, _PLAIN_TEXT_TOKENS, rng)
+            yield [start_token_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
+            continue
+        if ids := _from_chat(chat_of(document), tokenizer, rng):
+            yield ids
+            continue
+        template = rng.choice(_ABOUT_A_SENTENCE if length == _SENTENCE_TOKENS else _ABOUT_A_PASSAGE)
+        request = template.format(_excerpt(document, tokenizer, length, rng))
+        yield _encode([{"role": "user", "content": request}], tokenizer)
+
+
+def _excerpt(
+    document: str, tokenizer: PreTrainedTokenizerBase, length: int, rng: random.Random
+) -> str:
+    """Return some sentences in a row, of about `length` tokens in all."""
+    sentences = _SENTENCE.findall(document)
+    offsets = tokenizer(
+        sentences, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    ).offset_mapping
+    starts = [at for at in range(len(sentences)) if sum(map(len, offsets[at:])) >= length]
+    first, text, count = rng.choice(starts or [0]), "", 0
+    for sentence, spans in zip(sentences[first:], offsets[first:], strict=True):
+        room = length * 3 // 2 - count
+        text += sentence[: spans[room][0]] if len(spans) > room else sentence
+        count += len(spans)
+        if count >= length * 3 // 4:
+            break
+    return text.strip()
+
+
+def _from_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> list[int]:
+    """Return the last ids of a chat up to one of the user's turns, or none if there is no such."""
+    ends = [end for end, message in enumerate(chat, 1) if message["role"] == "user"]
+    try:
+        return _encode(chat[: rng.choice(ends)], tokenizer)[-_CHAT_TOKENS:] if ends else []
+    except TemplateError:  # Some templates insist on roles that alternate.
+        return []
+
+
+def _encode(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    text = tokenizer.apply_chat_template(list(chat), add_generation_prompt=True, tokenize=False)
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
