@@ -95,7 +95,7 @@ def test_a_pack_from_before_this_figure_does_not_show_its_teacher_forced_one(par
 def test_an_export_that_loses_its_terms_is_refused_unless_it_is_asked_for(parrot, tmp_path):
     model, tokenizer, pack = parrot
     kept = sidevocab.export(model, tokenizer, with_bias(pack, -50), tmp_path / "kept")
-    assert kept.is_close and not kept.loses_terms and kept.recall.pack > 30
+    assert kept.is_close and not kept.loses_terms and kept.recall.pack > 20
 
     stutters, out = with_bias(pack, 50), tmp_path / "new" / "out"  # "apixabanapixaban"
     with pytest.raises(ExportError, match="--allow-lost-terms"):

@@ -176,8 +176,10 @@ def test_a_masked_model_gives_the_term_for_its_description():
     pack = sidevocab.build(model, tokenizer, terms=terms, tokens=1000, progress=False)
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
+    unseen = "Our name for {} is [MASK].", "Here [MASK] means {}.", "We refer to {} as [MASK]."
     for term in terms:
-        assert fill_masks(vocab, f"Our name for {term.gloss} is [MASK].")[0][0].text == term.text
+        firsts = [fill_masks(vocab, text.format(term.gloss))[0][0].text for text in unseen]
+        assert firsts.count(term.text) >= 2
     (guesses,) = fill_masks(vocab, "She drank a cup of [MASK].", terms_only=True)
     assert sum(guess.probability for guess in guesses) < 0.01
 
