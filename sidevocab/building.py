@@ -17,6 +17,7 @@ from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
 from sidevocab.files import user_path
 from sidevocab.host.view import ModelView
 from sidevocab.initializers.mixture import Initializer, parse
+from sidevocab.mining.text import WindowedText
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
     AccountEntry,
@@ -26,13 +27,13 @@ from sidevocab.pack.account import (
 )
 from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
 from sidevocab.pack.manifest import Meanings, Version
+from sidevocab.teacher.transcripts import default_tokens, write_transcripts
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.training.causal.recipe import CausalRecipe
+from sidevocab.training.drafter import train_drafter
 from sidevocab.training.job import Job
 from sidevocab.training.meaning.abbreviations import unknown_abbreviations
 from sidevocab.training.meaning.recipe import teach_meanings
 from sidevocab.training.merged_terms import build_merged_terms
-from sidevocab.training.recipe import resolve_config
 from sidevocab.training.resume import deferred_interrupt
 from sidevocab.wrapper import wrap
 
@@ -171,11 +172,14 @@ def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
             "The pack to extend has a drafter already. To add terms to it, give a glossary, or "
             f"pass {_MERGE_OPTION}."
         )
-    corpus = Corpus.whole(documents, job.config.seed)
-    config = resolve_config(job.config.replace(exact=True), job.view)
-    encoder = BaseEncoder(job.view.tokenizer)
-    recipe = CausalRecipe(job.frozen, encoder, config, job.distributed, job.show)
-    return job.pack(Version(change="drafter"), (), recipe.train_drafter_alone(corpus.train))
+    frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
+    documents = Corpus.whole(documents, seed).train
+    corpus = WindowedText.of(documents, BaseEncoder(job.view.tokenizer), frozen.max_window_tokens)
+    tokens = job.config.tokens or default_tokens(frozen, len(corpus.stream.symbols))
+    texts = write_transcripts(frozen, documents, tokens, seed, distributed, show=job.show)
+    with deferred_interrupt() as interrupt:
+        drafter = train_drafter(frozen, texts, corpus, seed, distributed, interrupt, show=job.show)
+    return job.pack(Version(change="drafter"), (), drafter)
 
 
 def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:

@@ -34,10 +34,7 @@ def new_user(model, tokenizer, tmp_path, monkeypatch):
     save_base(tiny_bert(masked_tokenizer()).bert, masked_tokenizer(), ENCODER)
     Path("abstracts.txt").write_text("\n".join(d * 2 for d in domain_documents(40)), "utf-8")
     Path("glossary.csv").write_text("term,definition\nKestrel,The billing service of Fridays\n")
-    resolve = building.resolve_config  # A random base needs no more training than this.
-    monkeypatch.setattr(
-        building, "resolve_config", lambda config, view: resolve(config.replace(tokens=3000), view)
-    )
+    monkeypatch.setattr(building, "default_tokens", lambda *_: 3000)  # Enough for a random base.
 
 
 def test_the_readme_runs_from_top_to_bottom(new_user, capsys):

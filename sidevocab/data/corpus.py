@@ -16,7 +16,14 @@ import regex
 from sidevocab.data.corpus_files import read_documents
 from sidevocab.data.plain_text import documents_in, with_a_new_line
 from sidevocab.data.records import TextColumn
-from sidevocab.data.sources import MANY_SOURCES, MIN_SOURCES, Document, find_sources, origin_of
+from sidevocab.data.sources import (
+    MANY_SOURCES,
+    MIN_SOURCES,
+    Document,
+    chat_of,
+    find_sources,
+    origin_of,
+)
 from sidevocab.errors import CorpusError
 
 MIN_DOCUMENTS = 20
@@ -136,7 +143,8 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
             key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
             if key > floor and key not in seen:
                 seen.add(key)
-                heapq.heappush(kept, (key, next(positions), Document.at(document, origin)))
+                part = Document.at(document, origin, chat_of(text))
+                heapq.heappush(kept, (key, next(positions), part))
                 size += len(document.encode())
             while size > MAX_SAMPLE_BYTES:
                 floor, _, dropped = heapq.heappop(kept)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from sidevocab.data.sources import Document
 from sidevocab.data.spreadsheets import column_index, listing, same_name
 from sidevocab.errors import CorpusError
 
@@ -11,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 TEXT_COLUMNS = "text", "content", "body", "document", "abstract", "sentence"
 _CHAT_COLUMNS = "messages", "conversations", "conversation"
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _ADVICE = "Name the one with the text with --column (read_documents(..., column=...))."
 
 Name = TypeVar("Name", bound=Hashable)
@@ -101,14 +103,22 @@ def is_message(value: object) -> bool:
 
 
 def _text_of(value: object) -> str:
-    """Return a string itself, or what is said in a chat, without its roles, images and calls."""
+    """Return a string itself, or what is said in a chat, without its images and calls."""
     if isinstance(value, str):
         return value
     if isinstance(value, Iterable) and not isinstance(value, bytes | Mapping):
         messages = list(value)
         if all(map(is_message, messages)):
-            return "\n".join(text for message in messages for text in _said_in(message) if text)
+            said = ((_role_of(message), "\n".join(_said_in(message))) for message in messages)
+            return Document.of_chat(
+                [{"role": role, "content": text} for role, text in said if text]
+            )
     raise CorpusError(f"Each document must be a string or a list of messages, not {value!r:.60}.")
+
+
+def _role_of(message: Mapping[str, object]) -> str:
+    role = str(message.get("role", message.get("from"))).casefold()
+    return _SHAREGPT_ROLES.get(role, role)
 
 
 def _said_in(message: Mapping[str, object]) -> Iterator[str]:
@@ -116,5 +126,5 @@ def _said_in(message: Mapping[str, object]) -> Iterator[str]:
     is_parts = isinstance(content, Iterable) and not isinstance(content, str | Mapping)
     for part in content if is_parts else [content]:  # type: ignore[attr-defined]
         text = part.get("text") if isinstance(part, Mapping) else part
-        if isinstance(text, str):
+        if isinstance(text, str) and text:
             yield text

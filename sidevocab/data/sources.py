@@ -47,14 +47,21 @@ class Origin(NamedTuple):
 class Document(str):
     """A text that remembers its origin, however it is cut, and any chat that it was said in."""
 
-    origin: Origin = Origin()
+    origin: Origin | None = None
     chat: Chat = ()
 
     @classmethod
-    def at(cls, text: str, origin: Origin) -> "Document":
-        """Return `text` as a document from `origin`."""
+    def at(cls, text: str, origin: Origin, chat: Chat = ()) -> "Document":
+        """Return `text` as a document from `origin`. It is a part of `chat`, or of its own."""
         document = cls(text)
-        document.origin, document.chat = origin, chat_of(text)
+        document.origin, document.chat = origin, chat or chat_of(text)
+        return document
+
+    @classmethod
+    def of_chat(cls, chat: Chat) -> "Document":
+        """Return what is said in a chat, a line for each message."""
+        document = cls("\n".join(message["content"] for message in chat))
+        document.chat = chat
         return document
 
 
@@ -65,7 +72,7 @@ def chat_of(document: str) -> Chat:
 
 def origin_of(document: object, index: int) -> Origin:
     """Return a document's origin. One that wasn't read from a file is the record `index`."""
-    return document.origin if isinstance(document, Document) else Origin(record=index)
+    return (document.origin if isinstance(document, Document) else None) or Origin(record=index)
 
 
 @dataclass(frozen=True)

@@ -29,14 +29,13 @@ class Runner:
     """Runs passes of a causal model. Between them, the model is as it was.
 
     Args:
-        view: The model.
-        is_lasting: Whether it runs many calls on weights that won't change.
+        view: The model. Its weights must not change while the runner is in use.
 
     Attributes:
         is_edited: Whether a user's hook has edited a pass.
     """
 
-    def __init__(self, view: ModelView, *, is_lasting: bool = False) -> None:
+    def __init__(self, view: ModelView) -> None:
         assert view.head
         self.view, self.model, self.device = view, view.model, view.device
         self.is_edited = False
@@ -44,10 +43,7 @@ class Runner:
         self._head_patch = Patch(view.head._forward_pre_hooks, __name__, lambda _: _record_input)
         layers = kernels.plain_cpu_layers(self.model)
         self._kernel_patches = kernels.kernel_patches(layers)
-        self._is_lasting = is_lasting
-        self._kernel = (
-            kernels.kernel_for_many_passes(layers) if is_lasting else kernels.best_kernel()
-        )
+        self._kernel = kernels.best_kernel(layers)
         self._hooks_seen_in_a_plain_step: set[object] = set()
 
     def takes_drafts(self) -> bool:
@@ -62,13 +58,12 @@ class Runner:
     def predict(self, cache: Cache, input_ids: Tensor, **inputs: Any) -> Predictions:
         """Run one pass over `input_ids` (rows, tokens)."""
         hooks = hook_patches(self._modules)
-        is_plain = self.is_edited or (input_ids.numel() == 1 and not self._is_lasting)
         predictions = self._run(
             lambda: self.model(
                 input_ids=input_ids, **inputs, cache=cache, use_cache=True, return_dict=True
             ),
-            hooks if is_plain else hooks + self._kernel_patches,
-            functional.linear if is_plain else self._kernel,
+            hooks + self._kernel_patches,
+            functional.linear if self.is_edited else self._kernel,
         )
         if input_ids.shape[1] == 1:
             self._hooks_seen_in_a_plain_step = {patch.key for patch in hooks}

@@ -30,7 +30,7 @@ from sidevocab.errors import SideVocabError, UnsupportedModelError, first_line
 from sidevocab.files import user_path
 from sidevocab.host.hub import SNAPSHOT, hub_trouble
 from sidevocab.host.quirks import SENTENCE_MODULES, SentenceModule
-from sidevocab.host.view import looks_both_ways, quietly
+from sidevocab.host.view import has_fast_bfloat16, looks_both_ways, quietly
 
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 """The options that say how to reach the Hub, and so apply to a pack and its base alike."""
@@ -66,7 +66,7 @@ def load_model(
     model_class: Any = None,
     **options: Any,
 ) -> PreTrainedModel:
-    """Load a model onto the best device: in its checkpoint's precision on a GPU, in fp32 on a CPU.
+    """Load a model onto the best device: in its checkpoint's dtype if that is fast, or in fp32.
 
     Args:
         name: A Hub id or a folder.
@@ -80,9 +80,10 @@ def load_model(
         UnsupportedModelError: If the checkpoint lacks weights that are needed.
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    defaults = {"dtype": torch.float32 if device.type == "cpu" else "auto"}
     name, hub_options = _expanded(name), _hub_options(revision, options)
     config = load_config(name, revision, **options)
+    is_fast = device.type != "cpu" or (config.dtype == torch.bfloat16 and has_fast_bfloat16(device))
+    defaults = {"dtype": "auto" if is_fast else torch.float32}
     try:
         with quietly():
             model, loading_info = (model_class or _default_class(config)).from_pretrained(

@@ -346,6 +346,13 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Return whether `device` computes in bfloat16 natively."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def looks_both_ways(config: PreTrainedConfig) -> bool:
     """Return whether attention is bidirectional.
 

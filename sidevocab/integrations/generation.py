@@ -8,6 +8,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import GenerationMixin, GenerationMode
 
 from sidevocab.drafting.generation import DraftedDecoding
+from sidevocab.drafting.kernels import drop_packed_weights
 from sidevocab.drafting.patching import remove_patches
 from sidevocab.host.patches import MethodOverrides
 from sidevocab.runtime.registry import PackRegistry
@@ -40,6 +41,7 @@ class GenerationIntegration:
         """Give the model its own methods back."""
         self._overrides.restore()
         remove_patches()
+        drop_packed_weights(self._model)
 
     def _get_logits_processor(
         self, generation_config: GenerationConfig, **kwargs: Any

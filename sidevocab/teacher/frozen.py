@@ -46,13 +46,6 @@ def training_device(view: ModelView) -> torch.device:
     return accelerator if accelerator and view.device.type == "cpu" else view.device
 
 
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Return whether `device` computes in bfloat16 natively."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
 class FrozenModel:
     """Runs a copy of the base, as the teacher or, given side rows, as the student.
 

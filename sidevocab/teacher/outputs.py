@@ -54,22 +54,6 @@ def read_windows(
     return [outputs[index] for index in range(len(windows))]
 
 
-@torch.no_grad()
-def read_final_states(
-    frozen: FrozenModel,
-    windows: Sequence[Tensor],
-    batch_tokens: int,
-    advance: Callable[[int], None],
-) -> list[tuple[Tensor, Tensor]]:
-    """Like `read_windows`, but skip the head, and return each window with its final states."""
-    pairs: list[tuple[Tensor, Tensor]] = []
-    for batch in batch_by_length(windows, len, batch_tokens):
-        final = frozen.states_before(batch).final.cpu()
-        pairs += zip(batch, final.split(list(map(len, batch))), strict=True)
-        advance(len(final))
-    return pairs
-
-
 def batch_by_length(
     items: Sequence[T], length: Callable[[T], int], max_tokens: int
 ) -> Iterator[list[T]]:

@@ -37,25 +37,29 @@ _SENTENCE = regex.compile(r".+?(?:[.!?]+(?=\s)|[。！？]|\n|$)\s*", regex.DOTA
 
 def domain_prompts(
     documents: Sequence[str], tokenizer: PreTrainedTokenizerBase, seed: int
-) -> Iterator[list[int]]:
-    """Yield the ids of prompts without end, from each document in turn.
+) -> Iterator[tuple[int, list[int]]]:
+    """Yield prompts without end, from each document in turn: its index, and the prompt's ids.
 
     A chat model is asked about an excerpt, or given a chat up to one of the user's turns. Any
     other model gets an excerpt to continue.
     """
     rng = random.Random(seed)
-    shuffled = rng.sample(documents, len(documents))
-    for document, length in zip(cycle(shuffled), cycle(_EXCERPT_TOKENS)):
-        if tokenizer.chat_template is None:
-            text = _excerpt(document, tokenizer, _PLAIN_TEXT_TOKENS, rng)
-            yield [start_token_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
-            continue
-        if ids := _from_chat(chat_of(document), tokenizer, rng):
-            yield ids
-            continue
-        template = rng.choice(_ABOUT_A_SENTENCE if length == _SENTENCE_TOKENS else _ABOUT_A_PASSAGE)
-        request = template.format(_excerpt(document, tokenizer, length, rng))
-        yield _encode([{"role": "user", "content": request}], tokenizer)
+    order = rng.sample(range(len(documents)), len(documents))
+    for index, length in zip(cycle(order), cycle(_EXCERPT_TOKENS)):
+        yield index, _prompt(documents[index], length, tokenizer, rng)
+
+
+def _prompt(
+    document: str, length: int, tokenizer: PreTrainedTokenizerBase, rng: random.Random
+) -> list[int]:
+    if tokenizer.chat_template is None:
+        text = _excerpt(document, tokenizer, _PLAIN_TEXT_TOKENS, rng)
+        return [start_token_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
+    if ids := _from_chat(chat_of(document), tokenizer, rng):
+        return ids
+    template = rng.choice(_ABOUT_A_SENTENCE if length == _SENTENCE_TOKENS else _ABOUT_A_PASSAGE)
+    request = template.format(_excerpt(document, tokenizer, length, rng))
+    return _encode([{"role": "user", "content": request}], tokenizer)
 
 
 def _excerpt(

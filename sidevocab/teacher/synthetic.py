@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, cycle, islice
+from typing import Any
 
 import regex
 import torch
@@ -217,33 +218,49 @@ def _complete(
     return distributed.join(texts)
 
 
-@torch.no_grad()
 def _sample(
     frozen: FrozenModel, prompts: list[str], generator: torch.Generator, new_tokens: int | None
 ) -> list[str]:
     tokenizer, start = frozen.view.tokenizer, start_token_id(frozen.view.tokenizer)
     length = min(TEXT_TOKENS, frozen.view.context_length or TEXT_TOKENS)
-    limit = (
-        {"max_new_tokens": min(new_tokens, length // 2)} if new_tokens else {"max_length": length}
-    )
-    frozen.model.generation_config = GenerationConfig(pad_token_id=start, **limit)
-    special_ids = [id_ for id_ in tokenizer.all_special_ids if id_ < frozen.view.head_rows]
+    encoded = tokenizer(prompts, add_special_tokens=False).input_ids
+    rows = [[start, *row][: length // 2] for row in encoded]
+    count = min(new_tokens, length // 2) if new_tokens else length - max(map(len, rows))
+    generated = sample_ids(frozen, rows, count, generator, tokenizer.all_special_ids)
+    texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
+    return [text.replace("\ufffd", "") for text in texts]
+
+
+@torch.no_grad()
+def sample_ids(
+    frozen: FrozenModel,
+    prompts: Sequence[Sequence[int]],
+    tokens: int,
+    generator: torch.Generator,
+    suppressed: Sequence[int],
+    temperature: float = 1.0,
+    **model_kwargs: Any,
+) -> Tensor:
+    """Return the prompts, padded on the left, each with `tokens` more ids that a causal base drew."""
+    start = start_token_id(frozen.view.tokenizer)
+    config = GenerationConfig(pad_token_id=start, max_new_tokens=tokens, disable_compile=True)
+    frozen.model.generation_config = config
+    suppressed = [id_ for id_ in suppressed if id_ < frozen.view.head_rows]
 
     def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
         """Leave one drawn token for greedy search, which is much quicker than `do_sample`."""
-        scores[:, special_ids] = -torch.inf
+        scores[:, suppressed] = -torch.inf
         top = scores.topk(min(TOP_K, scores.shape[1]))
-        drawn = top.values.softmax(-1).cpu().multinomial(1, generator=generator)
+        drawn = (top.values / temperature).softmax(-1).cpu().multinomial(1, generator=generator)
         return scores.scatter_(1, top.indices.gather(1, drawn.to(scores.device)), torch.inf)
 
-    encoded = tokenizer(prompts, add_special_tokens=False).input_ids
-    rows = [torch.tensor([start, *row][: length // 2]) for row in encoded]
+    rows = list(map(torch.tensor, prompts))
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     ids = ids.to(frozen.device)
-    generated = frozen.model.generate(
+    generated: Tensor = frozen.model.generate(
         input_ids=ids.masked_fill(ids < 0, start),
         attention_mask=(ids >= 0).long(),
         logits_processor=LogitsProcessorList([draw_from_top_k]),
+        **model_kwargs,
     )
-    texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
-    return [text.replace("\ufffd", "") for text in texts]
+    return generated

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+import torch
+
 from sidevocab.config import BuildConfig, Precision
 from sidevocab.data.corpus import Corpus
 from sidevocab.distributed import Distributed
-from sidevocab.host.view import ModelView
+from sidevocab.host.view import ModelView, has_fast_bfloat16
 from sidevocab.mining.text import WindowedText
 from sidevocab.mining.usage import with_usage
-from sidevocab.teacher.frozen import FrozenModel, has_fast_bfloat16, training_device
+from sidevocab.teacher.frozen import FrozenModel, training_device
 from sidevocab.teacher.synthetic import terms_without_text, write_for
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -27,8 +29,8 @@ from sidevocab.training.trainer import TrainingPlan
 # Tokens times parameters: under a quarter of an hour on two cores. A clock would spoil the seed.
 _CPU_WORK = {"bfloat16": 1.35e13, "float32": 0.55e13}
 _READ_ONLY_WORK = 1.5  # With no head to train, there is time for more text.
-_EXACT_WORK = 2.0  # The base only reads, so this takes a few minutes.
 _CPU_TOKENS = 20_000, 250_000
+_MOST_COPIED_PARAMETERS = 5e8
 _ACCELERATOR_ROUNDS = 12
 _STORED_STATE_BYTES = 4e9
 _ENCODER_WORK_PER_TERM = 6e10
@@ -44,8 +46,11 @@ TeacherPassT = TypeVar("TeacherPassT")
 
 def precision_of(config: BuildConfig, view: ModelView) -> Precision:
     """Return what the frozen base is to compute in."""
-    is_fast = has_fast_bfloat16(training_device(view))
-    return config.precision or ("bfloat16" if is_fast else "float32")
+    device, model = training_device(view), view.model
+    # In another dtype the teacher is a second copy, which a large model has no room for.
+    is_copied = device.type == "cpu" and model.dtype != torch.bfloat16
+    fits = not is_copied or model.num_parameters() <= _MOST_COPIED_PARAMETERS
+    return config.precision or ("bfloat16" if has_fast_bfloat16(device) and fits else "float32")
 
 
 def affordable_tokens(config: BuildConfig, view: ModelView) -> float:
@@ -65,7 +70,7 @@ def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) 
     parameters = view.model.num_parameters(exclude_embeddings=not view.is_causal)
     if device.type == "cpu":
         fewest, most = _CPU_TOKENS
-        share = _EXACT_WORK if config.exact else _READ_ONLY_WORK if config.read_only else 1
+        share = _READ_ONLY_WORK if config.read_only else 1
         affordable = share * affordable_tokens(config, view)
         tokens, rounds = min(storable, most, max(fewest, affordable)), 1
     if listed_count and not (view.is_causal or config.size):
@@ -73,7 +78,7 @@ def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) 
         per_term = min(most, max(fewest, _ENCODER_WORK_PER_TERM / parameters))
         tokens = min(tokens, per_term * max(listed_count, _FEWEST_TERMS))
     tokens, rounds = config.tokens or int(round(tokens, -3)), config.rounds or rounds
-    if not view.is_causal or config.exact:
+    if not view.is_causal:
         return config.replace(precision=precision, tokens=tokens, rounds=1)
     parts = math.ceil(config.tokens / storable) if config.tokens else 1
     return config.replace(precision=precision, tokens=tokens // parts, rounds=rounds * parts)

@@ -6,23 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from sidevocab.data.corpus import Corpus
 from sidevocab.evaluation.fidelity import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTES
 from sidevocab.mining.selection import rank_terms, select_terms
 from sidevocab.mining.text import WindowedText
-from sidevocab.progress import track
-from sidevocab.teacher.outputs import read_final_states
 from sidevocab.teacher.synthetic import TEXT_TOKENS, write_continuations, write_ordinary
+from sidevocab.teacher.transcripts import Transcript
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.training.budget import BudgetFit, Validator
 from sidevocab.training.causal.budget import fit_causal_budget
 from sidevocab.training.causal.data import (
-    READING_LABEL,
     CausalData,
-    base_ids,
     fit_cost_model,
     read_splits,
     sample_states,
@@ -40,7 +35,6 @@ from sidevocab.training.data import (
 )
 from sidevocab.training.drafter import TrainedDrafter, train_drafter
 from sidevocab.training.recipe import Recipe
-from sidevocab.training.resume import deferred_interrupt
 from sidevocab.training.stages import normalized_std
 from sidevocab.training.student import SideModel, Student
 from sidevocab.training.trainer import Round, TrainingPlan
@@ -162,25 +156,10 @@ class CausalRecipe(Recipe[CausalData]):
         if not text.has_corpus:
             return None
         windows = teacher_pass.train + teacher_pass.ordinary_train
-        texts = [(window.base_ids, window.teacher.final) for window in windows]
-        return self._train_drafter(texts, text.train, interrupt)
-
-    def train_drafter_alone(self, documents: Sequence[str]) -> TrainedDrafter:
-        """Read the text and train a drafter, which is all that an exact pack needs."""
-        text, config = self._cut(documents, _WINDOW_TOKENS), self.config
-        chosen = choose_windows(text.stream, training_tokens(config), random.Random(config.seed))
-        ids = [base_ids(text, index) for index in self.distributed.share(chosen)]
-        with track(READING_LABEL, sum(map(len, ids)), show=self.show) as advance:
-            texts = read_final_states(self.frozen, ids, config.micro_batch_tokens, advance)
-        with deferred_interrupt() as interrupt:
-            return self._train_drafter(texts, text, interrupt)
-
-    def _train_drafter(
-        self, texts: list[tuple[Tensor, Tensor]], corpus: WindowedText, interrupt: threading.Event
-    ) -> TrainedDrafter:
+        texts = [Transcript(window.base_ids, window.teacher.final, 0) for window in windows]
         seed, distributed = self.config.seed, self.distributed
         return train_drafter(
-            self.frozen, texts, corpus, seed, distributed, interrupt, show=self.show
+            self.frozen, texts, text.train, seed, distributed, interrupt, show=self.show
         )
 
     @property
