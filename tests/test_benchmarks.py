@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import architectures
 import baselines
-import chart
 import compare
 import dictionaries
 import drafting
@@ -242,13 +241,13 @@ def test_the_serving_benchmarks_run(folder, tmp_path, capsys):
 
 def test_every_drafting_method_writes_the_bases_greedy_text(folder, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(drafting, "_PROMPT_TOKENS", 20)
-    options = {"temperature": 0, "count": 2, "tokens": 24, "model": str(folder / "base")}
-    drafting.main(str(folder / "pack"), folder, peer=list(drafting.Peer), length=[3], **options)
-    (tmp_path / "jargon.jsonl").write_text(printed := capsys.readouterr().out)
-    rows = list(map(json.loads, printed.splitlines()))
-    chart.draw([tmp_path / "jargon.jsonl"], tmp_path / "chart.png")
-    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
-    assert [row["method"] for row in rows] == ["base", "sidevocab", "lookup, 3", "ngrams, 3"]
+    base = str(folder / "base")
+    options = {"temperature": 0, "count": 2, "tokens": 24, "model": base, "assistant": base}
+    peers = {"untrained": True, "kernels": True, "lookup": [3], "recycling": [8]}
+    drafting.main(str(folder / "pack"), folder / "test.txt", **peers, **options)
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    steps = {row["method"]: row["tokens_a_step"] for row in rows}
+    assert len(steps) == 7 and steps["kernels"] == 1 < steps["recycling, 8"] < steps["assistant"]
     assert {row["same_texts"] for row in rows} == {2} and rows[0]["tokens_a_step"] == 1
 
 

@@ -86,7 +86,7 @@ class ContinuousBatch:
 
     def __init__(self, registry: PackRegistry) -> None:
         self._registry, self._view = registry, registry.view
-        self._model, self._runner = self._view.model, Runner(self._view, is_lasting=True)
+        self._model, self._runner = self._view.model, Runner(self._view)
         self._verifier = SlotVerifier(self._runner)
         self._joining: deque[_Joining] = deque()
         self._rows: list[_JobRow] = []

@@ -12,7 +12,7 @@ from sidevocab.drafting.kernels import has_avx512
 
 # In milliseconds on a CPU. Only their ratios matter.
 _LAYER_TIME = 0.5
-_TIME_PER_WEIGHT = 2e-7
+_TIME_PER_BYTE = 3e-8
 _DRAFTER_TIME = 1.2
 
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
@@ -45,7 +45,7 @@ class Costs:
         if model.device.type not in ("cpu", "meta"):  # A step is bound by launching its kernels.
             token = 0.2 if is_recurrent else 0.05 if has_experts else 0.002
             return cls(token, _DRAFTER_TIME / step)
-        weights = _TIME_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
+        weights = _TIME_PER_BYTE * sum(weight.nbytes for weight in model.parameters())
         if multiplies_row_by_row(model):
             token, block = 0.8, 1
         elif has_experts or is_recurrent:

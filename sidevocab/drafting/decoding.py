@@ -92,6 +92,8 @@ class Row:
     def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> None:
         """Choose tokens until one isn't in the tree."""
         children = {(node.parent, node.token): i for i, node in enumerate(tree) if node.depth}
+        if self._builder and self.path and not self.is_finished:  # The prompt's pass has no tree.
+            self._builder.observe(tree, logits[: len(tree), : self._width])
         self.path = []
         index: int | None = 0
         while index is not None and not self.is_finished:

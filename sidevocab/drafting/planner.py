@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sidevocab.drafting.costs import Costs
 from sidevocab.drafting.tree import Tree
 
-_WIDTHS = 1, 2, 4, 8, 16
+_WIDTHS = 1, 2, 4, 8, 12, 16, 24, 32
 _MEMORY = 0.9
 _PRIOR_TOKENS = 2.0
 _REST_STEPS = 12, 200

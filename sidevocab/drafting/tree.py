@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.drafting.noise import GumbelNoise
+from sidevocab.drafting.successors import Successors
 from sidevocab.layers.drafter import LONGEST_MATCH, TEMPERATURE, Drafter, Places, match_lengths
 
 _DRAFTER_ERROR = 1.5  # The spread of its logits about the base's, in units of the noise.
+# What known successors take of the probability of the drafter's own tokens, and of any other.
+_RECYCLED_SHARES = 0.2, 0.6
 _LEAST_PROBABILITY = 0.004
 _LEAST_TO_EXPAND = 0.05
 _LEAST_FOR_A_LEVEL = 0.15  # Below this, a call of the drafter takes more time than it saves.
@@ -59,7 +62,7 @@ class DraftSource:
         self._embed, self._forms, self._written = embed, forms, frozenset(written)
         self.tokens = drafter.tokens.long()
         self.slots = {token: slot for slot, token in enumerate(self.tokens.tolist())}
-        self.inputs, self.head = drafter.rows(self.tokens, embed(self.tokens))
+        _, self.head = drafter.rows(self.tokens, embed(self.tokens))
 
     def as_written(self, ids: Sequence[int]) -> list[int]:
         """Return `ids` with the terms that are only read spelled out, as a copy would be."""
@@ -77,8 +80,8 @@ class DraftSource:
 class TreeBuilder:
     """Follows one sequence, and drafts what may come next.
 
-    A slot is an index into the drafter's logits. A token's is that of its row in the head, or else
-    that of its first place in the text.
+    A slot is an index into the probabilities of the next token. The drafter's own tokens come
+    first, and any other gets a slot when it first appears in the text or among the successors.
 
     Args:
         source: The drafter.
@@ -98,8 +101,14 @@ class TreeBuilder:
         self._noise_weight = temperature / TEMPERATURE / _DRAFTER_ERROR
         self._unread = [*source.phrases, *prompt]
         self._slot_of = dict(source.slots)
+        self._slot_ids = source.tokens
         self._ids = self._slots = source.tokens[:0]
-        self._inputs = self._rows = source.head[:0]
+        self._rows = source.head[:0]
+        self._successors = Successors()
+
+    def observe(self, tree: Tree, logits: Tensor) -> None:
+        """Take the model's logits (nodes, vocabulary) after each node of the last draft."""
+        self._successors.add([node.token for node in tree], logits)
 
     def append(self, token: int) -> None:
         """Add a token that the model has chosen."""
@@ -114,23 +123,22 @@ class TreeBuilder:
             depth: The most tokens in one continuation.
             branching: If False, the tree is a chain.
         """
-        source, tree = self._source, [Node(self._unread[-1])]
-        self._read()
-        ids, known = self._ids, len(source.tokens)
-        slot_ids = torch.cat([source.tokens, ids])
+        drafter, tree = self._source.drafter, [Node(self._unread[-1])]
+        inputs = self._read()
+        ids = self._ids
         log_distances = torch.arange(len(ids), 0, -1, device=ids.device).log()[None]
 
-        frontier, inputs = [0], self._inputs[-1:]
-        state = source.drafter.first_state(hidden.to(ids.device))[None]
+        frontier, state = [0], drafter.first_state(hidden.to(ids.device))[None]
         matches = match_lengths(ids, ids.new_tensor([len(ids) - 1]))
         for level in range(depth):
             places = Places(self._rows, matches, log_distances)
-            state, *logits = source.drafter(state, inputs, places, source.head)
-            odds = self._odds(torch.cat(logits, dim=1), slot_ids, level)
+            state, *logits = drafter(state, inputs, places, self._source.head)
+            masses = self._masses(*logits, [tree[index].token for index in frontier])
+            odds = self._odds(masses, level)
             odds *= odds.new_tensor([[tree[index].probability] for index in frontier])
             best = odds.flatten().topk(min(size - 1 if branching else 1, odds.numel()))
             rows, slots = best.indices // odds.shape[1], best.indices % odds.shape[1]
-            tokens, first_new = slot_ids[slots], len(tree)
+            tokens, first_new = self._slot_ids[slots], len(tree)
             for token, row, p in zip(
                 tokens.tolist(), rows.tolist(), best.values.tolist(), strict=True
             ):
@@ -140,35 +148,47 @@ class TreeBuilder:
             frontier = _worth_expanding(tree, first_new, size)
             if not frontier:
                 break
-            rows, slots, tokens = (values[: len(frontier)] for values in (rows, slots, tokens))
-            state = state[rows]
-            inputs = torch.stack(
-                [source.inputs[s] if s < known else self._inputs[s - known] for s in slots.tolist()]
-            )
+            rows, tokens = rows[: len(frontier)], tokens[: len(frontier)]
+            state, (inputs, _) = state[rows], self._source.rows([tree[i].token for i in frontier])
             longer = (matches[rows] + 1).clamp(max=LONGEST_MATCH) * (ids == tokens[:, None])
             matches = functional.pad(longer, (1, -1))
         return _likeliest(tree, size)
 
-    def _read(self) -> None:
-        """Make places of the tokens that have come since the last draft."""
+    def _read(self) -> Tensor:
+        """Make places of the tokens since the last draft, and return the last one's input row."""
         new, self._unread = self._source.as_written(self._unread), []
-        first_slot = len(self._source.tokens) + len(self._ids)
-        slots = [self._slot_of.setdefault(token, s) for s, token in enumerate(new, first_slot)]
         inputs, rows = self._source.rows(new)
         self._ids = torch.cat([self._ids, self._ids.new_tensor(new)])
-        self._slots = torch.cat([self._slots, self._slots.new_tensor(slots)])
-        self._inputs, self._rows = torch.cat([self._inputs, inputs]), torch.cat([self._rows, rows])
+        self._slots = torch.cat([self._slots, self._slots_of(new)])
+        self._rows = torch.cat([self._rows, rows])
+        return inputs[-1:]
 
-    def _odds(self, logits: Tensor, slot_ids: Tensor, level: int) -> Tensor:
+    def _slots_of(self, tokens: Sequence[int]) -> Tensor:
+        if new := [token for token in dict.fromkeys(tokens) if token not in self._slot_of]:
+            self._slot_of |= {token: slot for slot, token in enumerate(new, len(self._slot_ids))}
+            self._slot_ids = torch.cat([self._slot_ids, self._slot_ids.new_tensor(new)])
+        return self._slot_ids.new_tensor([self._slot_of[token] for token in tokens])
+
+    def _masses(self, token_logits: Tensor, place_logits: Tensor, read: Sequence[int]) -> Tensor:
+        """Return the probability of each slot after each `read` token, and last that of no slot."""
+        shares = torch.cat([token_logits, place_logits], dim=1).softmax(1)
+        own, copied, other = shares.split([token_logits.shape[1], len(self._ids), 1], dim=1)
+        tokens, probabilities = self._successors.after(read)
+        slots = self._slots_of(tokens).view(len(read), -1)
+        recycled = own.new_tensor(probabilities).view_as(slots)
+        is_known = recycled.sum(1, keepdim=True)
+        from_own, from_other = (share * is_known for share in _RECYCLED_SHARES)
+        recycled *= from_own * own.sum(1, keepdim=True) + from_other * other
+        new_slots = own.new_zeros(len(read), len(self._slot_ids) - own.shape[1])
+        masses = torch.cat([own * (1 - from_own), new_slots, other * (1 - from_other)], dim=1)
+        return masses.index_add_(1, self._slots, copied).scatter_add_(1, slots, recycled)
+
+    def _odds(self, masses: Tensor, level: int) -> Tensor:
         """Return the probability that each slot's token is the one that gets chosen."""
-        masses, known = logits.softmax(1), len(self._source.tokens)
-        by_place = masses[:, known:-1].clone()
-        masses[:, known:-1] = 0
-        masses.scatter_add_(1, self._slots.expand_as(by_place), by_place)
         scores = masses.log_().mul_(math.hypot(1, 1 / _DRAFTER_ERROR))
         if self._noise:
             noise = self._noise.peek(level).to(scores.device)
-            scores[:, :-1] += self._noise_weight * noise[slot_ids.clamp(max=len(noise) - 1)]
+            scores[:, :-1] += self._noise_weight * noise[self._slot_ids.clamp(max=len(noise) - 1)]
         return scores.softmax(1)[:, :-1]
 
 

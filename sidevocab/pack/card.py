@@ -100,9 +100,7 @@ def model_card(manifest: Manifest, all_terms: Sequence[Term], terms: Sequence[Te
     metadata = ["library_name: sidevocab", "tags: [sidevocab]"]
     if base.name:
         metadata += [f'base_model: "{base.name}"', "base_model_relation: adapter"]
-    purpose = (
-        "can give each of its terms one token" if terms else "drafts text for the base to check"
-    )
+    purpose = "gives each of its terms one token" if terms else "drafts text for the base to check"
     order = "Those that save the most"
     if any(term.meaning for term in terms):
         purpose, order = (

@@ -241,7 +241,7 @@ def sample_ids(
     temperature: float = 1.0,
     **model_kwargs: Any,
 ) -> Tensor:
-    """Return the prompts, padded on the left, each with `tokens` more ids that a causal base drew."""
+    """Return the prompts, padded on the left, each with `tokens` ids that a causal base drew."""
     start = start_token_id(frozen.view.tokenizer)
     config = GenerationConfig(pad_token_id=start, max_new_tokens=tokens, disable_compile=True)
     frozen.model.generation_config = config

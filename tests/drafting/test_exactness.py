@@ -85,7 +85,7 @@ def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, to
     ],
 )
 def test_greedy_text_is_the_bases(vocab, plain, inputs, options, kernel, monkeypatch):
-    monkeypatch.setattr(kernels, "best_kernel", lambda: kernel)
+    monkeypatch.setattr(kernels, "best_kernel", lambda layers: kernel)
     with pass_widths(vocab.model) as widths:
         output = vocab.model.generate(**inputs, **LONG, **options)
     assert max(widths[1:]) > 1
