@@ -67,7 +67,7 @@ class TokenRecycling:
     def append(self, token: int) -> None:
         self._last = token
 
-    def observe(self, tree: Tree, logits: Tensor) -> None:
+    def observe(self, tree: Tree, logits: Tensor, last: int) -> None:
         successors = logits.topk(len(_RANK_SHARES)).indices.tolist()
         self._table.update(zip((node.token for node in tree), successors, strict=True))
 

@@ -80,7 +80,7 @@ class Row:
             self._noise = GumbelNoise(self._width, ids, self.ids.device, seed)
         if source:
             self._builder = TreeBuilder(source, prompt, self._noise, config.temperature or 1.0)
-        self.follow([self._root], logits, hidden)
+        self.follow([Node(prompt[-1])], logits, hidden)
 
     def draft(self, size: int, *, branching: bool) -> Tree:
         """Return a tree of at most `size` nodes, which stays within the length limits."""
@@ -92,14 +92,14 @@ class Row:
     def follow(self, tree: Tree, logits: Tensor, hidden: Tensor) -> None:
         """Choose tokens until one isn't in the tree."""
         children = {(node.parent, node.token): i for i, node in enumerate(tree) if node.depth}
-        if self._builder and self.path and not self.is_finished:  # The prompt's pass has no tree.
-            self._builder.observe(tree, logits[: len(tree), : self._width])
         self.path = []
         index: int | None = 0
         while index is not None and not self.is_finished:
             self.path.append(index)
             self._hidden, self._root = hidden[index], Node(self._choose(logits[index]))
             index = children.get((index, self._root.token))
+        if self._builder and not self.is_finished:
+            self._builder.observe(tree, logits[: len(tree), : self._width], self.path[-1])
 
     def _choose(self, raw: Tensor) -> int:
         logits = raw[None, : self._width].to(self.ids.device, torch.float32, copy=True)

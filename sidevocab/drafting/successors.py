@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _COUNT = 8
+_BORROWED_TRUST = 0.4
 _BLOCK = 128
 _UNKNOWN = [0] * _COUNT, [0.0] * _COUNT
 
@@ -26,6 +27,11 @@ class Successors:
         values, ids = _top(logits)
         rows = zip(ids.tolist(), values.float().softmax(1).nan_to_num().tolist(), strict=True)
         self._table.update(reversed(list(zip(tokens, rows, strict=True))))
+
+    def borrow(self, token: int, lender: int) -> None:
+        """Give an unknown token the successors of one that could have stood in its place."""
+        ids, probabilities = self._table[lender]
+        self._table.setdefault(token, (ids, [_BORROWED_TRUST * p for p in probabilities]))
 
     def after(self, tokens: Sequence[int]) -> tuple[list[int], list[float]]:
         """Return as many successors for each token, end to end, and their probabilities or 0."""

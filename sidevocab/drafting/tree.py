@@ -1,6 +1,5 @@
 """Growing a tree of likely continuations with a drafter."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,11 +9,13 @@ from torch.nn import functional
 
 from sidevocab.drafting.noise import GumbelNoise
 from sidevocab.drafting.successors import Successors
-from sidevocab.layers.drafter import LONGEST_MATCH, TEMPERATURE, Drafter, Places, match_lengths
+from sidevocab.layers.drafter import LONGEST_MATCH, Drafter, Places, match_lengths
 
-_DRAFTER_ERROR = 1.5  # The spread of its logits about the base's, in units of the noise.
+NOISE_WEIGHT = 0.65
+"""What the sampler's noise counts for at a temperature of 1, beside the drafter's rough logits."""
+
 # What known successors take of the probability of the drafter's own tokens, and of any other.
-_RECYCLED_SHARES = 0.2, 0.6
+_OWN_SHARE, _OTHER_SHARE = 0.2, 0.6
 _LEAST_PROBABILITY = 0.004
 _LEAST_TO_EXPAND = 0.05
 _LEAST_FOR_A_LEVEL = 0.15  # Below this, a call of the drafter takes more time than it saves.
@@ -98,7 +99,7 @@ class TreeBuilder:
         temperature: float,
     ) -> None:
         self._source, self._noise = source, noise
-        self._noise_weight = temperature / TEMPERATURE / _DRAFTER_ERROR
+        self._noise_weight = NOISE_WEIGHT * temperature
         self._unread = [*source.phrases, *prompt]
         self._slot_of = dict(source.slots)
         self._slot_ids = source.tokens
@@ -106,9 +107,11 @@ class TreeBuilder:
         self._rows = source.head[:0]
         self._successors = Successors()
 
-    def observe(self, tree: Tree, logits: Tensor) -> None:
-        """Take the model's logits (nodes, vocabulary) after each node of the last draft."""
+    def observe(self, tree: Tree, logits: Tensor, last: int) -> None:
+        """Learn from a checked tree, its logits (nodes, vocabulary) and its last accepted node."""
         self._successors.add([node.token for node in tree], logits)
+        if rejected := [node.token for node in tree[1:] if node.parent == last]:
+            self._successors.borrow(self._unread[-1], rejected[0])
 
     def append(self, token: int) -> None:
         """Add a token that the model has chosen."""
@@ -176,16 +179,16 @@ class TreeBuilder:
         tokens, probabilities = self._successors.after(read)
         slots = self._slots_of(tokens).view(len(read), -1)
         recycled = own.new_tensor(probabilities).view_as(slots)
-        is_known = recycled.sum(1, keepdim=True)
-        from_own, from_other = (share * is_known for share in _RECYCLED_SHARES)
-        recycled *= from_own * own.sum(1, keepdim=True) + from_other * other
+        trust = recycled.sum(1, keepdim=True)
+        recycled *= _OWN_SHARE * own.sum(1, keepdim=True) + _OTHER_SHARE * other
+        own, other = own * (1 - _OWN_SHARE * trust), other * (1 - _OTHER_SHARE * trust)
         new_slots = own.new_zeros(len(read), len(self._slot_ids) - own.shape[1])
-        masses = torch.cat([own * (1 - from_own), new_slots, other * (1 - from_other)], dim=1)
+        masses = torch.cat([own, new_slots, other], dim=1)
         return masses.index_add_(1, self._slots, copied).scatter_add_(1, slots, recycled)
 
     def _odds(self, masses: Tensor, level: int) -> Tensor:
         """Return the probability that each slot's token is the one that gets chosen."""
-        scores = masses.log_().mul_(math.hypot(1, 1 / _DRAFTER_ERROR))
+        scores = masses.log_()
         if self._noise:
             noise = self._noise.peek(level).to(scores.device)
             scores[:, :-1] += self._noise_weight * noise[self._slot_ids.clamp(max=len(noise) - 1)]

@@ -13,7 +13,7 @@ from torch.nn import functional
 from sidevocab.layers.network import Projection
 
 TEMPERATURE = 0.7
-"""It learns the distribution that the base has at this temperature."""
+"""It learns from replies that the base has sampled at this temperature."""
 
 MAX_TOKENS = 4096
 LONGEST_MATCH = 10

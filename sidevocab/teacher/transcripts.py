@@ -75,9 +75,10 @@ def write_transcripts(
         for batch in batch_by_length(own, lambda p: len(p[1]) + reply, _cache_tokens(frozen)):
             ids, hidden = _reply(frozen, [prompt for _, prompt in batch], reply, generator)
             for row, (document, prompt) in enumerate(batch):
-                kept = row, slice(1 - len(prompt) - reply, None)  # No state precedes the first id.
-                copies = ids[kept].clone(), hidden[kept].clone()
-                transcripts.append(Transcript(*copies, len(prompt) - 1, document))
+                # No state precedes the first id, and a few models give none for the prompt.
+                length = min(len(prompt) - 1 + reply, hidden.shape[1])
+                copies = ids[row, -length:].clone(), hidden[row, -length:].clone()
+                transcripts.append(Transcript(*copies, length - reply, document))
             advance(len(batch))
     return transcripts
 
@@ -85,7 +86,7 @@ def write_transcripts(
 def _reply(
     frozen: FrozenModel, prompts: Sequence[list[int]], tokens: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Return the ids, padded on the left, and the states before all but the first."""
+    """Return the ids, padded on the left, and the states before the last of them."""
     model, states = frozen.model, []
 
     def record(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:

@@ -37,7 +37,7 @@ def test_drafts_and_batches_give_the_logits_of_plain_steps(model_type):
 @pytest.mark.parametrize("model_type", AS_PUBLISHED)
 def test_a_built_pack_is_served_with_the_bases_text(model_type, tokenizer, tmp_path):
     model, inputs = model_of(model_type), tokenizer(PROMPT, return_tensors="pt")
-    model.generation_config.eos_token_id = None
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
     expected = model.generate(**inputs, max_new_tokens=12)[0]
     save_base(model, tokenizer, tmp_path / "base")
     options = {"exact": True, "tokens": 1000, "precision": "float32", "progress": False}

@@ -14,6 +14,7 @@ from transformers import DynamicCache, TextIteratorStreamer, pipeline
 import sidevocab
 from sidevocab import Pack
 from sidevocab.drafting import decoding, kernels
+from sidevocab.drafting.successors import Successors
 from sidevocab.drafting.tree import TreeBuilder
 
 PROMPTS = [text[: 40 + 25 * index] for index, text in enumerate(domain_documents(4, seed=3))]
@@ -93,7 +94,8 @@ def test_greedy_text_is_the_bases(vocab, plain, inputs, options, kernel, monkeyp
     assert not any("forward" in vars(module) for module in vocab.model.modules())
 
 
-def test_a_trained_drafter_saves_more_passes_than_copying_does(model, tokenizer):
+def test_a_trained_drafter_saves_more_passes_than_copying_does(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(TreeBuilder, "observe", lambda *_: None)
     untrained = Pack.from_terms(model, tokenizer, JARGON)
     vocab, passes = sidevocab.wrap(model, tokenizer), []
     for name, pack in {"copying": untrained, "trained": exact_pack()}.items():
@@ -105,6 +107,46 @@ def test_a_trained_drafter_saves_more_passes_than_copying_does(model, tokenizer)
     (copying, first_texts), (trained, second_texts) = passes
     assert trained < 0.95 * copying
     assert first_texts == second_texts  # A seed fixes the text, whatever is drafted.
+
+
+def test_earlier_passes_of_a_call_save_later_ones_but_none_of_the_next_call(
+    model, tokenizer, monkeypatch
+):
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, JARGON), exact=True)
+
+    def passes():
+        torch.manual_seed(0)
+        with always_drafting(16), pass_widths(model) as widths:
+            for prompt in PROMPTS:
+                vocab.generate(prompt, do_sample=True, **LONG)
+        return len(widths)
+
+    first, second = passes(), passes()
+    monkeypatch.setattr(TreeBuilder, "observe", lambda *_: None)
+    assert first == second < 0.97 * passes()
+
+
+@pytest.mark.parametrize("size", [5, 100, 128, 1024, 5000])
+def test_successors_are_the_likeliest_tokens(size):
+    logits, successors = torch.randn(2, size, generator=torch.manual_seed(size)), Successors()
+    successors.add([7, 9], logits)
+    ids, probabilities = successors.after([9, 3])
+    count = min(8, size)
+    assert ids[:count] == logits[1].topk(count).indices.tolist() and max(ids) < size
+    assert sum(probabilities[:count]) == pytest.approx(1) and not any(probabilities[count:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_is_edited_between_calls_is_used(vocab, inputs, dtype):
+    model, options = vocab.model.to(dtype), {"output_logits": True, "return_dict_in_generate": True}
+    model.generate(**inputs, **LONG)
+    model.model.layers[0].mlp.down_proj.weight.data[3, 5] = 500
+    output = model.generate(**inputs, **LONG, **options)
+    expected = model(output.sequences[:, :-1]).logits[0, -len(output.logits) :].float()
+    assert (torch.cat(output.logits) - expected).norm() < 0.05 * expected.norm()
+    vocab.unwrap()
+    assert not set(model.modules()) & set(kernels._packed)
 
 
 def test_generation_stops_inside_a_draft_as_it_would_without(vocab, plain, tokenizer, inputs):
