@@ -135,8 +135,8 @@ class TreeBuilder:
         matches = match_lengths(ids, ids.new_tensor([len(ids) - 1]))
         for level in range(depth):
             places = Places(self._rows, matches, log_distances)
-            state, *logits = drafter(state, inputs, places, self._source.head)
-            masses = self._masses(*logits, [tree[index].token for index in frontier])
+            state, by_token, by_place = drafter(state, inputs, places, self._source.head)
+            masses = self._masses(by_token, by_place, [tree[index].token for index in frontier])
             odds = self._odds(masses, level)
             odds *= odds.new_tensor([[tree[index].probability] for index in frontier])
             best = odds.flatten().topk(min(size - 1 if branching else 1, odds.numel()))

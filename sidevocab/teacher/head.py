@@ -1,5 +1,7 @@
 """The base's output head, worked a slice of the vocabulary at a time to spare memory."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,7 +20,6 @@ class BaseHead:
 
     Attributes:
         module: The model's own head.
-        linear: Its rows and biases, before `scale`.
         scale: What the model does to its logits after the head.
     """
 
@@ -29,10 +30,14 @@ class BaseHead:
             raise view.refusal("training needs a head that is a plain matrix product")
         self.module = view.head
         self.scale = view.measure_logit_scale()
-        weight = view.head.weight.detach().to(view.device)
-        bias = view.head_bias
+        self._view = view
+
+    @cached_property
+    def linear(self) -> LinearHead:
+        """A copy of its rows and biases, before `scale`."""
+        weight, bias = self.module.weight.detach().to(self._view.device), self._view.head_bias
         # What all rows share can be huge (GPT-2's logits are near -100), too coarse for bf16.
-        self.linear = LinearHead(
+        return LinearHead(
             weight if self.scale.cap else weight - weight.mean(0),
             weight.new_zeros(len(weight)) if bias is None else bias.detach().to(weight),
         )

@@ -16,11 +16,12 @@ from sidevocab.teacher.prompts import domain_prompts
 from sidevocab.teacher.synthetic import sample_ids
 
 _REPLY_TOKENS = 96
-_CPU_CACHE_BYTES, _ACCELERATOR_CACHE_BYTES = 1.3e9, 6e9
+_CPU_CACHE_BYTES, _ACCELERATOR_CACHE_BYTES = 1.25e9, 6e9
 _MAX_BATCH_TOKENS = 16_384
+_PREFILL_TOKENS = 768
 
 # Tokens times parameters: about a quarter of an hour on two cores. A clock would spoil the seed.
-_CPU_WORK = {torch.bfloat16: 1.7e14, torch.float32: 2.5e13}
+_CPU_WORK = {torch.bfloat16: 1.55e14, torch.float32: 2.5e13}
 _CPU_TOKENS = 20_000, 200_000
 _ACCELERATOR_STATE_BYTES = 4e9
 _TOKENS_PER_CORPUS_TOKEN = 5
@@ -63,8 +64,8 @@ def write_transcripts(
     """Return this process's share of about `tokens` tokens of prompts and replies."""
     reply = min(_REPLY_TOKENS, frozen.max_window_tokens // 3)
     prompts, total = [], 0
-    for document, ids in domain_prompts(documents, frozen.view.tokenizer, seed):
-        prompts.append((document, ids[reply - frozen.max_window_tokens :]))
+    for document, prompt in domain_prompts(documents, frozen.view.tokenizer, seed):
+        prompts.append((document, prompt[reply - frozen.max_window_tokens :]))
         total += len(prompts[-1][1]) + reply
         if total >= tokens:
             break
@@ -96,13 +97,15 @@ def _reply(
     options: dict[str, Any] = {"logits_to_keep": 0} if model._supports_logits_to_keep() else {}
     if model._can_compile_fullgraph:  # A dynamic cache is copied whole at each step.
         options["cache"] = StaticCache(model.config, max(map(len, prompts)) + tokens)
+        options["prefill_chunk_size"] = max(2, _PREFILL_TOKENS // len(prompts))
     # A reply goes on past its natural end, so that no row of the batch is wasted.
     ends = [end for end in [frozen.view.tokenizer.eos_token_id] if end is not None]
     with frozen.head.module.register_forward_pre_hook(record, prepend=True):
         ids = sample_ids(frozen, prompts, tokens, generator, ends, TEMPERATURE, **options)
     # Without a cache, each step reads the whole text again.
-    hidden = torch.cat([states[0], *(step[:, -1:] for step in states[1:])], dim=1)
-    return ids.cpu(), hidden
+    read = len(states) - tokens + 1
+    hidden = torch.cat([*states[:read], *(step[:, -1:] for step in states[read:])], dim=1)
+    return ids.cpu(), hidden if hidden.shape[1] == ids.shape[1] - 1 else hidden[:, -tokens:]
 
 
 def _cache_tokens(frozen: FrozenModel) -> int:
