@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
@@ -20,6 +21,7 @@ from sidevocab.data.sources import (
     MANY_SOURCES,
     MIN_SOURCES,
     Document,
+    Origin,
     chat_of,
     find_sources,
     origin_of,
@@ -138,13 +140,11 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
     floor = b""  # The largest hash that was dropped.
     positions = itertools.count()
     for number, text in enumerate(TextColumn().texts(_records(documents), "The corpus")):
-        origin = origin_of(text, number)
-        for document in cut(text, _DOCUMENT_BYTES):
+        for document in _parts(text, origin_of(text, number)):
             key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
             if key > floor and key not in seen:
                 seen.add(key)
-                part = Document.at(document, origin, chat_of(text))
-                heapq.heappush(kept, (key, next(positions), part))
+                heapq.heappush(kept, (key, next(positions), document))
                 size += len(document.encode())
             while size > MAX_SAMPLE_BYTES:
                 floor, _, dropped = heapq.heappop(kept)
@@ -185,6 +185,21 @@ def cut(text: str, size: int) -> Iterator[str]:
         if part:
             yield part
         start = end
+
+
+def _parts(text: str, origin: Origin) -> Iterator[Document]:
+    """Cut a text into documents. Each part of a chat keeps only what is said in that part."""
+    chat, end = chat_of(text), 0
+    starts = [0, *itertools.accumulate(len(message["content"]) + 1 for message in chat)]
+    for part in cut(text, _DOCUMENT_BYTES):
+        start = text.index(part, end)
+        end = start + len(part)
+        held = slice(bisect_right(starts, start) - 1, bisect_left(starts, end))
+        said = [
+            {**message, "content": message["content"][max(0, start - at) : end - at]}
+            for message, at in zip(chat[held], starts[held], strict=False)
+        ]
+        yield Document.at(part, origin, said)
 
 
 def _best_break(text: str, earliest: int, latest: int) -> int:

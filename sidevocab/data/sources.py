@@ -52,7 +52,7 @@ class Document(str):
 
     @classmethod
     def at(cls, text: str, origin: Origin, chat: Chat = ()) -> "Document":
-        """Return `text` as a document from `origin`. It is a part of `chat`, or of its own."""
+        """Return `text` as a document from `origin`, with `chat` or else its own messages."""
         document = cls(text)
         document.origin, document.chat = origin, chat or chat_of(text)
         return document

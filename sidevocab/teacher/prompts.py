@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, dropwhile
 
 import regex
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.data.sources import Chat, chat_of
+from sidevocab.errors import SideVocabError
 from sidevocab.host.view import start_token_id
+from sidevocab.tokenization.chat import encode_chat
+from sidevocab.tokenization.tokenizer import PackTokenizer
 
 # Bare text gets a reply in its own language.
 _ABOUT_A_PASSAGE = (
@@ -32,6 +34,7 @@ _SENTENCE_TOKENS = 28
 _EXCERPT_TOKENS = _SENTENCE_TOKENS, 72, _SENTENCE_TOKENS, 160, 72, _SENTENCE_TOKENS, 72
 _PLAIN_TEXT_TOKENS = 256
 _CHAT_TOKENS = 320
+_CHAT_OPENING_TOKENS = 32  # Many models write nonsense without their first tokens.
 _SENTENCE = regex.compile(r".+?(?:[.!?]+(?=\s)|[。！？]|\n|$)\s*", regex.DOTALL)
 
 
@@ -41,25 +44,26 @@ def domain_prompts(
     """Yield prompts without end, from each document in turn: its index, and the prompt's ids.
 
     A chat model is asked about an excerpt, or given a chat up to one of the user's turns. Any
-    other model gets an excerpt to continue.
+    other model, or one whose template refuses that, gets an excerpt to continue.
     """
-    rng = random.Random(seed)
+    rng, own = random.Random(seed), PackTokenizer.over(tokenizer, len(tokenizer))
     order = rng.sample(range(len(documents)), len(documents))
     for index, length in zip(cycle(order), cycle(_EXCERPT_TOKENS)):
-        yield index, _prompt(documents[index], length, tokenizer, rng)
+        yield index, _prompt(documents[index], length, own, rng)
 
 
-def _prompt(
-    document: str, length: int, tokenizer: PreTrainedTokenizerBase, rng: random.Random
-) -> list[int]:
-    if tokenizer.chat_template is None:
-        text = _excerpt(document, tokenizer, _PLAIN_TEXT_TOKENS, rng)
-        return [start_token_id(tokenizer), *tokenizer.encode(text, add_special_tokens=False)]
-    if ids := _from_chat(chat_of(document), tokenizer, rng):
-        return ids
-    template = rng.choice(_ABOUT_A_SENTENCE if length == _SENTENCE_TOKENS else _ABOUT_A_PASSAGE)
-    request = template.format(_excerpt(document, tokenizer, length, rng))
-    return _encode([{"role": "user", "content": request}], tokenizer)
+def _prompt(document: str, length: int, tokenizer: PackTokenizer, rng: random.Random) -> list[int]:
+    base = tokenizer.base_tokenizer
+    if tokenizer.chat_template is not None:
+        if ids := _from_chat(chat_of(document), tokenizer, rng):
+            return ids
+        template = rng.choice(_ABOUT_A_SENTENCE if length == _SENTENCE_TOKENS else _ABOUT_A_PASSAGE)
+        request = template.format(_excerpt(document, base, length, rng))
+        if ids := _encode([{"role": "user", "content": request}], tokenizer):
+            return ids
+    text = _excerpt(document, base, _PLAIN_TEXT_TOKENS, rng)
+    ids = base.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return [start_token_id(base), *ids]
 
 
 def _excerpt(
@@ -81,15 +85,18 @@ def _excerpt(
     return text.strip()
 
 
-def _from_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> list[int]:
-    """Return the last ids of a chat up to one of the user's turns, or none if there is no such."""
+def _from_chat(chat: Chat, tokenizer: PackTokenizer, rng: random.Random) -> list[int]:
+    """Return the ids of a chat up to one of the user's turns, less its middle if it is long."""
+    chat = list(dropwhile(lambda message: message["role"] not in ("system", "user"), chat))
     ends = [end for end, message in enumerate(chat, 1) if message["role"] == "user"]
+    ids = _encode(chat[: rng.choice(ends)], tokenizer) if ends else []
+    del ids[_CHAT_OPENING_TOKENS : _CHAT_OPENING_TOKENS - _CHAT_TOKENS]
+    return ids
+
+
+def _encode(chat: Chat, tokenizer: PackTokenizer) -> list[int]:
+    """Return a chat's ids, or none if the template refuses it for its roles."""
     try:
-        return _encode(chat[: rng.choice(ends)], tokenizer)[-_CHAT_TOKENS:] if ends else []
-    except TemplateError:  # Some templates insist on roles that alternate.
+        return encode_chat(tokenizer, list(map(dict, chat)))
+    except SideVocabError:
         return []
-
-
-def _encode(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    text = tokenizer.apply_chat_template(list(chat), add_generation_prompt=True, tokenize=False)
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))

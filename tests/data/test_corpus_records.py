@@ -80,6 +80,16 @@ def test_a_chat_is_one_document(read, record):
     assert sample_documents([record]) == expected
 
 
+def test_each_part_of_a_long_chat_keeps_only_its_own_messages():
+    roles = ["user", "assistant"]
+    chat = [{"role": roles[i % 2], "content": f"Turn {i}. " * (1 + 7 * i)} for i in range(90)]
+    parts = sample_documents([chat])
+    assert len(parts) > 10
+    for part in [*parts, *sample_documents(parts)]:
+        assert "\n".join(message["content"] for message in part.chat) == part
+    assert parts[0].chat[:2] == chat[:2] and parts[-1].chat[-1]["role"] == "assistant"
+
+
 def test_a_workbook_is_a_table(tmp_path):
     workbook = openpyxl.Workbook()
     for row in [("id", "Text"), *enumerate(NOTES)]:
