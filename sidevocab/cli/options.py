@@ -121,16 +121,16 @@ def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
 
 
 def load_base(
-    name: str, revision: str | None = None
+    name: str, revision: str | None = None, **options: Any
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     """Load a model or a sentence encoder, and its tokenizer, from a Hub id or a folder."""
     from sidevocab.host.loading import load_model, load_sentence_encoder, load_tokenizer
 
     _hide_loading_bars()
-    if encoder := load_sentence_encoder(name, revision):
+    if encoder := load_sentence_encoder(name, revision, **options):
         return encoder, encoder.tokenizer
     tokenizer = load_tokenizer(name, revision)
-    return load_model(name, revision), tokenizer
+    return load_model(name, revision, **options), tokenizer
 
 
 def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":

@@ -26,6 +26,7 @@ from sidevocab.cli.options import (
     load_wrapped,
     read_optional_documents,
 )
+from sidevocab.config import Precision
 from sidevocab.evaluation.report import REPORT_FILE, MendMethod, Report
 from sidevocab.files import user_path
 
@@ -170,6 +171,9 @@ def export(
         typer.Option(help="Text of the domain, to fit and compare it on. Repeat for more."),
     ] = None,
     gguf: Annotated[bool, typer.Option("--gguf", help="Add a model.gguf for llama.cpp.")] = False,
+    dtype: Annotated[
+        Precision | None, typer.Option(help="What to load the base in, and to write it in.")
+    ] = None,
     merge_terms: MergeTerms = None,
     allow_lost_terms: Annotated[
         bool, typer.Option("--allow-lost-terms", help="Write it even if it can't give terms back.")
@@ -181,6 +185,8 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a pack or a checkpoint and its base as one ordinary model, which needs no sidevocab."""
+    import torch
+
     from sidevocab.exporting import export as exporting
     from sidevocab.integrations.checkpoint_index import INDEX, locate_checkpoint
     from sidevocab.pack import Pack
@@ -189,8 +195,13 @@ def export(
     source = locate_checkpoint(pack)
     documents = read_optional_documents(text, column, encoding)
     if (source / INDEX).exists():
+        # Merging in bf16 rounds small updates away, before anything is compared.
         vocab = load_wrapped(
-            str(source), model, merge_terms=merge_terms, allow_other_weights=allow_other_weights
+            str(source),
+            model,
+            dtype=dtype or (None if torch.accelerator.is_available() else "float32"),
+            merge_terms=merge_terms,
+            allow_other_weights=allow_other_weights,
         )
         packs = [vocab.packs[name] for name in vocab.active]
         comparison = exporting.export_checkpoint(
@@ -205,7 +216,7 @@ def export(
     else:
         packs = [Pack.from_pretrained(source)]
         comparison = exporting.export(
-            *load_base(*base_of(packs[0], model)),
+            *load_base(*base_of(packs[0], model), **{"dtype": dtype} if dtype else {}),
             packs[0],
             out,
             documents,

@@ -77,7 +77,9 @@ class Comparison:
         if not self._tokenizes_alike:
             return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
         if self.dtype != "float32":
-            return "Rounding may be the cause. Load the base with dtype=torch.float32."
+            return (
+                "Rounding may be the cause. Load the base with --dtype float32 (dtype='float32')."
+            )
         return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
 
     @property

@@ -15,9 +15,9 @@ from sidevocab.errors import ExportError
 TEXT = "we saw apixaban[TRADE]"
 
 
-def export(folder):
+def export(folder, *options):
     words = ["export", folder / "tuned", "--model", folder / "base", "--out", folder / "plain"]
-    return CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
+    return CliRunner().invoke(cli.app, [*map(str, words), *options], catch_exceptions=False)
 
 
 def with_trained_packs(model, tokenizer):
@@ -59,6 +59,29 @@ def test_the_export_has_all_that_was_trained(tokenizer, tmp_path, adapter):
     assert plain.generation_config.eos_token_id == plain_tokenizer.eos_token_id == end
     odds = [model(**inputs).logits.softmax(-1) for model in (plain, tuned.eval())]
     torch.testing.assert_close(*odds, atol=1e-5, rtol=0)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="There the base's dtype is kept.")
+def test_a_small_update_to_a_bf16_base_is_not_rounded_away(tokenizer, tmp_path):
+    model = tiny_model("phi", tokenizer).bfloat16()
+    save_base(model, tokenizer, tmp_path / "base")
+    with_trained_packs(model.float(), tokenizer)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    layer = model.model.layers[0].self_attn.q_proj
+    layer.lora_B.default.weight.data += 1e-4
+    tuned.save_pretrained(tmp_path / "tuned")
+    export(tmp_path)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    update = plain.model.layers[0].self_attn.q_proj.weight - layer.weight
+    torch.testing.assert_close(update, layer.get_delta_weight("default"), atol=1e-7, rtol=0)
+
+
+def test_the_command_takes_a_dtype(tokenizer, tmp_path):
+    model = tiny_model("phi", tokenizer).bfloat16()
+    save_base(model, tokenizer, tmp_path / "base")
+    Pack.from_terms(model, tokenizer, ["apixaban"]).save_pretrained(tmp_path / "tuned")
+    assert "equal to" in export(tmp_path, "--dtype", "float32").stdout
+    assert "in bfloat16" in export(tmp_path, "--dtype", "bfloat16", "--overwrite").stdout
 
 
 def test_a_sentence_encoder_is_exported_as_one(tmp_path):
