@@ -208,4 +208,6 @@ def _invalid(problem: dict[str, Any]) -> ApiError:
     if not path or not isinstance(path[0], str):
         return ApiError(400, "The body must be a JSON object, sent as application/json.")
     reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        reason = f"it has no field {path[-1]!a:.80} there"
     return ApiError(400, f"Invalid {path[0]}: {reason}.", param=path[0])

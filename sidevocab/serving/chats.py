@@ -189,13 +189,20 @@ def _variables(request: ChatRequest, source: str, fields: dict[str, Any]) -> dic
     if taken := variables.keys() & _ARGUMENTS - {"documents"}:
         message = f"{min(taken)} is no variable that a request may set."
         raise ApiError(400, message, param="chat_template_kwargs")
+    known = _get_template_variables(source)
+    reasons = fields.keys() & REASONING_FIELDS and any(sign in source for sign in _FIELDS if sign)
+    for name, value in variables.items():
+        # To think, or not to, may be what the base does anyway.
+        matters = value != bool(reasons) if name == "enable_thinking" else value
+        if matters and name not in known:
+            message = f"This base's chat template has no variable {name!a:.80}. Leave it out."
+            raise ApiError(400, message, "unsupported_parameter", "chat_template_kwargs")
     if effort := request.reasoning_effort:
-        known = _get_template_variables(source)
         if effort == "none" and "enable_thinking" in known:
             variables["enable_thinking"] = False
         elif "reasoning_effort" in known:
             variables["reasoning_effort"] = effort
-        elif effort != "none" or ("</think>" in source and fields.keys() & REASONING_FIELDS):
+        elif effort != "none" or reasons:
             message = "This base's chat template can't follow that reasoning_effort. Leave it out."
             raise ApiError(400, message, "unsupported_parameter", "reasoning_effort")
     return variables

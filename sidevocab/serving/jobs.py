@@ -164,4 +164,5 @@ class TextJob(GenerationJob):
 
 
 def _text_of(piece: TextPiece | None) -> str:
-    return piece.text if piece else ""
+    """Return the text without any mark, so that a model can't spell what a control token gives."""
+    return piece.text.replace(TOKEN_MARK, "") if piece else ""

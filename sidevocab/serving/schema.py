@@ -39,6 +39,8 @@ _ONLY_VALUES = {
     "modalities": ["text"],
     "verbosity": "medium",
 }
+# With these, other servers take media in a message, or continue it.
+_OTHER_MESSAGE_FIELDS = "audio", "images", "partial", "prefix"
 
 
 def _as_list(value: Any) -> Any:
@@ -117,6 +119,11 @@ class StreamOptions(_Body):
 
 
 class JsonSchema(_Body):
+    model_config = ConfigDict(extra="forbid")  # Or a schema that is put right here would be lost.
+
+    name: _Text = ""
+    description: _Text = ""
+    strict: bool = False
     schema_: _Object = Field({"type": "object"}, alias="schema")
 
 
@@ -148,7 +155,7 @@ class GenerationRequest(_Request):
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
@@ -213,6 +220,8 @@ class ToolCall(_Body):
 
 
 class ChatMessage(_Body):
+    model_config = ConfigDict(extra="allow")  # Clients send back whatever a reply had.
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[_Text, BeforeValidator(_joined_parts)] = ""
     name: _Text = ""
@@ -221,12 +230,15 @@ class ChatMessage(_Body):
     )
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: _Text = ""
-    function_call: object = Field(None, exclude=True)
 
     @model_validator(mode="after")
-    def _check_calls(self) -> "ChatMessage":
-        if self.function_call or (self.tool_calls and self.role != "assistant"):
+    def _check_fields(self) -> "ChatMessage":
+        others = self.model_extra or {}
+        if others.get("function_call") or (self.tool_calls and self.role != "assistant"):
             raise ValueError("calls belong in the tool_calls of an assistant's message")
+        if name := next(filter(others.get, _OTHER_MESSAGE_FIELDS), None):
+            raise ValueError(f"this server doesn't support a message's {name}")
+        others.clear()
         return self
 
 

@@ -13,6 +13,7 @@ from trl import chat_template_utils
 
 from sidevocab import Pack, Term
 from sidevocab.serving import generation
+from sidevocab.serving.parsing import TOKEN_MARK
 
 QWEN_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
@@ -138,6 +139,8 @@ def test_a_models_own_format_is_used_where_it_can_be_read(talking):
             assert talk(wrong, tools=TOOLS) == ("", wrong, [], "stop")
         spelled = "<tool", calls[0].removeprefix("<tool")
         assert talk(*spelled, tools=TOOLS) == ("", calls[0], [], "stop")
+        marked = "<tool", f"_call>{TOKEN_MARK}\n{OSLO}\n</tool", f"_call>{TOKEN_MARK}"
+        assert talk(*marked, tools=TOOLS) == ("", calls[0], [], "stop")
 
 
 @pytest.mark.parametrize("stop", [[], ["<|eot_id|>"]])
@@ -275,6 +278,13 @@ def test_what_cannot_be_obeyed_is_refused(talking):
         {"reasoning_effort": "high"},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
         {"response_format": {"type": "json_schema", "json_schema": unique}},
+        {"response_format": {"type": "json_schema", "json_schema": UNIT}},
+        {"chat_template_kwargs": {"documents": [{"text": "It is cold."}]}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+        {"messages": [QUESTION[0] | {"images": ["aGk="]}]},
+        {"messages": [*QUESTION, {"role": "assistant", "content": "It", "prefix": True}]},
+        {"messages": [{"role": "assistant", "function_call": broken["function"]}]},
+        {"repetition_penalty": 1e-300},
         {"top_logprobs": 2},
         {"web_search_options": {"search_context_size": "low"}},
     ]
@@ -283,4 +293,16 @@ def test_what_cannot_be_obeyed_is_refused(talking):
             with pytest.raises(openai.BadRequestError) as refusal:
                 talk(extra_body=fields)
             assert refusal.value.param == next(iter(fields))
-            assert "response_format" not in fields or "uniqueItems" in refusal.value.message
+            assert "uniqueItems" not in str(fields) or "uniqueItems" in refusal.value.message
+
+
+def test_what_asks_for_nothing_is_taken(talking):
+    echoed = {"role": "assistant", "content": "No.", "annotations": [], "audio": None, "id": "1"}
+    off = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False, "documents": []}}
+    with talking("smollm2") as talk:
+        assert talk("Yes.", messages=[*QUESTION, echoed, *QUESTION], extra_body=off)[1] == "Yes."
+
+
+def test_thinking_that_cannot_be_turned_off_is_refused(talking):
+    with talking("thinking") as talk, pytest.raises(openai.BadRequestError, match="no variable"):
+        talk(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
