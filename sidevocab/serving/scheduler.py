@@ -22,7 +22,8 @@ class _Request:
     running: list[Job] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.waiting) + len(self.running)
+        # A client may have its answer, and ask again, before the step has ended.
+        return len(self.waiting) + sum(not job.has_finished for job in self.running)
 
 
 class Scheduler:

@@ -3,7 +3,7 @@
 import json
 import shutil
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import httpx2
@@ -18,8 +18,10 @@ from typer.testing import CliRunner
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
+from sidevocab.batching.job import Job
 from sidevocab.cli import app
 from sidevocab.serving.jobs import StopFilter
+from sidevocab.serving.scheduler import Scheduler, in_passing_thread
 
 TEXTS = [text[: 20 + 15 * index] for index, text in enumerate(domain_documents(8, seed=3))]
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
@@ -229,6 +231,21 @@ def test_a_full_queue_refuses_and_empties_when_its_clients_leave(server, stream)
             with pytest.raises(openai.RateLimitError):
                 complete(server, "a")
     server.wait_for(running=0, waiting=0)
+
+
+def test_an_answered_request_leaves_room_at_once():
+    class Worker(list):
+        add = list.append
+
+        def step(self):
+            self.pop().finish()
+            asked.set_result(in_passing_thread(scheduler.check_room, 1).exception())
+
+    asked, scheduler = Future(), Scheduler(Worker(), places=1, room=1)
+    scheduler.submit([Job()])
+    scheduler.start()
+    assert asked.result(60) is None
+    scheduler.stop()
 
 
 def test_a_request_keeps_its_pack_while_packs_change(server, vocab, folder):
