@@ -83,6 +83,10 @@ class TermLogitsProcessor(LogitsProcessor):
         selection: The packs in use. One of them has a pointer.
         device: Where it runs.
         do_sample: Whether the scores are sampled from, so that restraints apply.
+
+    Attributes:
+        correct: Takes ids (rows, length), the place of each row's last id, and fp32 logits, and
+            returns new logits. Given `Context`'s `width` too, it never waits for the device.
     """
 
     def __init__(self, selection: Selection, device: torch.device, do_sample: bool) -> None:
@@ -91,7 +95,7 @@ class TermLogitsProcessor(LogitsProcessor):
         self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
         restraints = selection.restraints() if do_sample else None
         restraints = None if restraints is None else restraints.to(device)
-        self._correct = partial(_correct, self.table, self.pointer, restraints)
+        self.correct = partial(_correct, self.table, self.pointer, restraints)
         self._graphs, self._graph_name = selection.graphs, restraints is None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -108,9 +112,9 @@ class TermLogitsProcessor(LogitsProcessor):
         room = max(_LEAST_GRAPHED_LENGTH, 1 << (length - 1).bit_length())
         width = room * self.table.longest
         if not logits.is_cuda or logits.requires_grad or rows * width > _MOST_GRAPHED_PIECES:
-            return self._correct(ids, last, logits).to(scores)
+            return self.correct(ids, last, logits).to(scores)
         # Launching its many small kernels one by one would take a good part of a step.
-        ids, correct = functional.pad(ids, (0, room - length)), partial(self._correct, width=width)
+        ids, correct = functional.pad(ids, (0, room - length)), partial(self.correct, width=width)
         return self._graphs.run(self._graph_name, correct, ids, last, logits).to(scores)
 
 

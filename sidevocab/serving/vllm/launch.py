@@ -12,7 +12,14 @@ from sidevocab.files import user_path
 from sidevocab.pack import Pack
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.rules import BASE, PackSources
-from sidevocab.serving.vllm.settings import ENGINE_OPTIONS, NAME, SPARE_IDS, VARIABLE, Settings
+from sidevocab.serving.vllm.settings import (
+    DRAFTING,
+    ENGINE_OPTIONS,
+    NAME,
+    SPARE_IDS,
+    VARIABLE,
+    Settings,
+)
 from sidevocab.terms import count_forms
 
 _LIMITS = {
@@ -70,6 +77,8 @@ def launch(
     name, revision = base
     defaults = {"served_model_name": BASE, "allowed_origins": json.dumps(config.origins)}
     defaults |= {"revision": revision} if revision else {}
+    if any(pack.drafter for pack in packs):  # Every request then pays for checking drafts.
+        defaults["speculative_config"] = json.dumps(DRAFTING)
     name = str(user_path(name)) if name.startswith("~") else name
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", name]
     flags = [*_flags(defaults), "--language-model-only", *options, *_flags(fixed)]  # The last wins.

@@ -22,6 +22,9 @@ ENGINE_OPTIONS = {
 }
 """The arguments of `vllm.LLM`, and the flags of `vllm serve`, that packs need."""
 
+DRAFTING = {"method": NAME, "num_speculative_tokens": 3}
+"""The `speculative_config` with which packs draft."""
+
 SPARE_IDS = 16_384
 
 
