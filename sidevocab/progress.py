@@ -1,5 +1,6 @@
 """Progress reports for long work, on standard error."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -29,7 +30,11 @@ def track(label: str, total: int, *, show: bool, done: int = 0) -> Iterator[Call
     in_log = not console.is_terminal
     remaining = TimeRemainingColumn(compact=True, elapsed_when_finished=True)
     columns = TextColumn(f"{label:<33}"), BarColumn(), TaskProgressColumn(), remaining
-    with Progress(*columns, console=console, disable=in_log or not show) as bar:
+    # By default the speed is that of the last 30 seconds, in which a large batch may not finish.
+    is_hidden, period = in_log or not show, math.inf
+    with Progress(
+        *columns, console=console, disable=is_hidden, speed_estimate_period=period
+    ) as bar:
         task_id = bar.add_task(label, total=total, completed=done)
         task = bar.tasks[0]
 
