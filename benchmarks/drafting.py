@@ -61,6 +61,8 @@ class TokenRecycling:
     It stands in for our `TreeBuilder`, so it has our kernels. Its table lasts from call to call.
     """
 
+    has_drafted = True
+
     def __init__(self, table: dict[int, list[int]], *args: object) -> None:
         self._table = table
 

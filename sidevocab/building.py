@@ -105,7 +105,7 @@ def build(
 
     Returns:
         The trained pack. After a Ctrl-C during training it is the best one so far, and its
-        `interrupted` is True.
+        `interrupted` is True. Before that, as while the base writes text, Ctrl-C just stops it.
 
     Raises:
         ConfigError: If an option is unknown or out of range, or a causal model is given `terms`

@@ -6,7 +6,7 @@ has no place for drafts. So this runs the rows of `drafting` over a cache of its
 
 import inspect
 from bisect import insort
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -91,8 +91,8 @@ class ContinuousBatch:
         self._joining: deque[_Joining] = deque()
         self._rows: list[_JobRow] = []
         self._sources = DraftSources()
-        costs = Costs.of(self._model)
-        self._planners: dict[int, Planner] = defaultdict(lambda: Planner(costs))
+        self._costs = Costs.of(self._model)
+        self._planners: dict[int, Planner] = {}
 
     def __len__(self) -> int:
         return len(self._joining) + len(self._rows)
@@ -114,7 +114,8 @@ class ContinuousBatch:
 
     def _decode(self) -> None:
         jobs = [row.job for row in self._rows]
-        planner = self._planners[(len(jobs) - 1).bit_length()]  # Like sizes cost alike.
+        rows = 1 << (len(jobs) - 1).bit_length()  # Like sizes cost alike.
+        planner = self._planners.setdefault(rows, Planner(self._costs, rows))
         try:
             with _following(self._registry, *jobs):
                 while_decoding(lambda: step(self._rows, self._verifier, planner))

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from sidevocab.drafting.kernels import has_avx512
 
 # In milliseconds on a CPU. Only their ratios matter.
-_LAYER_TIME = 0.5
+_LAYER_TIME = 0.35
 _TIME_PER_BYTE = 3e-8
 _DRAFTER_TIME = 1.2
 
@@ -55,7 +55,7 @@ class Costs:
         else:
             token, block = 0.03, 4
         step += weights
-        return cls(0.01 + token * weights / step, _DRAFTER_TIME / step, block)
+        return cls(0.02 + token * weights / step, _DRAFTER_TIME / step, block)
 
     def of_pass(self, rows: int, width: int) -> float:
         """Return the time of a pass, in plain steps of as many rows."""

@@ -80,7 +80,7 @@ class Row:
             self._noise = GumbelNoise(self._width, ids, self.ids.device, seed)
         if source:
             self._builder = TreeBuilder(source, prompt, self._noise, config.temperature or 1.0)
-        self.follow([Node(prompt[-1])], logits, hidden)
+        self.follow([Node(int(self.ids[0, -1]))], logits, hidden)
 
     def draft(self, size: int, *, branching: bool) -> Tree:
         """Return a tree of at most `size` nodes, which stays within the length limits."""
@@ -98,7 +98,7 @@ class Row:
             self.path.append(index)
             self._hidden, self._root = hidden[index], Node(self._choose(logits[index]))
             index = children.get((index, self._root.token))
-        if self._builder and not self.is_finished:
+        if self._builder and not self.is_finished and self._builder.has_drafted:
             self._builder.observe(tree, logits[: len(tree), : self._width], self.path[-1])
 
     def _choose(self, raw: Tensor) -> int:

@@ -92,7 +92,7 @@ class DraftedDecoding:
             rows.append(row)
 
         def decode() -> None:
-            planner = Planner(Costs.of(model))
+            planner = Planner(Costs.of(model), len(rows))
             while not all(row.is_finished for row in rows):
                 step(rows, verifier, planner)
 

@@ -41,6 +41,8 @@ def best_kernel(layers: Sequence[nn.Linear]) -> Kernel:
     if not (has_avx512() and torch.backends.mkldnn.is_available()):
         return _transposed
     if sum(layer.weight.nbytes for layer in layers) > _MEMORY_SHARE * _memory_limit():
+        for layer in layers:
+            _packed.pop(layer, None)
         return _onednn
     copies = {layer.weight: _packed_weight(layer) for layer in layers}
     return lambda values, weight, bias: _onednn(values, copies.get(weight, weight), bias)
@@ -83,8 +85,10 @@ def _packed_weight(layer: nn.Linear) -> Tensor:
     """Return the layer's packed copy, which is made again if its weight has changed."""
     weight = layer.weight.detach()
     # Values are compared, since an edit through `.data`, such as merging LoRA, leaves no trace.
-    row = weight.contiguous().view(torch.uint8)
-    checksums = row.view(torch.int64 if row.shape[1] % 8 == 0 else torch.int16).sum(1)
+    bits = weight.contiguous().view(torch.int16)
+    is_aligned = bits.shape[1] % 4 == bits.storage_offset() % 4 == 0
+    words = bits.view(torch.int64) if is_aligned else bits.long()
+    checksums = torch.cat([words.sum(1), words[0], words[-1]])  # A sum ignores the columns' order.
     known = _packed.get(layer)
     if known is None or not torch.equal(known[0], checksums):
         known = checksums, torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)

@@ -12,18 +12,26 @@ from sidevocab.drafting.tree import Tree
 _WIDTHS = 1, 2, 4, 8, 12, 16, 24, 32
 _MEMORY = 0.9
 _PRIOR_TOKENS = 2.0
+_SMALL_DRAFT_TOKENS = 1.8
 _REST_STEPS = 12, 200
 
 
 class Planner:
     """Plans the passes of one call of `generate`, and stops drafting while that doesn't pay.
 
+    Args:
+        costs: Those of the model.
+        rows: About how many rows a pass has.
+
     Attributes:
         tree_size: How many nodes the next draft may have.
     """
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Costs, rows: int = 1) -> None:
         self._costs = costs
+        # In a batch that keeps the processor busy, even to try drafts would cost too much.
+        small_draft = costs.of_pass(rows, 4) + costs.of_drafting(rows, 2 * rows)
+        self._can_pay = rows == 1 or small_draft < _SMALL_DRAFT_TOKENS
         self._rest = 0
         self._next_rest = _REST_STEPS[0]
         self._expected = self._accepted = 0.0
@@ -33,7 +41,7 @@ class Planner:
     @property
     def should_draft(self) -> bool:
         """Whether the next pass gets a draft."""
-        return not self._rest
+        return self._can_pay and not self._rest
 
     def choose(self, trees: Sequence[Tree], rows: int) -> int:
         """Return the width that promises the most tokens for its time.

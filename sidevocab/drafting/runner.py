@@ -42,6 +42,8 @@ class Runner:
         self._modules = list(self.model.modules())
         self._head_patch = Patch(view.head._forward_pre_hooks, __name__, lambda _: _record_input)
         layers = kernels.plain_cpu_layers(self.model)
+        if not layers:  # It may have been moved or cast since they were made.
+            kernels.drop_packed_weights(self.model)
         self._kernel_patches = kernels.kernel_patches(layers)
         self._kernel = kernels.best_kernel(layers)
         self._hooks_seen_in_a_plain_step: set[object] = set()

@@ -113,6 +113,11 @@ class TreeBuilder:
         if rejected := [node.token for node in tree[1:] if node.parent == last]:
             self._successors.borrow(self._unread[-1], rejected[0])
 
+    @property
+    def has_drafted(self) -> bool:
+        """Whether `build` has been called."""
+        return len(self._ids) > 0
+
     def append(self, token: int) -> None:
         """Add a token that the model has chosen."""
         self._unread.append(token)

@@ -37,7 +37,8 @@ class WindowedText:
         cls, documents: Sequence[str], base_encoder: BaseEncoder, max_tokens: int
     ) -> "WindowedText":
         """Cut every document into windows of at most `max_tokens`. None of its text is lost."""
-        sample = documents[:: 1 + len(documents) // _DOCUMENTS_SAMPLED]
+        texts = list(filter(None, documents))
+        sample = texts[:: 1 + len(texts) // _DOCUMENTS_SAMPLED]
         sample_tokens = sum(base_encoder.token_counts(sample))
         bytes_per_token = len("".join(sample).encode()) / max(1, sample_tokens)
         window_bytes = int(_WINDOW_FILL * max_tokens * bytes_per_token)

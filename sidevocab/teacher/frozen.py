@@ -66,6 +66,9 @@ class FrozenModel:
         if target:
             self.model.to(target)
         self.view = ModelView(self.model, view.tokenizer)
+        ends = getattr(getattr(view.model, "generation_config", None), "eos_token_id", None)
+        ends = [*(ends if isinstance(ends, list) else [ends]), view.tokenizer.eos_token_id]
+        self.end_ids = [end for end in ends if end is not None]
         self.view.sentence_module = view.sentence_module
         self._pad_id = min(view.tokenizer.pad_token_id or 0, view.token_count - 1)  # It has a row.
         self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.

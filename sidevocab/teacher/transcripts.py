@@ -99,7 +99,7 @@ def _reply(
         options["cache"] = StaticCache(model.config, max(map(len, prompts)) + tokens)
         options["prefill_chunk_size"] = max(2, _PREFILL_TOKENS // len(prompts))
     # A reply goes on past its natural end, so that no row of the batch is wasted.
-    ends = [end for end in [frozen.view.tokenizer.eos_token_id] if end is not None]
+    ends = frozen.end_ids
     with frozen.head.module.register_forward_pre_hook(record, prepend=True):
         ids = sample_ids(frozen, prompts, tokens, generator, ends, TEMPERATURE, **options)
     # Without a cache, each step reads the whole text again.

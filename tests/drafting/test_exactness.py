@@ -142,6 +142,10 @@ def test_a_weight_that_is_edited_between_calls_is_used(vocab, inputs, dtype):
     model, options = vocab.model.to(dtype), {"output_logits": True, "return_dict_in_generate": True}
     model.generate(**inputs, **LONG)
     model.model.layers[0].mlp.down_proj.weight.data[3, 5] = 500
+    model.generate(**inputs, **LONG)
+    model.model.layers[0].mlp.down_proj.weight.data.copy_(
+        model.model.layers[0].mlp.down_proj.weight.roll(4, 1)
+    )
     output = model.generate(**inputs, **LONG, **options)
     expected = model(output.sequences[:, :-1]).logits[0, -len(output.logits) :].float()
     assert (torch.cat(output.logits) - expected).norm() < 0.05 * expected.norm()

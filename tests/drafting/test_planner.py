@@ -46,3 +46,8 @@ def test_it_finds_the_best_width():
 )
 def test_it_loses_next_to_nothing_where_drafting_cant_pay(costs, acceptance, rows):
     assert 1 / speed_up(costs, acceptance, rows) < 1.03
+
+
+def test_a_batch_that_keeps_the_processor_busy_is_never_drafted_for():
+    costs = Costs(token=0.033, level=0.06)
+    assert [Planner(costs, rows).should_draft for rows in (1, 2, 8)] == [True, True, False]

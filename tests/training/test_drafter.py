@@ -83,3 +83,9 @@ def test_the_teacher_of_a_large_base_is_no_second_copy(tokenizer, dtype, monkeyp
     frozen = FrozenModel(view, getattr(torch, precision_of(BuildConfig(), view)))
     pairs = zip(view.model.parameters(), frozen.model.parameters(), strict=True)
     assert frozen.device.type != "cpu" or all(a.data_ptr() == b.data_ptr() for a, b in pairs)
+
+
+def test_a_corpus_may_have_far_more_documents_than_replies(tokenizer):
+    model, documents = tiny_model("llama", tokenizer), domain_documents(8000)
+    options = {"exact": True, "tokens": 1000, "progress": False}
+    assert sidevocab.build(model, tokenizer, documents, **options).manifest.drafting.completed

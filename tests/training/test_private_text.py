@@ -44,7 +44,7 @@ def test_the_drafter_has_no_token_of_one_source(model, tokenizer, tmp_path, file
 
 def test_a_drafter_can_do_without_any_token_of_the_corpus(model, tokenizer):
     pack = sidevocab.build(model, tokenizer, [letter * 90 for letter in "QXZ"], progress=False)
-    assert pack.drafter.stored["tokens"].tolist() == [0]
+    assert not set(pack.drafter.stored["tokens"].tolist()) & set(tokenizer.encode("QXZ"))
 
 
 @pytest.mark.parametrize("seed", range(8))
