@@ -64,8 +64,8 @@ def write_transcripts(
     """Return this process's share of about `tokens` tokens of prompts and replies."""
     reply = min(_REPLY_TOKENS, frozen.max_window_tokens // 3)
     prompts, total = [], 0
-    for document, prompt in domain_prompts(documents, frozen.view.tokenizer, seed):
-        prompts.append((document, prompt[reply - frozen.max_window_tokens :]))
+    for document, (start, *rest) in domain_prompts(documents, frozen.view.tokenizer, seed):
+        prompts.append((document, [start, *rest[reply + 1 - frozen.max_window_tokens :]]))
         total += len(prompts[-1][1]) + reply
         if total >= tokens:
             break
