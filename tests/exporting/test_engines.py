@@ -4,7 +4,7 @@ import json
 import shutil
 
 import gguf
-import llama_cpp
+import llama_server
 import onnx_runtime
 import pytest
 import torch
@@ -73,7 +73,7 @@ def test_a_term_goes_into_gguf_as_its_plain_bytes(causal):
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
 def test_llama_cpp_writes_what_transformers_does(causal, capsys):
-    llama_cpp.main(str(causal / "base"), str(causal / "export"), causal / "test.txt", 3, 12)
+    llama_server.main(str(causal / "base"), str(causal / "export"), causal / "test.txt", 3, 12)
     base, export, both = map(json.loads, capsys.readouterr().out.splitlines())
     base, export = base["base"], export["export"]
     assert export["tokens_read"] < base["tokens_read"]

@@ -1,6 +1,6 @@
 """An export beside its base in llama.cpp, through token ids. It needs llama-server on the PATH.
 
-    python benchmarks/llama_cpp.py BASE EXPORT TEST_FILE
+    python benchmarks/llama_server.py BASE EXPORT TEST_FILE
 
 EXPORT was written with --gguf. No pack is loaded.
 """
