@@ -28,7 +28,7 @@ from sidevocab.drafting.tree import Node, Tree
 
 _PROMPT_TOKENS = 128
 _PASSAGE_BYTES = 900
-_WARM_UP_TOKENS = 12
+_WARM_UP_TOKENS, _WARM_UP_PROMPTS = 12, 48
 _TOP_K = 50
 # A build uses none of these wordings. Every third prompt has only a sentence to go on.
 _REQUESTS = (
@@ -82,6 +82,16 @@ class TokenRecycling:
                 offered.append(Node(token, len(tree) - 1, node.depth + 1, node.probability * share))
             offered.sort(key=lambda node: node.probability)
         return tree
+
+
+@torch.no_grad()
+def warm_table(model: PreTrainedModel, texts: Sequence[list[int]]) -> dict[int, list[int]]:
+    """Return the table that Token Recycling would have after a pass over each of `texts`."""
+    table: dict[int, list[int]] = {}
+    for ids in texts:
+        logits = model(torch.tensor([ids], device=model.device)).logits[0]
+        table.update(zip(ids, logits.topk(len(_RANK_SHARES)).indices.tolist(), strict=True))
+    return table
 
 
 @contextmanager
@@ -185,6 +195,7 @@ def main(
     lookup: Annotated[list[int] | None, typer.Option(help="Prompt lookup of this length.")] = None,
     recycling: Annotated[list[int] | None, typer.Option(help="Token Recycling's tree.")] = None,
     assistant: Annotated[str | None, typer.Option(help="A small model to draft with.")] = None,
+    warm_up: Annotated[Path | None, typer.Option(help="Text to fill its table from.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="The base, for llama-cpp-python.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.7,
     count: Annotated[int, typer.Option(min=1, help="How many prompts.")] = 12,
@@ -210,8 +221,9 @@ def main(
         methods["kernels"] = method(partial(at_width, vocab, 1))
     for length in lookup or ():
         methods[f"lookup, {length}"] = method(prompt_lookup_num_tokens=length)
+    table = warm_table(base, make_prompts(tokenizer, warm_up, _WARM_UP_PROMPTS) if warm_up else [])
     for width in recycling or ():
-        builder = partial(TokenRecycling, {})
+        builder = partial(TokenRecycling, dict(table))
         methods[f"recycling, {width}"] = method(partial(at_width, vocab, width, builder))
     if assistant:
         methods["assistant"] = method(assistant_model=load_base(assistant)[0])
