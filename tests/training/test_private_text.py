@@ -30,12 +30,19 @@ def write_notes(folder, count, secret):
     return folder
 
 
+def never_write(model, ids):
+    """The base's own replies count too, and a random base may write any token."""
+    ids = torch.tensor(ids)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, ids, -1e4))
+
+
 @pytest.mark.parametrize(
     ("files", "options"),
     [(2, {"tokens": 1000}), (6, {"tokens": 1000}), (6, QUICK | {"size": 3, "max_cost": 50})],
 )
 def test_the_drafter_has_no_token_of_one_source(model, tokenizer, tmp_path, files, options):
     notes = write_notes(tmp_path / "notes", files, SECRET)
+    never_write(model, tokenizer.encode(SECRET.strip()))
     pack = sidevocab.build(model, tokenizer, notes, progress=False, **options)
     tokens = set(pack.drafter.stored["tokens"].tolist())
     assert tokens.isdisjoint(tokenizer.encode(SECRET.strip()))
@@ -43,6 +50,7 @@ def test_the_drafter_has_no_token_of_one_source(model, tokenizer, tmp_path, file
 
 
 def test_a_drafter_can_do_without_any_token_of_the_corpus(model, tokenizer):
+    never_write(model, tokenizer.encode("QXZ"))
     pack = sidevocab.build(model, tokenizer, [letter * 90 for letter in "QXZ"], progress=False)
     assert not set(pack.drafter.stored["tokens"].tolist()) & set(tokenizer.encode("QXZ"))
 
