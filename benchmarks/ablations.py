@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
+from sidevocab.training.causal import recipe
 from torch import Tensor
 
+from sidevocab.building.causal.student import CausalStudent
 from sidevocab.config import Table
-from sidevocab.layers import pieces, weights
-from sidevocab.layers.network import RowNetwork
-from sidevocab.training.causal import recipe
-from sidevocab.training.causal.student import CausalStudent
+from sidevocab.model import pieces, weights
+from sidevocab.model.network import RowNetwork
 
 
 class _PlainRows(RowNetwork):

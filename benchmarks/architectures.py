@@ -22,7 +22,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 import sidevocab
 from sidevocab.errors import UnsupportedModelError
-from sidevocab.runtime.router import MASKED
+from sidevocab.model.router import MASKED
 
 _TERMS = ["apixaban", "stent", "lupus", "renal", "ECG"]
 _TEXT = "an ECG, a stent or apixaban for renal lupus"

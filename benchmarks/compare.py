@@ -23,8 +23,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.data.corpus import Corpus
-from sidevocab.data.corpus_files import read_documents
+from sidevocab.readers.corpus import Corpus
+from sidevocab.readers.corpus_files import read_documents
 
 Row = dict[str, Any]
 Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]

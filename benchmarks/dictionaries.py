@@ -13,7 +13,7 @@ from snippets import find_snippets, neighbours_nats, read_glossary
 import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import load_base
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 TABLES = "full", "clusters", "none"
 

@@ -23,8 +23,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.drafting.planner import Planner
-from sidevocab.drafting.tree import Node, Tree
+from sidevocab.generation.drafting import decoding
+from sidevocab.generation.drafting.planner import Planner
+from sidevocab.generation.drafting.tree import Node, Tree
 
 _PROMPT_TOKENS = 128
 _PASSAGE_BYTES = 900
@@ -103,7 +104,7 @@ def at_width(vocab: sidevocab.SideVocab, width: int, builder: object = None) -> 
         stack.enter_context(patch.object(Planner, "choose", lambda *_: width))
         stack.enter_context(patch.object(Planner, "record", lambda *_: None))
         if builder:
-            stack.enter_context(patch("sidevocab.drafting.decoding.TreeBuilder", builder))
+            stack.enter_context(patch.object(decoding, "TreeBuilder", builder))
         yield
 
 

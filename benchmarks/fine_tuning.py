@@ -29,7 +29,7 @@ from transformers import (
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of
-from sidevocab.host.view import has_fast_bfloat16
+from sidevocab.model.view import has_fast_bfloat16
 
 OUTSIDE, BEGINS, INSIDE = range(3)
 _BATCH = 16

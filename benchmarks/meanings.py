@@ -27,24 +27,24 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from onnx_runtime import Session
+from sidevocab.training.meaning import recipe
 from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification
 
 import sidevocab
 from sidevocab import BuildConfig, Pack, Term
 from sidevocab.borrowing import temporary_pack
+from sidevocab.building.job import Job
+from sidevocab.building.meaning.teachers import EmbeddingTeacher
 from sidevocab.cli.display import pack_size
 from sidevocab.cli.options import load_base
 from sidevocab.distributed import Distributed
-from sidevocab.host.view import ModelView
-from sidevocab.inference.fill_mask import fill_masks
+from sidevocab.evaluation.replies import encode_question, greedy_replies
+from sidevocab.generation.fill_mask import fill_masks
+from sidevocab.model.view import ModelView
 from sidevocab.pack import glossary
 from sidevocab.pack.part import Part
-from sidevocab.teacher.replies import encode_question, greedy_replies
 from sidevocab.tokenization.mentions import Glossary
-from sidevocab.training.job import Job
-from sidevocab.training.meaning import recipe
-from sidevocab.training.meaning.teachers import EmbeddingTeacher
 
 # Model-written and model-labelled. No sentiment data set holds these words in these senses.
 PRAISE = {

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from sidevocab.data.corpus import Corpus
-from sidevocab.data.corpus_files import read_documents
-from sidevocab.host.loading import load_tokenizer
-from sidevocab.mining.cost_model import CostModel
-from sidevocab.mining.selection import rank_terms, select_terms
-from sidevocab.mining.text import WindowedText
+from sidevocab.building.mining.cost_model import CostModel
+from sidevocab.building.mining.selection import rank_terms, select_terms
+from sidevocab.building.mining.text import WindowedText
+from sidevocab.model.loading import load_tokenizer
+from sidevocab.readers.corpus import Corpus
+from sidevocab.readers.corpus_files import read_documents
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 

@@ -27,7 +27,7 @@ from scoring import evenly, passages, read_lines
 
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, base_of
-from sidevocab.host.loading import load_config, load_model, load_tokenizer
+from sidevocab.model.loading import load_config, load_model, load_tokenizer
 
 warnings.filterwarnings("ignore", "deprecated$")  # openai says so of completions.
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab import Pack, SideVocab, Term
-from sidevocab.host.view import ModelView, start_token_id
+from sidevocab.model.view import ModelView, start_token_id
 
 _REACH = 9
 _BATCH = 32

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.host.quirks import SentenceModule, tokenizer_of
-from sidevocab.host.view import ModelView
+from sidevocab.model.quirks import SentenceModule, tokenizer_of
+from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.tokenization.settings import carry_over
 from sidevocab.wrapper import SideVocab, wrap

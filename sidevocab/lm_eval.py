@@ -16,14 +16,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.view import start_token_id
-from sidevocab.inference.likelihood import (
+from sidevocab.generation.likelihood import (
     answer_likelihood,
     path_log_probs,
     step_log_probs,
     without_meanings,
 )
 from sidevocab.loading import from_pretrained
+from sidevocab.model.view import start_token_id
 from sidevocab.progress import track
 from sidevocab.wrapper import SideVocab
 

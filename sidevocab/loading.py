@@ -12,20 +12,20 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import PROCESSOR_NAME
 
 from sidevocab.errors import PackError, SideVocabError, first_line
-from sidevocab.host.loading import (
-    ACCESS_OPTIONS,
-    load_config,
-    load_model,
-    load_sentence_encoder,
-    load_tokenizer,
-)
-from sidevocab.host.quirks import SENTENCE_MODULES, SentenceModule
 from sidevocab.integrations.checkpoint_index import (
     INDEX,
     CheckpointIndex,
     locate_checkpoint,
 )
 from sidevocab.integrations.sentence_transformers import copy_later_modules, load_encoder
+from sidevocab.model.loading import (
+    ACCESS_OPTIONS,
+    load_config,
+    load_model,
+    load_sentence_encoder,
+    load_tokenizer,
+)
+from sidevocab.model.quirks import SENTENCE_MODULES, SentenceModule
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import MANIFEST

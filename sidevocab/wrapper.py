@@ -18,9 +18,7 @@ from transformers import (
 )
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.patches import ModelPatches
-from sidevocab.host.quirks import tokenizer_of
-from sidevocab.host.view import ModelView
+from sidevocab.generation.prompts import PacksByRow, Prompt, open_batch
 from sidevocab.integrations.batching import BatchingIntegration
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import GenerationIntegration
@@ -32,16 +30,18 @@ from sidevocab.integrations.sentence_transformers import SentenceIntegration
 from sidevocab.integrations.trainer import TrainerIntegration
 from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
+from sidevocab.model.hooks import RouterHooks, cloned_rows
+from sidevocab.model.labels import LabelCheck
+from sidevocab.model.nearest import Neighbour, nearest_tokens
+from sidevocab.model.patches import ModelPatches
+from sidevocab.model.quirks import tokenizer_of
+from sidevocab.model.registry import PackRegistry
+from sidevocab.model.router import Router
+from sidevocab.model.selection import LoadOptions, is_phrase
+from sidevocab.model.special_ids import SpecialIds
+from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
-from sidevocab.runtime.batch import PacksByRow, Prompt, open_batch
-from sidevocab.runtime.hooks import RouterHooks, cloned_rows
-from sidevocab.runtime.labels import LabelCheck
-from sidevocab.runtime.nearest import Neighbour, nearest_tokens
-from sidevocab.runtime.registry import PackRegistry
-from sidevocab.runtime.router import Router
-from sidevocab.runtime.selection import LoadOptions, is_phrase
-from sidevocab.runtime.special_ids import SpecialIds
 from sidevocab.tokenization.settings import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -12,7 +12,8 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import sidevocab
-from sidevocab import building, cli
+from sidevocab import cli
+from sidevocab.building import build as building
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

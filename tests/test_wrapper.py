@@ -16,7 +16,7 @@ from transformers import (
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import UnknownIdError, UnsupportedModelError
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 TEXT = "we saw apixaban for atrial fibrillation"
 PLAIN = "they had one day with the"

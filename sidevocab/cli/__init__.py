@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from sidevocab import __version__
-from sidevocab.cli import demo, make, release, run, serve, versions
 from sidevocab.cli.display import printable, terminal_output
 from sidevocab.errors import SideVocabError
 

@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sidevocab.data.spreadsheets import as_csv
 from sidevocab.errors import PackError
 from sidevocab.files import write_file
+from sidevocab.readers.spreadsheets import as_csv
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack

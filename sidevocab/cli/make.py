@@ -38,10 +38,10 @@ from sidevocab.cli.options import (
     read_optional_documents,
 )
 from sidevocab.config import BuildConfig, Precision
-from sidevocab.data.corpus import Corpus, sample_documents
-from sidevocab.data.corpus_files import read_documents
-from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import PackError, SideVocabError
+from sidevocab.readers.corpus import Corpus, sample_documents
+from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.term_lists import read_terms
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack
@@ -141,7 +141,7 @@ def build(
     ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
     """Train a pack: a glossary's meanings, a drafter for a corpus, or merged terms."""
-    from sidevocab import building
+    from sidevocab.building import build as building
     from sidevocab.distributed import Distributed
     from sidevocab.pack import Pack
 
@@ -269,8 +269,8 @@ def mine(
     overwrite: Overwrite = False,
 ) -> None:
     """List a corpus's terms, to edit and pass to build --terms. No model is run."""
-    from sidevocab.host.loading import load_tokenizer
-    from sidevocab.mining import survey
+    from sidevocab.building.mining import survey
+    from sidevocab.model.loading import load_tokenizer
 
     check_output(
         out, survey.TERM_LIST_FILE, [model, *corpus, *(ordinary or ())], overwrite=overwrite

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sidevocab.config import BuildConfig, Table
-from sidevocab.data.corpus_files import read_documents
 from sidevocab.errors import SideVocabError
 from sidevocab.files import PRIVATE_FILE, OutputKind, check_destination, check_not_input, user_path
 from sidevocab.progress import announce
+from sidevocab.readers.corpus_files import read_documents
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -124,7 +124,7 @@ def load_base(
     name: str, revision: str | None = None, **options: Any
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     """Load a model or a sentence encoder, and its tokenizer, from a Hub id or a folder."""
-    from sidevocab.host.loading import load_model, load_sentence_encoder, load_tokenizer
+    from sidevocab.model.loading import load_model, load_sentence_encoder, load_tokenizer
 
     _hide_loading_bars()
     if encoder := load_sentence_encoder(name, revision, **options):

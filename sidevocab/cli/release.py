@@ -131,7 +131,7 @@ def mend(
     overwrite: Overwrite = False,
 ) -> None:
     """Deal with the terms that scored badly in eval."""
-    from sidevocab import mending
+    from sidevocab.building import mend as mending
     from sidevocab.pack import Pack
 
     check_outputs(out, None, [model, report, *(text or ())], overwrite=overwrite)

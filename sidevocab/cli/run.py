@@ -30,7 +30,7 @@ def tokenize(
     pack: PackName, text: PlainText, model: LocalModel = None, merge_terms: MergeTerms = None
 ) -> None:
     """Show a text in the base's tokens and in the pack's, side by side."""
-    from sidevocab.host.loading import load_tokenizer
+    from sidevocab.model.loading import load_tokenizer
     from sidevocab.pack import Pack
 
     loaded = Pack.from_pretrained(pack)
@@ -62,7 +62,7 @@ def generate(
     """Continue a prompt with the pack active, printing the text as it comes."""
     import torch
 
-    from sidevocab.inference.generate import Continuation
+    from sidevocab.generation.generate import Continuation
 
     vocab = load_wrapped(
         pack,
@@ -92,7 +92,7 @@ def fill(
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
     """Guess what each mask in a text stands for. One mask may be a whole term, shown in ⟦ ⟧."""
-    from sidevocab.inference.fill_mask import fill_masks
+    from sidevocab.generation.fill_mask import fill_masks
 
     vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights)
     for number, guesses in enumerate(fill_masks(vocab, text, top, terms_only=terms_only), 1):

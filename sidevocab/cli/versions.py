@@ -36,8 +36,8 @@ from sidevocab.cli.options import (
     check_outputs,
     load_base,
 )
-from sidevocab.data.term_lists import read_terms
 from sidevocab.errors import SideVocabError
+from sidevocab.readers.term_lists import read_terms
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.evaluation.report import Check, TermReport
-from sidevocab.host.view import SAMPLE_TEXT, ModelView, same_draws
+from sidevocab.model.view import SAMPLE_TEXT, ModelView, same_draws
 from sidevocab.pack import Pack
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer

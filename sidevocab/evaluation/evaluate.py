@@ -6,7 +6,6 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.borrowing import temporary_pack, unwrapped
-from sidevocab.data.corpus import Documents, sample_documents
 from sidevocab.errors import SideVocabError, UnsupportedModelError
 from sidevocab.evaluation import budget, checks
 from sidevocab.evaluation.drafting import measure_drafting
@@ -16,6 +15,7 @@ from sidevocab.evaluation.figures import (
     passage_figures,
     token_figures,
 )
+from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.meaning import report_meanings
 from sidevocab.evaluation.passages import PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
@@ -24,12 +24,12 @@ from sidevocab.evaluation.report import Report
 from sidevocab.evaluation.retrieval import retrieval_figures
 from sidevocab.evaluation.scorers import scorer_for
 from sidevocab.evaluation.scoring import evenly_spaced
+from sidevocab.evaluation.synthetic import write_continuations, write_ordinary
 from sidevocab.evaluation.terms import report_terms
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.progress import announce, track
-from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.teacher.synthetic import write_continuations, write_ordinary
+from sidevocab.readers.corpus import Documents, sample_documents
 from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab
 

@@ -13,13 +13,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sidevocab.data.corpus import cut
 from sidevocab.evaluation.scoring import evenly_spaced, percent
-from sidevocab.layers.context import Context
-from sidevocab.layers.pointer import Pointer
-from sidevocab.layers.term_table import TermTable
+from sidevocab.evaluation.synthetic import OPENING_TOKENS, TOP_K
+from sidevocab.model.context import Context
+from sidevocab.model.pointer import Pointer
+from sidevocab.model.term_table import TermTable
 from sidevocab.pack.manifest import Rate
-from sidevocab.teacher.synthetic import OPENING_TOKENS, TOP_K
+from sidevocab.readers.corpus import cut
 from sidevocab.terms import Term
 
 SHORT_PASSAGE_BYTES = 1000

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sidevocab.data.corpus import cut
 from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Figure
 from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced, percent
-from sidevocab.host.view import ModelView, evaluating, start_token_id
+from sidevocab.model.view import ModelView, evaluating, start_token_id
+from sidevocab.readers.corpus import cut
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 

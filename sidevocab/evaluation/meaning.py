@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
+from sidevocab.evaluation.readouts import Pooling
+from sidevocab.evaluation.replies import encode_question, greedy_replies
 from sidevocab.evaluation.report import Check, Figure
 from sidevocab.evaluation.scoring import evenly_spaced
-from sidevocab.host.view import ModelView, evaluating
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.pack.glossary import text_encoder, words_of
 from sidevocab.pack.manifest import MIN_CASES, Meanings
-from sidevocab.teacher.readouts import Pooling
-from sidevocab.teacher.replies import encode_question, greedy_replies
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.tokenizer import PackTokenizer

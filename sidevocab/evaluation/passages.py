@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sidevocab.data.corpus import cut, source_numbers
 from sidevocab.evaluation.attribution import TermUse
 from sidevocab.evaluation.scoring import evenly_spaced
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
+from sidevocab.readers.corpus import cut, source_numbers
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 

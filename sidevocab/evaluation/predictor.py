@@ -8,8 +8,8 @@ from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, TokenScores, score_tokens
-from sidevocab.host.view import ModelView, start_token_id
-from sidevocab.runtime.logits_processors import TermLogitsProcessor
+from sidevocab.model.logits_processors import TermLogitsProcessor
+from sidevocab.model.view import ModelView, start_token_id
 from sidevocab.wrapper import SideVocab
 
 _ASSUMED_CONTEXT = 8192

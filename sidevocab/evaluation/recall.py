@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.evaluation.fidelity import rate_of
-from sidevocab.host.view import ModelView, evaluating, start_token_id
+from sidevocab.model.view import ModelView, evaluating, start_token_id
 from sidevocab.pack.manifest import Rate
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_word

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sidevocab.evaluation.passages import select_passages
+from sidevocab.evaluation.readouts import Pooling
 from sidevocab.evaluation.report import Figure
 from sidevocab.evaluation.scorers import ReadoutScorer
 from sidevocab.evaluation.scoring import evenly_spaced, percent
-from sidevocab.teacher.readouts import Pooling
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 

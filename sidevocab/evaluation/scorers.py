@@ -21,8 +21,8 @@ from sidevocab.evaluation.fidelity import TokenScores, compare
 from sidevocab.evaluation.masking import MEASURING_RATES, draw_masks, generator_for, near
 from sidevocab.evaluation.passages import ModelScore, Passage, PassageScore
 from sidevocab.evaluation.predictor import WrappedPredictor, check_finite
-from sidevocab.host.view import ModelView, evaluating
-from sidevocab.teacher.readouts import readout_of
+from sidevocab.evaluation.readouts import readout_of
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.wrapper import SideVocab
 
 _TERM_MASK_RATE = 0.3

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.evaluation.passages import PassageScore
+from sidevocab.evaluation.readouts import readout_of
 from sidevocab.evaluation.report import MAX_TERM_NATS, TermReport
-from sidevocab.host.view import ModelView
-from sidevocab.initializers.sources import Sources, blend
-from sidevocab.teacher.readouts import readout_of
+from sidevocab.model.view import ModelView
+from sidevocab.pack.initializers.sources import Sources, blend
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 

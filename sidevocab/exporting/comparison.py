@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from sidevocab.evaluation.recall import measure_recall
-from sidevocab.host.view import ModelView, evaluating
+from sidevocab.model.router import MASKED
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.pack.manifest import MIN_RECALL_RATIO, Rate
-from sidevocab.runtime.router import MASKED
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 

@@ -16,9 +16,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.borrowing import temporary_pack, unwrapped
-from sidevocab.data.corpus import Documents, cut, sample_documents
 from sidevocab.distributed import Distributed
 from sidevocab.errors import ExportError
+from sidevocab.evaluation.frozen import FrozenModel
+from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.exporting.comparison import Comparison, compare_export
 from sidevocab.exporting.gguf import GGUF_FILE, check_convertible, write_gguf
 from sidevocab.exporting.model import plain_model
@@ -31,12 +32,11 @@ from sidevocab.files import (
     replacing,
     user_path,
 )
-from sidevocab.host.adapters import adapter_keys, merge_adapters
-from sidevocab.host.view import SAMPLE_TEXT, ModelView
 from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIndex
+from sidevocab.model.adapters import adapter_keys, merge_adapters
+from sidevocab.model.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
-from sidevocab.teacher.frozen import FrozenModel
-from sidevocab.teacher.synthetic import TEXT_TOKENS, write_for, write_ordinary
+from sidevocab.readers.corpus import Documents, cut, sample_documents
 from sidevocab.terms import Term
 from sidevocab.tokenization.scripts import starts_unspaced
 from sidevocab.wrapper import SideVocab

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from sidevocab.errors import ExportError
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter

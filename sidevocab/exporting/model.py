@@ -8,9 +8,9 @@ from einops import rearrange
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sidevocab.host.view import ModelView
-from sidevocab.layers.rows import LinearHead, fold_anchors
-from sidevocab.runtime.router import MASKED, Router
+from sidevocab.model.router import MASKED, Router
+from sidevocab.model.rows import LinearHead, fold_anchors
+from sidevocab.model.view import ModelView
 
 _RIDGE = 1e-14
 _FITTING_TOKENS_PER_DIMENSION = 8

@@ -7,13 +7,13 @@ from typing import Any
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from sidevocab.batching.batch import worker_for
-from sidevocab.batching.job import GenerationJob
 from sidevocab.errors import SideVocabError
-from sidevocab.host.patches import MethodOverrides
+from sidevocab.generation.batching.batch import worker_for
+from sidevocab.generation.batching.job import GenerationJob
+from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.registry import PackRegistry
+from sidevocab.model.selection import Selection
 from sidevocab.progress import track
-from sidevocab.runtime.registry import PackRegistry
-from sidevocab.runtime.selection import Selection
 
 _BATCH_SIZE = 32
 _NO_LIMIT = 2**31

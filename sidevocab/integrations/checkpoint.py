@@ -18,8 +18,6 @@ from transformers.utils import CONFIG_NAME
 from sidevocab import guards
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination, user_path
-from sidevocab.host.adapters import adapter_keys, plain_key, saved_key
-from sidevocab.host.patches import MethodOverrides
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     INDEX,
@@ -31,9 +29,11 @@ from sidevocab.integrations.checkpoint_index import (
 )
 from sidevocab.integrations.injected_adapters import inject, injected_adapters
 from sidevocab.integrations.weight_changes import WeightChanges, gather
+from sidevocab.model.adapters import adapter_keys, plain_key, saved_key
+from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.registry import PackRegistry
 from sidevocab.pack import Pack
 from sidevocab.pack.erasing import erased_state
-from sidevocab.runtime.registry import PackRegistry
 from sidevocab.staging import updating
 from sidevocab.terms import Key, keys_of
 from sidevocab.tokenization import saving

@@ -15,13 +15,13 @@ from sidevocab import guards
 from sidevocab.config import Record
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import OutputKind
-from sidevocab.host.quirks import SENTENCE_MODULES
 from sidevocab.integrations.injected_adapters import InjectedAdapter
+from sidevocab.model.quirks import SENTENCE_MODULES
+from sidevocab.model.selection import LoadedPack, LoadOptions
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
 from sidevocab.pack.limits import MAX_VALUES
 from sidevocab.pack.manifest import FILES, MANIFEST
-from sidevocab.runtime.selection import LoadedPack, LoadOptions
 from sidevocab.tokenization import saving
 
 INDEX = "sidevocab.json"

@@ -7,12 +7,12 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import GenerationMixin, GenerationMode
 
-from sidevocab.drafting.generation import DraftedDecoding
-from sidevocab.drafting.kernels import drop_packed_weights
-from sidevocab.drafting.patching import remove_patches
-from sidevocab.host.patches import MethodOverrides
-from sidevocab.runtime.registry import PackRegistry
-from sidevocab.runtime.router import while_decoding
+from sidevocab.generation.drafting.generation import DraftedDecoding
+from sidevocab.generation.drafting.kernels import drop_packed_weights
+from sidevocab.generation.drafting.patching import remove_patches
+from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.registry import PackRegistry
+from sidevocab.model.router import while_decoding
 
 _DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.view import ModelView
-from sidevocab.layers.rows import LinearHead
-from sidevocab.runtime.router import Router
+from sidevocab.model.router import Router
+from sidevocab.model.rows import LinearHead
+from sidevocab.model.view import ModelView
 
 # These packages move, tie and save weights, or call the head, so they get the parameter itself.
 _WEIGHT_MANAGERS = {"torch", "transformers", "peft", "accelerate", "deepspeed", "sidevocab"}

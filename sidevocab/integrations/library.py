@@ -17,8 +17,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from transformers import PreTrainedModel
 
-from sidevocab.host.quirks import SentenceModule
 from sidevocab.imports import Callback, import_hooks
+from sidevocab.model.quirks import SentenceModule
 
 Value = TypeVar("Value")
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])

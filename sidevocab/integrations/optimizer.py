@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 
 def parameter_groups(view: ModelView, packs: nn.Module, side_lr: float) -> list[dict[str, Any]]:

@@ -14,10 +14,6 @@ from torch import nn
 from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import user_path
-from sidevocab.host.adapters import check_config_spares_ends, check_ends_are_plain, saved_key
-from sidevocab.host.loading import ACCESS_OPTIONS
-from sidevocab.host.patches import MethodOverrides
-from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import (
     INDEX,
@@ -26,8 +22,12 @@ from sidevocab.integrations.checkpoint_index import (
 )
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
 from sidevocab.integrations.weight_changes import gather
-from sidevocab.runtime.labels import LabelCheck
-from sidevocab.runtime.router import Router
+from sidevocab.model.adapters import check_config_spares_ends, check_ends_are_plain, saved_key
+from sidevocab.model.labels import LabelCheck
+from sidevocab.model.loading import ACCESS_OPTIONS
+from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.router import Router
+from sidevocab.model.view import ModelView
 
 if TYPE_CHECKING:
     from peft import PeftModel

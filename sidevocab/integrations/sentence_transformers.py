@@ -9,11 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sidevocab.errors import PackError
-from sidevocab.host.quirks import SENTENCE_MODULES
-from sidevocab.host.view import ModelView
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
+from sidevocab.model.quirks import SENTENCE_MODULES
+from sidevocab.model.view import ModelView
 
 _LIBRARY = "sentence_transformers"
 

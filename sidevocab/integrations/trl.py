@@ -13,10 +13,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sidevocab.errors import SideVocabError
-from sidevocab.host.quirks import tokenizer_of
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
-from sidevocab.runtime.registry import PackRegistry
+from sidevocab.model.quirks import tokenizer_of
+from sidevocab.model.registry import PackRegistry
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _WITH_REFERENCE = "DPO", "KTO", "GRPO", "RLOO"

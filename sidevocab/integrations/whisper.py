@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, WhisperTimeStampLogitsProcessor
 
-from sidevocab.host.patches import MethodOverrides
-from sidevocab.host.view import ModelView
+from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.view import ModelView
 
 _TEXT_ID = 0  # Any id of text will do to stand in for a side id.
 

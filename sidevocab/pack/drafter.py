@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sidevocab.layers.drafter import Drafter
+from sidevocab.model.drafter import Drafter
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.part import compress, expand, fill_in_zeros
 

@@ -18,9 +18,9 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.config import Record
 from sidevocab.errors import WrongBaseError
-from sidevocab.host.adapters import adapter_keys, plain_key
-from sidevocab.host.hub import COMMIT_HASH, HUB_ID, hub_origin
-from sidevocab.host.view import ModelView
+from sidevocab.model.adapters import adapter_keys, plain_key
+from sidevocab.model.hub import COMMIT_HASH, HUB_ID, hub_origin
+from sidevocab.model.view import ModelView
 
 _MAX_TENSORS_OF_A_KIND = 128  # Every layer, but not every expert.
 _LONG_SAMPLE = 128  # For the first of each kind: enough values to show that they were rounded.

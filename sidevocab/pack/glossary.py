@@ -15,16 +15,16 @@ import regex
 import torch
 
 from sidevocab.config import Table
-from sidevocab.data.spelling import as_in_running_text
-from sidevocab.host.view import ModelView
-from sidevocab.layers.pieces import LAST_MIX, PLAIN_MIX, Start
-from sidevocab.layers.weights import SideWeights
+from sidevocab.model.pieces import LAST_MIX, PLAIN_MIX, Start
+from sidevocab.model.view import ModelView
+from sidevocab.model.weights import SideWeights
 from sidevocab.pack import history
 from sidevocab.pack.account import AccountEntry, Outcome
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest, Meanings
 from sidevocab.pack.part import Part
 from sidevocab.pack.untrained import quiet_bias
+from sidevocab.readers.spelling import as_in_running_text
 from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sidevocab.data.spelling import visible
 from sidevocab.errors import PackError, TermError
-from sidevocab.layers.weights import SideWeights
+from sidevocab.model.weights import SideWeights
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
+from sidevocab.readers.spelling import visible
 from sidevocab.terms import MAX_TERMS, Term, count_forms, keys_of
 
 

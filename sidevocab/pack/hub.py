@@ -14,7 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from sidevocab.errors import PackError, first_line
 from sidevocab.files import user_path
-from sidevocab.host.hub import HUB_ID, hub_trouble
+from sidevocab.model.hub import HUB_ID, hub_trouble
 from sidevocab.pack import card_edits
 from sidevocab.pack.card import CARD_SOURCE
 from sidevocab.pack.manifest import CARD, FILES, MANIFEST

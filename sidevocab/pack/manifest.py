@@ -9,7 +9,7 @@ from pydantic import Field
 
 from sidevocab.config import BuildConfig, Record, Table
 from sidevocab.errors import PackError
-from sidevocab.layers.drafter import MAX_TOKENS
+from sidevocab.model.drafter import MAX_TOKENS
 from sidevocab.pack.fingerprint import BaseFingerprint
 
 MANIFEST = "pack.json"

@@ -10,16 +10,13 @@ from typing import Unpack
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import BuildConfig, Table
-from sidevocab.data.corpus import Documents
-from sidevocab.data.term_lists import Terms, clean_terms
 from sidevocab.errors import PackError, TermError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
-from sidevocab.host.quirks import tokenizer_of
-from sidevocab.host.view import ModelView
-from sidevocab.initializers.mixture import Initializer, parse
-from sidevocab.layers.pieces import Pieces
-from sidevocab.layers.rows import Rows
-from sidevocab.layers.weights import SideWeights
+from sidevocab.model.pieces import Pieces
+from sidevocab.model.quirks import tokenizer_of
+from sidevocab.model.rows import Rows
+from sidevocab.model.view import ModelView
+from sidevocab.model.weights import SideWeights
 from sidevocab.pack import card, card_edits, erasing, glossary, history, hub, io, merging, untrained
 from sidevocab.pack.account import (
     AccountEntry,
@@ -30,8 +27,11 @@ from sidevocab.pack.account import (
 )
 from sidevocab.pack.card_edits import EditedCard
 from sidevocab.pack.drafter import StoredDrafter
+from sidevocab.pack.initializers.mixture import Initializer, parse
 from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
+from sidevocab.readers.corpus import Documents
+from sidevocab.readers.term_lists import Terms, clean_terms
 from sidevocab.terms import Term, keys_of
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -8,9 +8,9 @@ from einops import reduce
 from torch import Tensor
 
 from sidevocab.config import Table
-from sidevocab.layers.network import COMPACT_ADAPTER_WIDTH
-from sidevocab.layers.pointer import Pointer
-from sidevocab.layers.weights import SideWeights, Sizes
+from sidevocab.model.network import COMPACT_ADAPTER_WIDTH
+from sidevocab.model.pointer import Pointer
+from sidevocab.model.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.terms import Term, count_embeddings
 

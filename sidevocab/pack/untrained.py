@@ -9,18 +9,18 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import Table
-from sidevocab.data.corpus import Documents, sample_documents
-from sidevocab.data.term_lists import Terms
-from sidevocab.host.view import ModelView
-from sidevocab.initializers.mixture import Mixture, start_for
-from sidevocab.initializers.sources import Sources
-from sidevocab.layers.network import nearest_cluster
-from sidevocab.layers.weights import SideWeights
+from sidevocab.model.network import nearest_cluster
+from sidevocab.model.view import ModelView
+from sidevocab.model.weights import SideWeights
 from sidevocab.pack import history
 from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.initializers.mixture import Mixture, start_for
+from sidevocab.pack.initializers.sources import Sources
 from sidevocab.pack.manifest import Manifest
 from sidevocab.pack.part import Part
+from sidevocab.readers.corpus import Documents, sample_documents
+from sidevocab.readers.term_lists import Terms
 from sidevocab.terms import Term, count_forms, has_base_rows
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

@@ -15,8 +15,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from sidevocab.batching.batch import OneAtATime, worker_for
 from sidevocab.errors import SideVocabError
+from sidevocab.generation.batching.batch import OneAtATime, worker_for
 from sidevocab.pack import Pack
 from sidevocab.serving.catalog import Catalog
 from sidevocab.serving.config import ServerConfig

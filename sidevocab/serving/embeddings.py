@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.batching.job import Job
+from sidevocab.generation.batching.job import Job
 from sidevocab.serving.catalog import ServedModel
 from sidevocab.serving.errors import ApiError
 from sidevocab.wrapper import SideVocab

@@ -13,10 +13,10 @@ from transformers import (
     SequenceBiasLogitsProcessor,
 )
 
-from sidevocab.host.view import ModelView, start_token_id
-from sidevocab.runtime.batch import encode_prompt
-from sidevocab.runtime.logits_processors import build_processors
-from sidevocab.runtime.registry import PackRegistry
+from sidevocab.generation.prompts import encode_prompt
+from sidevocab.model.logits_processors import build_processors
+from sidevocab.model.registry import PackRegistry
+from sidevocab.model.view import ModelView, start_token_id
 from sidevocab.serving.catalog import ServedModel
 from sidevocab.serving.chats import Chat
 from sidevocab.serving.errors import ApiError

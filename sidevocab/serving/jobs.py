@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from transformers import GenerationConfig
 
-from sidevocab.batching.job import GenerationJob
+from sidevocab.generation.batching.job import GenerationJob
 from sidevocab.serving.catalog import ServedModel
 from sidevocab.serving.chats import Chat
 from sidevocab.serving.logprobs import Scored, Scorer

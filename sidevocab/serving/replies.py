@@ -10,7 +10,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from sidevocab.batching.job import Job
+from sidevocab.generation.batching.job import Job
 from sidevocab.serving.errors import ApiError
 from sidevocab.serving.gate import error_response, event
 from sidevocab.serving.jobs import Delta, TextJob

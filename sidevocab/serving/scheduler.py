@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from sidevocab.batching.job import Job, Worker
+from sidevocab.generation.batching.job import Job, Worker
 from sidevocab.serving.errors import ApiError
 
 T = TypeVar("T")

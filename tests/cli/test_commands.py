@@ -22,9 +22,9 @@ from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, cli
+from sidevocab.building import drafter
+from sidevocab.building.causal.stages import Distillation
 from sidevocab.cli import demo
-from sidevocab.training import drafter
-from sidevocab.training.causal.stages import Distillation
 
 QUICKLY = ["--merge-terms", "--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
 

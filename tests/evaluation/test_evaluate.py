@@ -19,11 +19,11 @@ from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, Term
+from sidevocab.building import recipe
+from sidevocab.building.budget import fit_budget
 from sidevocab.evaluation.report import Report
-from sidevocab.runtime.router import Router
+from sidevocab.model.router import Router
 from sidevocab.tokenization.backend import MergingBackend
-from sidevocab.training import recipe
-from sidevocab.training.budget import fit_budget
 
 TEXTS = [document[:100].strip() for document in domain_documents(8, seed=5)]
 DENSE = [f"{text} apixaban for atrial fibrillation" for text in TEXTS]

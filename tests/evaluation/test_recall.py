@@ -9,7 +9,7 @@ import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.errors import ExportError
 from sidevocab.evaluation import recall
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 TERM = "apixaban"
 

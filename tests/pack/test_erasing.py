@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 
 from sidevocab import Pack, Term
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 
 
 def test_erased_text_leaves_other_terms_and_their_seeds(model, tokenizer, tmp_path, caplog):

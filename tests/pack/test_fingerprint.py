@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 import sidevocab
 from sidevocab import Pack
 from sidevocab.errors import WrongBaseError
-from sidevocab.host.view import ModelView
+from sidevocab.model.view import ModelView
 from sidevocab.pack.fingerprint import BaseFingerprint
 
 

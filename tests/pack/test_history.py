@@ -7,9 +7,9 @@ from scoring import bits
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
-from sidevocab.data.corpus import Corpus
 from sidevocab.errors import PackError, UnknownIdError, WrongBaseError
 from sidevocab.pack.diff import PackDiff
+from sidevocab.readers.corpus import Corpus
 
 TEXT = "we saw apixaban and warfarin for atrial fibrillation"
 LEGAL = sentences([*COMMON, "estoppel", "habeas corpus", "apixaban"], 40)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.errors import PackError
-from sidevocab.host.loading import load_model
+from sidevocab.model.loading import load_model
 from sidevocab.pack.manifest import FILES
 
 

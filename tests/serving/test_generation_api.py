@@ -18,8 +18,8 @@ from typer.testing import CliRunner
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
-from sidevocab.batching.job import Job
 from sidevocab.cli import app
+from sidevocab.generation.batching.job import Job
 from sidevocab.serving.jobs import StopFilter
 from sidevocab.serving.scheduler import Scheduler, in_passing_thread
 

@@ -20,8 +20,8 @@ from transformers import AutoModelForSeq2SeqLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
-from sidevocab.batching.batch import ContinuousBatch
 from sidevocab.cli.serve import _load
+from sidevocab.generation.batching.batch import ContinuousBatch
 from sidevocab.serving.app import create_app
 from sidevocab.serving.config import ServerConfig
 from sidevocab.tokenization.decoding import TextPieces

@@ -12,8 +12,8 @@ from servers import client_of, served
 from transformers import GenerationConfig
 
 from sidevocab import Pack, Term
-from sidevocab.batching import batch
-from sidevocab.inference.likelihood import step_log_probs
+from sidevocab.generation.batching import batch
+from sidevocab.generation.likelihood import step_log_probs
 
 TEXT = "we saw apixaban and 心肌梗死, " + domain_documents(1, seed=3)[0][:120]
 PROPERTIES = {

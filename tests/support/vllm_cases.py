@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.inference.likelihood import step_log_probs
+from sidevocab.generation.likelihood import step_log_probs
 
 SMALL_ENGINE = {
     "dtype": "float32",

@@ -21,8 +21,8 @@ from transformers import AddedToken, BertTokenizer
 
 import sidevocab
 from sidevocab import Outcome, Pack, PackTokenizer, Term
-from sidevocab.data.term_lists import clean_terms
 from sidevocab.errors import TermError
+from sidevocab.readers.term_lists import clean_terms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.chat import encode_chat
 from sidevocab.tokenization.trie import Trie, merge

@@ -13,10 +13,10 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from sidevocab.errors import UnsupportedModelError
-from sidevocab.host.loading import load_config
-from sidevocab.host.quirks import id_readers
-from sidevocab.host.view import LogitScale, ModelView
-from sidevocab.layers.rows import LinearHead
+from sidevocab.model.loading import load_config
+from sidevocab.model.quirks import id_readers
+from sidevocab.model.rows import LinearHead
+from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.drafting.sources import DraftSources
-from sidevocab.drafting.tree import NOISE_WEIGHT
-from sidevocab.layers.drafter import LONGEST_MATCH, UNSEEN, Places, match_lengths
-from sidevocab.runtime.selection import Selection
+from sidevocab.generation.drafting.sources import DraftSources
+from sidevocab.generation.drafting.tree import NOISE_WEIGHT
+from sidevocab.model.drafter import LONGEST_MATCH, UNSEEN, Places, match_lengths
+from sidevocab.model.selection import Selection
 from sidevocab.serving.vllm.base import Base
 
 _WINDOW = 2048  # How many of the latest tokens a draft may copy from.

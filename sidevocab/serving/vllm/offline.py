@@ -7,8 +7,8 @@ from typing import Any
 from vllm import LLM, RequestOutput, SamplingParams
 
 from sidevocab.errors import SideVocabError
+from sidevocab.generation.prompts import Prompt
 from sidevocab.pack import Pack
-from sidevocab.runtime.batch import Prompt
 from sidevocab.serving.vllm.served_pack import ServedPack, check_loaded
 
 

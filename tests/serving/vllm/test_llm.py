@@ -8,10 +8,10 @@ from vllm import LLM, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm_cases import PROMPTS, SMALL_ENGINE, Case
 
-from sidevocab.drafting import tree
-from sidevocab.drafting.tree import TreeBuilder
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.layers.pointer import Pointer
+from sidevocab.generation.drafting import tree
+from sidevocab.generation.drafting.tree import TreeBuilder
+from sidevocab.model.pointer import Pointer
 from sidevocab.serving.vllm import DRAFTING, ENGINE_OPTIONS, speculator
 from sidevocab.serving.vllm.chains import ChainDrafter
 from sidevocab.serving.vllm.offline import Packs

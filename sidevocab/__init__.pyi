@@ -1,0 +1,41 @@
+# The public names. `lazy_loader` reads this file, and so do type checkers.
+from .building.build import build as build
+from .building.mend import mend as mend
+from .building.mining.survey import Finding as Finding
+from .building.mining.survey import Survey as Survey
+from .building.mining.survey import mine as mine
+from .config import BuildConfig as BuildConfig
+from .errors import SideVocabError as SideVocabError
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.report import Check as Check
+from .evaluation.report import Figure as Figure
+from .evaluation.report import Report as Report
+from .evaluation.report import TermReport as TermReport
+from .exporting.comparison import Comparison as Comparison
+from .exporting.export import export as export
+from .loading import from_pretrained as from_pretrained
+from .model.nearest import Neighbour as Neighbour
+from .pack import Pack as Pack
+from .pack.account import AccountEntry as AccountEntry
+from .pack.account import Outcome as Outcome
+from .pack.fingerprint import BaseFingerprint as BaseFingerprint
+from .pack.initializers.sources import Sources as Sources
+from .pack.manifest import CausalMeasure as CausalMeasure
+from .pack.manifest import Drafting as Drafting
+from .pack.manifest import Fidelity as Fidelity
+from .pack.manifest import Manifest as Manifest
+from .pack.manifest import MaskedMeasure as MaskedMeasure
+from .pack.manifest import Meanings as Meanings
+from .pack.manifest import Neighbours as Neighbours
+from .pack.manifest import Rate as Rate
+from .pack.manifest import ReadoutMeasure as ReadoutMeasure
+from .pack.manifest import Training as Training
+from .pack.manifest import Version as Version
+from .readers.corpus_files import read_documents as read_documents
+from .readers.term_lists import read_terms as read_terms
+from .terms import Term as Term
+from .tokenization.tokenizer import PackTokenizer as PackTokenizer
+from .wrapper import SideVocab as SideVocab
+from .wrapper import wrap as wrap
+
+__version__: str

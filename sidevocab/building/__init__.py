@@ -1,0 +1,1 @@
+"""`build` and `mend`: training a pack, with the frozen base as its teacher."""

@@ -1,0 +1,244 @@
+"""`build`, which chooses what a pack is to do: teach meanings, draft, or merge terms."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.borrowing import unwrapped
+from sidevocab.building.drafter import train_drafter
+from sidevocab.building.job import Job
+from sidevocab.building.meaning.abbreviations import unknown_abbreviations
+from sidevocab.building.meaning.recipe import teach_meanings
+from sidevocab.building.merged_terms import build_merged_terms
+from sidevocab.building.mining.text import WindowedText
+from sidevocab.building.resume import deferred_interrupt
+from sidevocab.building.transcripts import default_tokens, write_transcripts
+from sidevocab.config import BuildConfig, BuildOptions
+from sidevocab.distributed import Distributed
+from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
+from sidevocab.files import user_path
+from sidevocab.model.view import ModelView
+from sidevocab.pack import Pack, history
+from sidevocab.pack.account import (
+    AccountEntry,
+    Outcome,
+    check_any_added,
+    warn_of_surprises,
+)
+from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
+from sidevocab.pack.initializers.mixture import Initializer, parse
+from sidevocab.pack.manifest import Meanings, Version
+from sidevocab.readers.corpus import Corpus, Documents, sample_documents
+from sidevocab.readers.term_lists import Terms, clean_terms
+from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.wrapper import wrap
+
+logger = logging.getLogger(__name__)
+
+_MERGE_OPTION = "--merge-terms (merge_terms=True)"
+_NO_MEANINGS = (
+    "No listed term has a definition or a full form to teach. Add a column of definitions. Or pass "
+    f"{_MERGE_OPTION} to make each term one token, which a causal model gives back less well."
+)
+_MAX_NEW_PARTS = 3
+_MERGING_FIELDS = {
+    "size",
+    "max_cost",
+    "max_ordinary_cost",
+    "keep_terms",
+    "fidelity",
+    "rounds",
+    "table",
+}
+
+
+def build(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    documents: Documents | None = None,
+    *,
+    terms: Terms | None = None,
+    extend: Pack | None = None,
+    ordinary: Documents | None = None,
+    initializer: Initializer = "auto",
+    decomposition: str | os.PathLike[str] | None = None,
+    config: BuildConfig | None = None,
+    state_file: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Unpack[BuildOptions],
+) -> Pack:
+    """Train a pack from a glossary, a corpus, or both.
+
+    >>> sidevocab.build(model, tokenizer, terms=sidevocab.read_terms("glossary.csv"))
+    <Pack of 16 terms for HuggingFaceTB/SmolLM2-360M-Instruct, trained>
+
+    The pack teaches the meaning of each term that has a definition or a full form. A causal model
+    learns a drafter from a corpus, and with no `terms` also the abbreviations that it spells out.
+    Other terms become single tokens: always on an encoder, and on a causal model only with
+    `merge_terms` or `read_only`. Those two options merge every term, and teach no meaning.
+
+    Under `torchrun` or `accelerate launch`, the processes share the work and get the same pack.
+
+    Args:
+        model: A causal or masked language model, an encoder-decoder for text, a model with a
+            task's head or none, or a `SentenceTransformer`. It is left as it is.
+        tokenizer: Its tokenizer.
+        documents: Text from the domain. For merged terms, a tenth is held out to measure the cost.
+            Without it, text is written for them, and the pack learns only to read them.
+        terms: A glossary or a list. The pack's `account` names any term that is left out, such as
+            a merged one that breaks the budget. Others are mined only if a `size` leaves room.
+        extend: A pack to add to. The new terms follow its own, which stay as they are. If it was
+            built with `merge_terms` or `read_only`, so is this build.
+        ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
+            default a causal or masked base writes it. Others never write a term, and need none.
+        initializer: Merged terms' initial embeddings: a name, names with weights, or a function.
+        decomposition: A file of the components of Chinese characters, for the initializer.
+        config: The budget, the size and the other options.
+        state_file: Where the training state of merged terms is saved. The same call with the same
+            file goes on from it. The file is removed once the finished pack is saved or pushed.
+        progress: Whether to show progress on standard error.
+        **options: Any fields of `BuildConfig`. They override those of `config`.
+
+    Returns:
+        The trained pack. After a Ctrl-C during training it is the best one so far, and its
+        `interrupted` is True. Before that, as while the base writes text, Ctrl-C just stops it.
+
+    Raises:
+        ConfigError: If an option is unknown or out of range, or a causal model is given `terms`
+            that have no meaning without `merge_terms`.
+        CorpusError: If the text can't be read, or there is too little of it.
+        TermError: If `terms` can't be used, or none needs a new token.
+        UnsupportedModelError: If the model is of a kind that can't be built for.
+        WrongBaseError: If `extend` is for another model.
+        BudgetError: If there is nothing to mine, or no term fits the budget.
+        SideVocabError: If there are neither documents nor terms, the base can't teach a term, or
+            `state_file` can't be written or is another build's.
+    """
+    view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
+    decomposition = decomposition and user_path(decomposition)
+    mixture = parse(initializer, decomposition)
+    _check_extend(extend, view)
+    config = _resolve_merging(_with_options(config, options), view, extend, terms)
+    job = Job(view, config, extend, distributed, progress and distributed.is_main)
+    listed = None if terms is None else clean_terms(terms)
+    defined = [] if config.merge_terms else [term for term in listed or () if has_meaning(term)]
+    others = [term for term in listed or () if not has_meaning(term)]
+    meanings, account = spell_meanings(defined, view, extend.terms if extend else ())
+    merges = config.merge_terms or not view.is_causal
+    if merges and not defined:
+        arguments = documents, listed, ordinary, mixture, decomposition, state_file
+        return build_merged_terms(job, *arguments)
+    if listed is not None and not defined:
+        raise ConfigError(_NO_MEANINGS)
+    if defined and not (merges and others):
+        check_any_added(meanings, account)
+
+    corpus = [] if documents is None else sample_documents(documents, config.seed)
+    pack, reason = extend, f"pass {_MERGE_OPTION} to make it one token"
+    if merges and (others or config.size):
+        arguments = corpus or None, others or None, ordinary, mixture, decomposition, state_file
+        try:
+            pack = build_merged_terms(job, *arguments)
+            account, others = account + pack.account, []
+        except (BudgetError, TermError) as error:
+            if not meanings:
+                raise
+            reason = str(error)  # The meanings are still worth having.
+    else:
+        is_given = {"ordinary": ordinary, "initializer": mixture, "decomposition": decomposition}
+        _warn_of_unused(config, [name for name, value in is_given.items() if value is not None])
+    if view.is_causal and (not defined or (corpus and not (extend and extend.drafter))):
+        pack = _build_drafter(job, corpus)
+    if listed is None and not config.exact and pack and not pack.interrupted:
+        return _with_abbreviations(job, pack, corpus)
+
+    left_out = tuple(AccountEntry(term.text, Outcome.NO_MEANING, reason) for term in others)
+    warn_of_surprises([*account[: len(defined)], *left_out])
+    if meanings:
+        pack = teach_meanings(job, pack, meanings, corpus)
+    assert pack
+    return replace(pack, account=account + left_out)
+
+
+def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
+    if not documents:
+        raise ConfigError("The drafter learns from a corpus. Give one, or give a glossary.")
+    if job.extend and job.extend.drafter:
+        raise ConfigError(
+            "The pack to extend has a drafter already. To add terms to it, give a glossary, or "
+            f"pass {_MERGE_OPTION}."
+        )
+    frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
+    documents = Corpus.whole(documents, seed).train
+    corpus = WindowedText.of(documents, BaseEncoder(job.view.tokenizer), frozen.max_window_tokens)
+    tokens = job.config.tokens or default_tokens(frozen, len(corpus.stream.symbols))
+    texts = write_transcripts(frozen, documents, tokens, seed, distributed, show=job.show)
+    with deferred_interrupt() as interrupt:
+        drafter = train_drafter(frozen, texts, corpus, seed, distributed, interrupt, show=job.show)
+    return job.pack(Version(change="drafter"), (), drafter)
+
+
+def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
+    """Add the corpus's abbreviations. A full form is short, so it keeps all its tokens."""
+    with deferred_interrupt():
+        found = job.distributed.gather(unknown_abbreviations(documents, job.frozen))[0]
+        taught = {term.text for term in pack.terms}
+        terms, _ = spell_meanings((term for term in found if term.text not in taught), job.view)
+        if not terms:
+            return pack
+        return Pack(*with_untrained(pack.contents, terms, job.view, Meanings()))
+
+
+def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
+    """Return a view of the model, or refuse one that no recipe can build for."""
+    wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
+    view = ModelView(model, tokenizer)
+    view.check_is_a_text_model()
+    return view
+
+
+def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildConfig:
+    if not isinstance(config, BuildConfig | None):
+        raise ConfigError("config must be a sidevocab.BuildConfig. Or give options as keywords.")
+    return (config or BuildConfig()).replace(**options)
+
+
+def _check_extend(extend: Pack | None, view: ModelView) -> None:
+    if not isinstance(extend, Pack | None):
+        raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
+    if extend:
+        extend.manifest.base.check(view)
+        history.check_can_follow(extend.contents, view.writes_in_order, _MAX_NEW_PARTS)
+
+
+def _resolve_merging(
+    config: BuildConfig, view: ModelView, extend: Pack | None, terms: Terms | None
+) -> BuildConfig:
+    """Return `config` with `merge_terms` set if anything implies it, or refuse a contradiction."""
+    if not view.is_causal:
+        if config.read_only or config.exact:
+            raise ConfigError("exact and read_only are for causal models. Leave them out.")
+    elif config.exact:
+        if config.merge_terms or config.read_only or config.size or terms is not None:
+            raise ConfigError(
+                "An exact pack has no terms. Leave out terms, size, merge_terms and read_only."
+            )
+    elif config.merge_terms or config.read_only or (extend and extend.merge_terms):
+        read_only = config.read_only or bool(extend and extend.read_only)
+        return config.replace(merge_terms=True, read_only=read_only)
+    return config
+
+
+def _warn_of_unused(config: BuildConfig, given: Sequence[str]) -> None:
+    """Name the options for merged terms that a build without any was given."""
+    if unused := [*config.model_dump(include=_MERGING_FIELDS, exclude_defaults=True), *given]:
+        logger.warning(
+            "This build merges no terms, so these have no effect: %s. To merge terms into single "
+            "tokens, pass %s.",
+            ", ".join(unused),
+            _MERGE_OPTION,
+        )

@@ -1,0 +1,155 @@
+"""Removing, moving or retraining the terms that a report found poor."""
+
+import os
+from collections.abc import Iterator
+from typing import Unpack, get_args
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sidevocab.building.build import build
+from sidevocab.config import BuildConfig, BuildOptions
+from sidevocab.errors import SideVocabError
+from sidevocab.evaluation.report import MendMethod, Report
+from sidevocab.evaluation.terms import related_row
+from sidevocab.model.view import ModelView
+from sidevocab.pack import Pack, history, merging
+from sidevocab.pack.initializers.mixture import Initializer
+from sidevocab.pack.initializers.sources import Sources
+from sidevocab.pack.part import Part
+from sidevocab.readers.corpus import Documents
+from sidevocab.terms import Term
+from sidevocab.tokenization.base_encoder import BaseEncoder
+
+_PULL_FRACTION = 0.5
+_LBFGS_ITERATIONS = 100
+
+
+class RetrainOptions(BuildOptions, total=False):
+    """The keyword arguments of `build` that `mend` passes on when it retrains."""
+
+    config: BuildConfig | None
+    ordinary: Documents | None
+    initializer: Initializer
+    decomposition: str | os.PathLike[str] | None
+    state_file: str | os.PathLike[str] | None
+    progress: bool
+
+
+def mend(
+    model: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    pack: Pack,
+    report: Report,
+    how: MendMethod,
+    documents: Documents | None = None,
+    **options: Unpack[RetrainOptions],
+) -> Pack:
+    """Return a new version of a pack, in which `report.poor_terms` are dealt with.
+
+    Pulled and retrained terms get new ids, and all others keep theirs. `Pack.rollback` undoes it.
+
+    >>> report = sidevocab.evaluate(model, tokenizer, pack, new_documents)
+    >>> pack = sidevocab.mend(model, tokenizer, pack, report, "retrain", documents)
+
+    Args:
+        model: The pack's own base, and not a fine-tune of it. Pruning needs none.
+        tokenizer: The base's tokenizer. Pruning needs none.
+        pack: The pack to mend.
+        report: What `evaluate` returned for this version of the pack.
+        how: `"prune"` removes the poor terms. `"pull"` moves their input rows half-way to their
+            related words, and leaves their output rows. `"retrain"` trains them anew beside the
+            rest of the pack, apart from control terms.
+        documents: The corpus to retrain on. Without it, text is written for the terms.
+        **options: For retraining, the keyword arguments of `build` other than `terms` and
+            `extend`. `merge_terms` is implied, unless the pack leaves its terms in base tokens by
+            default. The other methods ignore them.
+
+    Returns:
+        The mended pack, or `pack` itself if it has no term to mend.
+
+    Raises:
+        SideVocabError: If `how` is unknown, the report is of another pack or version, or pruning
+            would leave no term. Retraining also raises what `build` does.
+        WrongBaseError: If the model isn't the pack's base.
+    """
+    if how not in get_args(MendMethod):
+        raise SideVocabError(f"how is 'prune', 'pull' or 'retrain', not {how!r}.")
+    if not (isinstance(pack, Pack) and isinstance(report, Report)):
+        raise SideVocabError(
+            "Pass mend a Pack and a Report, as from_pretrained and load give them."
+        )
+    if report.pack_digest != pack.digest:
+        raise SideVocabError("The report is of another pack or version. Evaluate this one first.")
+
+    poor_texts = set(report.poor_terms)
+    poor_terms = [term for term in pack.terms if term.text in poor_texts and not term.meaning]
+    if how == "retrain":  # The base can't teach a control term.
+        poor_terms = [term for term in poor_terms if not term.control and term.base_id is None]
+    if not poor_terms:
+        return pack
+    if how == "prune" and len(poor_terms) == len(pack.terms):
+        raise SideVocabError("Every term scores badly, so none would be left. Retrain them.")
+
+    pruned = Pack(*history.without(pack.contents, poor_terms))
+    if how == "prune":
+        return pruned
+    if how == "retrain":
+        if not merging.could_merge(pack.contents):
+            options["merge_terms"] = True
+        return build(model, tokenizer, documents, terms=poor_terms, extend=pruned, **options)
+    view = ModelView(model, tokenizer)
+    pack.manifest.base.check(view)
+    sources = Sources(view, BaseEncoder(view.tokenizer))
+    return Pack.merge([pruned, *_pulled_packs(pack, poor_terms, sources)])
+
+
+def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Iterator[Pack]:
+    """Yield a pack for each version that added poor terms, so that they keep its record."""
+    poor_identities = {id(term) for term in poor_terms}  # Merged packs can hold equal terms.
+    tuned_terms = {i for v in pack.versions if v.change == "tuned" for i in range(*v.terms)}
+    for version, part in history.additions(pack.contents):
+        indices = [index for index, term in enumerate(part.terms) if id(term) in poor_identities]
+        if not indices:
+            continue
+        pulled = _pull_input_rows(part.only(indices), pack, sources)
+        addition = history.addition(
+            [], pulled.terms, initializer="pulled", table=part.table, training=version.training
+        )
+        manifest = pack.manifest.model_copy(update={"versions": (addition,)})
+        contents = history.Contents(manifest, (pulled,))
+        if version.terms[0] in tuned_terms:
+            contents = history.tuned(contents, contents.parts)
+        yield Pack(*contents)
+
+
+def _pull_input_rows(part: Part, pack: Pack, sources: Sources) -> Part:
+    """Refit the input network alone, so that the terms are still generated as they were."""
+    weights = part.weights(pack.manifest.base)
+    pieces = weights.pieces(part.terms, sources.view.embed, anchored=False)
+    all_forms = torch.arange(len(pieces))
+    targets = weights.input_rows(pieces, all_forms).detach()
+    for index, term in enumerate(part.terms):
+        related = related_row(term, sources)
+        if related is not None:
+            is_own_form = pieces.terms == index
+            targets[is_own_form] = targets[is_own_form].lerp(related.cpu(), _PULL_FRACTION)
+
+    optimizer = torch.optim.LBFGS(
+        weights.inputs.parameters(),
+        lr=1,
+        max_iter=_LBFGS_ITERATIONS,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        errors = (weights.input_rows(pieces, all_forms) - targets) / weights.embedding_spread
+        loss = errors.square().sum()
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(closure)
+    return Part.of(part.terms, part.table, weights.state_dict())

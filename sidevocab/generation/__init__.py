@@ -1,0 +1,1 @@
+"""From a prompt to text: logits processors, speculative decoding and continuous batching."""

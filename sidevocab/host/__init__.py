@@ -1,1 +1,0 @@
-"""Everything that sidevocab knows about transformers models and their quirks."""

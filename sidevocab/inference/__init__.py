@@ -1,1 +1,0 @@
-"""Running a wrapped model: generating text and filling masks."""

@@ -1,0 +1,179 @@
+"""Corrections for `generate` that the forward pass can't make, as it must keep base logits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from sidevocab.errors import SideVocabError
+from sidevocab.model.context import Context
+from sidevocab.model.pointer import Pointer
+from sidevocab.model.router import Router
+from sidevocab.model.selection import Selection
+from sidevocab.model.term_table import TermTable
+from sidevocab.terms import Form
+from sidevocab.tokenization.backend import MergingBackend
+
+_LEAST_GRAPHED_LENGTH = 256
+_MOST_GRAPHED_PIECES = 2**20  # Beyond this, padding costs more than launches do.
+
+Expand = Callable[[Sequence[int]], list[int | str]]
+"""Turns ids into base ids. A term that the base can't spell gives a token string."""
+
+
+def build_processors(
+    rows: Sequence[Selection], router: Router, backend: MergingBackend, config: GenerationConfig
+) -> LogitsProcessorList:
+    """Return the processors for one call of `generate`.
+
+    Args:
+        rows: The packs of each row of the batch, or a single selection for all rows.
+        router: The model's router.
+        backend: The tokenizer's backend, which expands side ids.
+        config: The call's settings.
+    """
+    processors = {row: _processors_of(row, router, backend, config) for row in set(rows)}
+    if len(rows) == 1:
+        return processors[rows[0]]
+    return LogitsProcessorList([PerRowProcessor([processors[row] for row in rows])])
+
+
+def _processors_of(
+    selection: Selection, router: Router, backend: MergingBackend, config: GenerationConfig
+) -> LogitsProcessorList:
+    processors = LogitsProcessorList()
+    if not any(loaded.ids for loaded in selection.packs.values()):
+        return processors
+
+    if selection.pointer:
+        processors.append(TermLogitsProcessor(selection, router.device, config.do_sample))
+
+    banned = list(config.bad_words_ids or [])
+    banned += [[token_id] for token_id in config.suppress_tokens or []]
+    if banned:
+        forms = {
+            token_id: form
+            for term_index in selection.term_indexes
+            for token_id, (_, form) in term_index.in_use.items()
+        }
+        processors.append(BadWordsProcessor(banned, forms, backend.expand))
+    return processors
+
+
+class PerRowProcessor(LogitsProcessor):
+    """Runs its own list of processors on each row of a batch, and on the beams that follow it."""
+
+    def __init__(self, processors: Sequence[LogitsProcessorList]) -> None:
+        self.rows = processors
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        count = len(self.rows)
+        rows = zip(self.rows, input_ids.chunk(count), scores.chunk(count), strict=True)
+        return torch.cat([process(row_ids, row_scores) for process, row_ids, row_scores in rows])
+
+
+class TermLogitsProcessor(LogitsProcessor):
+    """Has a pack's pointer share probability among terms, their pieces and the context.
+
+    Args:
+        selection: The packs in use. One of them has a pointer.
+        device: Where it runs.
+        do_sample: Whether the scores are sampled from, so that restraints apply.
+
+    Attributes:
+        correct: Takes ids (rows, length), the place of each row's last id, and fp32 logits, and
+            returns new logits. Given `Context`'s `width` too, it never waits for the device.
+    """
+
+    def __init__(self, selection: Selection, device: torch.device, do_sample: bool) -> None:
+        assert selection.pointer
+        self.table = selection.term_table(device)
+        self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
+        restraints = selection.restraints() if do_sample else None
+        restraints = None if restraints is None else restraints.to(device)
+        self.correct = partial(_correct, self.table, self.pointer, restraints)
+        self._graphs, self._graph_name = selection.graphs, restraints is None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.ndim != 2:
+            raise SideVocabError(
+                "This pack's terms need each request's earlier ids, which transformers' continuous "
+                "batching withholds. Use model.generate_batch(), or sidevocab serve."
+            )
+        if scores.shape[1] < self.table.size or input_ids.shape[1] == 0:
+            return scores  # They are an assistant model's, or the prompt was given as embeddings.
+        device, (rows, length) = self.table.written_ids.device, input_ids.shape
+        ids, logits = input_ids.to(device), scores.to(device, torch.float32)
+        last = ids.new_full((rows,), length - 1)
+        room = max(_LEAST_GRAPHED_LENGTH, 1 << (length - 1).bit_length())
+        width = room * self.table.longest
+        if not logits.is_cuda or logits.requires_grad or rows * width > _MOST_GRAPHED_PIECES:
+            return self.correct(ids, last, logits).to(scores)
+        # Launching its many small kernels one by one would take a good part of a step.
+        ids, correct = functional.pad(ids, (0, room - length)), partial(self.correct, width=width)
+        return self._graphs.run(self._graph_name, correct, ids, last, logits).to(scores)
+
+
+def _correct(
+    table: TermTable,
+    pointer: Pointer,
+    restraints: Tensor | None,
+    ids: Tensor,
+    last: Tensor,
+    logits: Tensor,
+    width: int | None = None,
+) -> Tensor:
+    total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
+    if restraints is None:
+        log_probs = logits - total
+    else:
+        padding = (0, logits.shape[1] - len(restraints))
+        log_probs = (logits - functional.pad(restraints, padding)).log_softmax(1)
+    return pointer.predict(Context(table, ids, width), last, log_probs).add_(total)
+
+
+class BadWordsProcessor(LogitsProcessor):
+    """Bans each id that would complete a banned sequence, once everything is in base ids.
+
+    Args:
+        banned: The sequences of ids that must not be written.
+        forms: The base tokens of each side id that is in use.
+        expand: Turns ids into base ids.
+    """
+
+    def __init__(
+        self, banned: Iterable[Sequence[int]], forms: Mapping[int, Form], expand: Expand
+    ) -> None:
+        sequences = {tuple(expand(sequence)) for sequence in banned}
+        self._expand = expand
+        self._longest = max(map(len, sequences))
+        self._banned_after: dict[Form, list[int]] = defaultdict(list)
+
+        prefixes_by_suffix = defaultdict(list)
+        for sequence in sequences:
+            for cut in range(1, len(sequence)):
+                prefixes_by_suffix[sequence[cut:]].append(sequence[:cut])
+            if len(sequence) > 1 and isinstance(sequence[-1], int):
+                self._banned_after[sequence[:-1]].append(sequence[-1])
+
+        for token_id, form in forms.items():
+            for end in range(1, len(form) + 1):
+                for prefix in prefixes_by_suffix.get(form[:end], ()):  # The term ends a sequence.
+                    self._banned_after[prefix].append(token_id)
+                if any(form[start:end] in sequences for start in range(end)):  # It contains one.
+                    self._banned_after[()].append(token_id)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores = scores.clone()
+        recent_ids = input_ids[:, -self._longest :].tolist()
+        for row_scores, ids in zip(scores, recent_ids, strict=True):
+            history = tuple(self._expand(ids))
+            for start in range(len(history) + 1):
+                banned = self._banned_after.get(history[start:], ())
+                in_range = [token_id for token_id in banned if token_id < len(row_scores)]
+                row_scores[in_range] = -torch.inf
+        return scores

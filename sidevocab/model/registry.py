@@ -1,0 +1,304 @@
+"""The packs on a model, kept in step with its router, its reported sizes and its tokenizer."""
+
+import threading
+import warnings
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from sidevocab.errors import PackError, SideVocabError
+from sidevocab.model.hooks import check_routing, cloned_rows
+from sidevocab.model.id_ranges import IdRanges
+from sidevocab.model.logits_processors import build_processors
+from sidevocab.model.patches import ModelPatches
+from sidevocab.model.pieces import Pieces
+from sidevocab.model.request import Request, open_requests
+from sidevocab.model.router import Router
+from sidevocab.model.rows import Rows
+from sidevocab.model.selection import LoadedPack, LoadOptions, Selection
+from sidevocab.model.switches import Switches
+from sidevocab.model.trainable import TrainablePack
+from sidevocab.model.view import LogitScale, ModelView
+from sidevocab.model.weights import SideWeights
+from sidevocab.pack import Pack
+from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.terms import has_base_rows, key_of
+from sidevocab.tokenization.term_index import TermIndex
+from sidevocab.tokenization.tokenizer import PackTokenizer
+
+_ROUNDING = 1e-5
+_KEPT_SELECTIONS = 64
+
+
+class PackRegistry:
+    """Loads, switches and unloads the packs of one model.
+
+    Changes take a lock. `loaded` and `active` are replaced and never edited, so any thread may
+    read them without it.
+
+    Args:
+        view: The model, before it is patched.
+        tokenizer: The tokenizer that is to follow the packs.
+        router: The empty router that is to hold their rows.
+        patches: What tells the model how wide its logits are.
+        logit_scale: What the model does to logits after its head.
+        capacity: How many side ids to reserve, or None to grow as needed.
+    """
+
+    def __init__(
+        self,
+        view: ModelView,
+        tokenizer: PackTokenizer,
+        router: Router,
+        patches: ModelPatches,
+        logit_scale: LogitScale,
+        capacity: int | None,
+    ) -> None:
+        self.view = view
+        self.tokenizer = tokenizer
+        self.router = router
+        self.base = BaseFingerprint.of(view)
+        self.ranges = IdRanges(view.side_start, capacity)
+        self.loaded: Mapping[str, LoadedPack] = {}
+        self._switches = Switches(router)
+        self._selections: dict[tuple[LoadedPack, ...], Selection] = {}
+        tokenizer.backend_tokenizer.get_active = self._switches.active_term_indexes
+        self._freed_forms: dict[int, int] = {}  # The hash of the form that each freed id had.
+        self._patches = patches
+        self._logit_factor = logit_scale.factor
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the lock out, since it can't be copied or pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        backend = self.tokenizer.backend_tokenizer
+        backend.active, backend.get_active = (), self._switches.active_term_indexes
+
+    @property
+    def active(self) -> Selection:
+        """The packs that are active for this thread or task."""
+        return self._switches.active
+
+    @property
+    def rows(self) -> Sequence[Selection]:
+        """The packs for each row of the caller's request, or a single selection for all rows."""
+        request = open_requests.current(self.router)
+        return [self.active] if request is None else request.rows
+
+    def attach(self) -> None:
+        """Run the self-check on the hooked model, and then reserve the capacity."""
+        check_routing(self.view, self.router, self._patches)
+        self._update_model()
+
+    def detach(self) -> None:
+        """Unload every pack."""
+        for name in self.loaded:
+            self.remove(name)
+
+    def add(
+        self,
+        name: str,
+        pack: Pack,
+        options: LoadOptions,
+        first_id: int | None = None,
+        exact_states: Sequence[Mapping[str, Tensor]] = (),
+    ) -> None:
+        """Load `pack` without making it active.
+
+        Args:
+            name: What to call it.
+            pack: A pack whose base the caller has checked.
+            options: How it is to be used.
+            first_id: The id that it should start at, if that range is free.
+            exact_states: A state dict for each of its parts, to replace the rounded weights.
+        """
+        backend = self.tokenizer.backend_tokenizer
+        backend.base_encoder.check_spelled(pack.all_terms)
+        parts = [] if options.exact else pack.unpack(self.view)
+        for (weights, _), state in zip(parts, exact_states, strict=False):
+            weights.load_state_dict(state)
+        rows = self._fold(parts)
+        self._keep_untouched_rows(pack, rows)
+        writes = bool(self.view.head) and not options.read_only
+        if options.is_trainable and writes:
+            for weights, _ in parts:
+                self._prepare_head_for_training(weights)
+
+        with self._lock:
+            self._check_new_name(name)
+            ids = self.ranges.claim(name, len(rows.bias), first_id)
+            trainable = self._make_trainable(parts, ids, writes) if options.is_trainable else []
+            term_index = backend.add(options.terms_of(pack), ids.start)
+            loaded = LoadedPack(pack, term_index, options, trainable)
+            self.router.resize(self.ranges.stop)
+            self.router.place(ids, rows)
+            for part in trainable:
+                self.router.add_trainable(part)
+            self.loaded = {**self.loaded, name: loaded}
+            self._update_model()
+            self._warn_if_reused(loaded.term_index)
+
+    def remove(self, name: str) -> None:
+        """Unload a pack and free its ids."""
+        with self._lock:
+            removed = self.get(name)
+            self.loaded = {other: kept for other, kept in self.loaded.items() if other != name}
+            self._switches.select_again(self._select_loaded)
+            for token_id, entry in removed.term_index.entries.items():
+                self._freed_forms[token_id] = hash(key_of(*entry))
+            self.tokenizer.backend_tokenizer.remove(removed.term_index)
+            self.router.release(removed.ids)
+            self.ranges.release(name)
+            self._update_model()
+
+    def use(self, names: Sequence[str]) -> None:
+        """Make exactly these packs active, in the tokenizer and the router together."""
+        with self._lock:
+            self._switches.use(self.select(names))
+
+    @contextmanager
+    def using(self, names: Sequence[str]) -> Iterator[None]:
+        """Make exactly these packs active for a block, which other callers' switches leave be."""
+        with self._lock:
+            block = self._switches.begin(self.select(names))
+        try:
+            with open_requests.open(block):
+                yield
+        finally:
+            with self._lock:
+                self._switches.end(block)
+
+    def get(self, name: str) -> LoadedPack:
+        """Return the loaded pack of that name, or raise an error that lists the loaded ones."""
+        loaded = self.loaded
+        if not isinstance(name, str) or name not in loaded:
+            names = ", ".join(map(repr, loaded)) or "none"
+            raise SideVocabError(f"No pack named {name!r} is loaded (loaded: {names}).")
+        return loaded[name]
+
+    def select(self, names: Sequence[str]) -> Selection:
+        """Return these packs as a selection, without making them active."""
+        with self._lock:
+            packs = {name: self.get(name) for name in names}
+            stack, kept = tuple(packs.values()), self._selections
+            if stack not in kept:  # It is kept for its pointer's tables, which take long to make.
+                if len(kept) == _KEPT_SELECTIONS:
+                    del kept[next(iter(kept))]
+                kept[stack] = Selection(packs, self.router.side_ids, self.router.device)
+            return kept[stack]
+
+    @contextmanager
+    def request(self, stacks: Sequence[tuple[str, ...]]) -> Iterator[list[Selection]]:
+        """Give each row of a batch the packs that `stacks` names, for this caller and this block.
+
+        The logits keep their present width in the block, whatever is loaded meanwhile.
+
+        Yields:
+            The selection of each row.
+
+        Raises:
+            SideVocabError: One of the packs isn't loaded, or was unloaded during the block, or
+                the block failed after a change of width.
+        """
+        with self._lock:
+            selections = {stack: self.select(stack) for stack in dict.fromkeys(stacks)}
+            loaded_before = self.loaded
+        rows = [selections[stack] for stack in stacks]
+        try:
+            with open_requests.open(Request(self.router, rows)):
+                yield rows
+        except RuntimeError as error:
+            # The width in the config, and that of a bias outside the head, are shared by threads.
+            width_may_differ = self.ranges.capacity is None and self.loaded is not loaded_before
+            if width_may_differ and any(word in str(error) for word in ("shape", "size")):
+                raise SideVocabError(
+                    "Loading or unloading a pack changed the width of the logits during this "
+                    "call. Repeat it, or fix the width with sidevocab.wrap(..., capacity=N)."
+                ) from error
+            raise
+        for selection in selections.values():
+            for name, loaded in selection.packs.items():
+                if self.loaded.get(name) is not loaded:
+                    raise SideVocabError(
+                        f"The pack {name!r} was unloaded during this call. Repeat it."
+                    )
+
+    def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
+        """Return the processors for the caller's `rows`."""
+        return build_processors(self.rows, self.router, self.tokenizer.backend_tokenizer, config)
+
+    def _select_loaded(self, names: Sequence[str]) -> Selection:
+        return self.select([name for name in names if name in self.loaded])
+
+    def _warn_if_reused(self, term_index: TermIndex) -> None:
+        """Warn if a pack's ids were other terms', since a tensor can't say when it was made."""
+        forms = {token_id: hash(key_of(*entry)) for token_id, entry in term_index.entries.items()}
+        if [
+            token_id
+            for token_id, form in forms.items()
+            if self._freed_forms.pop(token_id, form) != form
+        ]:
+            warnings.warn(
+                "This pack takes ids that an unloaded pack had. Don't use tensors or files of ids "
+                "from that pack any more. To keep ids apart, load the next pack before you unload "
+                "the last, or call vocab.expand() on them first.",
+                stacklevel=4,
+            )
+
+    def _check_new_name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise SideVocabError(f"A pack's name must be a string, not {name!r:.60}.")
+        if name in self.loaded:
+            raise SideVocabError(
+                f"A pack named {name!r} is loaded already. Pass another name, or unload it."
+            )
+
+    def _fold(self, parts: Sequence[tuple[SideWeights, Pieces]]) -> Rows:
+        """Return the rows of all of a pack's ids, as this model's embedding and head need them."""
+        rows = Rows.join([w.fold(pieces) for w, pieces in parts] or [cloned_rows(self.view, [])])
+        rows = rows.for_head(self.router.outputs.shape[1], self._logit_factor)
+        if not rows.fit_in(self.router.inputs.dtype):
+            raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
+        return rows
+
+    def _keep_untouched_rows(self, pack: Pack, rows: Rows) -> None:
+        """Give a base token exactly its old input row, where only rounding has changed that."""
+        slots = [pack.slots(term).start for term in pack.terms if has_base_rows(term)]
+        if slots:
+            old, new = self.view.embed(rows.anchors[slots]), rows.inputs[slots]
+            scale = old.norm(dim=1) + self.view.sample_rows().norm(dim=1).mean()  # It may be zeros.
+            is_untouched = (new - old).norm(dim=1) <= _ROUNDING * scale
+            rows.inputs[slots] = old.where(is_untouched[:, None], new)
+
+    def _prepare_head_for_training(self, weights: SideWeights) -> None:
+        if not weights.projected.any():  # The head is blank, so its units are free to choose.
+            weights.set_head_units(self.view.sample_states())
+        weights.projected.fill_(1)
+
+    def _make_trainable(
+        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
+    ) -> list[TrainablePack]:
+        modules = []
+        slot = self.router.slots(ids).start
+        for weights, pieces in parts:
+            modules.append(TrainablePack(weights, pieces, slot, self._logit_factor, writes=writes))
+            slot += len(pieces)
+        return modules
+
+    def _update_model(self) -> None:
+        """Fit the tables, the reported sizes and the active mask to the ids that are in use."""
+        stop = self.ranges.stop
+        self.router.resize(stop)
+        self._selections.clear()
+        aliases = (loaded.term_index.aliases for loaded in self.loaded.values())
+        self.router.set_aliases(ChainMap(*aliases))
+        self._patches.set_width(stop if stop > self.ranges.start else None)
+        self._patches.set_trainable(bool(self.router.learners))
+        self._switches.select_again(self._select_loaded)

@@ -1,1 +1,0 @@
-"""The packs that are loaded on a model, and which of them a call uses."""

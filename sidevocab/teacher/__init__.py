@@ -1,1 +1,0 @@
-"""The frozen base model as a teacher, and the text that it writes."""

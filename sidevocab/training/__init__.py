@@ -1,1 +1,0 @@
-"""Training the side weights, with the frozen base as their teacher."""

@@ -1,0 +1,161 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import FORMAT_1, tiny_model, tiny_tokenizer, with_bias
+
+import sidevocab
+from sidevocab import Pack, SideVocabError
+from sidevocab.generation.generate import Continuation
+from sidevocab.tokenization.decoding import TextPiece, TextPieces
+
+TRAINING = Pack.from_pretrained(FORMAT_1 / "smollm_pack").manifest.training
+
+
+def wrapped(terms, lift=0, family="byte_level", *, trained=True, lead=0.0, **options):
+    tokenizer = tiny_tokenizer(family)
+    model = tiny_model("llama", tokenizer)
+    pack = Pack.from_terms(model, tokenizer, terms)
+    vocab = sidevocab.wrap(model, tokenizer)
+    held_out = TRAINING.held_out.model_copy(update={"lead": lead})
+    training = TRAINING.model_copy(update={"held_out": held_out})
+    version = pack.versions[0].model_copy(update={"training": training if trained else None})
+    manifest = pack.manifest.model_copy(update={"versions": (version,)})
+    vocab.load(with_bias(Pack(manifest, pack.parts), lift), merge_terms=True, **options)
+    return vocab
+
+
+def pieces(vocab, prompt, temperature=0, **options):
+    received = []
+    Continuation(vocab, prompt, **options).stream(received.append, temperature)
+    return received
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_prompt_that_ends_inside_a_phrase_goes_on_with_the_phrase(temperature):
+    vocab = wrapped(["one day with the", "one day"], lift=torch.tensor([14, 14, 0, 0]))
+    for prompt, rest in [("we saw one", " day with the"), ("we saw one day with", " the")]:
+        vocab.router.bias[0] = 3
+        assert pieces(vocab, prompt, temperature, max_new_tokens=1) == [TextPiece(rest, True)]
+
+
+def test_an_unlikely_phrase_leaves_greedy_text_as_it_is():
+    vocab = wrapped(["one day with the"], lift=-30)
+    ids = vocab.tokenizer("we saw one day", return_tensors="pt")
+    expected = vocab.model.generate(**ids, max_new_tokens=12, do_sample=False)[0]
+    text = "".join(piece.text for piece in pieces(vocab, "we saw one day", max_new_tokens=12))
+    assert "we saw one day" + text == vocab.tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def with_odds(vocab, odds):
+    """A block in which the model's own probabilities are `odds`, by id."""
+
+    def replace_logits(module, args, logits):
+        known = torch.full_like(logits, -1e4)
+        known[..., list(odds)] = torch.tensor(list(odds.values())).log()
+        return known
+
+    return vocab.model.lm_head.register_forward_hook(replace_logits)
+
+
+def steered(vocab, ids, odds, **options):
+    """The probabilities that `generate` makes of `odds`."""
+    options |= {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    with with_odds(vocab, odds):
+        output = vocab.model.generate(torch.tensor([ids]), **options)
+    return output.scores[0][0].exp()[list(odds)].tolist()
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_term_takes_its_probability_from_its_first_piece(beams):
+    vocab = wrapped(["one day"])
+    (term,), (one, _) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" one the")
+    odds = {term: 0.2, one: 0.4, 5: 0.4}
+    # The base gives each of its two tokens a half, and the term shares the first one's.
+    assert steered(vocab, [7, 8], odds, num_beams=beams) == pytest.approx([0.25, 0.25, 0.5])
+    assert steered(vocab, [7, 8], {term: 0.0, one: 0.0, 5: 1.0}, num_beams=beams) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("sample", "lead", "restrain", "share"),
+    [
+        (True, 1, True, 0.065),
+        (False, 1, True, 0.25),
+        (True, 1, False, 0.25),
+        (True, -1, True, 0.25),
+    ],
+)
+def test_sampling_gives_back_the_lead_that_a_term_has_over_the_base(sample, lead, restrain, share):
+    vocab = wrapped(["one day with"], lead=lead * math.log(2), restrain=restrain)
+    (term,), (one,) = map(vocab.tokenizer.encode, (" one day with", " one"))
+    odds = steered(vocab, [7, 8], {term: 0.2, one: 0.4, 5: 0.4}, do_sample=sample)
+    assert odds[0] == pytest.approx(share, abs=1e-3)
+    assert odds == pytest.approx([share, 0.5 - share, 0.5], abs=0.02)
+
+
+def test_a_prompt_that_could_open_a_term_is_steered_like_any_other():
+    vocab = wrapped(["one day", "the a of"])
+    (term,), (one,), (the,) = map(vocab.tokenizer.encode, (" one day", " one", " the"))
+    with with_odds(vocab, {term: 0.36, one: 0.43, the: 0.2}):
+        assert pieces(vocab, "we saw the", max_new_tokens=1) == [TextPiece(" one day", True)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "banned", "allowed"),
+    [
+        ("we saw", " day", [" one", " the"]),
+        ("we saw", " one day", [" one", " day", " the"]),
+        ("we saw one", " one day", [" one", " the"]),
+        ("we saw", " saw one", [" day", " the"]),
+        ("we had", " saw one", [" one day", " one", " day", " the"]),
+        ("we saw one day", " day the", [" one day", " one", " day"]),
+    ],
+)
+def test_bans_hold_for_the_text_however_it_is_merged(prompt, banned, allowed):
+    vocab = wrapped(["one day"], trained=False)
+    encode, texts = vocab.tokenizer.encode, [" one day", " one", " day", " the"]
+    odds = {encode(text)[0]: 0.25 for text in texts}
+    for run in (encode(banned), vocab.tokenizer.base_tokenizer.encode(banned)):
+        left = steered(vocab, encode(prompt), odds, bad_words_ids=[run])
+        assert [text for text, share in zip(texts, left, strict=True) if share] == allowed
+    assert steered(vocab, [7], odds, suppress_tokens=encode(" one")) == [0, 0, 0.25, 0.25]
+
+
+def test_a_term_is_copied_whole_where_the_model_would_copy_its_last_piece():
+    vocab = wrapped(["one day"])
+    (term,), (day,) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" day")
+    odds = {term: 1e-9, day: 0.9, 5: 0.1}
+    assert steered(vocab, [7, 8, term, 9, 7, 8], odds)[0] > 0.8
+    assert steered(vocab, [7, 8, term, 9, 6, 5], odds)[0] < 0.02
+    vocab.use()
+    for quiet in (vocab, wrapped(["one day"], trained=False)):
+        assert steered(quiet, [7, 8, term, 9, 7, 8], odds)[0] < 1e-8
+
+
+def test_chat_needs_a_template_and_uses_it():
+    vocab = wrapped(["apixaban"])
+    with pytest.raises(SideVocabError, match="no chat template"):
+        pieces(vocab, "we saw", chat=True)
+    vocab.tokenizer.chat_template = "<s>{{ messages[0].content }} and"
+    assert pieces(vocab, "we saw", chat=True) == pieces(vocab, "<s>we saw and")
+    assert pieces(vocab, "we saw", chat=True) != pieces(vocab, "we saw")
+
+
+def test_a_prompt_beyond_the_context_is_refused():
+    with pytest.raises(SideVocabError, match="context of 256"):
+        Continuation(wrapped(["apixaban"]), "we saw " * 100)
+
+
+@pytest.fixture(scope="module", params=["byte_level", "byte_fallback"])
+def pack_tokenizer(request):
+    return wrapped(["apixaban", "心肌"], family=request.param).tokenizer
+
+
+@given(st.lists(st.sampled_from(["apixaban", " ", "心肌", "梗死", "🩺", "the", "\n"]), max_size=80))
+def test_streamed_pieces_add_up_to_the_text_in_whole_characters(pack_tokenizer, words):
+    ids = pack_tokenizer.encode("".join(words), add_special_tokens=False)
+    stream = TextPieces(pack_tokenizer, after=[])
+    received = [*map(stream.append, ids), stream.finish()]
+    assert "".join(piece.text for piece in received if piece) == pack_tokenizer.decode(ids)
