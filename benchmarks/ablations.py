@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
-from sidevocab.training.causal import recipe
 from torch import Tensor
 
+from sidevocab.building.causal import recipe
 from sidevocab.building.causal.student import CausalStudent
 from sidevocab.config import Table
 from sidevocab.model import pieces, weights

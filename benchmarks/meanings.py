@@ -27,7 +27,6 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from onnx_runtime import Session
-from sidevocab.training.meaning import recipe
 from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification
 
@@ -35,6 +34,7 @@ import sidevocab
 from sidevocab import BuildConfig, Pack, Term
 from sidevocab.borrowing import temporary_pack
 from sidevocab.building.job import Job
+from sidevocab.building.meaning import recipe
 from sidevocab.building.meaning.teachers import EmbeddingTeacher
 from sidevocab.cli.display import pack_size
 from sidevocab.cli.options import load_base

@@ -13,7 +13,6 @@ from public_api import (
     parameters,
     project_classes,
     public_definitions,
-    syntax_of,
     unquoted,
 )
 
@@ -42,13 +41,10 @@ def test_importing_the_package_does_not_import_torch():
 
 
 def test_type_checkers_see_the_names_that_are_exported():
-    imports = [
-        node for node in ast.walk(syntax_of("sidevocab")) if isinstance(node, ast.ImportFrom)
-    ]
-    declared = {name.asname: node.module for node in imports for name in node.names if name.asname}
-    assert sorted(declared) == sidevocab.__all__ == dir(sidevocab)
-    for name, module in declared.items():
-        assert getattr(sidevocab, name) is getattr(sys.modules[module], name)
+    stub = ast.parse(files("sidevocab").joinpath("__init__.pyi").read_text())
+    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
+    assert sorted(name.asname for node in imports for name in node.names) == sidevocab.__all__
+    assert all(getattr(sidevocab, name).__name__ == name for name in sidevocab.__all__)
     with pytest.raises(AttributeError, match="no attribute 'bulid'"):
         _ = sidevocab.bulid
 

@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
 from scoring import TextScores
-from sidevocab.training.causal import stages
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.building import recipe, trainer
 from sidevocab.building.budget import ValidationResult, Validator, largest_within
+from sidevocab.building.causal import stages
 from sidevocab.building.causal.pointer_stage import PointerFit
 from sidevocab.config import BuildConfig
 from sidevocab.errors import BudgetError, UnsupportedModelError

@@ -7,11 +7,11 @@ from statistics import fmean
 import pytest
 import torch
 from models import COMMON, masked_tokenizer, sentences, tiny_model, tiny_tokenizer, with_bias
-from sidevocab.training.encoder import head_stage
 from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
 from sidevocab import BuildConfig, Pack, SideVocabError, Term
+from sidevocab.building.encoder import head_stage
 from sidevocab.building.encoder.data import NO_MASKS
 from sidevocab.building.encoder.head_stage import HeadStage
 from sidevocab.building.encoder.input_stage import InputStage

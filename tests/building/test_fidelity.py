@@ -5,10 +5,10 @@ import pytest
 import torch
 from models import QUICK, domain_documents, masked_tokenizer, tiny_bert, tiny_model, tiny_tokenizer
 from scoring import bits
-from sidevocab.training.causal import budget
 
 import sidevocab
 from sidevocab import Fidelity, Pack, Rate, SideVocabError
+from sidevocab.building.causal import budget
 from sidevocab.errors import BudgetError, ConfigError
 from sidevocab.evaluation import fidelity
 from sidevocab.readers.corpus import Corpus

@@ -5,10 +5,10 @@ from contextlib import suppress
 import pytest
 import torch
 from models import COMMON, masked_tokenizer, sentences, tiny_bert
-from sidevocab.training.encoder import head_stage, recipe
 
 import sidevocab
 from sidevocab import Outcome, Pack
+from sidevocab.building.encoder import head_stage, recipe
 from sidevocab.building.encoder.masked import MaskedStudent
 from sidevocab.building.scores import Measurement
 from sidevocab.errors import BudgetError

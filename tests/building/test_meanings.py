@@ -16,11 +16,11 @@ from models import (
     tiny_model,
 )
 from sentence_transformers import SentenceTransformer
-from sidevocab.training.meaning import recipe
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sidevocab
 from sidevocab import Outcome, Pack, Term
+from sidevocab.building.meaning import recipe
 from sidevocab.building.meaning.teachers import ReplyTeacher
 from sidevocab.errors import ConfigError, UnsupportedModelError
 from sidevocab.evaluation.meaning import Score
