@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from sidevocab import __version__
+from sidevocab.cli import demo, make, release, run, serve, versions
 from sidevocab.cli.display import printable, terminal_output
 from sidevocab.errors import SideVocabError
 
