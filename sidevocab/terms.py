@@ -1,4 +1,4 @@
-"""Terms, and the runs of base tokens that spell them."""
+"""Terms, the base tokens that spell them, and the rule for word boundaries."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+import regex
 
 from sidevocab.errors import TermError
 
@@ -18,7 +20,7 @@ MAX_MEANING_TOKENS = 128
 Piece = int | str
 """A base token id, or one character that the base turns into its unknown token.
 
-After `INNER`, the character is one in the middle of a word, which WordPiece writes differently.
+The prefix `INNER` marks a character in the middle of a word, which WordPiece writes differently.
 """
 
 INNER = "##"
@@ -29,6 +31,22 @@ Form = tuple[Piece, ...]
 Key = Form | str
 """What a side id matches: its form, or for a term that is found in the raw text, that text too."""
 
+UNSPACED_LETTER = (
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}"
+    "\u3031-\u3035\u303c\u30fc\uff70\uff9e\uff9f]"  # Kana signs such as "ー" are in no one script.
+)
+"""A pattern for a character of a script that is written without spaces between words."""
+
+# U+200C and U+200D join letters. U+FE0F, which ends many emoji, is a mark but no part of a word.
+WORD_CHARACTER = f"[\\w\\p{{N}}\u200c\u200d&&[^{UNSPACED_LETTER}\ufe0f]]"
+"""The rule for word boundaries: a term can't start or end between two of these characters.
+
+The pattern means the same to `regex.V1` and to Oniguruma, which runs an export's tokenizer.
+"""
+
+_WORD_START = regex.compile(WORD_CHARACTER, regex.V1)
+_UNSPACED_START = regex.compile(rf"(?=\p{{L}}){UNSPACED_LETTER}")
+_WORD = regex.compile(rf"{WORD_CHARACTER}+|\p{{L}}", regex.V1)
 _TAG = re.compile(r"<\S(.*\S)?>|\[\S+\]")
 _WHITE_SPACE_CONTROLS = re.compile("[\t\n\r]")
 
@@ -63,12 +81,12 @@ class Term:
             embedding. Its spellings share the first embedding, and its meaning ids take the rest.
         is_learned: Whether the build's check found the meaning in the model's output. It is None
             if the term wasn't checked.
-        anywhere: Whether it matches wherever its text stands, even inside a word, and decodes as
+        anywhere: Whether it matches wherever its text occurs, even inside a word, and decodes as
             it is written. By default only white space and tags such as `<think>` and `[E1]` do.
-        single_word: As in transformers' `AddedToken`, whether it then needs a word's edge on both
-            sides. This and the next three fields imply `anywhere`.
-        lstrip: Whether it takes in the white space before it.
-        rstrip: Whether it takes in the white space after it.
+        single_word: As in transformers' `AddedToken`, whether it then needs a word boundary on
+            both sides. This and the next three fields imply `anywhere`.
+        lstrip: Whether its match includes the white space before it.
+        rstrip: Whether its match includes the white space after it.
         normalized: Whether its case and accents follow the base's normaliser.
 
     Raises:
@@ -145,11 +163,11 @@ class Term:
 
     @property
     def cuts(self) -> bool:
-        """Whether the base encodes the text on each side of it apart, as with `add_tokens`."""
+        """Whether text is split at it before the base tokenizer runs, as with `add_tokens`."""
         return bool(self.anywhere) or self.base_id is not None
 
     def erased(self) -> "Term":
-        """Return a removed term that takes up as many ids as this one, and says nothing of it."""
+        """Return a removed term that takes up as many ids as this one, but holds none of it."""
         forms, meaning = ((),) * len(self.forms), ((),) * len(self.meaning)
         return Term("", forms=forms, removed=True, meaning=meaning)
 
@@ -167,7 +185,7 @@ def keys_of(term: Term) -> tuple[Key, ...]:
 
 
 def has_base_rows(term: Term) -> bool:
-    """Return whether a term is a token of the base whose side rows start as its rows there."""
+    """Return whether a term is a base token, whose base embeddings initialise its side ones."""
     return term.forms == ((term.base_id,),)
 
 
@@ -197,6 +215,21 @@ def embedding_indices(term: Term) -> list[int]:
     return [max(0, index - shared) for index in range(len(term.forms))]
 
 
+def starts_word(text: str) -> bool:
+    """Return whether a letter in front of `text` would make it part of a longer word."""
+    return _WORD_START.match(text) is not None
+
+
+def starts_unspaced(text: str) -> bool:
+    """Return whether `text` starts with a letter of a script that is written without spaces."""
+    return _UNSPACED_START.match(text) is not None
+
+
+def words_in(text: str) -> list[str]:
+    """Return the words of `text`. In a script without spaces, each letter counts as one."""
+    return _WORD.findall(text)
+
+
 def checked(term: Term) -> Term:
     """Return a user's term with tidy white space, and without the fields that a pack fills in.
 
@@ -206,7 +239,7 @@ def checked(term: Term) -> Term:
     texts = [term.text, term.definition, term.full_form]
     if not all(isinstance(text, str) for text in texts):
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
-    text, anywhere = _text_and_reach(term)
+    text, anywhere = _text_and_anywhere(term)
     term = replace(term, definition=_tidy(term.definition), full_form=_tidy(term.full_form))
     check_text(text, anywhere=bool(anywhere))
     for words, _ in term.related:
@@ -249,7 +282,7 @@ def check_text(text: str, *, anywhere: bool = False) -> None:
         )
 
 
-def _text_and_reach(term: Term) -> tuple[str, bool | None]:
+def _text_and_anywhere(term: Term) -> tuple[str, bool | None]:
     """Return a user's term's text, tidied unless its white space is meant, and its `anywhere`."""
     has_options = term.single_word or term.lstrip or term.rstrip or term.normalized
     if has_options and term.anywhere is False:

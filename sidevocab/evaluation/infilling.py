@@ -10,7 +10,7 @@ from sidevocab.building.outputs import batch_by_length
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.progress import track
-from sidevocab.tokenization.scripts import starts_unspaced
+from sidevocab.terms import starts_unspaced
 
 _TOKENS_ON_EACH_SIDE = 6
 _PENDING_MASKS = 3  # With fewer the model hurries to end the text, and with more it babbles.

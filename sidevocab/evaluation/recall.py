@@ -16,8 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.evaluation.fidelity import rate_of
 from sidevocab.model.view import ModelView, evaluating, start_token_id
 from sidevocab.pack.manifest import Rate
-from sidevocab.terms import Term
-from sidevocab.tokenization.scripts import starts_word
+from sidevocab.terms import Term, starts_word
 from sidevocab.wrapper import SideVocab
 
 PROMPT_COUNT = 144

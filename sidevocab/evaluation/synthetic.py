@@ -17,8 +17,7 @@ from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.infilling import Seed, write_around
 from sidevocab.model.view import ModelView, start_token_id
 from sidevocab.progress import track
-from sidevocab.terms import Term, by_importance, has_unknown
-from sidevocab.tokenization.scripts import starts_unspaced
+from sidevocab.terms import Term, by_importance, has_unknown, starts_unspaced
 
 TEXT_TOKENS = 96
 """The length of an ordinary text."""

@@ -37,8 +37,7 @@ from sidevocab.model.adapters import adapter_keys, merge_adapters
 from sidevocab.model.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
 from sidevocab.readers.corpus import Documents, cut, sample_documents
-from sidevocab.terms import Term
-from sidevocab.tokenization.scripts import starts_unspaced
+from sidevocab.terms import Term, starts_unspaced
 from sidevocab.wrapper import SideVocab
 
 RECORD = "sidevocab_export.json"

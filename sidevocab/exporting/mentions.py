@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from tokenizers import Regex, decoders, normalizers
 
 from sidevocab.errors import ExportError
-from sidevocab.exporting.patterns import PLACEHOLDER, WORD_CHARACTER, literal
-from sidevocab.terms import Form, Term
+from sidevocab.exporting.patterns import PLACEHOLDER, literal
+from sidevocab.terms import WORD_CHARACTER, Form, Term, starts_word
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.mentions import ALIKE, SENTENCE_START, Glossary, is_capitalized
-from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.term_index import TermIndex
 
 MAX_TERMS = 1000

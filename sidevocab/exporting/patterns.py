@@ -11,8 +11,8 @@ from string import punctuation
 
 from tokenizers.pre_tokenizers import ByteLevel
 
+from sidevocab.terms import WORD_CHARACTER, starts_word
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.scripts import starts_word
 
 OPEN, CLOSE = "\ufdd0", "\ufdd1"  # Noncharacters, which no text should hold.
 PLACEHOLDER = "\ufdd2", "\ufdd3"
@@ -23,8 +23,6 @@ ANY_BRACKET = f"[{OPEN}{CLOSE}]"
 NESTED_OPEN = rf"(?:{OPEN}|\G(?!\A))[^{OPEN}{CLOSE}]*+\K{OPEN}"
 """Matches an `OPEN` inside another's brackets, as where a phrase ends with a shorter term."""
 
-_UNSPACED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-WORD_CHARACTER = rf"[\p{{L}}\p{{M}}\p{{N}}_&&[^{_UNSPACED_SCRIPTS}\x{{fe0f}}]]"
 _NEVER_MATCHES = "(?!)"
 _BYTE_LEVEL = ByteLevel(add_prefix_space=False, use_regex=False)
 _KANA_AND_COMMON_HAN = range(0x3000, 0xA000)

@@ -19,8 +19,7 @@ from sidevocab.model.term_table import TermTable
 from sidevocab.model.trainable import TrainablePack
 from sidevocab.pack import Pack, merging
 from sidevocab.pack.manifest import CausalMeasure
-from sidevocab.terms import Term, has_unknown
-from sidevocab.tokenization.scripts import starts_unspaced
+from sidevocab.terms import Term, has_unknown, starts_unspaced
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.word_edges import word_edges
 

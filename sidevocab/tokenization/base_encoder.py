@@ -13,11 +13,10 @@ from tokenizers import Tokenizer, decoders, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
-from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of
+from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of, starts_word
 from sidevocab.tokenization.added_tokens import AddedTokens
 from sidevocab.tokenization.mentions import Glossary, spellings_of
 from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
-from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.spacing import Spacing
 from sidevocab.tokenization.splicing import Splicer
 from sidevocab.tokenization.stream import END, Ints, TokenStream, to_form, to_symbol

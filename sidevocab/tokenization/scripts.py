@@ -1,4 +1,4 @@
-"""Which characters continue a word, so that a term can't start or end between two of them."""
+"""Flags for each character, by the rule for word boundaries."""
 
 import sys
 from functools import cache
@@ -7,21 +7,10 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-_UNSPACED = "".join(
-    rf"\p{{Script_Extensions={script}}}"
-    for script in ("Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan", "Yi")
-)
-# Han's extensions would take in marks that Latin shares, so it goes by its own script alone.
-# U+FE0F, which ends many emoji, is a mark but no part of a word.
-_SPACED = (
-    rf"[[\w\p{{N}}]--\ufe0f"
-    rf"--[[{_UNSPACED}\p{{Han}}]--\p{{Inherited}}--\p{{Script_Extensions=Latin}}]]"
-)
-_WORD = regex.compile(rf"(?V1){_SPACED}+")
-_UNSPACED_LETTER = regex.compile(rf"(?V1)[\p{{L}}--{_SPACED}]")
-_MARKS = regex.compile(r"\p{M}+")
+from sidevocab.terms import WORD_CHARACTER
 
-_ANY_WORD = regex.compile(rf"(?V1){_SPACED}+|\p{{L}}")
+_WORD = regex.compile(rf"(?V1){WORD_CHARACTER}+")
+_MARKS = regex.compile(r"\p{M}+")
 
 WORD = 1
 """The flag of a letter or digit in a script that puts spaces between words."""
@@ -38,21 +27,6 @@ def code_points(text: str) -> NDArray[np.uint32]:
 def character_kinds(text: str) -> NDArray[np.uint8]:
     """Return the `WORD` and `MARK` flags of each character, with shape (len(text),)."""
     return _kind_table()[code_points(text)]
-
-
-def starts_word(text: str) -> bool:
-    """Return whether a letter in front of `text` would make it part of a longer word."""
-    return _WORD.match(text) is not None
-
-
-def starts_unspaced(text: str) -> bool:
-    """Return whether `text` starts in a script that is written without spaces."""
-    return _UNSPACED_LETTER.match(text) is not None
-
-
-def words_in(text: str) -> list[str]:
-    """Return the words of `text`. In a script without spaces, each character counts as one."""
-    return _ANY_WORD.findall(text)
 
 
 @cache

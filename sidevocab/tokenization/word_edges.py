@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from sidevocab.terms import starts_word
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.stream import Bools, Ints
 
 

@@ -16,8 +16,7 @@ from sidevocab.model.network import COMPACT_TABLE_GAIN
 from sidevocab.model.rows import NO_ANCHOR
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
-from sidevocab.terms import Term
-from sidevocab.tokenization.scripts import starts_unspaced, words_in
+from sidevocab.terms import Term, starts_unspaced, words_in
 
 _DESCRIPTIONS = (
     "{mask} is {meaning}.",

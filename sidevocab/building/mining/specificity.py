@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from sidevocab.terms import starts_unspaced, words_in
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.scripts import starts_unspaced, words_in
 
 _ZIPF_SHARE = 0.1  # Of a language's running words, the nth commonest makes up about this over n.
 _PRIOR_WORDS = 20_000

@@ -22,9 +22,8 @@ from sidevocab.files import OutputKind, check_destination, user_path, write_file
 from sidevocab.readers.corpus import Documents, sample_documents
 from sidevocab.readers.sources import MIN_SOURCES, Sources, recurring, warn_of_few_sources
 from sidevocab.readers.spreadsheets import as_csv
-from sidevocab.terms import MAX_TERMS, Term
+from sidevocab.terms import MAX_TERMS, Term, words_in
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.scripts import words_in
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -10,9 +10,8 @@ from sidevocab.building.mining.candidates import find_candidates, is_readable
 from sidevocab.building.mining.text import WindowedText
 from sidevocab.building.mining.usage import Usage
 from sidevocab.readers.sources import recurring
-from sidevocab.terms import MAX_TERM_CHARACTERS, Term
+from sidevocab.terms import MAX_TERM_CHARACTERS, Term, starts_word
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.scripts import starts_word
 from sidevocab.tokenization.stream import Bools, TokenStream
 
 # Other punctuation parts two things that a labeller or a reader would keep apart.
