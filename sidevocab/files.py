@@ -1,19 +1,21 @@
-"""Opening the files that users bring, and writing those that they ask for."""
+"""Opening users' files, checking where output may go, and saving it all or not at all."""
 
 import gzip
 import io
 import os
+import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from sidevocab.errors import FileError, SideVocabError
-from sidevocab.staging import move_into_place
+from safetensors import SafetensorError
+
+from sidevocab.errors import FileError, SideVocabError, first_line
 
 STANDARD_INPUT = Path("-")
 
@@ -53,7 +55,7 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
         FileError: If it can't be opened, or can't be read or decoded during the block.
     """
     is_utf_8 = encoding.lower() in ("utf-8", "utf8")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Callable = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         "".encode(encoding)
     except LookupError as error:
@@ -67,8 +69,9 @@ def open_text(path: Path, encoding: str = "utf-8") -> Iterator[IO[str]]:
     except UnicodeError as error:
         raise not_text(path, encoding) from error
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise FileError(f"Can't read {path}: {cause}. Check the path and the file.") from error
+        raise FileError(
+            f"Can't read {path}: {_cause(error)}. Check the path and the file."
+        ) from error
 
 
 def not_text(name: object, encoding: str) -> FileError:
@@ -83,7 +86,7 @@ def not_text(name: object, encoding: str) -> FileError:
 class OutputKind:
     """A kind of file or folder that sidevocab writes, and what it may be written over.
 
-    Args:
+    Attributes:
         name: What messages call it, such as "a pack".
         error: The class of the errors that concern it.
         suffixes: For a file, the suffixes that it may have. Any will do if this is empty.
@@ -105,16 +108,12 @@ class OutputKind:
     disposable: frozenset[str] = frozenset()
     is_private: bool = False
 
-    @property
-    def is_folder(self) -> bool:
-        return self.find_conflict is not None
-
 
 PRIVATE_FILE = OutputKind("a file", is_private=True)
 
 
 class FileStamp(NamedTuple):
-    """A file as it was at one time, so that a later one of its name isn't taken for it."""
+    """A file's path and modification time, so that a newer file of that name isn't deleted."""
 
     path: Path
     written_ns: int
@@ -133,8 +132,7 @@ class FileStamp(NamedTuple):
 
 def check_destination(path: Path, kind: OutputKind, *, overwrite: bool) -> None:
     """Raise `kind.error` unless a `kind` may be written at `path`. Call it before long work too."""
-    problem = _find_problem(path, kind, overwrite)
-    if problem:
+    if problem := _find_problem(path, kind, overwrite):
         raise kind.error(problem)
 
 
@@ -154,35 +152,12 @@ def check_not_input(path: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-@contextmanager
-def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
-    """Yield a place to write a file or a folder, which then takes the place of `path` at once.
-
-    If the block fails, `path` stays as it was. For a folder, the place is an empty one. What
-    is replaced passes on its permissions.
-    """
-    path = path.resolve() if kind.is_folder else path
-    try:
-        nearest = next(parent for parent in path.absolute().parents if parent.exists())
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=nearest) as scratch:
-            staged = Path(scratch, "new")
-            if kind.is_folder:
-                staged.mkdir()
-            elif kind.is_private:
-                staged.touch(mode=0o600)
-            yield staged
-            path.parent.mkdir(parents=True, exist_ok=True)
-            move_into_place(staged, path)
-    except OSError as error:
-        cause = error.strerror or error
-        raise kind.error(f"Can't write {path}: {cause}. It is as it was.") from error
-
-
 def write_file(path: Path, text: str, kind: OutputKind = PRIVATE_FILE, *, overwrite: bool) -> None:
     """Write `text` as UTF-8, so that a failure leaves an earlier file whole."""
     check_destination(path, kind, overwrite=overwrite)
     with replacing(path, kind) as staged:
-        _write_to_disk(staged, text.encode())
+        staged.write_bytes(text.encode())
+        _fsync(staged)
 
 
 def write_folder(
@@ -192,10 +167,121 @@ def write_folder(
     check_destination(folder, kind, overwrite=overwrite)
     with replacing(folder, kind) as staged:
         for name, content in files.items():
-            _write_to_disk(staged / name, content)
+            (staged / name).write_bytes(content)
+            _fsync(staged / name)
+
+
+@contextmanager
+def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
+    """Yield a temporary file or empty folder, which replaces `path` if the block succeeds.
+
+    Raises:
+        SideVocabError: Of the class `kind.error`, if it can't be written.
+    """
+    is_folder = kind.find_conflict is not None
+    path = path.resolve() if is_folder else path
+    try:
+        nearest = next(parent for parent in path.absolute().parents if parent.exists())
+        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=nearest) as scratch:
+            staged = Path(scratch, "new")
+            if is_folder:
+                staged.mkdir()
+            elif kind.is_private:
+                staged.touch(mode=0o600)
+            yield staged
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _copy_permissions(path, staged)
+            if is_folder:
+                _swap(staged, path, [Path()])
+            else:
+                staged.replace(path)
+    except OSError as error:
+        raise kind.error(f"Can't write {path}: {_cause(error)}. It is as it was.") from error
+
+
+@contextmanager
+def updating(
+    folder: Path, *, whole_folders: Collection[str] = (), index: str | None = None
+) -> Iterator[Path]:
+    """Yield an empty folder, whose files move into `folder` if the block succeeds. Others stay.
+
+    Args:
+        folder: The folder to update, which needn't exist.
+        whole_folders: The subfolders that replace earlier ones. Others are merged with them.
+        index: The file without which the rest isn't loaded. It is taken out first and put in last,
+            so that a process that is killed never leaves a mix of two versions that loads.
+
+    Raises:
+        FileError: If the files can't be written.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".sidevocab-", dir=folder) as scratch:
+            staged = Path(scratch, "new")
+            staged.mkdir()
+            yield staged
+            files = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
+            for file in files:
+                _fsync(staged / file)
+                _copy_permissions(folder / file, staged / file)
+            names = [Path(name) for name in whole_folders]
+            names += [file for file in files if file.parts[0] not in whole_folders]
+            _swap(staged, folder, sorted(names, key=lambda name: str(name) == index))
+    except (OSError, SafetensorError) as error:
+        cause = _cause(error)
+        raise FileError(f"Can't write {folder}: {cause}. Its files are as they were.") from error
+
+
+def _swap(staged: Path, folder: Path, names: Sequence[Path]) -> None:
+    """Move `folder`'s `names` aside, the last first, and `staged`'s in. Undo it all on an error.
+
+    The earlier files wait outside the scratch folder, so a kill or a second Ctrl-C loses none.
+    """
+    aside = Path(f"{staged.parent}.old")
+    moves = [(folder / name, aside / name) for name in reversed(names)]
+    moves += [(staged / name, folder / name) for name in names]
+    begun = []
+    try:
+        for source, target in moves:
+            if os.path.lexists(source):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                begun.append((source, target))
+                source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
+        shutil.rmtree(aside, ignore_errors=True)
+        raise
+    shutil.rmtree(aside, ignore_errors=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new`, and what is in it, the owner, mode and access list of what it replaces."""
+    if not old.exists() or old.is_dir() != new.is_dir():
+        return
+    for entry in new.iterdir() if new.is_dir() else ():
+        _copy_permissions(old / entry.name, entry)
+    status = old.stat()
+    for owner in (-1, status.st_uid) if sys.platform != "win32" else ():
+        with suppress(OSError):  # Most users may set the group at most.
+            shutil.chown(new, owner, status.st_gid)
+    with suppress(PermissionError):  # Some file systems have no permissions.
+        shutil.copystat(old, new)
+        os.utime(new)
+
+
+def _fsync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
+    """Return the message that says why a `kind` can't be written at `path`, or None."""
     if kind.suffixes and path.suffix.lower() not in kind.suffixes:
         return (
             f"{kind.name.capitalize()} is written as {' or '.join(kind.suffixes)}, unlike {path}."
@@ -221,8 +307,7 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
             return f"{name} can't replace the working folder. Name a new one in it."
         if names_in(path) <= kind.disposable:
             return None
-        conflict = kind.find_conflict(path)
-        if conflict:
+        if conflict := kind.find_conflict(path):
             return f"{path} holds {conflict}, and is never written over. {kind.advice}"
     if overwrite:
         return None
@@ -244,10 +329,3 @@ def _file_identities(top: Path) -> set[tuple[int, int]]:
                 folders.add(identity)
                 pending += path.iterdir()
     return files
-
-
-def _write_to_disk(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sidevocab import Report, files, staging
+from sidevocab import Report, files
 from sidevocab.errors import FileError, PackError
 from sidevocab.files import (
     FileStamp,
@@ -15,6 +15,7 @@ from sidevocab.files import (
     kind_of,
     open_text,
     replacing,
+    updating,
     write_file,
     write_folder,
 )
@@ -125,10 +126,7 @@ def test_an_empty_folder_needs_no_overwrite(tmp_path):
     assert tree(tmp_path) == {"new": b"2"}
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_folder_is_replaced_whole(bundle, tmp_path, monkeypatch, can_exchange):
-    if not can_exchange:
-        monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
+def test_a_folder_is_replaced_whole(bundle, tmp_path):
     write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
     assert tree(tmp_path) == {"bundle": True, "bundle/new": b"2"}
 
@@ -159,7 +157,6 @@ def test_a_failure_between_two_renames_puts_the_old_folder_back(bundle, tmp_path
             raise OSError(5, "Input/output error")
         return rename(path, target)
 
-    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_all_but_the_new_folder)
     with pytest.raises(PackError, match="It is as it was"):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
@@ -177,12 +174,25 @@ def test_ctrl_c_around_either_rename_loses_no_folder(bundle, tmp_path, monkeypat
         if call in presses:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_with_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
     (kept,) = tmp_path.iterdir()
     assert tree(kept) == {"old": b"1"} and (kept == bundle or len(presses) == 2)
+
+
+def test_a_second_ctrl_c_during_an_update_loses_no_file(bundle, monkeypatch):
+    rename = Path.rename
+
+    def only_move_aside(path, target):
+        if target.parent == bundle:
+            raise KeyboardInterrupt
+        rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", only_move_aside)
+    with pytest.raises(KeyboardInterrupt), updating(bundle) as staged:
+        (staged / "old").write_bytes(b"2")
+    assert [path.read_bytes() for path in bundle.glob(".sidevocab-*.old/old")] == [b"1"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")

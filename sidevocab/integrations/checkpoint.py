@@ -17,7 +17,7 @@ from transformers.utils import CONFIG_NAME
 
 from sidevocab import guards
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.files import check_destination, user_path
+from sidevocab.files import check_destination, updating, user_path
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     INDEX,
@@ -34,7 +34,6 @@ from sidevocab.model.patches import MethodOverrides
 from sidevocab.model.registry import PackRegistry
 from sidevocab.pack import Pack
 from sidevocab.pack.erasing import erased_state
-from sidevocab.staging import updating
 from sidevocab.terms import Key, keys_of
 from sidevocab.tokenization import saving
 

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
 
 from sidevocab.errors import SideVocabError
-from sidevocab.files import check_destination, user_path
-from sidevocab.staging import updating
+from sidevocab.files import check_destination, updating, user_path
 from sidevocab.terms import Term
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import IS_TARGET, MergingBackend
