@@ -29,6 +29,7 @@ from sidevocab.progress import track
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _WINDOW_TOKENS = 448
+_LENGTH_MULTIPLE = 32
 _TARGETS = 16
 _DEPTH = 2
 _DEPTH_DECAY = 0.7
@@ -222,14 +223,21 @@ def _windows(frozen: FrozenModel, drafter: Drafter, text: Transcript) -> Iterato
     for start in range(0, len(text.ids) - _DEPTH, _WINDOW_TOKENS):
         span = slice(start, start + _WINDOW_TOKENS)
         ids, hidden = text.ids[span], text.hidden[span]
-        offered = torch.cat([drafter.tokens.long(), ids.to(frozen.device)]).unique()
-        logits = frozen.head.logits(hidden.to(frozen.device), offered)
+        is_unoffered = torch.ones(frozen.view.head_rows, dtype=torch.uint8, device=frozen.device)
+        is_unoffered[drafter.tokens] = is_unoffered[ids] = 0
+        # Other tokens fill the list up to one length, as `_pad` does the positions.
+        offered = is_unoffered.argsort(stable=True)[: len(drafter.tokens) + _WINDOW_TOKENS]
+        logits = frozen.head.logits(_pad([hidden])[0].to(frozen.device), offered)[: len(ids)]
         top = logits.topk(min(_TARGETS, len(offered)))
-        padding = 0, _TARGETS - top.indices.shape[1]
-        targets, probabilities = (
-            functional.pad(v, padding).cpu() for v in (offered[top.indices], top.values.softmax(1))
-        )
+        targets, probabilities = offered[top.indices].cpu(), top.values.softmax(1).cpu()
         yield _Window(ids, hidden, targets, probabilities, weights[span])
+
+
+def _pad(sequences: Sequence[Tensor]) -> Tensor:
+    """Stack `sequences` at one of a few lengths. oneDNN keeps a kernel for each shape."""
+    stacked = pad_sequence(list(sequences), batch_first=True)
+    extra = -stacked.shape[1] % _LENGTH_MULTIPLE
+    return functional.pad(stacked, (0, 0) * (stacked.ndim - 2) + (0, extra))
 
 
 def _batches(windows: Sequence[_Window], rng: random.Random) -> Iterator[list[_Window]]:
@@ -257,8 +265,7 @@ class _Loss:
         """Return the loss, summed over positions and depths."""
         drafter, view = self._drafter, self._frozen.view
         ids, hidden, targets, probabilities, weights = (
-            pad_sequence(list(column), batch_first=True).to(self._frozen.device)
-            for column in zip(*batch, strict=True)
+            _pad(column).to(self._frozen.device) for column in zip(*batch, strict=True)
         )
         positions = torch.arange(ids.shape[1], device=ids.device)
         distances = positions[:, None] - positions
