@@ -1,4 +1,4 @@
-"""Training a drafter to predict what the base would sample, a few tokens ahead of it."""
+"""Distilling a drafter for speculative decoding from the base's logits and hidden states."""
 
 import copy
 import random
@@ -108,7 +108,7 @@ def train_drafter(
         adamw({"params": [*others, loss_of.state_gain], "lr": 1e-2}),
     ]
     with (
-        suppress(KeyboardInterrupt),  # Not even a second Ctrl-C loses the terms that are finished.
+        suppress(KeyboardInterrupt),  # A second Ctrl-C must not lose the finished terms.
         track("Training the drafter", steps, show=show) as advance,
         torch.enable_grad(),
     ):
@@ -176,14 +176,14 @@ def _initial_drafter(
     drafter.echo.fill_(0.5)
     if min(len(tokens), len(hidden)) > len(drafter.echo):
         head = frozen.head.linear.weight[tokens].float().cpu()
-        _copy_the_head(drafter, head, embeddings, hidden, frequencies[tokens])
+        _factorize_head(drafter, head, embeddings, hidden, frequencies[tokens])
     return drafter.to(frozen.device)
 
 
-def _copy_the_head(
+def _factorize_head(
     drafter: Drafter, head: Tensor, embeddings: Tensor, hidden: Tensor, frequencies: Tensor
 ) -> None:
-    """Have `state_in` and `token_out` start as a low-rank factorisation of the base's head.
+    """Initialise `state_in` and `token_out` as a low-rank factorisation of the base's head.
 
     Args:
         drafter: Its means and spreads must be set.
@@ -218,7 +218,7 @@ def _ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _windows(frozen: FrozenModel, drafter: Drafter, text: Transcript) -> Iterator[_Window]:
-    """Targets are among the tokens that the drafter could offer, which spares most of the head."""
+    """Yield a transcript's windows. Only tokens that could be drafted get logits, for speed."""
     weights = torch.where(torch.arange(len(text.ids)) < text.reply_start, _PROMPT_WEIGHT, 1.0)
     for start in range(0, len(text.ids) - _DEPTH, _WINDOW_TOKENS):
         span = slice(start, start + _WINDOW_TOKENS)
@@ -273,7 +273,7 @@ class _Loss:
         inputs, rows = drafter.rows(ids, view.embed(ids))
         _, head = drafter.rows(drafter.tokens, self._embeddings)
 
-        # A token's places all add to its first one. Without any, it gets the index past the last.
+        # A token's copy probabilities are summed at its first position, or past the end if absent.
         first_places = (ids[:, :, None] == ids[:, None]).byte().argmax(2)
         place_of = ids.new_full((len(ids), view.side_start), len(positions))
         target_places = place_of.scatter_(1, ids, first_places).gather(1, targets.flatten(1))

@@ -9,9 +9,8 @@ from models import domain_documents, save_base, tiny_model, tiny_tokenizer
 
 import sidevocab
 from sidevocab import BuildConfig
-from sidevocab.building.prompts import domain_prompts
 from sidevocab.building.recipe import precision_of
-from sidevocab.building.transcripts import write_transcripts
+from sidevocab.building.transcripts import domain_prompts, write_transcripts
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.loading import load_model

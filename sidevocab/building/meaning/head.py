@@ -52,23 +52,24 @@ class Head(NamedTuple):
     """The side head for some terms, in the units that `SideWeights.set_head_units` gives.
 
     Attributes:
-        rows: By a term's text, its output embedding (head width,) and its bias.
+        embeddings: By a term's text, its output embedding (head width,) and its bias.
         sample_states: (tokens, head width), the states from which those units come.
     """
 
-    rows: dict[str, tuple[Tensor, Tensor]]
+    embeddings: dict[str, tuple[Tensor, Tensor]]
     sample_states: Tensor
 
     @torch.no_grad()
     def write_to(self, weights: SideWeights, terms: Sequence[Term]) -> None:
-        """Give the first spelling of each of `terms` its logit. The others stay quiet."""
+        """Set the logit of each term's first spelling. The others keep their negative bias."""
         assert weights.outputs.table is not None
         weights.set_head_units(self.sample_states)
         form = 0
         for index, term in enumerate(terms):
-            if term.text in self.rows:
-                row, weights.bias[form] = self.rows[term.text]
-                weights.outputs.table[index], weights.projected[form] = row / COMPACT_TABLE_GAIN, 1
+            if term.text in self.embeddings:
+                embedding, weights.bias[form] = self.embeddings[term.text]
+                weights.outputs.table[index] = embedding / COMPACT_TABLE_GAIN
+                weights.projected[form] = 1
             form += len(term.forms)
 
 
@@ -81,19 +82,20 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
     states = torch.cat([described, others, out_of_domain_states(frozen, generator)])
     labels = labels[labels != _NO_TERM]
     free = torch.full((len(states),), NO_ANCHOR, device=frozen.device)
-    with torch.no_grad():  # What a side logit starts from, over all base tokens together.
+    with torch.no_grad():  # A side logit's initial log-odds against all base tokens.
         start = frozen.head.logits_of(states, free) - frozen.head.log_normalizer(states)
     mean, spread = SideWeights.head_units(states.float())
     inputs = (states - mean) / spread
 
-    rows = inputs.new_zeros(len(terms), inputs.shape[1], requires_grad=True)
+    weight = inputs.new_zeros(len(terms), inputs.shape[1], requires_grad=True)
     bias = inputs.new_zeros(len(terms), requires_grad=True)
-    groups = [{"params": [rows], "weight_decay": _WEIGHT_DECAY}, {"params": [bias], "lr": 0.1}]
+    groups = [{"params": [weight], "weight_decay": _WEIGHT_DECAY}, {"params": [bias], "lr": 0.1}]
     optimizer = torch.optim.AdamW(groups, lr=_LEARNING_RATE, weight_decay=0)
 
     def logits_at(at: Tensor) -> Tensor:
         """The last column stands for all base tokens."""
-        return functional.pad(start[at, None] + functional.linear(inputs[at], rows, bias), (0, 1))
+        logits = start[at, None] + functional.linear(inputs[at], weight, bias)
+        return functional.pad(logits, (0, 1))
 
     for _ in range(_STEPS):
         own = torch.randint(len(described), (_BATCH,), generator=generator)
@@ -103,8 +105,8 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
         (loss + functional.softplus(odds + _OUT_OF_DOMAIN_MARGIN).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
-    fitted = zip(terms, rows.detach(), bias.detach(), strict=True)
-    return Head({term.text: (row, own_bias) for term, row, own_bias in fitted}, states)
+    fitted = zip(weight.detach(), bias.detach(), strict=True)
+    return Head(dict(zip((term.text for term in terms), fitted, strict=True)), states)
 
 
 def _texts(view: ModelView, terms: Sequence[Term], rng: random.Random) -> Iterator[tuple[str, int]]:

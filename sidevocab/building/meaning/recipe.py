@@ -40,7 +40,7 @@ _BETAS = 0.8, 0.98
 def teach_meanings(
     job: Job, earlier: Pack | None, terms: Sequence[Term], documents: Sequence[str]
 ) -> Pack:
-    """Return `earlier`, if there is one, with a part for each number of ids at which terms hold.
+    """Return `earlier`, if there is one, with `terms` added, each with the fewest ids that work.
 
     After a Ctrl-C, the terms that are left keep an id for each token, which needs no training.
 
@@ -70,7 +70,7 @@ class MeaningRecipe:
     def teach(
         self, terms: Sequence[Term], documents: Sequence[str]
     ) -> Iterator[tuple[Part, Meanings]]:
-        """Yield a part and its scores for each number of ids at which some of `terms` hold."""
+        """Train ever more ids for each term, and yield those that pass each round, with scores."""
         frozen, config, view = self.job.frozen, self.job.config, self.job.frozen.view
         teacher: Teacher = (
             ReplyTeacher(frozen)
@@ -151,8 +151,8 @@ class MeaningRecipe:
             for batch in batch_by_length(texts, lambda text: len(text[0]), limit):
                 ids, owners, own_examples = zip(*batch, strict=True)
                 own = torch.tensor([form for index in owners for form in forms[index]])
-                rows = weights.input_rows(pieces, own.to(frozen.device))
-                states = frozen.states(ids, rows).final.split(list(map(len, ids)))
+                embeddings = weights.input_rows(pieces, own.to(frozen.device))
+                states = frozen.states(ids, embeddings).final.split(list(map(len, ids)))
                 teacher.loss(own_examples, states).backward()
 
         label, count = "Teaching meanings", math.ceil(len(terms) / _TERMS_PER_STEP)
@@ -196,7 +196,7 @@ class MeaningRecipe:
 
 
 def _can_be_shortened(term: Term) -> bool:
-    """The check's short replies can't vouch for a long meaning, nor for two senses kept apart."""
+    """Return whether the check's short replies can verify the meaning: short, and in one sense."""
     return len(term.meaning) <= _MAX_TRAINED_TOKENS and SENSE_SEPARATOR not in term.gloss
 
 
@@ -209,7 +209,7 @@ def _stored(terms: Sequence[Term], table: Table, weights: SideWeights, head: Hea
 def _optimizers(
     weights: SideWeights, learning_rate: float
 ) -> tuple[torch.optim.Optimizer, torch.optim.Optimizer]:
-    """Return Adam for the table, where it moves only a step's own terms, and for the adapter."""
+    """Return sparse Adam for the side table, and Adam for the adapter."""
     network = weights.inputs
     table = torch.optim.SparseAdam(
         network.tables, learning_rate / COMPACT_TABLE_GAIN, _BETAS, 1e-12

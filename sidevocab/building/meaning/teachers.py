@@ -31,7 +31,7 @@ _COPYING = ('Repeat exactly: "We like {} a lot."',)
 _REPLY_TOKENS = 18
 _TARGETS = 16
 _OPENING_TOKENS = 4  # Of a chat template. Its system prompt would double the cost.
-_PLACE = "\ufdd0"
+_PLACEHOLDER = "\ufdd0"
 
 _CONTEXT_TOKENS = 0, 2, 4, 8, 12, 0, 3, 6, 24
 _CONTEXT_CHARACTERS = 120
@@ -39,7 +39,7 @@ _MAX_USES = 32
 
 
 class Example(NamedTuple):
-    """The base ids on each side of a term's side ids, and what the teacher made of that text."""
+    """The base ids on each side of a term's side ids, and the teacher's targets for that text."""
 
     before: list[int]
     after: list[int]
@@ -66,7 +66,7 @@ class Teacher(ABC):
 
     @abstractmethod
     def shortened(self, term: Term, share: float) -> Term:
-        """Return a term that has an id for each token of its meaning with `share` of them."""
+        """Return `term` with `share` as many side ids as its meaning has tokens."""
 
     @abstractmethod
     def examples(self, terms: Sequence[Term], step: int, rng: random.Random) -> list[Example]:
@@ -83,7 +83,7 @@ class Teacher(ABC):
 class ReplyTeacher(Teacher):
     """A causal model answers questions on a term, after a line that defines it.
 
-    It answers better so than with the meaning in brackets. The student follows its replies.
+    That gives better answers than the meaning in brackets. The student is distilled on them.
     """
 
     shares = 0.5, 0.7
@@ -94,7 +94,7 @@ class ReplyTeacher(Teacher):
     def __init__(self, frozen: FrozenModel) -> None:
         super().__init__(frozen)
         tokenizer = frozen.view.tokenizer
-        opening, closing = as_prompt(tokenizer, _PLACE).split(_PLACE)
+        opening, closing = as_prompt(tokenizer, _PLACEHOLDER).split(_PLACEHOLDER)
         is_plain = tokenizer.chat_template is None
         ids = tokenizer.encode(opening.rstrip(" "), add_special_tokens=is_plain)
         self._opening = ids[:1] + ids[1:][-_OPENING_TOKENS:]

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from sidevocab.building.prompts import domain_prompts
+from sidevocab.building.transcripts import domain_prompts
 from sidevocab.readers.corpus import sample_documents
 
 TEMPLATE = (
