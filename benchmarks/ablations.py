@@ -11,8 +11,9 @@ from torch import Tensor
 from sidevocab.building.causal import recipe
 from sidevocab.building.causal.student import CausalStudent
 from sidevocab.config import Table
-from sidevocab.model import pieces, weights
-from sidevocab.model.network import RowNetwork
+from sidevocab.model import adapter as pieces
+from sidevocab.model import weights
+from sidevocab.model.adapter import RowNetwork
 
 
 class _PlainRows(RowNetwork):

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.evaluation.cpu_attention import use_plain_attention
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 
 _WINDOWS, _WINDOW_TOKENS = 4, 128
 _SNIPPETS, _SNIPPET_TOKENS, _SNIPPETS_PER_TERM = 16, 50, 100

@@ -9,7 +9,7 @@ from scoring import encode, evenly, percent
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 
 _REPEAT_TOKENS = 8
 _ANSWER_TOKENS = 24

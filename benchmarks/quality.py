@@ -17,7 +17,7 @@ from scoring import TextScores, bits, encode, evenly, passages, percent, read_li
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 
 _LONG_PASSAGE_BYTES = 6000
 _WRITTEN_TOKENS = 64

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 
 
 def passages(lines: Sequence[str], size: int = 1000) -> list[str]:

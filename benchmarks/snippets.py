@@ -14,7 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab import Pack, SideVocab, Term
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
 
 _REACH = 9
 _BATCH = 32

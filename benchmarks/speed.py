@@ -20,7 +20,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 T = TypeVar("T")

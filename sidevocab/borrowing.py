@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.model.quirks import SentenceModule, tokenizer_of
+from sidevocab.model.architectures import SentenceModule, tokenizer_of
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.tokenization.settings import carry_over

@@ -23,7 +23,7 @@ from sidevocab.generation.likelihood import (
     without_meanings,
 )
 from sidevocab.loading import from_pretrained
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 from sidevocab.progress import track
 from sidevocab.wrapper import SideVocab
 

@@ -18,6 +18,7 @@ from sidevocab.integrations.checkpoint_index import (
     locate_checkpoint,
 )
 from sidevocab.integrations.sentence_transformers import copy_later_modules, load_encoder
+from sidevocab.model.architectures import SENTENCE_MODULES, SentenceModule
 from sidevocab.model.loading import (
     ACCESS_OPTIONS,
     load_config,
@@ -25,7 +26,6 @@ from sidevocab.model.loading import (
     load_sentence_encoder,
     load_tokenizer,
 )
-from sidevocab.model.quirks import SENTENCE_MODULES, SentenceModule
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import MANIFEST

@@ -30,18 +30,17 @@ from sidevocab.integrations.sentence_transformers import SentenceIntegration
 from sidevocab.integrations.trainer import TrainerIntegration
 from sidevocab.integrations.trl import TrlIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
+from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.hooks import RouterHooks, cloned_rows
-from sidevocab.model.labels import LabelCheck
 from sidevocab.model.nearest import Neighbour, nearest_tokens
-from sidevocab.model.patches import ModelPatches
-from sidevocab.model.quirks import tokenizer_of
-from sidevocab.model.registry import PackRegistry
+from sidevocab.model.patches import ModelPatches, SpecialIds
 from sidevocab.model.router import Router
-from sidevocab.model.selection import LoadOptions, is_phrase
-from sidevocab.model.special_ids import SpecialIds
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
+from sidevocab.pack.labels import LabelCheck
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import LoadOptions, is_phrase
 from sidevocab.tokenization.settings import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -13,7 +13,7 @@ from sidevocab.building.data import TrainingData, training_tokens
 from sidevocab.building.student import Student
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.model.network import COMPACT_TABLE_GAIN
+from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
 
 BATCH_TOKENS = 512

@@ -19,7 +19,7 @@ from sidevocab.building.scores import Measurement
 from sidevocab.config import Table
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
-from sidevocab.model.rows import LinearHead, Rows, fold_anchors
+from sidevocab.model.head import LinearHead, Rows, fold_anchors
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack
 from sidevocab.pack.part import Part, compress, expand

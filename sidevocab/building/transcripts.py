@@ -15,8 +15,8 @@ from sidevocab.distributed import Distributed
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.synthetic import sample_ids
+from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
-from sidevocab.model.view import start_token_id
 from sidevocab.progress import track
 from sidevocab.readers.sources import Chat, chat_of
 from sidevocab.tokenization.chat import encode_chat

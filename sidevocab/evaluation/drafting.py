@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sidevocab.evaluation.report import Check, Figure
 from sidevocab.evaluation.scoring import evenly_spaced, percent
+from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
-from sidevocab.model.view import ModelView, evaluating, same_draws, start_token_id
+from sidevocab.model.view import ModelView, evaluating, same_draws
 from sidevocab.wrapper import SideVocab
 
 _PROMPT_TOKENS = 128

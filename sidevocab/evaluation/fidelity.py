@@ -15,9 +15,8 @@ from torch import Tensor
 
 from sidevocab.evaluation.scoring import evenly_spaced, percent
 from sidevocab.evaluation.synthetic import OPENING_TOKENS, TOP_K
-from sidevocab.model.context import Context
 from sidevocab.model.pointer import Pointer
-from sidevocab.model.term_table import TermTable
+from sidevocab.model.pointer_features import Context, TermTable
 from sidevocab.pack.manifest import Rate
 from sidevocab.readers.corpus import cut
 from sidevocab.terms import Term

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.report import Figure
 from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced, percent
-from sidevocab.model.view import ModelView, evaluating, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.readers.corpus import cut
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab

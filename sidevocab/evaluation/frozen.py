@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from sidevocab.evaluation.cpu_attention import use_plain_attention
 from sidevocab.evaluation.head import BaseHead
+from sidevocab.model.architectures import start_token_id
 from sidevocab.model.patches import as_one_matrix
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.view import ModelView
 
 _DISTILLATION_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
 _ENCODER_LAYERS = 6  # An encoder is distilled at this many depths, up to its last.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidevocab.model.rows import LinearHead
+from sidevocab.model.head import LinearHead
 from sidevocab.model.view import ModelView
 
 _COLUMNS_AT_ONCE = 2048

@@ -8,8 +8,9 @@ from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, TokenScores, score_tokens
-from sidevocab.model.logits_processors import TermLogitsProcessor
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
+from sidevocab.pack.logits_processors import TermLogitsProcessor
 from sidevocab.wrapper import SideVocab
 
 _ASSUMED_CONTEXT = 8192

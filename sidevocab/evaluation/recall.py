@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.evaluation.fidelity import rate_of
-from sidevocab.model.view import ModelView, evaluating, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.pack.manifest import Rate
 from sidevocab.terms import Term, starts_word
 from sidevocab.wrapper import SideVocab

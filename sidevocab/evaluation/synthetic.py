@@ -15,7 +15,8 @@ from transformers import GenerationConfig, LogitsProcessorList
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.infilling import Seed, write_around
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
 from sidevocab.progress import track
 from sidevocab.terms import Term, by_importance, has_unknown, starts_unspaced
 

@@ -33,7 +33,7 @@ from sidevocab.files import (
     user_path,
 )
 from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIndex
-from sidevocab.model.adapters import adapter_keys, merge_adapters
+from sidevocab.model.peft_layers import adapter_keys, merge_adapters
 from sidevocab.model.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
 from sidevocab.readers.corpus import Documents, cut, sample_documents

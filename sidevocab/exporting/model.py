@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sidevocab.model.head import LinearHead, fold_anchors
 from sidevocab.model.router import MASKED, Router
-from sidevocab.model.rows import LinearHead, fold_anchors
 from sidevocab.model.view import ModelView
 
 _RIDGE = 1e-14

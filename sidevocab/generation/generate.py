@@ -15,7 +15,8 @@ from sidevocab.generation.likelihood import (
     unfinished_terms,
 )
 from sidevocab.generation.prompts import encode_prompt
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 from sidevocab.wrapper import SideVocab
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sidevocab.model.view import evaluating, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import evaluating
 from sidevocab.wrapper import SideVocab
 
 _MAX_TERM_TOKENS = 32  # How far back an unfinished term is looked for.

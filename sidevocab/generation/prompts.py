@@ -10,9 +10,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchEncoding
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.selection import Selection
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 from sidevocab.tokenization.chat import Message, encode_chat
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -11,8 +11,8 @@ from sidevocab.errors import SideVocabError
 from sidevocab.generation.batching.batch import worker_for
 from sidevocab.generation.batching.job import GenerationJob
 from sidevocab.model.patches import MethodOverrides
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.selection import Selection
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 from sidevocab.progress import track
 
 _BATCH_SIZE = 32

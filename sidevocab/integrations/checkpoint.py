@@ -29,11 +29,11 @@ from sidevocab.integrations.checkpoint_index import (
 )
 from sidevocab.integrations.injected_adapters import inject, injected_adapters
 from sidevocab.integrations.weight_changes import WeightChanges, gather
-from sidevocab.model.adapters import adapter_keys, plain_key, saved_key
 from sidevocab.model.patches import MethodOverrides
-from sidevocab.model.registry import PackRegistry
+from sidevocab.model.peft_layers import adapter_keys, plain_key, saved_key
 from sidevocab.pack import Pack
 from sidevocab.pack.erasing import erased_state
+from sidevocab.pack.registry import PackRegistry
 from sidevocab.terms import Key, keys_of
 from sidevocab.tokenization import saving
 

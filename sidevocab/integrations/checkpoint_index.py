@@ -16,12 +16,12 @@ from sidevocab.config import Record
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import OutputKind
 from sidevocab.integrations.injected_adapters import InjectedAdapter
-from sidevocab.model.quirks import SENTENCE_MODULES
-from sidevocab.model.selection import LoadedPack, LoadOptions
+from sidevocab.model.architectures import SENTENCE_MODULES
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
 from sidevocab.pack.limits import MAX_VALUES
 from sidevocab.pack.manifest import FILES, MANIFEST
+from sidevocab.pack.selection import LoadedPack, LoadOptions
 from sidevocab.tokenization import saving
 
 INDEX = "sidevocab.json"

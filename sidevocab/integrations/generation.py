@@ -11,8 +11,8 @@ from sidevocab.generation.drafting.generation import DraftedDecoding
 from sidevocab.generation.drafting.kernels import drop_packed_weights
 from sidevocab.generation.drafting.patching import remove_patches
 from sidevocab.model.patches import MethodOverrides
-from sidevocab.model.registry import PackRegistry
 from sidevocab.model.router import while_decoding
+from sidevocab.pack.registry import PackRegistry
 
 _DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 

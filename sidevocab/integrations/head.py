@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sidevocab.errors import SideVocabError
+from sidevocab.model.head import LinearHead
 from sidevocab.model.router import Router
-from sidevocab.model.rows import LinearHead
 from sidevocab.model.view import ModelView
 
 # These packages move, tie and save weights, or call the head, so they get the parameter itself.

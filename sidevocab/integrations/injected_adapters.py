@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from sidevocab.config import Record
 from sidevocab.errors import PackError, first_line
-from sidevocab.model.adapters import adapter_keys
+from sidevocab.model.peft_layers import adapter_keys
 
 
 class InjectedAdapter(Record):

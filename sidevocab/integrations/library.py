@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from transformers import PreTrainedModel
 
 from sidevocab.imports import Callback, import_hooks
-from sidevocab.model.quirks import SentenceModule
+from sidevocab.model.architectures import SentenceModule
 
 Value = TypeVar("Value")
 Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])

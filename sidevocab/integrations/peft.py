@@ -22,12 +22,12 @@ from sidevocab.integrations.checkpoint_index import (
 )
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
 from sidevocab.integrations.weight_changes import gather
-from sidevocab.model.adapters import check_config_spares_ends, check_ends_are_plain, saved_key
-from sidevocab.model.labels import LabelCheck
 from sidevocab.model.loading import ACCESS_OPTIONS
 from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.peft_layers import check_config_spares_ends, check_ends_are_plain, saved_key
 from sidevocab.model.router import Router
 from sidevocab.model.view import ModelView
+from sidevocab.pack.labels import LabelCheck
 
 if TYPE_CHECKING:
     from peft import PeftModel

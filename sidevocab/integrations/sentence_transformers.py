@@ -12,7 +12,7 @@ from sidevocab.errors import PackError
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
-from sidevocab.model.quirks import SENTENCE_MODULES
+from sidevocab.model.architectures import SENTENCE_MODULES
 from sidevocab.model.view import ModelView
 
 _LIBRARY = "sentence_transformers"

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.checkpoint_index import INDEX
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches
-from sidevocab.model.labels import LabelCheck
+from sidevocab.pack.labels import LabelCheck
 
 _FUSED_LOSS = "fused_linear_cross_entropy"
 

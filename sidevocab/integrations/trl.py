@@ -15,8 +15,8 @@ from transformers import PreTrainedModel
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.library import LibraryIntegration, LibraryPatches, holding
-from sidevocab.model.quirks import tokenizer_of
-from sidevocab.model.registry import PackRegistry
+from sidevocab.model.architectures import tokenizer_of
+from sidevocab.pack.registry import PackRegistry
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _WITH_REFERENCE = "DPO", "KTO", "GRPO", "RLOO"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.adapters import plain_key, saved_key
+from sidevocab.model.peft_layers import plain_key, saved_key
 
 _SAMPLED_VALUES = 64
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sidevocab.model.network import Projection
+from sidevocab.model.adapter import Projection
 
 TEMPERATURE = 0.7
 """It learns from replies that the base has sampled at this temperature."""

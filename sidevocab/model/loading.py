@@ -28,9 +28,9 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError, first_line
 from sidevocab.files import user_path
+from sidevocab.model.architectures import SENTENCE_MODULES, SentenceModule, looks_both_ways
 from sidevocab.model.hub import SNAPSHOT, hub_trouble
-from sidevocab.model.quirks import SENTENCE_MODULES, SentenceModule
-from sidevocab.model.view import has_fast_bfloat16, looks_both_ways, quietly
+from sidevocab.model.view import has_fast_bfloat16, quietly
 
 ACCESS_OPTIONS = "token", "cache_dir", "local_files_only"
 """The options that say how to reach the Hub, and so apply to a pack and its base alike."""

@@ -1,4 +1,4 @@
-"""The tokens whose input rows lie nearest to a term's."""
+"""The nearest neighbours of a term's input embedding."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from sidevocab.errors import SideVocabError
 from sidevocab.model.view import ModelView
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
-_ROWS_AT_ONCE = 8192
+_IDS_AT_ONCE = 8192
 
 
 class Neighbour(NamedTuple):
@@ -19,12 +19,20 @@ class Neighbour(NamedTuple):
     Attributes:
         text: The term, or the token as it decodes.
         is_term: Whether it is a pack's term.
-        similarity: The cosine of the two input rows, about the mean of the base's rows.
+        similarity: The cosine of the two input embeddings, each less the base's mean embedding.
     """
 
     text: str
     is_term: bool
     similarity: float
+
+
+def centred_directions(embeddings: Tensor, mean: Tensor) -> Tensor:
+    """Return `embeddings` (..., width) less `mean`, at unit length, so a dot product is a cosine.
+
+    A model's embeddings share a large mean, which would make every plain cosine high.
+    """
+    return functional.normalize(embeddings.float() - mean, dim=-1)
 
 
 @torch.no_grad()
@@ -54,15 +62,15 @@ def nearest_tokens(
 
     mean = view.sample_rows().mean(0)
 
-    def unit_rows(ids: Tensor) -> Tensor:
-        return functional.normalize(view.embedding(ids.to(view.device)).float() - mean)
+    def directions(ids: Tensor) -> Tensor:
+        return centred_directions(view.embedding(ids.to(view.device)), mean)
 
     own_id = term_ids.pop(text)
     base_ids = set(range(view.token_count)) - {own_id, *term_ids.values()}
     ids = torch.tensor([*term_ids.values(), *sorted(base_ids)])
     own_ids = meaning_ids.get(text, [own_id])
-    row = functional.normalize(unit_rows(torch.tensor(own_ids)).mean(0), dim=0)
-    similarities = torch.cat([unit_rows(part) @ row for part in ids.split(_ROWS_AT_ONCE)])
+    query = functional.normalize(directions(torch.tensor(own_ids)).mean(0), dim=0)
+    similarities = torch.cat([directions(part) @ query for part in ids.split(_IDS_AT_ONCE)])
     top, texts = similarities.topk(min(count, len(ids))), list(term_ids)
     return [
         Neighbour(texts[at], True, similarity)

@@ -1,17 +1,17 @@
 """The changes that wrapping makes to a model's own attributes, and the tools to undo them."""
 
 import copy
-from collections import OrderedDict
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.view import BASE_ROWS, ModelView
+from sidevocab.model.view import BASE_HEAD_SIZE, ModelView
 
 _REFUSED_METHODS = {
     "push_to_hub": "Upload a pack with pack.push_to_hub(), and the base after vocab.unwrap().",
@@ -20,7 +20,7 @@ _REFUSED_METHODS = {
 
 
 class _Override:
-    """One object's method. Once undone it calls what it replaced, for a later patch that has it."""
+    """One overridden method. Once undone it calls the original, as a later patch may hold it."""
 
     def __init__(self, target: object, name: str, method: Callable[..., object]) -> None:
         self._target, self._name = target, name
@@ -58,7 +58,7 @@ class MethodOverrides:
 
 
 class ModelPatches:
-    """Freezes the embedding and head, and keeps the vocabulary size that the model reports true.
+    """Freezes the embedding and head, and keeps the model's `vocab_size` at the logits' width.
 
     Args:
         view: The model to patch.
@@ -82,7 +82,7 @@ class ModelPatches:
         self._freeze_embedding_and_head()
         self._copy_configs()
         if view.head:
-            vars(view.head)[BASE_ROWS] = view.head_rows
+            vars(view.head)[BASE_HEAD_SIZE] = view.head_rows
             self._original_sizes = _reported_sizes(view)
         for name, advice in _REFUSED_METHODS.items():
             self._overrides.set(view.model, name, partial(_refuse, name, advice))
@@ -94,7 +94,7 @@ class ModelPatches:
         view = self._view
         self.set_width(None)
         if view.head:
-            delattr(view.head, BASE_ROWS)
+            delattr(view.head, BASE_HEAD_SIZE)
         if view.sentence_module:
             view.sentence_module.swap_tokenizer(self._original_tokenizer)
         self._overrides.restore()
@@ -111,7 +111,7 @@ class ModelPatches:
             setattr(holder, name, width or original)
 
     def set_trainable(self, has_trainable_packs: bool) -> None:
-        """Hide quantisation while a pack can learn, since `Trainer` would refuse the model."""
+        """Hide quantisation while a pack is trainable, since `Trainer` would refuse the model."""
         if self._is_quantized:
             self._view.model.is_quantized = not has_trainable_packs
 
@@ -142,24 +142,46 @@ class ModelPatches:
             module.config = copy.deepcopy(config, memo)
 
 
+class SpecialIds:
+    """Restores settings such as `eos_token_id` when they name a side id that is unloaded."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._originals = self._settings()
+
+    def release(self, ids: range) -> None:
+        """Take freed `ids` out of the configs, where they would come to mean other terms."""
+        changed = []
+        for (config, name), value in self._settings().items():
+            kept = _without(value, ids)
+            original = self._originals.get((config, name))
+            if value not in (kept, original):
+                setattr(getattr(self._model, config), name, kept or original)
+                changed.append(f"{config}.{name}")
+        if changed:
+            warnings.warn(
+                f"The unloaded pack's ids were taken out of the model's {' and '.join(changed)}. "
+                "If you load it again, set that again.",
+                stacklevel=3,
+            )
+
+    def _settings(self) -> dict[tuple[str, str], object]:
+        return {
+            (config, name): list(value) if isinstance(value, list | tuple) else value
+            for config in ("config", "generation_config")
+            if getattr(self._model, config, None) is not None
+            for name, value in vars(getattr(self._model, config)).items()
+            if name.endswith("_token_id")
+        }
+
+
 def as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Have a frozen head multiply as a trainable one does. This is a forward pre-hook.
 
-    Given the last position of a batch, torch would copy a frozen weight once for each row. That is
-    far slower, and rounds differently.
+    For a slice such as the last position of a batch, torch would copy a frozen weight once for
+    each row. That is far slower, and rounds differently.
     """
     return tuple(states.flatten().view(states.shape) for states in args)
-
-
-def mark_as_hooked(module: nn.Module, is_hooked: bool) -> None:
-    """Make graphs that were compiled without hooks stop matching `module`, or match it again.
-
-    `torch.compile` doesn't notice a module's first hook, but it does check the type of the dicts
-    that hold the module's weights and children. Changing that type affects this module alone.
-    """
-    dict_type = OrderedDict if is_hooked else dict
-    for name in ("_parameters", "_buffers", "_modules"):
-        vars(module)[name] = dict_type(vars(module)[name])
 
 
 def _reported_sizes(view: ModelView) -> list[tuple[object, str, int]]:
@@ -180,3 +202,9 @@ def _reported_sizes(view: ModelView) -> list[tuple[object, str, int]]:
 
 def _refuse(method: str, advice: str, *args: object, **kwargs: object) -> NoReturn:
     raise SideVocabError(f"{method}() would give a broken model while it is wrapped. {advice}")
+
+
+def _without(value: object, ids: range) -> object:
+    if isinstance(value, list):
+        return [token_id for token_id in value if token_id not in ids]
+    return None if isinstance(value, int) and int(value) in ids else value

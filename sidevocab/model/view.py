@@ -1,4 +1,4 @@
-"""Where a model reads token ids and where it writes logits."""
+"""One view of any transformers model: its embedding, its head, its kind, and trial passes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -17,14 +17,20 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import ModelOutput, logging
 
 from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.model.adapters import check_ends_are_plain, is_peft_model
-from sidevocab.model.quirks import OutsideBias, SentenceModule, decoder_embedding, tokenizer_of
+from sidevocab.model.architectures import (
+    OutsideBias,
+    SentenceModule,
+    decoder_embedding,
+    looks_both_ways,
+    tokenizer_of,
+)
+from sidevocab.model.peft_layers import check_ends_are_plain, is_peft_model
 
-BASE_ROWS = "sidevocab_base_rows"
-"""The attribute in which a wrapped head keeps its own size, while `out_features` counts packs."""
+BASE_HEAD_SIZE = "sidevocab_base_size"
+"""The attribute that keeps a wrapped head's own size, while `out_features` includes side ids."""
 
 AS_THE_BASE = "sidevocab_as_the_base"
-"""Marks a tensor of ids whose base tokens are to get their own rows, whatever is active."""
+"""Marks a tensor of ids whose base tokens get the base's embeddings, even if a pack has others."""
 
 PROBE_TOKENS = 12  # Funnel pools its input, and fails on fewer.
 
@@ -33,8 +39,8 @@ SAMPLE_TEXT = (
     "road is steep (and dusty), but nobody who has seen the view would say otherwise."
 )
 
-_SAMPLE_ROWS = 8192
-_OTHER_INPUTS = "input_features", "input_values", "inputs", "pixel_values", "flattened_patches"
+_SAMPLE_EMBEDDINGS = 8192
+_NON_TEXT_INPUTS = "input_features", "input_values", "inputs", "pixel_values", "flattened_patches"
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,8 @@ class ModelView:
         outside_bias: The bias that the model adds after its head, if any.
 
     Raises:
-        SideVocabError: If the arguments aren't a model and a tokenizer.
-        UnsupportedModelError: If the embedding, the head or the tokenizer can't be served.
+        SideVocabError: The arguments aren't a model and a tokenizer.
+        UnsupportedModelError: The embedding, the head or the tokenizer can't be served.
     """
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -121,11 +127,11 @@ class ModelView:
     @property
     def head_rows(self) -> int:
         """How many logits the base's head gives, without any pack's. It is 0 with no head."""
-        return getattr(self.head, BASE_ROWS, self.head.out_features) if self.head else 0
+        return getattr(self.head, BASE_HEAD_SIZE, self.head.out_features) if self.head else 0
 
     @property
     def token_count(self) -> int:
-        """How many ids have a token, an input row and, if there is a head, a logit."""
+        """How many ids have a token, an input embedding and, if there is a head, a logit."""
         count = min(len(self.tokenizer), self.embedding.num_embeddings)
         return min(count, self.head_rows or count)
 
@@ -138,7 +144,7 @@ class ModelView:
 
     @property
     def embeddings(self) -> list[nn.Module]:
-        """Every module that looks ids up in the input table; an encoder-decoder has several."""
+        """Every module that shares the input embedding's weight. An encoder-decoder has several."""
         return [
             module
             for module in self.model.modules()
@@ -161,7 +167,7 @@ class ModelView:
             self._is_lm_of(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
             and self.model.main_input_name == "input_ids"
             and not config.is_encoder_decoder
-            # PaliGemma reads its prompt both ways. Gemma 4's "vision" does so for images alone.
+            # PaliGemma's prompt is bidirectional. Gemma 4's "vision" means only its images.
             and getattr(config.get_text_config(), "use_bidirectional_attention", None) is not True
         )
 
@@ -173,7 +179,7 @@ class ModelView:
     @property
     def is_seq2seq(self) -> bool:
         """Whether this is an encoder-decoder from text to text, with its head."""
-        reads_text = self.model.main_input_name not in _OTHER_INPUTS
+        reads_text = self.model.main_input_name not in _NON_TEXT_INPUTS
         return self.writes_in_order and reads_text and not self.is_causal
 
     @property
@@ -183,13 +189,13 @@ class ModelView:
 
     @property
     def encoder(self) -> PreTrainedModel:
-        """What turns the ids of a text into states, without any decoder or head."""
+        """The module that turns a text's ids into hidden states, without any decoder or head."""
         body = self.model.base_model
         return body.get_encoder() if body.config.is_encoder_decoder else body
 
     @property
     def writes_in_order(self) -> bool:
-        """Whether a logit is for the next token, so that a term competes with its first piece."""
+        """Whether the model is autoregressive, so that a term is anchored to its first subword."""
         return self.is_causal or bool(self.head and self.model.config.is_encoder_decoder)
 
     @property
@@ -203,16 +209,15 @@ class ModelView:
 
     @torch.no_grad()
     def embed(self, ids: Tensor) -> Tensor:
-        """Return fp32 input rows, with any scaling that the module does: (...) -> (..., width)."""
+        """Return input embeddings in fp32, with the module's own scaling: (...) -> (..., width)."""
         ids = ids.to(self.device, copy=True)
         setattr(ids, AS_THE_BASE, True)
-        rows: Tensor = self.embedding(ids)
-        return rows.float()
+        return self.embedding(ids).float()
 
     def sample_rows(self) -> Tensor:
-        """Return evenly spaced input rows, enough to tell their mean and spread: (rows, width)."""
+        """Return enough evenly spaced embeddings to estimate their statistics: (n, width)."""
         size = min(len(self.tokenizer), self.embedding.num_embeddings)
-        return self.embed(torch.arange(0, size, 1 + size // _SAMPLE_ROWS))
+        return self.embed(torch.arange(0, size, 1 + size // _SAMPLE_EMBEDDINGS))
 
     def sample_states(self) -> Tensor:
         """Return the head's input for a short, fixed text: (tokens, head width)."""
@@ -235,15 +240,15 @@ class ModelView:
         """Run one forward pass, without dropout, gradients, a cache or a task's own head.
 
         Args:
-            ids: (batch, length). An encoder-decoder gets them on both sides, or if it encodes
-                speech or images, blank states in place of those.
+            ids: (batch, length) An encoder-decoder gets them on both sides. If it encodes speech
+                or images, it gets zeros as the encoder's output.
             with_loss: Whether to pass `ids` as the labels too.
         """
         ids = ids.to(self.device)
         model = self.model if self.head else self.model.base_model
         inputs: dict[str, object] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if model.config.is_encoder_decoder:
-            if self.model.main_input_name in _OTHER_INPUTS:
+            if self.model.main_input_name in _NON_TEXT_INPUTS:
                 inputs = {"encoder_outputs": self._blank_encoding(len(ids))}
             inputs["decoder_input_ids"] = ids
         if with_loss:
@@ -276,7 +281,7 @@ class ModelView:
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Refuse the model if anything in the block fails."""
+        """Turn any error in the block into an `UnsupportedModelError`."""
         try:
             yield
         except Exception as error:
@@ -351,22 +356,3 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def looks_both_ways(config: PreTrainedConfig) -> bool:
-    """Return whether attention is bidirectional.
-
-    In BERT's family it is, even in the causal classes, unless the config sets `is_decoder`.
-    """
-    is_decoder = getattr(config, "is_decoder", False)
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
-
-
-def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
-    """Return the id that a causal model reads before a text: BOS, or failing that EOS."""
-    for token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id):
-        if token_id is not None:
-            return int(token_id)
-    raise UnsupportedModelError(
-        "The tokenizer has no token to start a text with. Set its bos_token or eos_token."
-    )

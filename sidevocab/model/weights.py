@@ -1,37 +1,41 @@
-"""The only weights that are trained: two small tables, two adapters, a bias and a pointer."""
+"""The only weights that are trained: two side tables, two adapters, a bias and a pointer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
+from torch.nn import functional
 
 from sidevocab.config import Table
-from sidevocab.model.network import Contrast, RowNetwork, cluster
-from sidevocab.model.pieces import Embed, Pieces, Start
+from sidevocab.model.adapter import Contrast, Embed, Pieces, RowNetwork, Start
+from sidevocab.model.head import LinearHead, Rows, with_side_embeddings
 from sidevocab.model.pointer import Pointer
-from sidevocab.model.rows import Rows
 from sidevocab.terms import Term, count_embeddings, count_forms
 
 _INPUT_TABLE_WIDTH = 64
 _OUTPUT_TABLE_WIDTH = 96
 _MEANING_ADAPTER_WIDTH = 64
-_MAX_TIED_SPREAD = 1.5  # Over that of the base's rows.
+_MAX_TIED_SPREAD = 1.5  # As a multiple of the standard deviation of the base's embeddings.
 _FORMS_PER_CHUNK = 256  # Few enough that their views stay in the processor's cache.
+
+_TERMS_PER_CLUSTER = 16
+_MAX_CLUSTERS = 256  # Bounded, so that the time grows linearly with the terms.
+_K_MEANS_ROUNDS = 6
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """What sets the shapes of `SideWeights`, beside its terms.
+    """What sets the shapes of `SideWeights`, besides its terms.
 
     Attributes:
         width: The width of the base's input embedding.
         head_width: The input width of the base's head.
-        table: What each term has for itself.
-        seeds: How many terms have a seed row.
+        table: The kind of side table.
+        seeds: How many terms have a seed, as in `Start`.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
-        copying: Whether there is a contrast and a pointer, which a causal build trains.
+        copying: Whether there is a `Contrast` and a `Pointer`, which a causal build trains.
         compact: Whether the networks are compact, as in `RowNetwork`. It needs a "full" table.
     """
 
@@ -51,65 +55,51 @@ class SideWeights(nn.Module):
 
     Attributes:
         inputs: The network that gives input embeddings.
-        outputs: The network that gives the rows of the side head.
-        bias: (forms,), the bias of the side head.
-        embedding_mean: (width,), the mean of the base's input rows.
-        embedding_spread: (), their standard deviation about that mean.
-        hidden_mean: (head width,), the mean of the head's input.
-        hidden_spread: (head width,), what the centred input of the head is divided by.
-        projected: (forms,), 1 where the head row was trained. Where it is 0, the logit is the
-            anchor's plus the bias.
-        seeds: (seeded terms, width), as in `Start`.
-        seed_shares: (terms,), as in `Start`.
-        clusters: (terms,), each term's row in the cluster tables.
+        outputs: The network that gives output embeddings.
+        bias: (forms,) The bias of the side head.
+        embedding_mean: (width,) The mean of the base's input embeddings.
+        embedding_spread: () Their standard deviation about that mean.
+        hidden_mean: (head width,) The mean of the head's input.
+        hidden_spread: (head width,) What the centred input of the head is divided by.
+        projected: (forms,) 1 where the output embedding was trained. Where it is 0, the logit is
+            the anchor's plus the bias.
+        seeds: (seeded terms, width) As in `Start`.
+        seed_shares: (terms,) As in `Start`.
+        clusters: (terms,) Each term's index in the cluster tables.
         pointer_hidden: With `pointer_output`, the matrices of the `pointer`.
     """
 
-    embedding_mean: Tensor
-    embedding_spread: Tensor
-    hidden_mean: Tensor
-    hidden_spread: Tensor
-    projected: Tensor
-    seeds: Tensor
-    seed_shares: Tensor
-    clusters: Tensor
-    pointer_hidden: Tensor
-    pointer_output: Tensor
-
     def __init__(self, terms: Sequence[Term], sizes: Sizes) -> None:
         super().__init__()
-        shape, teaches = (sizes.clusters, sizes.table, sizes.width), any(t.meaning for t in terms)
-        compact = sizes.compact or teaches
+        has_meanings = any(term.meaning for term in terms)
+        shape, compact = (sizes.clusters, sizes.table, sizes.width), sizes.compact or has_meanings
         self.inputs = RowNetwork(
             sum(map(count_embeddings, terms)),
             *shape,
             _INPUT_TABLE_WIDTH,
             sizes.width,
             compact=compact,
-            adapter_width=_MEANING_ADAPTER_WIDTH if teaches and sizes.table == "full" else None,
+            adapter_width=_MEANING_ADAPTER_WIDTH
+            if has_meanings and sizes.table == "full"
+            else None,
         )
         self.outputs = RowNetwork(
             len(terms), *shape, _OUTPUT_TABLE_WIDTH, sizes.head_width, compact=compact
         )
         self.bias = nn.Parameter(torch.zeros(count_forms(terms)))
-        self.register_buffer("embedding_mean", torch.zeros(sizes.width))
-        self.register_buffer("embedding_spread", torch.ones(()))
-        self.register_buffer("hidden_mean", torch.zeros(sizes.head_width))
-        self.register_buffer("hidden_spread", torch.ones(sizes.head_width))
-        self.register_buffer("projected", torch.zeros(count_forms(terms)))
-        self.register_buffer("seeds", torch.zeros(sizes.seeds, sizes.width))
-        self.register_buffer("seed_shares", torch.zeros(len(terms)))
-        self.register_buffer("clusters", torch.zeros(len(terms), dtype=torch.int32))
+        self.embedding_mean: Tensor = nn.Buffer(torch.zeros(sizes.width))
+        self.embedding_spread: Tensor = nn.Buffer(torch.ones(()))
+        self.hidden_mean: Tensor = nn.Buffer(torch.zeros(sizes.head_width))
+        self.hidden_spread: Tensor = nn.Buffer(torch.ones(sizes.head_width))
+        self.projected: Tensor = nn.Buffer(torch.zeros(count_forms(terms)))
+        self.seeds: Tensor = nn.Buffer(torch.zeros(sizes.seeds, sizes.width))
+        self.seed_shares: Tensor = nn.Buffer(torch.zeros(len(terms)))
+        self.clusters: Tensor = nn.Buffer(torch.zeros(len(terms), dtype=torch.int32))
         if sizes.copying:
             self.inputs.contrast = Contrast(sizes.width)
             # Buffers, since no gradient from the model's own loss ever reaches them.
-            for name, matrix in Pointer.zeros()._asdict().items():
-                self.register_buffer(f"pointer_{name}", matrix)
-
-    @property
-    def pointer(self) -> Pointer:
-        """The network that corrects logits in `generate`, if there is one."""
-        return Pointer(self.pointer_hidden, self.pointer_output)
+            self.pointer_hidden: Tensor = nn.Buffer(Pointer.zeros().hidden)
+            self.pointer_output: Tensor = nn.Buffer(Pointer.zeros().output)
 
     @classmethod
     @torch.no_grad()
@@ -125,45 +115,46 @@ class SideWeights(nn.Module):
         *,
         copying: bool = False,
         compact: bool = False,
-    ) -> "SideWeights":
-        """Create the weights from which training starts.
+    ) -> Self:
+        """Create the initial weights.
 
         Args:
             terms: The terms, with their forms.
-            start: The input rows that the weights must give.
-            base_rows: (rows, width), a sample of the base's input embedding.
-            embed: Gives the base's input rows.
+            start: The input embeddings that the weights must give.
+            base_rows: (n, width) A sample of the base's input embeddings.
+            embed: Gives the base's input embeddings.
             head_width: The input width of the base's head.
-            table: What each term has for itself.
-            seed: Seeds the clustering and the random initialisation.
+            table: The kind of side table.
+            seed: The random seed, for clustering and initialisation.
             copying: As in `Sizes`.
             compact: As in `Sizes`.
         """
         generator = torch.Generator().manual_seed(seed)
+        clusters, cluster_count = torch.zeros(len(terms), dtype=torch.int32), 0
         if table == "clusters":
-            clusters = cluster(Pieces(terms, embed, start, anchored=False).by_term(), generator)
+            clusters = _cluster(Pieces(terms, embed, start, anchored=False).by_term(), generator)
             cluster_count = int(clusters.max()) + 1
-        else:
-            clusters = torch.zeros(len(terms), dtype=torch.int32)
-            cluster_count = 0
         shape = base_rows.shape[1], head_width, table, len(start.seeds), cluster_count
         weights = cls(terms, Sizes(*shape, copying, compact))
-        if not any(term.meaning for term in terms):  # Those may stay zeros, which aren't saved.
+        if not any(term.meaning for term in terms):  # Otherwise they may stay zero, and unsaved.
             weights.inputs.draw(generator)
             weights.outputs.draw(generator)
-        weights.inputs.mix.copy_(rearrange(torch.tensor(start.mix), "views -> views 1"))
-        weights.seeds = start.seeds
-        weights.seed_shares = start.shares
-        weights.clusters = clusters
+        weights.inputs.mix.copy_(torch.tensor(start.mix)[:, None])
+        weights.seeds, weights.seed_shares, weights.clusters = start.seeds, start.shares, clusters
         weights.embedding_mean = base_rows.mean(0)
         weights.embedding_spread = (base_rows - weights.embedding_mean).std()
         return weights.to(base_rows.device)
 
+    @property
+    def pointer(self) -> Pointer:
+        """The network of the copy mechanism. Only weights with `Sizes.copying` have one."""
+        return Pointer(self.pointer_hidden, self.pointer_output)
+
     @staticmethod
     def head_units(states: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and spread that standardise `states` (tokens, head width).
+        """Return the mean and the divisor that standardise `states` (tokens, head width).
 
-        A row of ones then moves a logit by about 4.
+        An output embedding of ones then moves a logit by about 4.
         """
         return states.mean(0), (states.std(0) + 1e-6) * states.shape[1] ** 0.5 / 4
 
@@ -173,37 +164,37 @@ class SideWeights(nn.Module):
 
     @torch.no_grad()
     def tie_head(self, pieces: Pieces) -> None:
-        """Make each head row a copy of its centred input row, if the widths allow, with no bias."""
+        """Zero the bias and, if the widths allow, copy the centred input embeddings to the head."""
         self.projected.fill_(1)
         self.bias.zero_()
         if self.outputs.mix.numel():
-            rows = torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
-            # A layer norm hides how long an input row is, but a logit shows it.
-            spread = (rows - self.embedding_mean).square().mean().sqrt() / self.embedding_spread
+            # A layer norm hides the norm of an input embedding, but a logit grows with it.
+            centred = self._all_inputs(pieces) - self.embedding_mean
+            spread = centred.square().mean().sqrt() / self.embedding_spread
             scale = self.embedding_spread * (_MAX_TIED_SPREAD / spread).clamp(max=1)
             self.outputs.copy_from(self.inputs, scale * self.hidden_spread)
 
     def pieces(self, terms: Sequence[Term], embed: Embed, *, anchored: bool) -> Pieces:
         """Return the standardised views of `terms`, which are the input of both networks."""
 
-        def standardise(rows: Tensor) -> Tensor:
-            return (rows.to(self.embedding_mean) - self.embedding_mean) / self.embedding_spread
+        def standardise(values: Tensor) -> Tensor:
+            return (values.to(self.embedding_mean) - self.embedding_mean) / self.embedding_spread
 
         start = Start(standardise(self.seeds), self.seed_shares)
         return Pieces(terms, lambda ids: standardise(embed(ids)), start, anchored=anchored)
 
     def input_rows(self, pieces: Pieces, forms: Tensor) -> Tensor:
-        """Return the embeddings of the forms at these indices: (forms,) -> (forms, width)."""
+        """Return the input embeddings of the forms at these indices: (forms,) -> (forms, width)."""
         clusters = self.clusters[pieces.terms[forms]]
-        rows = self.inputs(pieces.views(forms), pieces.table_rows[forms], clusters)
-        return self.embedding_mean + self.embedding_spread * rows
+        standardised = self.inputs(pieces.views(forms), pieces.table_rows[forms], clusters)
+        return self.embedding_mean + self.embedding_spread * standardised
 
     def output_rows(self, views: Tensor, terms: Tensor) -> Tensor:
-        """Return the head rows of some forms, for the hidden state less `hidden_mean`.
+        """Return the output embeddings of some forms, for the hidden state less `hidden_mean`.
 
         Args:
             views: (forms, views, width)
-            terms: (forms,), the index of each form's term.
+            terms: (forms,) The index of each form's term.
 
         Returns:
             (forms, head width)
@@ -211,23 +202,120 @@ class SideWeights(nn.Module):
         return self.outputs(views, terms, self.clusters[terms]) / self.hidden_spread
 
     def head(self, pieces: Pieces) -> tuple[Tensor, Tensor]:
-        """Return the side head for the raw hidden state: (forms, head width) and (forms,)."""
-        chunks = []
-        for forms in self._chunks(pieces):
-            rows = self.output_rows(pieces.views(forms), pieces.terms[forms])
-            chunks.append(rows * self.projected[forms, None])
-        rows = torch.cat(chunks)
-        return rows, self.bias - rows @ self.hidden_mean
+        """Return the side head's weight (forms, head width) and bias, for the raw hidden state."""
+        chunks = [
+            self.output_rows(pieces.views(forms), pieces.terms[forms]) * self.projected[forms, None]
+            for forms in self._chunks(pieces)
+        ]
+        weight = torch.cat(chunks)
+        return weight, self.bias - weight @ self.hidden_mean
 
     @torch.no_grad()
     def fold(self, pieces: Pieces) -> Rows:
         """Run the networks once, so that inference is one look-up and one matrix product."""
-        inputs = torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
+        inputs = self._all_inputs(pieces)
         if self.projected.any():
             outputs, bias = self.head(pieces)
         else:
             outputs, bias = inputs.new_zeros(len(inputs), len(self.hidden_mean)), self.bias.clone()
         return Rows(inputs, outputs, bias, pieces.anchors, pieces.stand_ins)
 
+    def _all_inputs(self, pieces: Pieces) -> Tensor:
+        return torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
+
     def _chunks(self, pieces: Pieces) -> Sequence[Tensor]:
         return torch.arange(len(pieces), device=self.bias.device).split(_FORMS_PER_CHUNK)
+
+
+class TrainablePack(nn.Module):
+    """One part of a pack that trains with the model, so its embeddings are computed in each pass.
+
+    Args:
+        weights: The side weights to train.
+        pieces: Their input.
+        first_slot: The slot of the part's first side id.
+        logit_factor: What the model multiplies its logits by after the head.
+        writes: Whether the model may generate these ids. If not, the side head's parameters become
+            buffers, so that nothing can unfreeze them.
+    """
+
+    def __init__(
+        self,
+        weights: SideWeights,
+        pieces: Pieces,
+        first_slot: int,
+        logit_factor: float,
+        *,
+        writes: bool,
+    ) -> None:
+        super().__init__()
+        self.weights = weights
+        self.pieces = pieces
+        self.first_slot = first_slot
+        self._logit_factor = logit_factor
+        if not writes:
+            _turn_head_into_buffers(weights)
+
+    def put_embeddings(self, embeddings: Tensor, slots: Tensor) -> Tensor:
+        """Return `embeddings` (..., width) with this part's, wherever `slots` (...) are its own."""
+
+        def look_up(forms: Tensor) -> Tensor:
+            with torch.autocast(forms.device.type, enabled=False):
+                return self.weights.input_rows(self.pieces, forms.flatten()).view_as(embeddings)
+
+        return with_side_embeddings(embeddings, slots - self.first_slot, look_up, len(self.pieces))
+
+    def put_head(self, head: LinearHead) -> LinearHead:
+        """Return `head`, which has an entry for each slot, with this part's entries put in."""
+        with torch.autocast(head.weight.device.type, enabled=False):
+            weight, bias = (each / self._logit_factor for each in self.weights.head(self.pieces))
+        start, stop = self.first_slot, self.first_slot + len(self.pieces)
+        return LinearHead(
+            head.weight.slice_scatter(weight.to(head.weight), 0, start, stop),
+            head.bias.slice_scatter(bias.to(head.bias), 0, start, stop),
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model's device but not its dtype: in bf16, a bias of -10 would never move."""
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+
+
+def _turn_head_into_buffers(weights: SideWeights) -> None:
+    for name, parameter in list(weights.named_parameters()):
+        if not name.startswith("inputs."):
+            path, _, attribute = name.rpartition(".")
+            owner = weights.get_submodule(path)
+            delattr(owner, attribute)
+            owner.register_buffer(attribute, parameter.detach())
+
+
+def _cluster(points: Tensor, generator: torch.Generator) -> Tensor:
+    """Group `points` (terms, width) by spherical k-means.
+
+    Returns:
+        (terms,) in int32. Clusters are numbered in the order in which they first appear.
+    """
+    points = (points - points.mean(0)).cpu()
+    count = min(_MAX_CLUSTERS, 1 + len(points) // _TERMS_PER_CLUSTER)
+    centroids = points[torch.randperm(len(points), generator=generator)[:count]]
+    clusters = nearest_cluster(points, centroids, torch.arange(len(centroids)))
+    for _ in range(_K_MEANS_ROUNDS):
+        clusters = nearest_cluster(points, points, clusters)
+    renumbered = {old: new for new, old in enumerate(dict.fromkeys(clusters.tolist()))}
+    return torch.tensor([renumbered[old] for old in clusters.tolist()], dtype=torch.int32)
+
+
+def nearest_cluster(points: Tensor, members: Tensor, clusters: Tensor) -> Tensor:
+    """Return, for each point, the cluster whose centroid has the highest cosine with it.
+
+    Args:
+        points: (points, width) The points to assign.
+        members: (members, width) The points that make up the clusters.
+        clusters: (members,) The cluster of each member.
+
+    Returns:
+        (points,) in int32.
+    """
+    sums = members.new_zeros(int(clusters.max()) + 1, members.shape[1])
+    centroids = functional.normalize(sums.index_add_(0, clusters, members))
+    return (points @ centroids.T).argmax(1).int()

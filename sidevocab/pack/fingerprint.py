@@ -18,8 +18,8 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.config import Record
 from sidevocab.errors import WrongBaseError
-from sidevocab.model.adapters import adapter_keys, plain_key
 from sidevocab.model.hub import COMMIT_HASH, HUB_ID, hub_origin
+from sidevocab.model.peft_layers import adapter_keys, plain_key
 from sidevocab.model.view import ModelView
 
 _MAX_TENSORS_OF_A_KIND = 128  # Every layer, but not every expert.

@@ -15,7 +15,7 @@ import regex
 import torch
 
 from sidevocab.config import Table
-from sidevocab.model.pieces import LAST_MIX, PLAIN_MIX, Start
+from sidevocab.model.adapter import LAST_MIX, PLAIN_MIX, Start
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import history

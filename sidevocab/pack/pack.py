@@ -12,9 +12,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.config import BuildConfig, Table
 from sidevocab.errors import PackError, TermError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
-from sidevocab.model.pieces import Pieces
-from sidevocab.model.quirks import tokenizer_of
-from sidevocab.model.rows import Rows
+from sidevocab.model.adapter import Pieces
+from sidevocab.model.architectures import tokenizer_of
+from sidevocab.model.head import Rows
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import card, card_edits, erasing, glossary, history, hub, io, merging, untrained

@@ -8,7 +8,7 @@ from einops import reduce
 from torch import Tensor
 
 from sidevocab.config import Table
-from sidevocab.model.network import COMPACT_ADAPTER_WIDTH
+from sidevocab.model.adapter import COMPACT_ADAPTER_WIDTH
 from sidevocab.model.pointer import Pointer
 from sidevocab.model.weights import SideWeights, Sizes
 from sidevocab.pack.fingerprint import BaseFingerprint

@@ -9,9 +9,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import Table
-from sidevocab.model.network import nearest_cluster
 from sidevocab.model.view import ModelView
-from sidevocab.model.weights import SideWeights
+from sidevocab.model.weights import SideWeights, nearest_cluster
 from sidevocab.pack import history
 from sidevocab.pack.account import AccountEntry, spell_listed, warn_of_surprises
 from sidevocab.pack.fingerprint import BaseFingerprint

@@ -11,8 +11,8 @@ from typing import Any
 
 import llguidance.hf
 
-from sidevocab.model.selection import Selection
 from sidevocab.pack import Pack
+from sidevocab.pack.selection import Selection
 from sidevocab.serving.config import ServerConfig
 from sidevocab.serving.errors import ApiError
 from sidevocab.serving.rules import BASE, model_named, warn_if_untrained

@@ -17,7 +17,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 from sidevocab.serving.catalog import ServedModel
 from sidevocab.serving.errors import ApiError
 from sidevocab.serving.grammar import Calls, Grammar, Reasoning

@@ -14,9 +14,10 @@ from transformers import (
 )
 
 from sidevocab.generation.prompts import encode_prompt
-from sidevocab.model.logits_processors import build_processors
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
+from sidevocab.pack.logits_processors import build_processors
+from sidevocab.pack.registry import PackRegistry
 from sidevocab.serving.catalog import ServedModel
 from sidevocab.serving.chats import Chat
 from sidevocab.serving.errors import ApiError

@@ -10,7 +10,7 @@ from shrinking import character_tokenizer, shrunk_model
 import sidevocab
 from sidevocab.errors import UnsupportedModelError
 from sidevocab.evaluation.frozen import FrozenModel
-from sidevocab.model import quirks
+from sidevocab.model import architectures
 from sidevocab.model.router import Router
 from sidevocab.model.view import ModelView
 
@@ -68,7 +68,7 @@ def test_a_refusal_carries_its_reason_even_to_another_process():
 
 
 def test_a_second_table_that_is_not_known_is_refused(monkeypatch):
-    monkeypatch.setattr(quirks, "_ID_TABLES", ())
+    monkeypatch.setattr(architectures, "_ID_TABLES", ())
     assert check_architecture("causal", "gemma4_text").status is Status.refused
 
 
@@ -98,3 +98,11 @@ def test_an_outside_bias_keeps_its_shape_and_is_given_back():
     assert model(torch.tensor([[5, 6, 7]])).logits.shape[-1] == len(vocab.tokenizer)
     assert model.state_dict()["final_logits_bias"].shape == bias.shape
     assert vocab.unwrap().final_logits_bias is bias
+
+
+def test_an_outside_bias_is_padded_in_a_compiled_model_too():
+    model, tokenizer = shrunk_model("masked", "esm").eval(), character_tokenizer()
+    sidevocab.wrap(model, tokenizer).load(sidevocab.Pack.from_terms(model, tokenizer, ["apixaban"]))
+    torch.compiler.reset()
+    ids, compiled = torch.tensor([[5, 6, 7]]), torch.compile(model, backend="eager")
+    torch.testing.assert_close(compiled(ids).logits, model(ids).logits)

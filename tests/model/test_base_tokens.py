@@ -10,7 +10,7 @@ from models import domain_documents, tiny_bert, tiny_model
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import WrongBaseError
-from sidevocab.model.rows import LinearHead
+from sidevocab.model.head import LinearHead
 
 TEXT = "we saw<|turn|>one day<|end|>"
 RESERVED = ["<|turn|>", "<|end|>"]
@@ -213,7 +213,7 @@ def test_any_other_token_without_a_row_must_be_listed_and_then_trains(model, tok
     tokenizer.add_tokens(["<new>", "apixaban"])
     text, added = "we saw<new>apixaban", tokenizer.convert_tokens_to_ids(["<new>", "apixaban"])
     vocab = sidevocab.wrap(model.requires_grad_(False), tokenizer)
-    with pytest.raises(SideVocabError, match="no row"):
+    with pytest.raises(SideVocabError, match="no embedding"):
         model(**vocab.tokenizer(text, return_tensors="pt"))
     vocab.load(Pack.from_terms(model, tokenizer, ["<new>", "apixaban"]), is_trainable=True)
     ids = vocab.tokenizer(text, return_tensors="pt").input_ids

@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidevocab.model.id_ranges import IdRanges
+from sidevocab.pack.registry import IdRanges
 
 
 def test_freed_ranges_are_reused_last():

@@ -75,8 +75,8 @@ def run_in_a_new_process(program):
 def test_running_a_pack_imports_no_training_code():
     modules = run_in_a_new_process(RUN_A_PACK).split()
     parts = {name.split(".")[1] for name in modules if name.startswith("sidevocab.")}
-    assert "runtime" in parts
-    assert parts.isdisjoint({"training", "mining", "teacher", "evaluation", "building"})
+    assert "model" in parts
+    assert parts.isdisjoint({"evaluation", "building"})
     assert "peft" not in modules
 
 

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidevocab import Term
-from sidevocab.model.context import Context
 from sidevocab.model.pointer import Pointer
-from sidevocab.model.term_table import TermTable
+from sidevocab.model.pointer_features import Context, TermTable, suffix_match_lengths
 
 FORMS = {12: (1, 2), 13: (1, 2, 3), 14: (4, 5, 6), 15: (7, 1)}
 WIDTH = 16
@@ -101,3 +100,14 @@ def test_padding_on_the_left_changes_nothing(ids, seed):
     log_probs = random_log_probs(1, seed)[0].index_fill(0, torch.tensor(0), -50).log_softmax(0)
     padded = corrected([0] * 40 + ids, log_probs, pointer)
     torch.testing.assert_close(padded, corrected(ids, log_probs, pointer), atol=1e-4, rtol=1e-3)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=20), st.integers(1, 6))
+def test_a_suffix_match_stops_at_a_difference_the_limit_or_the_start(ids, limit):
+    def length(position, end):
+        lengths = range(min(limit, position, end) + 1)
+        return max(n for n in lengths if ids[position - n : position] == ids[end - n : end])
+
+    ends = range(1, len(ids) + 1)
+    found = suffix_match_lengths(torch.tensor([ids]), torch.tensor(ends), limit)
+    assert found.tolist() == [[length(at, end) for at in range(len(ids))] for end in ends]

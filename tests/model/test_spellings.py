@@ -7,9 +7,8 @@ import torch
 from models import COMMON, JARGON, tiny_tokenizer
 
 from sidevocab import Term
-from sidevocab.model.context import Context
 from sidevocab.model.pointer import Pointer
-from sidevocab.model.term_table import TermTable
+from sidevocab.model.pointer_features import Context, TermTable
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.tokenization.trie import number_forms

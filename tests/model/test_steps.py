@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 import sidevocab
 from sidevocab import Pack
 from sidevocab.errors import UnknownIdError
-from sidevocab.model.context import Context
+from sidevocab.model.pointer_features import Context
 
 TEXT = domain_documents(1, seed=3)[0]
 
@@ -59,6 +59,14 @@ def test_a_pack_adds_no_wait_to_a_step(model, tokenizer, device):
 def test_an_unknown_id_is_still_refused_by_generate(tokenizer):
     with pytest.raises(UnknownIdError):
         wrapped(tokenizer, "cpu").model.generate(torch.tensor([[10**6]]), max_new_tokens=3)
+
+
+def test_a_pass_names_the_first_id_that_no_pack_owns(tokenizer):
+    vocab = wrapped(tokenizer, "cpu")
+    ids = vocab.ids("default")
+    for unknown in -1, ids.stop, ids.stop + 9:
+        with pytest.raises(UnknownIdError, match=str(unknown)):
+            vocab.model(torch.tensor([[5, ids.start, ids[-1], unknown, 10**6]]))
 
 
 def test_padding_for_a_graph_changes_no_candidate(tokenizer):

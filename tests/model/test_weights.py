@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from sidevocab import Term
-from sidevocab.model.pieces import Pieces, Start
-from sidevocab.model.rows import NO_ANCHOR
+from sidevocab.model.adapter import Pieces, Start
+from sidevocab.model.head import NO_ANCHOR
 from sidevocab.model.weights import SideWeights
 
 TABLE = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))

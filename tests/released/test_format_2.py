@@ -15,8 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.model.context import Context
-from sidevocab.model.term_table import TermTable
+from sidevocab.model.pointer_features import Context, TermTable
 
 FORMAT_2 = FORMAT_1.with_name("format_2")
 TEXT = "we saw apixaban[TRADE] for <dose> atrial fibrillation, one day 心肌梗死 xATGx"

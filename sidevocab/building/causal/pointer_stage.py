@@ -17,8 +17,8 @@ from sidevocab.building.stages import Stage, adamw, linear_schedule
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE
-from sidevocab.model.context import Candidates, Context
 from sidevocab.model.pointer import Pointer
+from sidevocab.model.pointer_features import Candidates, Context
 
 _REPEAT_SHARE = 0.06  # These two are shares of `BuildConfig.tokens`.
 _RECORD_SHARE = 0.04

@@ -9,9 +9,9 @@ from torch.nn import functional
 from sidevocab.building.outputs import batch_by_length
 from sidevocab.building.student import Student
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, TokenScores, score_tokens
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.router import MASKED
-from sidevocab.model.term_table import TermTable
-from sidevocab.model.view import start_token_id
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.trie import merge
 from sidevocab.tokenization.word_edges import word_edges

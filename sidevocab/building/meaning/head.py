@@ -12,8 +12,8 @@ from sidevocab.building.out_of_domain import out_of_domain_states
 from sidevocab.building.outputs import batch_by_length
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.synthetic import common_words
-from sidevocab.model.network import COMPACT_TABLE_GAIN
-from sidevocab.model.rows import NO_ANCHOR
+from sidevocab.model.adapter import COMPACT_TABLE_GAIN
+from sidevocab.model.head import NO_ANCHOR
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.terms import Term, starts_unspaced, words_in

@@ -19,7 +19,7 @@ from sidevocab.building.recipe import affordable_tokens
 from sidevocab.building.resume import deferred_interrupt
 from sidevocab.config import Table
 from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, summarize
-from sidevocab.model.network import COMPACT_TABLE_GAIN
+from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack, glossary
 from sidevocab.pack.manifest import Meanings

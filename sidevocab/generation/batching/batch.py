@@ -26,10 +26,10 @@ from sidevocab.generation.drafting.runner import Predictions, Runner
 from sidevocab.generation.drafting.sources import DraftSources, ids_of
 from sidevocab.generation.drafting.tree import Tree
 from sidevocab.generation.drafting.verifier import takes_any_mask
-from sidevocab.model.registry import PackRegistry
 from sidevocab.model.request import Request, open_requests
 from sidevocab.model.router import while_decoding
 from sidevocab.model.view import ModelView
+from sidevocab.pack.registry import PackRegistry
 
 # Between two passes of the batch, so that a long prompt doesn't hold up the other rows.
 _CPU_PROMPT_TOKENS, _ACCELERATOR_PROMPT_TOKENS = 512, 4096

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.generation import BaseStreamer
 
-from sidevocab.model.selection import Selection
+from sidevocab.pack.selection import Selection
 
 JobT = TypeVar("JobT", bound="Job", contravariant=True)
 

@@ -8,11 +8,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel, cache_
 
 from sidevocab.generation.drafting.user_hooks import package_of
 from sidevocab.generation.drafting.verifier import can_branch
-from sidevocab.model.logits_processors import (
-    BadWordsProcessor,
-    PerRowProcessor,
-    TermLogitsProcessor,
-)
+from sidevocab.pack.logits_processors import BadWordsProcessor, PerRowProcessor, TermLogitsProcessor
 
 MAX_ROWS = 8
 """A larger batch keeps the processor busy by itself, and its rows are chosen for one by one."""

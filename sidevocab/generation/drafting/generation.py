@@ -24,8 +24,8 @@ from sidevocab.generation.drafting.planner import Planner
 from sidevocab.generation.drafting.runner import Runner
 from sidevocab.generation.drafting.sources import DraftSources, ids_of
 from sidevocab.generation.drafting.verifier import Verifier
-from sidevocab.model.logits_processors import PerRowProcessor
-from sidevocab.model.registry import PackRegistry
+from sidevocab.pack.logits_processors import PerRowProcessor
+from sidevocab.pack.registry import PackRegistry
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
 from sidevocab.pack.initializers.sources import Sources
 from sidevocab.terms import Term
 from sidevocab.tokenization.stream import END

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.pieces import PLAIN_MIX, WEIGHTED_MIX, Start
+from sidevocab.model.adapter import PLAIN_MIX, WEIGHTED_MIX, Start
 from sidevocab.pack.initializers import contextual, han, words
 from sidevocab.pack.initializers.sources import Sources, blend
 from sidevocab.terms import Term, has_base_rows, has_unknown

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sidevocab.model.pieces import WEIGHTED_MIX, end_views
+from sidevocab.model.adapter import WEIGHTED_MIX, end_views
 from sidevocab.model.view import ModelView
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

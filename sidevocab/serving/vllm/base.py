@@ -13,9 +13,9 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from sidevocab.errors import UnsupportedModelError
+from sidevocab.model.architectures import id_readers
+from sidevocab.model.head import LinearHead
 from sidevocab.model.loading import load_config
-from sidevocab.model.quirks import id_readers
-from sidevocab.model.rows import LinearHead
 from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.tokenization.tokenizer import PackTokenizer

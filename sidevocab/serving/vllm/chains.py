@@ -11,7 +11,7 @@ from torch.nn import functional
 from sidevocab.generation.drafting.sources import DraftSources
 from sidevocab.generation.drafting.tree import NOISE_WEIGHT
 from sidevocab.model.drafter import LONGEST_MATCH, UNSEEN, Places, match_lengths
-from sidevocab.model.selection import Selection
+from sidevocab.pack.selection import Selection
 from sidevocab.serving.vllm.base import Base
 
 _WINDOW = 2048  # How many of the latest tokens a draft may copy from.

@@ -11,11 +11,11 @@ from torch.nn import functional
 from vllm import SamplingParams
 
 from sidevocab.errors import PackError
+from sidevocab.model.head import LinearHead, Rows, fold_anchors
 from sidevocab.model.hooks import cloned_rows
-from sidevocab.model.logits_processors import TermLogitsProcessor
-from sidevocab.model.rows import LinearHead, Rows, fold_anchors
-from sidevocab.model.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.pack import Pack
+from sidevocab.pack.logits_processors import TermLogitsProcessor
+from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.serving.vllm.base import Base
 from sidevocab.serving.vllm.chains import ChainDrafter
 from sidevocab.serving.vllm.settings import NAME

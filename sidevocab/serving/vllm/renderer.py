@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers.hf import HfRenderer
 
-from sidevocab.model.id_ranges import IdRanges
+from sidevocab.pack.registry import IdRanges
 from sidevocab.serving.vllm.loader import check_supported
 from sidevocab.tokenization.backend import MergingBackend
 from sidevocab.tokenization.chat import Message, encode_chat

@@ -10,8 +10,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.logprobs import Logprob
 
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.model.selection import LoadOptions
 from sidevocab.pack import Pack
+from sidevocab.pack.selection import LoadOptions
 from sidevocab.serving.vllm.renderer import OwnIds, Renderer
 from sidevocab.serving.vllm.settings import NAME
 from sidevocab.terms import count_forms

@@ -23,8 +23,8 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.model.selection import LoadOptions
 from sidevocab.pack import Pack
+from sidevocab.pack.selection import LoadOptions
 from sidevocab.serving.vllm.base import Base
 from sidevocab.serving.vllm.device_pack import PACKS, DevicePack, Writer, pack_of
 from sidevocab.serving.vllm.speculator import Verifier

@@ -1,22 +1,20 @@
-"""Loaded packs, and which side ids a stack of them lets the model write.
+"""How a pack is loaded, and which of the loaded packs are in use together."""
 
-A slot is a side id less the first side id, and so an index into the router's tables.
-"""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
 
 import regex
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from pydantic import model_validator
 
 from sidevocab.config import Record
 from sidevocab.errors import SideVocabError
-from sidevocab.model.cuda_graphs import GraphCache
-from sidevocab.model.pointer import Pointer
-from sidevocab.model.term_table import TermTable
-from sidevocab.model.trainable import TrainablePack
+from sidevocab.model.pointer import GraphCache, Pointer
+from sidevocab.model.pointer_features import TermTable
+from sidevocab.model.request import LogitMask, Request, open_requests
+from sidevocab.model.router import Router
+from sidevocab.model.weights import TrainablePack
 from sidevocab.pack import Pack, merging
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term, has_unknown, starts_unspaced
@@ -34,8 +32,15 @@ class LoadOptions(Record):
     read_only: bool = False
     drafting: bool = True
     phrases: bool = True
-    restrain: bool = True
     is_trainable: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_restrain(cls, fields: object) -> object:
+        """Ignore an option that checkpoints of 0.1.0 and 0.2.0 have, and that no longer exists."""
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if name != "restrain"}
+        return fields
 
     @classmethod
     def of(
@@ -45,8 +50,12 @@ class LoadOptions(Record):
         merge_terms: bool | None,
         read_only: bool | None,
         **others: bool,
-    ) -> "LoadOptions":
-        """Return the options for `pack`, which by default is used as it was built."""
+    ) -> Self:
+        """Return the options for `pack`. Those that are None follow how it was built.
+
+        Raises:
+            SideVocabError: The options contradict each other, or the way that the pack was built.
+        """
         contents, is_trainable = pack.contents, others["is_trainable"]
         needs_terms = merge_terms or read_only or is_trainable
         if pack.exact and (exact is False or needs_terms):
@@ -67,7 +76,7 @@ class LoadOptions(Record):
             return cls(exact=True, merge_terms=False, **others)
         if pack.read_only and read_only is False and not is_trainable:
             raise SideVocabError(
-                "This pack was built read-only, so it hasn't learned to write its terms. Leave "
+                "This pack was built read-only, so it hasn't learned to generate its terms. Leave "
                 "out read_only=False, or build it again without --read-only."
             )
         read_only = pack.read_only if read_only is None else read_only
@@ -93,16 +102,15 @@ def is_phrase(term: Term) -> bool:
 
 
 class LoadedPack:
-    """A pack on a model. Its tensors have one entry per id, computed once so switching is quick.
+    """A pack on a model. Its tensors have an entry for each id, and are ready for quick switching.
 
     Attributes:
         ids: The token ids that it owns.
         keys: What its terms match, to find those that another pack has too.
         trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
-        is_written: Whether the model may generate the id, or the base token whose alias it is.
-        is_built: Whether the id is from a causal build, so that the pointer corrects it.
+        is_written: (ids,) Whether the model may generate the id, or the token whose alias it is.
+        is_built: (ids,) Whether the id is from a causal build, so that the pointer corrects it.
         pointer: That of its latest causal build, if it has one.
-        restraints: How many nats sampling takes off the id's logit.
     """
 
     def __init__(
@@ -124,11 +132,8 @@ class LoadedPack:
         self.is_written[[token_id - self.ids.start for token_id in term_index.aliases]] = True
 
         self.is_built = torch.zeros(len(self.ids), dtype=torch.bool)
-        self.restraints = torch.zeros(len(self.ids))
         self.pointer: Pointer | None = None
         parts = iter(pack.parts)
-        forms = [form for term in pack.all_terms for form in term.forms]
-        tokens_saved = torch.tensor([len(form) - 1 for form in forms])
         for version in () if options.exact else pack.versions:
             part = next(parts) if version.table else None
             measure = version.training.held_out if version.training else None
@@ -137,8 +142,6 @@ class LoadedPack:
             if part and isinstance(measure, CausalMeasure) and is_used:
                 self.pointer = part.pointer
                 self.is_built[span] = True
-                if options.restrain:
-                    self.restraints[span] = tokens_saved[span] * max(0.0, measure.lead)
 
     def snapshot(self) -> Pack:
         """Return the pack with its weights as they are now."""
@@ -147,53 +150,17 @@ class LoadedPack:
         return self.pack.with_weights([part.weights for part in self.trainable_parts])
 
 
-@dataclass(eq=False)
-class LogitMask:
-    """Says which side ids get logits.
-
-    Attributes:
-        mask: (slots,), or (rows, slots) where the rows of a batch differ.
-        spans: Slices of slots, in order, that cover all that the mask allows. A step computes only
-            these, so that other packs cost it nothing.
-        rows_by_start: Where the rows differ, those that need each span, by its first slot.
-    """
-
-    mask: Tensor
-    spans: tuple[slice, ...]
-    rows_by_start: Mapping[int, list[int]] | None = None
-
-    @classmethod
-    def by_row(cls, rows: Sequence["LogitMask"]) -> "LogitMask":
-        """Stack one mask for each row of a batch. Those from before a load may be shorter."""
-        spans = {span.start: span for row in rows for span in row.spans}
-        masks = pad_sequence([row.mask.to(rows[0].mask.device) for row in rows], batch_first=True)
-        users = {
-            start: [index for index, row in enumerate(rows) if span in row.spans]
-            for start, span in spans.items()
-        }
-        return cls(masks, tuple(spans[start] for start in sorted(spans)), users)
-
-    def mask_for(self, logits: Tensor) -> Tensor:
-        """Return the mask in a shape that broadcasts over (batch, length, slots)."""
-        mask = self.mask.to(logits.device)
-        if not torch.compiler.is_compiling():
-            self.mask = mask  # If the model has moved, the mask is copied only once.
-        if mask.ndim == 1:
-            return mask
-        beams = len(logits) // len(mask)  # A row's beams follow it in the batch.
-        return mask.repeat_interleave(beams, dim=0)[:, None]
-
-
 class Selection:
     """Packs that are in use together. A term that several have belongs to the first.
 
     Args:
         packs: The packs by name, in order of precedence.
-        side_ids: All the ids that the router has rows for.
+        side_ids: All the ids that the router has room for.
         device: Where the router is.
 
     Attributes:
-        graphs: The CUDA graphs of its pointer.
+        logit_mask: The side ids that may be generated.
+        graphs: The CUDA graphs of the pointer.
     """
 
     def __init__(
@@ -216,13 +183,13 @@ class Selection:
                 mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False
             if loaded.term_index.in_use and not loaded.options.read_only:
                 spans.append(slots)
-        self._is_offered = mask
+        self._mask_on_cpu = mask
         spans.sort(key=lambda span: span.start)
         self.logit_mask = LogitMask(mask.to(device), tuple(spans))
 
     @property
     def drafts(self) -> bool:
-        """Whether any of these packs drafts in `generate`."""
+        """Whether any of these packs turns on speculative decoding in `generate`."""
         return any(loaded.options.drafting for loaded in self.packs.values())
 
     @property
@@ -237,16 +204,16 @@ class Selection:
         return pointers[-1] if pointers else None
 
     def spellings(self) -> tuple[dict[int, list[int]], list[int]]:
-        """Return the base ids of each id of several pieces, and the built ids that are written."""
+        """Return the subwords of each merged id, and those built ids that may be generated."""
         forms, written = {}, []
         for loaded in self.packs.values():
             start = loaded.ids.start - self._side_start
-            is_offered = self._is_offered[start : start + len(loaded.ids)]
-            is_written = (loaded.is_built & is_offered).tolist()
+            is_written = (loaded.is_built & self._mask_on_cpu[start:][: len(loaded.ids)]).tolist()
             for token_id, (term, form) in loaded.term_index.entries.items():
                 if not (term.control or has_unknown(form)) and len(form) > 1:
                     forms[token_id] = list(map(int, form))
-                    written += [token_id] if is_written[token_id - loaded.ids.start] else []
+                    if is_written[token_id - loaded.ids.start]:
+                        written.append(token_id)
         return forms, written
 
     def term_table(self, device: torch.device) -> TermTable:
@@ -258,9 +225,74 @@ class Selection:
             self._term_tables[device] = TermTable(*self.spellings(), device, terms, edges)
         return self._term_tables[device]
 
-    def restraints(self) -> Tensor | None:
-        """Return the nats that sampling takes off each id up to these packs' last, if any."""
-        restraints = torch.zeros(self.id_stop)
-        for loaded in self.packs.values():
-            restraints[loaded.ids.start : loaded.ids.stop] = loaded.restraints
-        return restraints if restraints.any() else None
+    def restraints(self) -> object:
+        """Return None, since sampling lowers no logit."""
+        return None
+
+
+_Switch = Request[Selection]
+
+
+class Switches:
+    """The active packs: the selection that `use` made, and one for each open `using` block.
+
+    A caller inside a block follows that block. Any other follows the latest switch that is still in
+    force, so that a block also covers a thread that it starts, as a streamer needs. The caller of a
+    method that changes this holds the registry's lock.
+
+    Args:
+        router: The router, whose mask is kept at that of the latest switch.
+    """
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._outside = Request(router, [Selection({}, router.side_ids, router.device)])
+        self._switches: tuple[_Switch, ...] = (self._outside,)  # The latest is last.
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the blocks, which would never end in a copy."""
+        outside = Request(self._router, self._switches[-1].rows)
+        return {"_router": self._router, "_outside": outside, "_switches": (outside,)}
+
+    @property
+    def active(self) -> Selection:
+        """The packs that are active for the caller."""
+        return (self._own_block() or self._switches[-1]).rows[0]
+
+    def active_term_indexes(self) -> tuple[TermIndex, ...]:
+        """Return the terms that the tokenizer is to merge for the caller."""
+        return self.active.term_indexes
+
+    def use(self, selection: Selection) -> None:
+        """Switch to `selection`: inside a block until that ends, and otherwise for good."""
+        switch = self._own_block() or self._outside
+        switch.set_rows([selection])
+        self._set([*self._others(switch), switch])
+
+    def begin(self, selection: Selection) -> _Switch:
+        """Switch to `selection` until `end`. The caller opens the request that is returned."""
+        block = Request(self._router, [selection])
+        self._set([*self._switches, block])
+        return block
+
+    def end(self, block: _Switch) -> None:
+        """Undo the switch that `begin` made."""
+        block.has_ended = True
+        self._set(self._others(block))
+
+    def select_again(self, select: Callable[[Sequence[str]], Selection]) -> None:
+        """Replace each selection with what `select` makes of its names, after packs changed."""
+        for switch in self._switches:
+            switch.set_rows([select(list(switch.rows[0].packs))])
+        self._set(self._switches)
+
+    def _own_block(self) -> _Switch | None:
+        requests = open_requests.of_caller(id(self._router))
+        return next((request for request in requests if request in self._switches), None)
+
+    def _others(self, switch: _Switch) -> list[_Switch]:
+        return [other for other in self._switches if other is not switch]
+
+    def _set(self, switches: Sequence[_Switch]) -> None:
+        self._switches = tuple(switches)
+        self._router.logit_mask = switches[-1].logit_mask

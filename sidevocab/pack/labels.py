@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.registry import PackRegistry
+from sidevocab.pack.registry import PackRegistry
 
 
 class LabelCheck:
-    """Sees to labels whose logits are masked, as their loss would be in the thousands.
+    """Handles labels whose logits are masked, as their loss would be in the thousands.
 
     Meaning ids and those of a read-only pack are ignored, as -100 is. A token that was added to
     the tokenizer with no resize is refused.
@@ -33,12 +33,12 @@ class LabelCheck:
             hook.remove()
 
     def watch(self, model: nn.Module) -> None:
-        """Check the labels of the model, or of a `PeftModel`, which calls it past its hooks."""
+        """Check the labels of the model, or of a `PeftModel`, which skips the model's hooks."""
         if self._view.head:
             self._hooks.append(model.register_forward_pre_hook(self._check, with_kwargs=True))
 
     def ignore_unwritten(self, inputs: MutableMapping[str, Any]) -> None:
-        """Replace a batch's labels by ones with -100 for each id that is never written."""
+        """Replace a batch's labels by ones with -100 for each id that is never generated."""
         for loaded in self._registry.loaded.values() if self._view.head else ():
             if loaded.options.read_only or loaded.term_index.meanings:
                 unwritten = (~loaded.is_written).nonzero().flatten() + loaded.ids.start
@@ -55,17 +55,17 @@ class LabelCheck:
             return None
         can_check = isinstance(labels, Tensor) and not torch.compiler.is_compiling()
         if can_check and self._view.token_count < len(self._view.tokenizer):
-            self._refuse_rowless(kwargs["labels"])
+            self._refuse_added_tokens(kwargs["labels"])
         kwargs = dict(kwargs)
         self.ignore_unwritten(kwargs)
         return args, kwargs
 
-    def _refuse_rowless(self, labels: Tensor) -> None:
+    def _refuse_added_tokens(self, labels: Tensor) -> None:
         ids = self._registry.router.with_aliases(labels)
-        rowless = ids[(ids >= self._view.head_rows) & (ids < self._view.side_start)]
-        if len(rowless):
-            token = self._view.tokenizer.convert_ids_to_tokens(int(rowless[0]))
+        added = ids[(ids >= self._view.head_rows) & (ids < self._view.side_start)]
+        if len(added):
+            token = self._view.tokenizer.convert_ids_to_tokens(int(added[0]))
             raise SideVocabError(
-                f"The labels hold {token!r}, for which the model has no row. Put -100 in its "
-                "place, or list it in Pack.from_terms so that the model can learn to write it."
+                f"The labels hold {token!r}, for which the model has no logit. Put -100 in its "
+                "place, or list it in Pack.from_terms so that the model can learn to generate it."
             )

@@ -1,4 +1,4 @@
-"""Corrections for `generate` that the forward pass can't make, as it must keep base logits."""
+"""The logits processors that `generate` runs first: the copy mechanism, and bad words in terms."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,16 +10,14 @@ from torch.nn import functional
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.context import Context
 from sidevocab.model.pointer import Pointer
 from sidevocab.model.router import Router
-from sidevocab.model.selection import Selection
-from sidevocab.model.term_table import TermTable
+from sidevocab.pack.selection import Selection
 from sidevocab.terms import Form
 from sidevocab.tokenization.backend import MergingBackend
 
 _LEAST_GRAPHED_LENGTH = 256
-_MOST_GRAPHED_PIECES = 2**20  # Beyond this, padding costs more than launches do.
+_MOST_GRAPHED_SUBWORDS = 2**20  # Beyond this, padding costs more than launches do.
 
 Expand = Callable[[Sequence[int]], list[int | str]]
 """Turns ids into base ids. A term that the base can't spell gives a token string."""
@@ -50,7 +48,7 @@ def _processors_of(
         return processors
 
     if selection.pointer:
-        processors.append(TermLogitsProcessor(selection, router.device, config.do_sample))
+        processors.append(TermLogitsProcessor(selection, router.device))
 
     banned = list(config.bad_words_ids or [])
     banned += [[token_id] for token_id in config.suppress_tokens or []]
@@ -77,26 +75,23 @@ class PerRowProcessor(LogitsProcessor):
 
 
 class TermLogitsProcessor(LogitsProcessor):
-    """Has a pack's pointer share probability among terms, their pieces and the context.
+    """Applies the copy mechanism, which reweights merged terms and their subwords by the context.
 
     Args:
         selection: The packs in use. One of them has a pointer.
         device: Where it runs.
-        do_sample: Whether the scores are sampled from, so that restraints apply.
+        do_sample: Has no effect, since sampling and greedy search get the same correction.
 
     Attributes:
-        correct: Takes ids (rows, length), the place of each row's last id, and fp32 logits, and
-            returns new logits. Given `Context`'s `width` too, it never waits for the device.
+        correct: `Pointer.correct_logits` for these packs' terms.
     """
 
-    def __init__(self, selection: Selection, device: torch.device, do_sample: bool) -> None:
+    def __init__(self, selection: Selection, device: torch.device, do_sample: bool = False) -> None:
         assert selection.pointer
         self.table = selection.term_table(device)
         self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
-        restraints = selection.restraints() if do_sample else None
-        restraints = None if restraints is None else restraints.to(device)
-        self.correct = partial(_correct, self.table, self.pointer, restraints)
-        self._graphs, self._graph_name = selection.graphs, restraints is None
+        self.correct = partial(self.pointer.correct_logits, self.table)
+        self._graphs = selection.graphs
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.ndim != 2:
@@ -111,36 +106,18 @@ class TermLogitsProcessor(LogitsProcessor):
         last = ids.new_full((rows,), length - 1)
         room = max(_LEAST_GRAPHED_LENGTH, 1 << (length - 1).bit_length())
         width = room * self.table.longest
-        if not logits.is_cuda or logits.requires_grad or rows * width > _MOST_GRAPHED_PIECES:
+        if not logits.is_cuda or logits.requires_grad or rows * width > _MOST_GRAPHED_SUBWORDS:
             return self.correct(ids, last, logits).to(scores)
-        # Launching its many small kernels one by one would take a good part of a step.
+        # A CUDA graph saves many small launches, and padding keeps the number of graphs low.
         ids, correct = functional.pad(ids, (0, room - length)), partial(self.correct, width=width)
-        return self._graphs.run(self._graph_name, correct, ids, last, logits).to(scores)
-
-
-def _correct(
-    table: TermTable,
-    pointer: Pointer,
-    restraints: Tensor | None,
-    ids: Tensor,
-    last: Tensor,
-    logits: Tensor,
-    width: int | None = None,
-) -> Tensor:
-    total = logits.logsumexp(1, keepdim=True)  # It is kept, since beams compare totals.
-    if restraints is None:
-        log_probs = logits - total
-    else:
-        padding = (0, logits.shape[1] - len(restraints))
-        log_probs = (logits - functional.pad(restraints, padding)).log_softmax(1)
-    return pointer.predict(Context(table, ids, width), last, log_probs).add_(total)
+        return self._graphs.run(correct, ids, last, logits).to(scores)
 
 
 class BadWordsProcessor(LogitsProcessor):
     """Bans each id that would complete a banned sequence, once everything is in base ids.
 
     Args:
-        banned: The sequences of ids that must not be written.
+        banned: The sequences of ids that must not be generated.
         forms: The base tokens of each side id that is in use.
         expand: Turns ids into base ids.
     """

@@ -1,37 +1,91 @@
-"""The packs on a model, kept in step with its router, its reported sizes and its tokenizer."""
+"""The loaded packs of a model, kept in step with its router, its config and its tokenizer."""
 
 import threading
 import warnings
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.errors import PackError, SideVocabError
+from sidevocab.model.adapter import Pieces
+from sidevocab.model.head import Rows
 from sidevocab.model.hooks import check_routing, cloned_rows
-from sidevocab.model.id_ranges import IdRanges
-from sidevocab.model.logits_processors import build_processors
 from sidevocab.model.patches import ModelPatches
-from sidevocab.model.pieces import Pieces
 from sidevocab.model.request import Request, open_requests
 from sidevocab.model.router import Router
-from sidevocab.model.rows import Rows
-from sidevocab.model.selection import LoadedPack, LoadOptions, Selection
-from sidevocab.model.switches import Switches
-from sidevocab.model.trainable import TrainablePack
 from sidevocab.model.view import LogitScale, ModelView
-from sidevocab.model.weights import SideWeights
+from sidevocab.model.weights import SideWeights, TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.logits_processors import build_processors
+from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection, Switches
 from sidevocab.terms import has_base_rows, key_of
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _ROUNDING = 1e-5
 _KEPT_SELECTIONS = 64
+# Without a capacity, freed ids stay unused until they would widen the logits by this much.
+_MAX_UNUSED_IDS = 16_384
+
+
+class IdRanges:
+    """Allocates a range of ids to each pack, moving forward so that freed ids are reused last.
+
+    Args:
+        start: The first side id. A pack that is loaded alone always starts here.
+        capacity: How many ids there are, or None for no limit.
+    """
+
+    def __init__(self, start: int, capacity: int | None = None) -> None:
+        self.start = start
+        self.capacity = capacity
+        self.owned: dict[str, range] = {}
+        self._cursor = start
+
+    @property
+    def stop(self) -> int:
+        """The width of the logits that these ranges need."""
+        if self.capacity is not None:
+            return self.start + self.capacity
+        return max((ids.stop for ids in self.owned.values()), default=self.start)
+
+    def claim(self, name: str, count: int, preferred: int | None = None) -> range:
+        """Give `name` a range of `count` ids, from the id `preferred` on if those are free."""
+        in_use = sum(len(ids) for ids in self.owned.values())
+        if preferred is not None and self._is_free(preferred, count):
+            first = preferred
+        else:
+            limit = self.start + (self.capacity or in_use + count + _MAX_UNUSED_IDS)
+            first = self._first_gap(self._cursor if self.owned else self.start, count)
+            if first + count > limit:
+                first = self._first_gap(self.start, count)
+        if not self._is_free(first, count):
+            raise SideVocabError(
+                f"The pack needs {count:,} consecutive ids, and other packs hold {in_use:,} of "
+                f"the capacity of {self.capacity:,}. Unload one, or wrap with a larger capacity."
+            )
+        self.owned[name] = range(first, first + count)
+        self._cursor = first + count
+        return self.owned[name]
+
+    def release(self, name: str) -> None:
+        """Free the ids that `name` owns."""
+        del self.owned[name]
+
+    def _is_free(self, first: int, count: int) -> bool:
+        fits = self.capacity is None or first + count <= self.stop
+        return fits and first >= self.start and self._first_gap(first, count) == first
+
+    def _first_gap(self, first: int, count: int) -> int:
+        """Return the lowest id from `first` on that starts `count` unowned ids."""
+        for ids in sorted(self.owned.values(), key=lambda ids: ids.start):
+            if first < ids.stop and ids.start < first + count:
+                first = ids.stop
+        return first
 
 
 class PackRegistry:
@@ -43,7 +97,7 @@ class PackRegistry:
     Args:
         view: The model, before it is patched.
         tokenizer: The tokenizer that is to follow the packs.
-        router: The empty router that is to hold their rows.
+        router: The empty router that is to hold their embeddings.
         patches: What tells the model how wide its logits are.
         logit_scale: What the model does to logits after its head.
         capacity: How many side ids to reserve, or None to grow as needed.
@@ -72,11 +126,11 @@ class PackRegistry:
         self._logit_factor = logit_scale.factor
         self._lock = threading.RLock()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Leave the lock out, since it can't be copied or pickled."""
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=threading.RLock())
         backend = self.tokenizer.backend_tokenizer
         backend.active, backend.get_active = (), self._switches.active_term_indexes
@@ -89,8 +143,8 @@ class PackRegistry:
     @property
     def rows(self) -> Sequence[Selection]:
         """The packs for each row of the caller's request, or a single selection for all rows."""
-        request = open_requests.current(self.router)
-        return [self.active] if request is None else request.rows
+        requests = open_requests.of_caller(id(self.router))
+        return requests[0].rows if requests else [self.active]
 
     def attach(self) -> None:
         """Run the self-check on the hooked model, and then reserve the capacity."""
@@ -125,11 +179,12 @@ class PackRegistry:
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
         rows = self._fold(parts)
-        self._keep_untouched_rows(pack, rows)
+        self._keep_untrained_embeddings(pack, rows)
         writes = bool(self.view.head) and not options.read_only
-        if options.is_trainable and writes:
-            for weights, _ in parts:
-                self._prepare_head_for_training(weights)
+        for weights, _ in parts if options.is_trainable and writes else ():
+            if not weights.projected.any():  # An untrained head can be standardised in any way.
+                weights.set_head_units(self.view.sample_states())
+            weights.projected.fill_(1)
 
         with self._lock:
             self._check_new_name(name)
@@ -151,8 +206,7 @@ class PackRegistry:
             removed = self.get(name)
             self.loaded = {other: kept for other, kept in self.loaded.items() if other != name}
             self._switches.select_again(self._select_loaded)
-            for token_id, entry in removed.term_index.entries.items():
-                self._freed_forms[token_id] = hash(key_of(*entry))
+            self._freed_forms |= _form_hashes(removed.term_index)
             self.tokenizer.backend_tokenizer.remove(removed.term_index)
             self.router.release(removed.ids)
             self.ranges.release(name)
@@ -165,7 +219,7 @@ class PackRegistry:
 
     @contextmanager
     def using(self, names: Sequence[str]) -> Iterator[None]:
-        """Make exactly these packs active for a block, which other callers' switches leave be."""
+        """Make exactly these packs active for a block, whatever other callers switch to."""
         with self._lock:
             block = self._switches.begin(self.select(names))
         try:
@@ -188,7 +242,7 @@ class PackRegistry:
         with self._lock:
             packs = {name: self.get(name) for name in names}
             stack, kept = tuple(packs.values()), self._selections
-            if stack not in kept:  # It is kept for its pointer's tables, which take long to make.
+            if stack not in kept:  # Cached, since the pointer's tables take long to make.
                 if len(kept) == _KEPT_SELECTIONS:
                     del kept[next(iter(kept))]
                 kept[stack] = Selection(packs, self.router.side_ids, self.router.device)
@@ -238,13 +292,10 @@ class PackRegistry:
         return self.select([name for name in names if name in self.loaded])
 
     def _warn_if_reused(self, term_index: TermIndex) -> None:
-        """Warn if a pack's ids were other terms', since a tensor can't say when it was made."""
-        forms = {token_id: hash(key_of(*entry)) for token_id, entry in term_index.entries.items()}
-        if [
-            token_id
-            for token_id, form in forms.items()
-            if self._freed_forms.pop(token_id, form) != form
-        ]:
+        """Warn if a pack's ids were other terms', since stale ids in a tensor can't be detected."""
+        forms = _form_hashes(term_index)
+        earlier = {i: self._freed_forms.pop(i, form) for i, form in forms.items()}
+        if earlier != forms:
             warnings.warn(
                 "This pack takes ids that an unloaded pack had. Don't use tensors or files of ids "
                 "from that pack any more. To keep ids apart, load the next pack before you unload "
@@ -261,26 +312,22 @@ class PackRegistry:
             )
 
     def _fold(self, parts: Sequence[tuple[SideWeights, Pieces]]) -> Rows:
-        """Return the rows of all of a pack's ids, as this model's embedding and head need them."""
-        rows = Rows.join([w.fold(pieces) for w, pieces in parts] or [cloned_rows(self.view, [])])
+        """Return the tensors for all of a pack's ids, adapted to this model's head."""
+        folded = [weights.fold(pieces) for weights, pieces in parts]
+        rows = Rows.join(folded) if folded else cloned_rows(self.view, [])
         rows = rows.for_head(self.router.outputs.shape[1], self._logit_factor)
         if not rows.fit_in(self.router.inputs.dtype):
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
         return rows
 
-    def _keep_untouched_rows(self, pack: Pack, rows: Rows) -> None:
-        """Give a base token exactly its old input row, where only rounding has changed that."""
+    def _keep_untrained_embeddings(self, pack: Pack, rows: Rows) -> None:
+        """Give a base token exactly its old input embedding, if only rounding has changed it."""
         slots = [pack.slots(term).start for term in pack.terms if has_base_rows(term)]
         if slots:
             old, new = self.view.embed(rows.anchors[slots]), rows.inputs[slots]
             scale = old.norm(dim=1) + self.view.sample_rows().norm(dim=1).mean()  # It may be zeros.
-            is_untouched = (new - old).norm(dim=1) <= _ROUNDING * scale
-            rows.inputs[slots] = old.where(is_untouched[:, None], new)
-
-    def _prepare_head_for_training(self, weights: SideWeights) -> None:
-        if not weights.projected.any():  # The head is blank, so its units are free to choose.
-            weights.set_head_units(self.view.sample_states())
-        weights.projected.fill_(1)
+            is_unchanged = (new - old).norm(dim=1) <= _ROUNDING * scale
+            rows.inputs[slots] = old.where(is_unchanged[:, None], new)
 
     def _make_trainable(
         self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
@@ -302,3 +349,7 @@ class PackRegistry:
         self._patches.set_width(stop if stop > self.ranges.start else None)
         self._patches.set_trainable(bool(self.router.learners))
         self._switches.select_again(self._select_loaded)
+
+
+def _form_hashes(term_index: TermIndex) -> dict[int, int]:
+    return {token_id: hash(key_of(*entry)) for token_id, entry in term_index.entries.items()}

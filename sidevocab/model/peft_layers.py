@@ -1,13 +1,16 @@
-"""Telling what peft has added to a model from the model itself, without importing peft."""
+"""Finding, merging and refusing the layers that peft adds to a model, without importing peft."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from sidevocab.errors import UnsupportedModelError
-from sidevocab.model.quirks import decoder_embedding
+from sidevocab.model.architectures import decoder_embedding
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 # Where peft's wrappers keep the module that they wrap: for LoRA, and for `modules_to_save`.
 _WRAPPED_NAMES = "base_layer", "original_module"
@@ -36,7 +39,7 @@ def plain_key(key: str) -> str:
 
 
 def adapter_keys(model: nn.Module) -> set[str]:
-    """Return the names of the weights that are peft's to save."""
+    """Return the state-dict keys of the weights that peft saves."""
     return {
         saved_key(f"{path}.{key}")
         for path, module in model.named_modules()
@@ -62,18 +65,18 @@ def merge_adapters(model: nn.Module) -> None:
 
 def check_ends_are_plain(model: PreTrainedModel) -> None:
     """Raise `UnsupportedModelError` if peft has wrapped the embedding or the output head."""
-    if any(map(_is_wrapper, _ends(model))):
+    if any(map(_is_wrapper, _embeddings_and_head(model))):
         raise UnsupportedModelError(
             "peft has an adapter on the embedding or the output head, which a pack needs as they "
             f"are. Reload the model. {_ENDS_ADVICE}"
         )
 
 
-def check_config_spares_ends(model: PreTrainedModel, config: Any) -> None:
+def check_config_spares_ends(model: PreTrainedModel, config: "PeftConfig") -> None:
     """Raise `UnsupportedModelError` if a peft config names the embedding or the output head."""
     from peft.tuners.tuners_utils import check_target_module_exists  # Imported by now.
 
-    ends = _ends(model)
+    ends = _embeddings_and_head(model)
     paths = [path for path, module in model.named_modules(remove_duplicate=False) if module in ends]
     indices = getattr(config, "trainable_token_indices", None)
     names = list(getattr(config, "modules_to_save", None) or ())
@@ -89,11 +92,10 @@ def check_config_spares_ends(model: PreTrainedModel, config: Any) -> None:
         )
 
 
-def _ends(model: PreTrainedModel) -> list[nn.Module | None]:
+def _embeddings_and_head(model: PreTrainedModel) -> list[nn.Module | None]:
     return [model.get_input_embeddings(), decoder_embedding(model), model.get_output_embeddings()]
 
 
 def _is_wrapper(module: object) -> bool:
-    return isinstance(module, nn.Module) and any(
-        name in module._modules for name in (*_WRAPPED_NAMES, "token_adapter")
-    )
+    children = module.named_children() if isinstance(module, nn.Module) else ()
+    return any(name in (*_WRAPPED_NAMES, "token_adapter") for name, _ in children)

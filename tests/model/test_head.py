@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from sidevocab.model.rows import NO_ANCHOR, LinearHead, Rows, fold_anchors, side_logits
+from sidevocab.model.head import NO_ANCHOR, LinearHead, Rows, fold_anchors, side_logits
 
 BASE_IDS = 7
 
