@@ -24,7 +24,7 @@ import sidevocab
 from sidevocab import Pack
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 from sidevocab.readers.corpus import Corpus
-from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.documents import read_documents
 
 Row = dict[str, Any]
 Base = tuple[PreTrainedModel, PreTrainedTokenizerBase]

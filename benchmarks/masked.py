@@ -25,7 +25,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import sidevocab
 from sidevocab.cli.options import load_base
 from sidevocab.readers.corpus import Corpus
-from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.documents import read_documents
 
 _PASSAGE_BYTES = 450
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from sidevocab.building.mining.cost_model import CostModel
-from sidevocab.building.mining.selection import rank_terms, select_terms
+from sidevocab.building.mining.selection import CostModel, rank_terms, select_terms
 from sidevocab.building.mining.text import WindowedText
 from sidevocab.model.loading import load_tokenizer
 from sidevocab.readers.corpus import Corpus
-from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.documents import read_documents
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 

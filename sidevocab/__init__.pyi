@@ -31,7 +31,7 @@ from .pack.manifest import Rate as Rate
 from .pack.manifest import ReadoutMeasure as ReadoutMeasure
 from .pack.manifest import Training as Training
 from .pack.manifest import Version as Version
-from .readers.corpus_files import read_documents as read_documents
+from .readers.documents import read_documents as read_documents
 from .readers.term_lists import read_terms as read_terms
 from .terms import Term as Term
 from .tokenization.tokenizer import PackTokenizer as PackTokenizer

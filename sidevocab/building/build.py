@@ -32,7 +32,8 @@ from sidevocab.pack.account import (
 from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
 from sidevocab.pack.initializers.mixture import Initializer, parse
 from sidevocab.pack.manifest import Meanings, Version
-from sidevocab.readers.corpus import Corpus, Documents, sample_documents
+from sidevocab.readers.corpus import Corpus, sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.wrapper import wrap

@@ -7,8 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.usage import Usage
+from sidevocab.building.mining.text import Usage, WindowedText
 from sidevocab.config import BuildConfig
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import OrdinaryText

@@ -18,7 +18,7 @@ from sidevocab.pack import Pack, history, merging
 from sidevocab.pack.initializers.mixture import Initializer
 from sidevocab.pack.initializers.sources import Sources
 from sidevocab.pack.part import Part
-from sidevocab.readers.corpus import Documents
+from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

@@ -13,7 +13,7 @@ from sidevocab.building.causal.recipe import CausalRecipe
 from sidevocab.building.data import GivenTerms
 from sidevocab.building.encoder.recipe import EncoderRecipe
 from sidevocab.building.job import Job
-from sidevocab.building.mining.usage import in_few_sources, with_corpus, with_usage
+from sidevocab.building.mining.text import in_few_sources, with_corpus, with_usage
 from sidevocab.building.recipe import Recipe, resolve_config
 from sidevocab.building.resume import StateFile, deferred_interrupt
 from sidevocab.building.student import SideModel
@@ -38,7 +38,8 @@ from sidevocab.pack.manifest import Rate, Training
 from sidevocab.pack.part import Part
 from sidevocab.pack.untrained import initial_weights
 from sidevocab.progress import announce
-from sidevocab.readers.corpus import Corpus, Documents, sample_documents
+from sidevocab.readers.corpus import Corpus, sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder

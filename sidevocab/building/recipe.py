@@ -12,8 +12,7 @@ import torch
 from sidevocab.building.budget import BudgetFit, Validator, fit_budget
 from sidevocab.building.data import GivenTerms, TrainingText, training_tokens
 from sidevocab.building.drafter import TrainedDrafter
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.usage import with_usage
+from sidevocab.building.mining.text import WindowedText, with_usage
 from sidevocab.building.student import SideModel, Student
 from sidevocab.building.trainer import TrainingPlan
 from sidevocab.config import BuildConfig, Precision

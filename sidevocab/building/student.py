@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.building.data import GivenTerms, PassageT
-from sidevocab.building.mining.usage import with_usage
+from sidevocab.building.mining.text import with_usage
 from sidevocab.building.scores import Measurement
 from sidevocab.config import Table
 from sidevocab.distributed import Distributed

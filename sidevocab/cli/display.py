@@ -17,7 +17,7 @@ from rich.text import Text
 
 from sidevocab.errors import PackError
 from sidevocab.files import write_file
-from sidevocab.readers.spreadsheets import as_csv
+from sidevocab.readers.tables import as_csv
 
 if TYPE_CHECKING:
     from sidevocab.pack import Pack

@@ -40,7 +40,7 @@ from sidevocab.cli.options import (
 from sidevocab.config import BuildConfig, Precision
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.readers.corpus import Corpus, sample_documents
-from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.documents import read_documents
 from sidevocab.readers.term_lists import read_terms
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from sidevocab.config import BuildConfig, Table
 from sidevocab.errors import SideVocabError
 from sidevocab.files import PRIVATE_FILE, OutputKind, check_destination, check_not_input, user_path
 from sidevocab.progress import announce
-from sidevocab.readers.corpus_files import read_documents
+from sidevocab.readers.documents import read_documents
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -29,7 +29,8 @@ from sidevocab.evaluation.terms import report_terms
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.progress import announce, track
-from sidevocab.readers.corpus import Documents, sample_documents
+from sidevocab.readers.corpus import sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.tokenization.decoding import compare_tokens
 from sidevocab.wrapper import SideVocab
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from sidevocab.evaluation.attribution import TermUse
 from sidevocab.evaluation.scoring import evenly_spaced
 from sidevocab.model.view import ModelView
-from sidevocab.readers.corpus import cut, source_numbers
+from sidevocab.readers.corpus import cut
+from sidevocab.readers.sources import source_numbers
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 

@@ -36,7 +36,8 @@ from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIn
 from sidevocab.model.peft_layers import adapter_keys, merge_adapters
 from sidevocab.model.view import SAMPLE_TEXT, ModelView
 from sidevocab.pack import Pack
-from sidevocab.readers.corpus import Documents, cut, sample_documents
+from sidevocab.readers.corpus import cut, sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term, starts_unspaced
 from sidevocab.wrapper import SideVocab
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from sidevocab.errors import TermError
-from sidevocab.readers.spelling import as_in_running_text
+from sidevocab.readers.term_fields import as_in_running_text
 from sidevocab.readers.term_lists import Terms, clean_terms
 from sidevocab.terms import Term, key_of, keys_of
 from sidevocab.tokenization.base_encoder import BaseEncoder

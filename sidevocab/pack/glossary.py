@@ -24,7 +24,7 @@ from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest, Meanings
 from sidevocab.pack.part import Part
 from sidevocab.pack.untrained import quiet_bias
-from sidevocab.readers.spelling import as_in_running_text
+from sidevocab.readers.term_fields import as_in_running_text
 from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

@@ -11,7 +11,7 @@ from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.limits import MAX_PARTS
 from sidevocab.pack.manifest import Manifest, Version
 from sidevocab.pack.part import Part
-from sidevocab.readers.spelling import visible
+from sidevocab.readers.term_fields import visible
 from sidevocab.terms import MAX_TERMS, Term, count_forms, keys_of
 
 

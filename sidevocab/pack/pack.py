@@ -30,7 +30,7 @@ from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.initializers.mixture import Initializer, parse
 from sidevocab.pack.manifest import CARD, Manifest, Version
 from sidevocab.pack.part import Part
-from sidevocab.readers.corpus import Documents
+from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
 from sidevocab.terms import Term, keys_of
 from sidevocab.tokenization.tokenizer import PackTokenizer

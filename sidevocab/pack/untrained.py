@@ -18,7 +18,8 @@ from sidevocab.pack.initializers.mixture import Mixture, start_for
 from sidevocab.pack.initializers.sources import Sources
 from sidevocab.pack.manifest import Manifest
 from sidevocab.pack.part import Part
-from sidevocab.readers.corpus import Documents, sample_documents
+from sidevocab.readers.corpus import sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms
 from sidevocab.terms import Term, count_forms, has_base_rows
 from sidevocab.tokenization.base_encoder import BaseEncoder

@@ -1,25 +1,19 @@
-"""Text as people have it, turned into distinct documents of a sensible size."""
+"""Sampling a corpus into distinct documents of a bounded size, and holding some out."""
 
 import hashlib
 import heapq
-import io
 import itertools
 import math
-import os
 import random
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import regex
 
 from sidevocab.errors import CorpusError
-from sidevocab.readers.corpus_files import read_documents
-from sidevocab.readers.plain_text import documents_in, with_a_new_line
-from sidevocab.readers.records import TextColumn
+from sidevocab.readers.documents import Documents, texts_in
 from sidevocab.readers.sources import (
-    MANY_SOURCES,
     MIN_SOURCES,
     Document,
     Origin,
@@ -39,34 +33,13 @@ _SHINGLE_CHARACTERS = 50
 _BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P}")]
 
 
-@runtime_checkable
-class DataFrame(Protocol):
-    """The part of `pandas.DataFrame` that sidevocab uses, so that pandas isn't a dependency."""
-
-    @property
-    def columns(self) -> Iterable[object]: ...
-
-    def fillna(self, value: str, /) -> "DataFrame": ...
-
-    def to_dict(self, orient: Literal["records"], /) -> Sequence[Mapping[Any, object]]: ...
-
-
-Documents: TypeAlias = Iterable[str | Mapping[str, object]] | DataFrame | os.PathLike[str]
-"""A corpus, in any of these shapes.
-
-- Strings, one for each document, such as what `read_documents` returns.
-- Records with a text column or a chat: mappings, one split of a dataset, or a data frame.
-- An open text file, or the `pathlib.Path` of a file or folder. A bare `str` is refused.
-"""
-
-
 @dataclass(frozen=True)
 class Corpus:
     """A corpus that is split for training. Both parts keep the order in which documents came.
 
     Attributes:
-        train: The documents to learn from.
-        held_out: The documents to check on.
+        train: The documents to train on.
+        held_out: The documents to evaluate on.
     """
 
     train: list[str]
@@ -91,8 +64,8 @@ class Corpus:
     def split(cls, documents: Documents, seed: int = 0) -> "Corpus":
         """Drop repeats, then hold out a tenth, less any that mostly repeat the training text.
 
-        Neighbours often share a source, such as the chapters of a book, and would flatter each
-        other. So the tenth is taken in a few unbroken stretches.
+        Neighbours often share a source, such as a book's chapter, which would leak into the
+        held-out text. So the tenth is taken in a few unbroken stretches.
 
         Raises:
             CorpusError: If the documents can't be read, or too few of them are distinct.
@@ -139,9 +112,9 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
     size = 0
     floor = b""  # The largest hash that was dropped.
     positions = itertools.count()
-    for number, text in enumerate(TextColumn().texts(_records(documents), "The corpus")):
+    for number, text in enumerate(texts_in(documents)):
         for document in _parts(text, origin_of(text, number)):
-            key = hashlib.blake2b(f"{seed} {_squeeze(document)}".encode(), digest_size=12).digest()
+            key = hashlib.blake2b(f"{seed} {_folded(document)}".encode(), digest_size=12).digest()
             if key > floor and key not in seen:
                 seen.add(key)
                 heapq.heappush(kept, (key, next(positions), document))
@@ -153,21 +126,6 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
     if not kept:
         raise CorpusError("The corpus is empty. Give text from the domain that the pack is for.")
     return [document for _, _, document in sorted(kept, key=lambda entry: entry[1])]
-
-
-def source_numbers(documents: Sequence[str]) -> list[int]:
-    """Return a number for each document's file, or among few files its record, or else itself.
-
-    These are the groups to resample for a standard error, which needs many. What may be mined is
-    decided by the stricter `find_sources`.
-    """
-    records = [origin_of(document, index) for index, document in enumerate(documents)]
-    files = [record[:1] for record in records]
-    for sources in (files, records):
-        numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
-        if len(numbers) >= MANY_SOURCES:
-            return [numbers[source] for source in sources]
-    return list(range(len(documents)))
 
 
 def cut(text: str, size: int) -> Iterator[str]:
@@ -199,7 +157,7 @@ def _parts(text: str, origin: Origin) -> Iterator[Document]:
             {**message, "content": message["content"][max(0, start - at) : end - at]}
             for message, at in zip(chat[held], starts[held], strict=False)
         ]
-        yield Document.at(part, origin, said)
+        yield Document(part, origin, said)
 
 
 def _best_break(text: str, earliest: int, latest: int) -> int:
@@ -211,22 +169,8 @@ def _best_break(text: str, earliest: int, latest: int) -> int:
     return latest
 
 
-def _records(documents: Documents) -> Iterable[object]:
-    if isinstance(documents, os.PathLike):
-        return read_documents(documents)
-    if isinstance(documents, io.TextIOBase):
-        return with_a_new_line(documents_in(documents))  # type: ignore[arg-type]
-    if isinstance(documents, DataFrame):
-        return documents.fillna("").to_dict("records")
-    if isinstance(documents, str | bytes | Mapping) or not isinstance(documents, Iterable):
-        raise CorpusError(
-            "Pass documents as a list of strings, one split of a dataset, or a pathlib.Path, "
-            f"not as a {type(documents).__name__}."
-        )
-    return documents
-
-
-def _squeeze(text: str) -> str:
+def _folded(text: str) -> str:
+    """Return a text without the differences of case and white space, to compare it."""
     return " ".join(text.casefold().split())
 
 
@@ -235,7 +179,7 @@ def _unseen(candidates: list[str], train: list[str]) -> list[str]:
     width, step = _SHINGLE_CHARACTERS, _SHINGLE_CHARACTERS // 5
     known = {
         hash(text[start : start + width])
-        for text in map(_squeeze, train)
+        for text in map(_folded, train)
         for start in range(0, len(text) - width + 1, step)
     }
 
@@ -245,4 +189,4 @@ def _unseen(candidates: list[str], train: list[str]) -> list[str]:
         repeated = {start // step for start in starts if hash(text[start : start + width]) in known}
         return 2 * step * len(repeated) <= len(starts)
 
-    return [document for document in candidates if is_new(_squeeze(document))]
+    return [document for document in candidates if is_new(_folded(document))]

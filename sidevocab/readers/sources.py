@@ -1,27 +1,33 @@
-"""Where each document came from, and the rule that a mined string recurs across sources.
+"""Where each document came from, and the privacy rule: a mined string recurs across sources.
 
-A string that recurs only within one folder, file, note or record may be private to it.
+A string that recurs only within one folder, file, passage or record may be private to it.
 """
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
 
 MIN_SOURCES = 3
-"""Rarer strings don't recur in new text, and may be private."""
+"""A string must occur in this many. A rarer one won't recur in new text, and may be private."""
 
-MANY_SOURCES = 10
-"""With fewer, recurring in three of them is a demand that the user should hear of."""
-
-BREAK_KINDS = 3
-"""How many ranks of break divide plain text, from a blank line up to a rule."""
-
+_MANY_SOURCES = 10  # With fewer, the rule excludes many terms, and a standard error means little.
 _MAX_MEMBERS = 100  # A folder or passage with more files or records is a collection of sources.
-_TITLE_BYTES = 200
+_LONG_LINE_BYTES = 200  # A line this long wasn't wrapped by an editor, and is no title.
+_RUN_BYTES = 600  # Shorter lines are gathered up to about this size.
+_CHUNK_CHARACTERS = 1_000_000
+
+# What stands before a line of plain text, by rank. The last three start a passage.
+_SAME_LINE, _NEW_LINE, _BLANK_LINE, _SUBSECTION, _SECTION = range(-1, 4)
+_SECTION_LINE = re.compile(r"# .{1,80}|(?:[-=*_~] ?){3}.{0,120}|#{4,120}")  # A heading or a rule.
+_SUBSECTION_LINE = re.compile(r"## .{1,80}")
 
 Chat = Sequence[Mapping[str, str]]
 """Messages, each with a `role` and its `content`."""
@@ -31,7 +37,7 @@ Units = Sequence[Hashable]
 
 
 class Origin(NamedTuple):
-    """The place of a document in the input. Origins sort so that each unit stays together.
+    """The place of a document in the input.
 
     Attributes:
         path: The parts of its file's path, if it has one.
@@ -45,44 +51,84 @@ class Origin(NamedTuple):
 
 
 class Document(str):
-    """A text that remembers its origin, however it is cut, and any chat that it was said in."""
+    """A string with its `origin`, and with the messages of the `chat` that it was made from."""
 
-    origin: Origin | None = None
-    chat: Chat = ()
+    origin: Origin | None
+    chat: Chat
 
-    @classmethod
-    def at(cls, text: str, origin: Origin, chat: Chat = ()) -> "Document":
-        """Return `text` as a document from `origin`, with `chat` or else its own messages."""
-        document = cls(text)
+    def __new__(cls, text: str, origin: Origin | None = None, chat: Chat = ()) -> Self:
+        document = super().__new__(cls, text)
         document.origin, document.chat = origin, chat or chat_of(text)
-        return document
-
-    @classmethod
-    def of_chat(cls, chat: Chat) -> "Document":
-        """Return what is said in a chat, a line for each message."""
-        document = cls("\n".join(message["content"] for message in chat))
-        document.chat = chat
         return document
 
 
 def chat_of(document: str) -> Chat:
-    """Return the messages that a document was made of. Plain text has none."""
+    """Return the messages that a document was made from. Plain text has none."""
     return document.chat if isinstance(document, Document) else ()
 
 
-def origin_of(document: object, index: int) -> Origin:
+def origin_of(document: str, index: int) -> Origin:
     """Return a document's origin. One that wasn't read from a file is the record `index`."""
     return (document.origin if isinstance(document, Document) else None) or Origin(record=index)
 
 
-@dataclass(frozen=True)
-class Sources:
-    """One way to divide a corpus, and how many of the parts must hold a string.
+def split_plain_text(
+    readline: Callable[[int], str], path: tuple[str, ...] = ()
+) -> Iterator[Document]:
+    """Yield each long line of a file as a document, and gather short lines and paragraphs."""
+    passage, record = [0] * _SECTION, -1
+    for index, (rank, text) in enumerate(_gathered(_ranked_lines(readline))):
+        record += rank > _SAME_LINE
+        if index and rank >= _BLANK_LINE:
+            passage[-rank:] = [count + 1 for count in passage[-rank:]]
+        yield Document(text, Origin(path, tuple(passage), record))
+
+
+def _ranked_lines(readline: Callable[[int], str]) -> Iterator[tuple[int, str]]:
+    """Yield the lines that aren't blank, each with the rank of the break before it."""
+    rank = _SECTION
+    for chunk in iter(partial(readline, _CHUNK_CHARACTERS), ""):
+        line = chunk.removeprefix("\ufeff").rstrip()
+        if chunk.startswith("\f") or _SECTION_LINE.fullmatch(line):
+            rank = _SECTION
+        elif _SUBSECTION_LINE.fullmatch(line):
+            rank = max(rank, _SUBSECTION)
+        if line:
+            yield rank, line
+            rank = _NEW_LINE if chunk.endswith(("\n", "\r")) else _SAME_LINE
+        elif rank < _SUBSECTION:  # Two blank lines rank above one.
+            rank += 1
+
+
+def _gathered(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Join short lines. Both the lines and the results come with the rank of the break before."""
+    run, size, first_rank = "", 0, _SECTION
+    for rank, line in lines:
+        length = len(line.encode())
+        is_long = length >= _LONG_LINE_BYTES
+        is_full = size >= (1 if rank >= _BLANK_LINE else 3) * _RUN_BYTES
+        # The rest of a passage ends with it, so that it can count as a part of that passage.
+        if run and (is_long or is_full or rank > first_rank):
+            yield first_rank, run.strip()
+            run, size = "", 0
+        if is_long:
+            yield rank, line
+        elif run:
+            run += ("\n\n" if rank >= _BLANK_LINE else "\n") + line
+            size += length
+        else:
+            run, size, first_rank = line, length, rank
+    if run:
+        yield first_rank, run.strip()
+
+
+class Sources(NamedTuple):
+    """One way to divide a corpus into sources.
 
     Attributes:
-        name: What the parts are called, such as "files".
-        numbers: The number of each document's part.
-        needed: How many different parts must hold a string.
+        name: What the sources are called, such as "files".
+        numbers: The number of each document's source.
+        needed: How many different sources must hold a mined string.
     """
 
     name: str
@@ -94,65 +140,85 @@ def find_sources(documents: Sequence[str]) -> list[Sources]:
     """Return the divisions that a mined string must recur across, the coarsest first.
 
     The last is the largest unit of which there are three. A larger one of which there are two
-    comes before it, and both must then hold the string. Numbers rise together in all of them.
+    comes before it, and both must then hold the string.
     """
     origins = [origin_of(document, index) for index, document in enumerate(documents)]
-    order = sorted(range(len(origins)), key=origins.__getitem__)
     sizes = [len(document.encode()) for document in documents]
-
-    def numbered(units: Units) -> list[int]:
-        distinct = dict.fromkeys(units[index] for index in order)
-        numbers = {unit: number for number, unit in enumerate(distinct)}
-        return [numbers[unit] for unit in units]
-
     found: list[Sources] = []
     for name, units in _divisions(origins):
-        unit_sizes: Counter[Hashable] = Counter()
-        for unit, size in zip(units, sizes, strict=True):
-            unit_sizes[unit] += size
-        least = _TITLE_BYTES if name == "passages" else 0
-        count = sum(size >= least for size in unit_sizes.values())
+        numbers = _numbered(units)
+        least = _LONG_LINE_BYTES if name == "passages" else 0
+        count = int((np.bincount(numbers, weights=sizes) >= least).sum()) if sizes else 0
         if count >= MIN_SOURCES:
-            return [*found, Sources(name, numbered(units), MIN_SOURCES)]
+            return [*found, Sources(name, numbers, MIN_SOURCES)]
         if count > 1 and not found:
-            found.append(Sources(name, numbered(units), count))
-    return [*found, Sources("documents", numbered(range(len(documents))), MIN_SOURCES)]
+            found.append(Sources(name, numbers, count))
+    return [*found, Sources("documents", list(range(len(documents))), MIN_SOURCES)]
+
+
+def is_recurring(
+    labels: NDArray[np.int64], documents: NDArray[np.int64], divisions: Sequence[Sources]
+) -> NDArray[np.bool_]:
+    """Apply the privacy rule: return for each occurrence whether enough sources hold its label.
+
+    Args:
+        labels: (occurrences,) what occurs, as a number from 0.
+        documents: (occurrences,) the index of the document where it does.
+        divisions: What `find_sources` returned.
+    """
+    passes = np.ones(len(labels), dtype=np.bool_)
+    for _, numbers, needed in divisions:
+        pairs = np.sort(labels * len(numbers) + np.array(numbers)[documents], kind="stable")
+        distinct = pairs[np.diff(pairs, prepend=-1) != 0]
+        passes &= (np.bincount(distinct // len(numbers)) >= needed)[labels]
+    return passes
 
 
 def recurring(places: Iterable[tuple[int, str]], divisions: Sequence[Sources]) -> set[str]:
     """Return the strings that enough sources hold, given `(document index, string)` pairs."""
-    holders = defaultdict(set)
-    for index, text in places:
-        holders[text].add(index)
-    return {
-        text
-        for text, indices in holders.items()
-        if all(
-            len({sources.numbers[index] for index in indices}) >= sources.needed
-            for sources in divisions
-        )
-    }
+    pairs = list(set(places))
+    if not pairs:
+        return set()
+    documents, texts = zip(*pairs, strict=True)
+    passes = is_recurring(np.array(_numbered(texts)), np.array(documents), divisions)
+    return {texts[index] for index in np.flatnonzero(passes)}
 
 
 def warn_of_few_sources(divisions: Sequence[Sources]) -> None:
     """Log a warning if so few sources limit what can be mined."""
-    sources = divisions[0]
-    count = len(set(sources.numbers))
-    if count < MANY_SOURCES and sources.name != "documents":
+    name, numbers, needed = divisions[0]
+    if (count := len(set(numbers))) < _MANY_SOURCES and name != "documents":
         logger.warning(
-            "The corpus has only %d %s, and a mined term must occur in %d of them, since it could "
-            "be private otherwise. If nothing in it is, give it as one file without blank lines.",
-            count,
-            sources.name,
-            sources.needed,
+            f"The corpus has only {count} {name}, and a mined term must occur in {needed} of them, "
+            "since it could be private otherwise. If nothing in it is, give it as one file without "
+            "blank lines."
         )
+
+
+def source_numbers(documents: Sequence[str]) -> list[int]:
+    """Return a number for each document's file, or among few files its record, or else itself.
+
+    These are the groups to resample for a standard error, which needs many. What may be mined is
+    decided by the stricter `find_sources`.
+    """
+    records = [origin_of(document, index) for index, document in enumerate(documents)]
+    for numbers in _numbered([record.path for record in records]), _numbered(records):
+        if len(set(numbers)) >= _MANY_SOURCES:
+            return numbers
+    return list(range(len(documents)))
+
+
+def _numbered(units: Units) -> list[int]:
+    """Number equal values alike, from 0 in the order of their first appearance."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(unit, len(numbers)) for unit in units]
 
 
 def _divisions(origins: Sequence[Origin]) -> list[tuple[str, Units]]:
     """Return the name and the units of each way to divide the documents, the coarsest first."""
     divisions: list[tuple[str, Units]] = [("records", origins)]
     if any(any(origin.passage) for origin in origins):
-        for ranks in range(BREAK_KINDS, 0, -1):
+        for ranks in range(_SECTION, 0, -1):
             passages = [(origin.path, origin.passage[:ranks]) for origin in origins]
             divisions.append(("passages", _unless_large(passages, origins, divisions[-1][1])))
     paths = [origin.path for origin in origins]

@@ -1,20 +1,21 @@
-"""The fields of a term, under the names and in the notations that people give them."""
+"""Making a `Term` from a record: the names of its fields, its numbers, and its spelling."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
+import regex
 from tokenizers import AddedToken
 
 from sidevocab.errors import TermError
-from sidevocab.readers.spreadsheets import NumberCell
-from sidevocab.terms import Term
+from sidevocab.readers.tables import NumberCell
+from sidevocab.terms import MAX_TERM_CHARACTERS, Term
 
 Entry = tuple[str, object]
-"""What a message calls a place in a list, and what `term_of` makes a term of."""
-
-Column = str | int | None
-"""The name of the column with the terms, or its number from 1, if the user gave one."""
+"""What every format is read into: a place for messages, like "Line 3", and input for `term_of`."""
 
 SENSE_SEPARATOR = "; or "
 PICK_COLUMN = "pick the terms with --terms-column (column=)"
@@ -37,19 +38,37 @@ _WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
 _EXCEL_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _LONGEST_NAME = 100
 
+_PARTED_BY_ZERO_WIDTH = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_SHAPED_BY_JOINERS = r"[[\p{L}\p{M}]--[\p{Latin}\p{Greek}\p{Cyrillic}\p{Han}\u0300-\u036f]]"
+_INVISIBLE = regex.compile(
+    # These are a part of the spelling: in an emoji, in Persian or Hindi, and in Khmer or Thai.
+    r"(?V1)(?P<kept>\u200d(?=\p{Extended_Pictographic})(?<=[\p{So}\p{Sk}\ufe0f].)"
+    rf"|(?<={_SHAPED_BY_JOINERS})[\u200c\u200d]+(?=[\p{{L}}\p{{M}}])|(?<=\p{{ccc=Virama}})[\u200c\u200d]"
+    rf"|(?<={_PARTED_BY_ZERO_WIDTH})\u200b(?={_PARTED_BY_ZERO_WIDTH}))"
+    r"|[\u00ad\u034f\u200b-\u200d\u2060-\u2064\ufeff\p{Bidi_Control}]"
+)
 
-def field_named(name: object) -> str | None:
+
+@lru_cache(1024)
+def field_named(name: Hashable) -> str | None:
     """Return the field of `Term` that a column name stands for, if any."""
-    return _FIELDS.get(_plain(name))
+    return _FIELDS.get(_normalized(name))
 
 
-def by_field(names: list[Any]) -> dict[str, int]:
+@lru_cache(1024)
+def field_indices(*names: Hashable) -> Mapping[str, int]:
     """Return the index in `names` of each field. "term" outranks "name", wherever they stand."""
-    places = {_plain(name): at for at, name in reversed(list(enumerate(names)))}
+    places = {_normalized(name): at for at, name in reversed(list(enumerate(names)))}
     return {field: places[name] for name, field in reversed(_FIELDS.items()) if name in places}
 
 
-def term_of(entry: Any) -> Term:
+def _normalized(name: Hashable) -> str:
+    """Drop case, plural and remark, so that `Full_Forms (English)` gives `full form`."""
+    words = re.sub(r"[\s\ufeff_-]+|\(.*\)", " ", str(name)[:_LONGEST_NAME]).strip().casefold()
+    return words if words in _FIELDS else words.removesuffix("s")
+
+
+def term_of(entry: object) -> Term:
     """Make a `Term` from a string, an `AddedToken`, a record, or a term and what is known of it."""
     if isinstance(entry, Term):
         return entry
@@ -72,75 +91,19 @@ def term_of(entry: Any) -> Term:
             f"A term must be a string, a record, a Term or an AddedToken, not {entry!r:.60}."
         )
     values = list(entry.values())
-    fields = {field: values[at] for field, at in by_field(list(entry)).items()}
-    fields = {name: _built_in(value) for name, value in fields.items() if not _is_empty(value)}
+    fields = {
+        field: _parsed(field, values[at])
+        for field, at in field_indices(*entry).items()
+        if not _is_empty(values[at])
+    }
     if "text" not in fields:
         raise TermError(f"There is no term in it. Fill in a field named 'term', or {PICK_COLUMN}.")
     if _EXCEL_DATE.fullmatch(str(fields["text"])):
         raise TermError("Excel made a date of the term. Format it as text.")
-    if isinstance(fields.get("similar"), str):
-        fields["similar"] = _similar(fields["similar"])
-    if isinstance(fields.get("frequency"), str):
-        fields["frequency"] = frequency(fields["frequency"])
-    for name in fields.keys() & {"definition", "full_form"}:
-        if isinstance(fields[name], list) and all(isinstance(one, str) for one in fields[name]):
-            fields[name] = SENSE_SEPARATOR.join(fields[name])
-    for name in fields.keys() & _FLAGS:
-        fields[name] = _flag(fields[name], _FLAGS[name])
     return Term(**fields)
 
 
-def abbreviates(short: str, long: str) -> bool:
-    """Return whether `short` has capitals, and its letters come in `long` in the same order."""
-    letters = iter(long.casefold())
-    is_spelled = all(letter in letters for letter in short.casefold() if letter.isalpha())
-    return is_spelled and sum(map(str.isupper, short)) > 1 and len(short) < len(long)
-
-
-def readings(cell: str) -> dict[str, float]:
-    """Return the number in a cell under each decimal mark, "." or ",", that can be meant."""
-    if cell.isdecimal() or (isinstance(cell, NumberCell) and cell[0].isdecimal()):
-        return dict.fromkeys(".,", float(cell))
-    found = {}
-    for mark, group in (".,", ",."):
-        digits = rf"\d*|[1-9]\d{{0,2}}(?:[{group}\s'’]\d{{2,3}})*[{group}\s'’]\d{{3}}"
-        if re.fullmatch(rf"(?=[{mark}]?\d)({digits})([{mark}]\d+)?([eE][+-]?\d+)?", cell.strip()):
-            found[mark] = float(re.sub(rf"[{group}\s'’]", "", cell).replace(",", "."))
-    return found
-
-
-def decimal_marks(cells: Sequence[str], delimiter: str) -> str:
-    """Return the decimal marks that a column of numbers leaves possible."""
-    shown = {"".join(found) for found in map(readings, cells) if len(found) == 1}
-    if len(shown) == 1:
-        return shown.pop()
-    # Spreadsheets write semicolons where the comma is the decimal mark.
-    return "." if not shown and delimiter != ";" and any("," in cell for cell in cells) else ".,"
-
-
-def frequency(cell: str, marks: str = "") -> float | None:
-    """Parse a frequency with one of these decimal marks. Raise `TermError` if it is unclear."""
-    if cell.strip().casefold() in _MISSING:
-        return None
-    marks = marks or decimal_marks([cell], "")
-    values = sorted({value for mark, value in readings(cell).items() if mark in marks})
-    if not values:
-        raise TermError(f"The frequency {cell!r:.40} isn't a number of 0 or more. Correct it.")
-    if values[1:]:
-        raise TermError(
-            f"The frequency {cell.strip()} could be {values[0]:g} or {values[1]:g}. Drop the "
-            "separator, or add a fourth decimal."
-        )
-    return values[0]
-
-
-def _plain(name: object) -> str:
-    """Drop case, plural and remark, so that `Full_Forms (English)` gives `full form`."""
-    words = re.sub(r"[\s\ufeff_-]+|\(.*\)", " ", str(name)[:_LONGEST_NAME]).strip().casefold()
-    return words if words in _FIELDS else words.removesuffix("s")
-
-
-def _as_fields(known: Any) -> Mapping[Any, Any]:
+def _as_fields(known: object) -> Mapping[Any, object]:
     """Make a record of a term's value in a mapping: a definition, frequency or similar words."""
     if isinstance(known, Mapping) and any(map(field_named, known)):
         return known
@@ -154,14 +117,21 @@ def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str | float) and (value == "" or value != value))
 
 
-def _built_in(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _flag(value: object, meaning: str) -> bool:
-    if (word := str(value).strip().casefold()) not in _YES | _NO:
-        raise TermError(f"Whether a term {meaning} is yes or no, not {value!r:.40}.")
-    return word in _YES
+def _parsed(field: str, value: Any) -> Any:
+    """Return a field's value as `Term` takes it, if it is in one of the notations that we read."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # From numpy.
+    if field in _FLAGS:
+        if (word := str(value).strip().casefold()) not in _YES | _NO:
+            raise TermError(f"Whether a term {_FLAGS[field]} is yes or no, not {value!r:.40}.")
+        return word in _YES
+    match field, value:
+        case "similar", str():
+            return _similar(value)
+        case "frequency", str():
+            return parse_frequency(value, decimal_marks([value]))
+        case "definition" | "full_form", list() if all(isinstance(one, str) for one in value):
+            return SENSE_SEPARATOR.join(value)
+    return value
 
 
 def _similar(cell: str) -> list[tuple[str, float]]:
@@ -169,3 +139,75 @@ def _similar(cell: str) -> list[tuple[str, float]]:
     words = filter(None, map(str.strip, re.split(r"[|;；、，]|(?<!\d),|,(?!\d)", cell)))
     matches = ((word, _WEIGHTED_WORD.fullmatch(word)) for word in words)
     return [(m[1], float(m[2].replace(",", "."))) if m else (word, 1.0) for word, m in matches]
+
+
+def numbers_in(cell: str) -> dict[str, float]:
+    """Return the number in a cell under each decimal mark, "." or ",", that can be meant."""
+    if cell.isdecimal() or (isinstance(cell, NumberCell) and cell[0].isdecimal()):
+        return dict.fromkeys(".,", float(cell))
+    found = {}
+    for mark, group in (".,", ",."):
+        digits = rf"\d*|[1-9]\d{{0,2}}(?:[{group}\s'’]\d{{2,3}})*[{group}\s'’]\d{{3}}"
+        if re.fullmatch(rf"(?=[{mark}]?\d)({digits})([{mark}]\d+)?([eE][+-]?\d+)?", cell.strip()):
+            found[mark] = float(re.sub(rf"[{group}\s'’]", "", cell).replace(",", "."))
+    return found
+
+
+def decimal_marks(cells: Sequence[str], delimiter: str = "") -> str:
+    """Return the decimal marks that a column of numbers leaves possible."""
+    shown = {"".join(found) for found in map(numbers_in, cells) if len(found) == 1}
+    if len(shown) == 1:
+        return shown.pop()
+    # Spreadsheets write semicolons where the comma is the decimal mark.
+    return "." if not shown and delimiter != ";" and any("," in cell for cell in cells) else ".,"
+
+
+def parse_frequency(cell: str, marks: str) -> float | None:
+    """Parse a frequency with one of these decimal marks. Raise `TermError` if it is unclear."""
+    if cell.strip().casefold() in _MISSING:
+        return None
+    values = sorted({value for mark, value in numbers_in(cell).items() if mark in marks})
+    if not values:
+        raise TermError(f"The frequency {cell!r:.40} isn't a number of 0 or more. Correct it.")
+    if values[1:]:
+        raise TermError(
+            f"The frequency {cell.strip()} could be {values[0]:g} or {values[1]:g}. Drop the "
+            "separator, or add a fourth decimal."
+        )
+    return values[0]
+
+
+def abbreviates(short: str, long: str) -> bool:
+    """Return whether `short` has capitals, and its letters come in `long` in the same order."""
+    letters = iter(long.casefold())
+    is_spelled = all(letter in letters for letter in short.casefold() if letter.isalpha())
+    return is_spelled and sum(map(str.isupper, short)) > 1 and len(short) < len(long)
+
+
+def visible(text: str) -> str:
+    """Return `text` without stray invisible characters, with plain spaces and composed accents."""
+    if text.isascii():
+        return text
+    text = " ".join(_INVISIBLE.sub(lambda match: match["kept"] or "", text).split())
+    # Full NFC would also replace rare Han characters, and split letters of Indic scripts.
+    return "".join(
+        min(letter, unicodedata.normalize("NFC", letter), key=len)
+        for letter in regex.findall(r"\X", text)
+    )
+
+
+def as_in_running_text(terms: Iterable[Term], documents: Sequence[str] = ()) -> list[Term]:
+    """Return the terms made `visible`, with their accents decomposed if the documents' mostly are.
+
+    An added token stays as it is, and so does an invisible character that is a term by itself.
+    """
+    composed = sum(unicodedata.is_normalized("NFC", document) for document in documents)
+    decomposed = sum(unicodedata.is_normalized("NFD", document) for document in documents)
+    respelled = []
+    for term in terms:
+        text = visible(term.text)
+        if decomposed > composed:
+            text = unicodedata.normalize("NFD", text)
+        is_usable = not term.is_added_token and 0 < len(text) <= MAX_TERM_CHARACTERS
+        respelled.append(replace(term, text=text) if is_usable and text != term.text else term)
+    return respelled

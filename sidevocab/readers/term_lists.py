@@ -1,43 +1,50 @@
-"""Terms as people bring them: files of several kinds, and Python values."""
+"""Reading a list of terms: each format gives entries, and one function makes `Term`s of them."""
 
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tokenizers import AddedToken
 
 from sidevocab.errors import TermError
 from sidevocab.files import kind_of, open_text, user_path
-from sidevocab.readers.corpus import DataFrame
-from sidevocab.readers.spelling import visible
-from sidevocab.readers.spreadsheets import TableError, column_index, same_name, unquoted
-from sidevocab.readers.term_fields import SENSE_SEPARATOR, Column, Entry, by_field, term_of
-from sidevocab.readers.term_lines import MARKER, line_entries
+from sidevocab.readers.tables import (
+    Column,
+    DataFrame,
+    TableError,
+    indices_named,
+    listing,
+    log_skipped,
+)
+from sidevocab.readers.term_fields import (
+    PICK_COLUMN,
+    SENSE_SEPARATOR,
+    Entry,
+    field_named,
+    term_of,
+    visible,
+)
 from sidevocab.readers.term_markdown import markdown_entries
-from sidevocab.readers.term_records import entries_of, json_entries, json_lines_entries
-from sidevocab.readers.term_tables import csv_entries, workbook_entries
+from sidevocab.readers.term_tables import csv_entries, line_entries, text_entries, workbook_entries
 from sidevocab.terms import MAX_SIMILAR, MAX_TERM_CHARACTERS, MAX_TERMS, Term, checked
 
 MAX_FILE_CHARACTERS = 200_000_000
 _MAX_LINES = 5 * MAX_TERMS  # Not every line is a term.
 
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")  # Left in text that was saved from a terminal.
 _MARKDOWN_TABLE = re.compile(r"(?m)^\|? *:?-+:? *\|[-|: ]*$")
-_READERS: dict[str, Callable[[str, Path, Column], Iterable[Entry]]] = {
-    ".txt": line_entries,
-    ".dict": line_entries,
-    ".vocab": line_entries,
-    ".csv": csv_entries,
-    ".tsv": csv_entries,
-    ".md": markdown_entries,
-    ".markdown": markdown_entries,
-    ".json": json_entries,
-    ".jsonl": json_lines_entries,
-    ".ndjson": json_lines_entries,
-}
+_LIST_KEYS = "terms", "glossary", "keywords", "words", "phrases", "tokens", "vocabulary", "vocab"
+_LAYOUT = f'Write a list such as [{{"term": "AF", "definition": "..."}}], or {PICK_COLUMN}.'
+
+_TOKEN_ID = re.compile(r"\s*\d+(\.0*)?\s*")
+_TOKEN_ROLES = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
+_TOKEN_ROLES |= {"additional_special_tokens", "extra_special_tokens"}
+_TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 Terms: TypeAlias = (
     Iterable[str | Term | AddedToken | Mapping[str, object] | Sequence[object]]
@@ -90,15 +97,14 @@ def read_terms(
     """
     path = user_path(path)
     try:
-        terms = _checked_terms(_entries_in(path, column, encoding))
+        terms = _checked_terms(_file_entries(path, column, encoding))
     except (TermError, TableError) as error:
         raise TermError(f"{path}: {error}") from error
     if not terms:
         raise TermError(f"{path} is empty. List one term on each line.")
-    terms = [
-        term if term.is_added_token else replace(term, text=visible(term.text) or term.text)
-        for term in terms
-    ]
+    for at, term in enumerate(terms):
+        if (text := _visible_text(term)) not in (term.text, ""):
+            terms[at] = replace(term, text=text)
     if anywhere:
         return [replace(term, anywhere=term.anywhere is not False) for term in terms]
     return terms
@@ -108,33 +114,34 @@ def clean_terms(terms: Terms) -> list[Term]:
     """Return any shape of `Terms` as checked `Term`s, or raise a `TermError` that says where."""
     if isinstance(terms, os.PathLike):
         return read_terms(terms)
-    return _checked_terms(entries_of(terms))
+    return _checked_terms(_value_entries(terms))
 
 
 def _checked_terms(entries: Iterable[Entry]) -> list[Term]:
+    """Make a term of each entry, and join the listings of a term that has several meanings."""
+    listed = list(islice(entries, MAX_TERMS + 1))
+    if len(listed) > MAX_TERMS:
+        raise TermError(f"A pack holds at most {MAX_TERMS:,} terms. Split the list.")
     terms = []
-    for place, entry in islice(entries, MAX_TERMS + 1):
+    for place, entry in listed:
         try:
             terms.append(checked(term_of(entry)))
         except TermError as error:
             raise TermError(f"{place}: {error}") from error
-    if len(terms) > MAX_TERMS:
-        raise TermError(f"A pack holds at most {MAX_TERMS:,} terms. Split the list.")
-    keys = [
-        (term.text if term.is_added_token else visible(term.text), term.control, term.anywhere)
-        for term in terms
-    ]
-    # Each term with a meaning takes in its repeats. The others are left for the account to name.
-    defined = {
-        key for key, term in zip(keys, terms, strict=True) if term.definition or term.full_form
-    }
-    groups: dict[object, list[Term]] = {}
-    for at, (key, term) in enumerate(zip(keys, terms, strict=True)):
-        groups.setdefault(key if key in defined else at, []).append(term)
-    return [with_all_senses(group) for group in groups.values()]
+    keys = [(_visible_text(term), term.control, term.anywhere) for term in terms]
+    # Repeats of a term with no meaning are kept, so that the pack's account can name them.
+    defined = {keys[at] for at, term in enumerate(terms) if term.definition or term.full_form}
+    groups: dict[Hashable, list[Term]] = {}
+    for at, key in enumerate(keys):
+        groups.setdefault(key if key in defined else at, []).append(terms[at])
+    return [_with_all_senses(group) for group in groups.values()]
 
 
-def with_all_senses(terms: Sequence[Term]) -> Term:
+def _visible_text(term: Term) -> str:
+    return term.text if term.is_added_token else visible(term.text)
+
+
+def _with_all_senses(terms: Sequence[Term]) -> Term:
     """Return the first of several listings of one term, with the meanings of them all."""
     if len(terms) == 1:
         return terms[0]
@@ -158,11 +165,12 @@ def _senses(texts: Iterable[str]) -> str:
     return SENSE_SEPARATOR.join(dict.fromkeys(senses))
 
 
-def _entries_in(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
+def _file_entries(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
+    """Return the entries of a file, from the parser that its suffix chooses."""
     kind = kind_of(path) or ".txt"  # A pipe has no suffix.
     if kind == ".xlsx":
         return workbook_entries(path, column)
-    if kind not in _READERS:
+    if kind not in _PARSERS:
         raise TermError(
             f"Can't read terms from a {kind} file. Save them as .txt with one term a line, or as "
             "CSV UTF-8 with the header 'term,definition'. Markdown, JSON and .xlsx are read too."
@@ -171,20 +179,164 @@ def _entries_in(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
         text = stream.read(MAX_FILE_CHARACTERS + 1)
     if len(text) > MAX_FILE_CHARACTERS or (kind != ".json" and text.count("\n") > _MAX_LINES):
         raise TermError(f"It is too large: a pack holds at most {MAX_TERMS:,} terms. Split it.")
-    if kind == ".txt":
-        kind = _kind_of_text(text, column)
-    return _READERS[kind](text, path, column) if text.strip() else []
+    text = _COLOUR_CODE.sub("", text)
+    if kind == ".txt" and _MARKDOWN_TABLE.search(text):
+        kind = ".md"
+    return _PARSERS[kind](text, path, column) if text.strip() else []
 
 
-def _kind_of_text(text: str, column: Column) -> str:
-    """Return the suffix of a `.txt` file's layout: tabs or a header make it a table."""
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    if _MARKDOWN_TABLE.search(text):
-        return ".md"
-    if column is not None and column_index(column) != 0:
-        return ".tsv"
-    if any("\t" in line and (column or not MARKER.match(line)) for line in lines):
-        return ".tsv"
-    names = [*map(unquoted, re.split("[,;]", lines[0][:2000]))] if lines else []
-    is_header = len(by_field(names)) > 1 or (names[1:] and same_name(names[0], "term"))
-    return ".csv" if is_header and re.search("[,;]", lines[:2][-1]) else ".txt"
+def _value_entries(terms: object) -> Iterator[Entry]:
+    """Return the entries of a list, a mapping or a data frame."""
+    if isinstance(terms, DataFrame):  # Iterating over it would give its column names.
+        terms = terms.to_dict("records")
+    if isinstance(terms, Mapping):
+        terms = _held_in(terms) or terms
+    if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
+        raise TermError(f"Pass terms as a list of strings, not as {terms!r:.60}.")
+    listed = terms.items() if isinstance(terms, Mapping) else terms
+    return ((f"Term {number}", entry) for number, entry in enumerate(listed, 1))
+
+
+def _held_in(mapping: Mapping[Any, Any]) -> Any:
+    """Return a mapping's added tokens, rows or list of terms, or None if its keys are the terms."""
+    if tokens := _added_tokens_in(mapping):
+        return tokens
+    fields = [*map(field_named, mapping)]
+    names_fields = all(fields) and fields.count("text") == 1
+    lengths = {len(value) if isinstance(value, list) else None for value in mapping.values()}
+    if len(lengths) == 1 and None not in lengths and (names_fields or "term" in mapping):
+        rows = zip(*mapping.values(), strict=True)
+        return [row[0] if len(row) == 1 else dict(zip(mapping, row, strict=True)) for row in rows]
+    if names_fields and fields[1:] and isinstance(mapping.get("term"), str):
+        return [mapping]
+    lists = [key for key, value in mapping.items() if isinstance(value, list)]
+    keys = [key for key in lists if any(isinstance(one, Mapping) for one in mapping[key])]
+    if not keys and len(lists) < 2:
+        keys = [key for key in lists or mapping if _names_a_list(key, mapping[key])]
+    if keys[1:]:
+        raise TermError(f"Any of {listing(keys)} could hold the terms. {_LAYOUT}")
+    return mapping[keys[0]] if keys else None
+
+
+def _names_a_list(key: object, value: object) -> bool:
+    """Return whether a key is such as "terms", and its value is not one term's record."""
+    is_map = isinstance(value, Mapping) and {*map(field_named, value)} & {None, "text"}
+    return str(key).casefold() in _LIST_KEYS and bool(is_map or isinstance(value, list))
+
+
+def _added_tokens_in(mapping: Mapping[Any, object]) -> list[AddedToken | Term]:
+    """Return the tokens of one of transformers' two mappings, or none if it is another mapping.
+
+    They are special tokens by role, as `add_special_tokens` takes them and special_tokens_map.json
+    has them, and added tokens by id, as in `added_tokens_decoder`.
+    """
+    if mapping.keys() <= _TOKEN_ROLES:
+        lists = (one if isinstance(one, list | tuple) else [one] for one in mapping.values())
+        return [_token(value, special=True) for values in lists for value in values]
+    if all(str(key).isdecimal() and _is_token(value) for key, value in mapping.items()):
+        return [_token(mapping[key], special=False) for key in sorted(mapping, key=int)]
+    return []
+
+
+def _is_token(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return "lstrip" in value and isinstance(value.get("content"), str)
+    return isinstance(value, AddedToken)
+
+
+def _token(value: Any, *, special: bool) -> AddedToken | Term:
+    """Return a copy of a token or of its record, which is a control token if `special`."""
+    if isinstance(value, str):
+        return Term(value, control=special, anywhere=True)
+    if not _is_token(value):
+        raise TermError(f"A special token is a string or an AddedToken, not {value!r:.60}.")
+    record = value.__getstate__() if isinstance(value, AddedToken) else value
+    options = {name: bool(record.get(name)) for name in _TOKEN_OPTIONS}
+    return AddedToken(record["content"], **options | {"special": special or options["special"]})
+
+
+def _json_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
+    """Return the entries of a JSON file. `column` is the key of the list, or of a record's term."""
+    value = _load_json(text, 1)
+    if isinstance(value, dict) and isinstance(value.get(column), list | dict):
+        value, column = value[column], None
+    elif isinstance(value, dict) and not _held_in(value):
+        lists = [key for key in value if isinstance(value[key], list)]
+        if "added_tokens" in path.name.lower() and any(map(_is_id, value.values())):
+            value = _in_order_of_ids(value)
+        elif len(lists) == len(value) == 1:
+            value = value[lists[0]]
+        elif lists or (value and all(map(str.isdecimal, value))) or {*"Ġ▁"} & {*"".join(value)}:
+            raise TermError(f"The keys {listing([*value])} could be terms or not. {_LAYOUT}")
+    return _with_picked_key(_value_entries(value), path, column)
+
+
+def _is_id(value: object) -> bool:
+    return _TOKEN_ID.fullmatch(str(value)) is not None
+
+
+def _in_order_of_ids(ids: Mapping[str, object]) -> list[str]:
+    """Return the tokens of an added_tokens.json, whose numbers are ids and not frequencies."""
+    for token, token_id in ids.items():
+        if not _is_id(token_id):
+            raise TermError(f"The id of {token!r:.40} is {token_id!r:.40}. Give a whole number.")
+    return sorted(ids, key=lambda token: float(str(ids[token])))
+
+
+def _json_lines_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
+    """Return the entries of a JSON Lines file."""
+    lines = ((at, line) for at, line in enumerate(text.split("\n"), 1) if line.strip())
+    return _with_picked_key(
+        ((f"Line {at}", _load_json(line, at)) for at, line in lines), path, column
+    )
+
+
+def _with_picked_key(entries: Iterable[Entry], path: Path, column: Column) -> Iterator[Entry]:
+    """Put each record's `column` under "term", and log the keys that aren't read."""
+    unused: dict[str, None] = {}
+    for place, entry in entries:
+        if column is not None:
+            record = entry if isinstance(entry, dict) else {}
+            if not (found := indices_named(column, record)):
+                raise TermError(f"{place}: There is no key {column!r} in it. {_LAYOUT}")
+            term = record.pop([*record][found[0]])
+            entry = {key: record[key] for key in record if field_named(key) != "text"}
+            entry["term"] = term
+        if isinstance(entry, dict):
+            unused |= dict.fromkeys(key for key in entry if not field_named(key))
+        yield place, entry
+    log_skipped(path, "the keys", list(unused))
+
+
+def _load_json(text: str, first_line: int) -> object:
+    try:
+        return json.loads(text, object_pairs_hook=_join_repeated_keys)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        cause = getattr(error, "msg", "too large")
+        raise TermError(f"Line {line} isn't JSON ({cause}).") from error
+
+
+def _join_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, Any]:
+    """Join the definitions of a key that comes twice, of which `json` would keep the last."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value and found[key] != value:
+            if field_named(key) or not (isinstance(value, str) and isinstance(found[key], str)):
+                raise TermError(f"The key {key!r:.40} comes twice in one object. Remove one.")
+            found[key] += SENSE_SEPARATOR + value
+    return found
+
+
+_PARSERS = {
+    ".txt": text_entries,
+    ".dict": line_entries,
+    ".vocab": line_entries,
+    ".csv": csv_entries,
+    ".tsv": csv_entries,
+    ".md": markdown_entries,
+    ".markdown": markdown_entries,
+    ".json": _json_entries,
+    ".jsonl": _json_lines_entries,
+    ".ndjson": _json_lines_entries,
+}

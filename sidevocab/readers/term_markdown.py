@@ -11,10 +11,9 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from sidevocab.errors import TermError
-from sidevocab.readers.spreadsheets import Row, column_index, log_skipped
-from sidevocab.readers.term_fields import PICK_COLUMN, Column, Entry, abbreviates
-from sidevocab.readers.term_lines import BULLET
-from sidevocab.readers.term_tables import fields_by_name, names_terms, records
+from sidevocab.readers.tables import Column, Row, column_index, log_skipped
+from sidevocab.readers.term_fields import PICK_COLUMN, Entry, abbreviates
+from sidevocab.readers.term_tables import BULLET, header_fields, names_terms, row_entries
 
 # HTML is off, since a tag such as <think> may be a term.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("table")
@@ -24,6 +23,7 @@ _HIDDEN = re.compile(
     r"(?sm)\A---\n\w+:.*?\n---\n|<!--.*?-->|<a (?:id|name)=[^>]*>(?:</a>)?|\{#[\w-]+\}"
     r"|^ *(?:[-*+]|\d+\.) \[[^]\n]*\]\(#[^)\n]*\) *$"
 )
+# In these two, a null character stands at each end of what is bold.
 _BOLD_TERM = re.compile(
     r"\0([^\0]+?)(?:[:：]\0|\0\s*(?:$|[:：—]|[-–=]\s|(?=[(（]|is |means )))(.*)"
 )
@@ -33,6 +33,7 @@ _SEPARATOR = re.compile(r":(?:\s+|$)|：|\s[-–=]\s|\s?—\s?")
 _SENTENCE = re.compile(
     rf"(?!.*({_SEPARATOR.pattern}))((\S+ ){{2,}}([a-z]+|\S{{6,}})[.!?]$|(\S+ ){{12}}|.*。$)"
 )
+# Headings and bold labels that are no terms.
 _ASIDE = re.compile(
     r"(?i)(table of )?contents|introduction|overview|about( this .*)?|references|see also|usage"
     r"|further reading|contributing|notes?|examples?|warning|tip|definition|synonyms|目录|参考资料"
@@ -48,7 +49,7 @@ class _Line:
         depth: How many lists and quotes hold it.
         text: Its text without markup.
         term: The bold term at its start, if there is one.
-        said: What follows the term, here and on the lines up to the number `last`.
+        after: What follows the term, here and on the lines up to the number `last`.
     """
 
     number: int
@@ -56,7 +57,7 @@ class _Line:
     depth: int
     text: str
     term: str = ""
-    said: str = ""
+    after: str = ""
     last: int = 0
 
 
@@ -73,7 +74,7 @@ def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
     for header, *body in tables:
         if column_index(column) is not None or any(names_terms(column, c) for c in header.cells):
             filled = [row for row in body if any(row.cells)]
-            rows += records(filled, fields_by_name(header.cells, path, column))
+            rows += row_entries(filled, header_fields(header.cells, path, column))
         else:
             log_skipped(path, "the table with the columns", header.cells)
             unread += len(body)
@@ -82,9 +83,8 @@ def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
         raise TermError(f"Its terms weren't found. {_LAYOUT} In another table, {PICK_COLUMN}.")
     read = {number for line in found for number in range(line.number, line.last + 1)}
     log_skipped(path, "the lines", [i.text for i in lines if i.text and i.number not in read])
-    is_bare = 2 * sum(bool(line.said or _SEPARATOR.search(line.text)) for line in found) <= len(
-        found
-    )
+    defined = [line for line in found if line.after or _SEPARATOR.search(line.text)]
+    is_bare = 2 * len(defined) <= len(found)
     return rows + [entry for line in found for entry in _entries(line, is_bare)]
 
 
@@ -107,7 +107,7 @@ def _parsed(tokens: Sequence[Token]) -> tuple[list[_Line], list[list[Row]]]:
             for own, marked in enumerate(_text(token).split("\n"), number):
                 line = _Line(own, kind, opener.level, marked.replace("\0", ""))
                 if bold := _BOLD_TERM.match(marked) or (is_item and _BOLD_ITEM.match(marked)):
-                    line.term, line.said = bold[1], bold[2].replace("\0", "")
+                    line.term, line.after = bold[1], bold[2].replace("\0", "")
                 if line.text.startswith(": ") and lines:  # A definition list.
                     lines[-1].term, line.text = lines[-1].term or lines[-1].text, line.text[2:]
                 lines.append(line)
@@ -143,6 +143,7 @@ def _term_lines(lines: list[_Line], row_count: int) -> list[_Line]:
     sections = list(_sections(lines))
     bare = [heading for heading, inside in sections if not inside]
     count = len(listed) + row_count
+    # Headings are the terms if they outnumber the entries outside their sections.
     rivals = max(count - sum(inside for _, inside in sections), len(sections) / 2)
     if len(bare) > rivals and len({heading.kind for heading, _ in sections}) == 1:
         return [heading for heading, _ in sections]
@@ -162,13 +163,13 @@ def _listed(lines: Sequence[_Line]) -> list[_Line]:
         is_inside = last is not None and (line.kind == "rest" or line.depth > last.depth)
         is_item = line.kind == "item" and not (is_aside or _SENTENCE.match(line.text))
         is_remark = is_inside and (_ASIDE.fullmatch(line.term) or not line.term)
-        is_caption = below.kind == "item" and below.depth > line.depth and not line.said
+        is_caption = below.kind == "item" and below.depth > line.depth and not line.after
         if is_caption and (line.kind == "paragraph" or line.text.endswith(":")):
             last = None
-        elif (line.term or is_item) and not (is_remark and last and (last.said or line.term)):
+        elif (line.term or is_item) and not (is_remark and last and (last.after or line.term)):
             found.append(last := replace(line, last=line.number))
-        elif last and (is_inside or not (last.said or last.depth or line.depth)):
-            last.said, last.last = f"{last.said} {line.text}", line.number
+        elif last and (is_inside or not (last.after or last.depth or line.depth)):
+            last.after, last.last = f"{last.after} {line.text}", line.number
         else:
             last = None
     return found
@@ -183,32 +184,33 @@ def _sections(lines: Sequence[_Line]) -> Iterator[tuple[_Line, int]]:
     has_title = starts and all(lines[starts[0]].kind < lines[at].kind for at in starts[1:])
     for start, end in [*pairwise([*starts, len(lines)])][bool(has_title) :]:
         heading, *body = lines[start:end]
-        after = lines[end] if end < len(lines) else _END
-        is_parent = after.kind > heading.kind and not _ASIDE.fullmatch(after.text)
+        following = lines[end] if end < len(lines) else _END
+        is_parent = following.kind > heading.kind and not _ASIDE.fullmatch(following.text)
         is_plain = not any(line.term or line.kind == "table" for line in body)
         is_defined = body and body[0].kind == "paragraph" and is_plain
         if is_defined and not (is_parent or _ASIDE.fullmatch(heading.text)):
-            said = " ".join(line.text for line in body)
-            entry = replace(heading, term=heading.text, said=said, last=body[-1].number)
+            after = " ".join(line.text for line in body)
+            entry = replace(heading, term=heading.text, after=after, last=body[-1].number)
             yield entry, len(_listed(body))
 
 
 def _entries(line: _Line, is_bare: bool) -> Iterator[Entry]:
     """Yield a line's entry. `AF (atrial fibrillation)`, either way round, gives a full form."""
-    place, term, said = f"Line {line.number}", line.term, line.said
+    place, term, after = f"Line {line.number}", line.term, line.after
     if not term:
         term, *definition = _SEPARATOR.split(line.text, maxsplit=1)
-        if said and not definition:
+        if after and not definition:
             raise TermError(f"Can't tell where the term on line {line.number} ends. {_LAYOUT}")
         if is_bare and definition and definition[0].istitle():
             term, definition = line.text, []  # Among bare terms, "Star Trek: Voyager" is one.
-        said = "".join([*definition, said])
-    said = said.strip().removeprefix("Definition: ")
-    pair = re.match(r"(([^()]+?) ?\(([^()]+)\))[\s:–—-]*(.*)", f"{term} {said}")
-    if pair and term in (pair[1], pair[2]) and abbreviates(pair[3], pair[2]):
-        yield place, {"term": pair[2], "definition": pair[4]}
-        yield place, {"term": pair[3], "full form": pair[2], "definition": pair[4]}
-    elif pair and term in (pair[1], pair[2]) and abbreviates(pair[2], pair[3]):
-        yield place, {"term": pair[2], "full form": pair[3], "definition": pair[4]}
+        after = "".join([*definition, after])
+    after = after.strip().removeprefix("Definition: ")
+    pair = re.match(r"(([^()]+?) ?\(([^()]+)\))[\s:–—-]*(.*)", f"{term} {after}")
+    both, first, second, rest = pair.groups() if pair else ("",) * 4
+    if term in (both, first) and abbreviates(second, first):
+        yield place, {"term": first, "definition": rest}
+        yield place, {"term": second, "full form": first, "definition": rest}
+    elif term in (both, first) and abbreviates(first, second):
+        yield place, {"term": first, "full form": second, "definition": rest}
     else:
-        yield place, {"term": term, "definition": said}
+        yield place, {"term": term, "definition": after}

@@ -8,8 +8,8 @@ from models import COMMON, JARGON, masked_tokenizer, sentences
 
 import sidevocab
 from sidevocab import read_documents
+from sidevocab.building.mining.candidates import unknown_terms
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.units import unknown_terms
 from sidevocab.readers.corpus import Corpus, sample_documents
 from sidevocab.readers.sources import find_sources
 from sidevocab.tokenization.base_encoder import BaseEncoder

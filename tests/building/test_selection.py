@@ -5,10 +5,8 @@ import pytest
 from models import SMOL, real_tokenizer
 
 from sidevocab import Term
-from sidevocab.building.mining.cost_model import CostModel
-from sidevocab.building.mining.selection import rank_terms, select_terms
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.usage import with_usage
+from sidevocab.building.mining.selection import CostModel, rank_terms, select_terms
+from sidevocab.building.mining.text import WindowedText, with_usage
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 pytestmark = pytest.mark.downloads

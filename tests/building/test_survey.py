@@ -8,8 +8,8 @@ from transformers import AutoModel
 
 import sidevocab
 from sidevocab import Pack, SideVocabError
-from sidevocab.building.mining.abbreviations import full_forms
-from sidevocab.building.mining.usage import with_corpus
+from sidevocab.building.mining.candidates import full_forms
+from sidevocab.building.mining.text import with_corpus
 from sidevocab.pack.account import Outcome, spell_listed
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

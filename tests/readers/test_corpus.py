@@ -149,6 +149,7 @@ def test_parquet_datasets_frames_and_folders_give_them_too(tmp_path):
     (tmp_path / ".hidden.txt").write_text("Not a part of it.")
     for source in (tmp_path, dataset, dataset.to_pandas(), iter(DOCUMENTS)):
         assert sample_documents(source) == DOCUMENTS
+    assert list(read_documents(tmp_path / "a.parquet", column=2)) == DOCUMENTS[:100]
     with pytest.raises(CorpusError, match="one split"):
         sample_documents(datasets.DatasetDict(train=dataset))
 
@@ -172,7 +173,7 @@ def test_a_dash_is_standard_input(tmp_path, monkeypatch):
 
 def test_long_cells_are_read_while_other_code_keeps_its_csv_limit(tmp_path):
     limit = csv.field_size_limit()
-    texts = [letter * (limit + 1) for letter in "abc"]
+    texts = [piece * (limit + 1) for piece in ("a", 'b, "c"\n', "d")]
     path = tmp_path / "a.csv"
     path.write_text(as_csv(records=[{"id": 1, "text": text} for text in texts]))
 
@@ -187,6 +188,6 @@ def test_long_cells_are_read_while_other_code_keeps_its_csv_limit(tmp_path):
 
 def test_importing_leaves_the_csv_limit_alone():
     show = "print(csv.field_size_limit())"
-    code = f"import csv; {show}; import sidevocab.readers.corpus_files; {show}"
+    code = f"import csv; {show}; import sidevocab.readers.documents; {show}"
     before, after = subprocess.check_output([sys.executable, "-c", code]).split()
     assert before == after

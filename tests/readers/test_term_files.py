@@ -223,6 +223,7 @@ def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
         ("a.txt", "[TRADE]\n{name}\n", ["[TRADE]", "{name}"]),
         ("a.csv", "TP53,9\nCD4,7\nIL6,2\n", ["TP53", "CD4", "IL6"]),
         ("a.txt", "<|im_start|>\n<|im_end|>\np->next\n", ["<|im_start|>", "<|im_end|>", "p->next"]),
+        ("a.csv", "weight\nheight\n", ["weight", "height"]),
         ("a.csv", "Excel\nWord\nAccess\n", ["Excel", "Word", "Access"]),
         ("a.json", '{"vocabulary": {"definition": "words"}, "AF": "x"}', ["vocabulary", "AF"]),
         ("a.txt", "Anemia, Iron, Mild\nGout\n", ["Anemia, Iron, Mild", "Gout"]),
@@ -307,3 +308,45 @@ def test_every_sheet_with_the_column_is_read(tmp_path):
         sheet.append([drug, 1.125])
     workbook.save(tmp_path / "a.xlsx")
     assert read_terms(tmp_path / "a.xlsx") == [Term(drug, frequency=1.125) for drug in DRUGS]
+
+
+@pytest.mark.parametrize("written", ["{}", "{}.0", '"{}"'])
+def test_the_numbers_of_added_tokens_are_ids_however_they_are_written(read, written):
+    content = f'{{"<b>": {written.format(1000)}, "<a>": {written.format(900)}}}'
+    assert read("added_tokens.json", content) == [
+        Term(tag, anywhere=True) for tag in ("<a>", "<b>")
+    ]
+
+
+@pytest.mark.parametrize("token_id", ["null", '"n/a"', "900.5", "-1"])
+def test_an_added_token_without_an_id_is_refused(read, token_id):
+    with pytest.raises(SideVocabError, match="The id of '<b>'"):
+        read("added_tokens.json", f'{{"<a>": 900, "<b>": {token_id}}}')
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",12\n,7\n",
+        ",A blood thinner\n,An old drug\n",
+        "count\n12\n7\n",
+        "Definition\nA blood thinner\nAn old drug\n",
+        "definition,count\nA blood thinner,12\n",
+    ],
+)
+def test_a_table_without_its_terms_is_refused(read, content):
+    with pytest.raises(SideVocabError, match="--terms-column"):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("a.md", ["- **AF**: a beat", "- **MI**: a death"]),
+        ("a.md", ["## AF", "a beat", "## MI", "a death"]),
+        ("a.csv", ["term,definition", "AF,a beat", "MI,a death"]),
+    ],
+)
+def test_a_terminals_colour_codes_are_dropped(read, name, lines):
+    terms = read(name, "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in lines))
+    assert terms == [Term("AF", definition="a beat"), Term("MI", definition="a death")]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sidevocab import SideVocabError, Term, read_terms
 from sidevocab.readers import term_lists
-from sidevocab.readers.spreadsheets import as_csv
+from sidevocab.readers.tables import as_csv
 from sidevocab.readers.term_lists import clean_terms
 
 AWKWARD = ["NA", "null", "007", "C#", "1,2-dichloroethane", "term", "Sjögren's", "心肌梗死"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sidevocab.building.data import TrainingData
-from sidevocab.building.mining.cost_model import CostModel
+from sidevocab.building.mining.selection import CostModel
 from sidevocab.building.mining.text import WindowedText
 from sidevocab.building.outputs import TeacherOutput, batch_by_length, read_windows
 from sidevocab.distributed import Distributed

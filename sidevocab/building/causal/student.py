@@ -13,8 +13,8 @@ from torch import Tensor
 from sidevocab.building.causal.data import Example, Window
 from sidevocab.building.causal.drills import Drills
 from sidevocab.building.causal.predictor import BaseScores, StudentPredictor
-from sidevocab.building.mining.cost_model import CostModel
-from sidevocab.building.mining.usage import Usage
+from sidevocab.building.mining.selection import CostModel
+from sidevocab.building.mining.text import Usage
 from sidevocab.building.scores import Measurement, WindowScore, sum_scores, summarize
 from sidevocab.building.student import Student
 from sidevocab.distributed import Distributed

@@ -22,8 +22,9 @@ from sidevocab.building.encoder.head_stage import HeadStage
 from sidevocab.building.encoder.input_stage import InputStage
 from sidevocab.building.encoder.masked import InputOnlyMaskedStudent, MaskedStudent
 from sidevocab.building.encoder.readout import DecodingStudent, ReadoutStudent
+from sidevocab.building.mining.candidates import unit_terms, unknown_terms
+from sidevocab.building.mining.selection import most_used
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.units import most_used, unit_terms, unknown_terms
 from sidevocab.building.outputs import batch_by_length
 from sidevocab.building.recipe import Recipe
 from sidevocab.building.stages import normalized_std

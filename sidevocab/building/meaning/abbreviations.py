@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sidevocab.building.mining.abbreviations import unambiguous_full_forms, without_rare_forms
+from sidevocab.building.mining.candidates import unambiguous_full_forms, without_rare_forms
 from sidevocab.building.outputs import batch_by_length
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.readers.sources import find_sources

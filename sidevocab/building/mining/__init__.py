@@ -1,11 +1,5 @@
-"""Choosing terms by the tokens that they save against what they cost.
+"""Choosing terms from a corpus.
 
-`text` cuts a corpus into windows of base tokens, and `candidates` finds the runs that recur in it.
-From there, three callers go their own ways:
-
-- For a causal model, `selection` picks the runs that are worth their price in `cost_model`.
-- For a masked model, `units` picks whole words and phrases, and what the base can't spell.
-- For people, `survey` lists terms by their savings or their `specificity`, with no model.
-
-`usage` counts where a given list of terms is used.
+`text` tokenizes the corpus and counts where terms are used. `candidates` finds what could be a
+term. `selection` picks among those for `build`, and `survey` lists them for people to edit.
 """

@@ -1,7 +1,8 @@
-"""A list of a corpus's terms for people to read and edit. It needs the tokenizer alone."""
+"""`mine`: a list of a corpus's terms for people to edit. It needs only the tokenizer."""
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,19 +11,23 @@ from typing import Literal, NamedTuple, get_args
 import regex
 from transformers import PreTrainedTokenizerBase
 
-from sidevocab.building.mining.abbreviations import full_forms, without_rare_forms
-from sidevocab.building.mining.candidates import Candidate, find_candidates, is_readable
+from sidevocab.building.mining.candidates import (
+    find_candidates,
+    full_forms,
+    is_readable,
+    texts_of,
+    unknown_terms,
+    without_rare_forms,
+)
 from sidevocab.building.mining.selection import most_saving
-from sidevocab.building.mining.specificity import Specificity
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.units import unknown_terms
-from sidevocab.building.mining.usage import with_usage
+from sidevocab.building.mining.text import WindowedText, with_usage
 from sidevocab.errors import CorpusError, SideVocabError
 from sidevocab.files import OutputKind, check_destination, user_path, write_file
-from sidevocab.readers.corpus import Documents, sample_documents
+from sidevocab.readers.corpus import sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.readers.sources import MIN_SOURCES, Sources, recurring, warn_of_few_sources
-from sidevocab.readers.spreadsheets import as_csv
-from sidevocab.terms import MAX_TERMS, Term, words_in
+from sidevocab.readers.tables import as_csv
+from sidevocab.terms import MAX_TERMS, Term, starts_unspaced, words_in
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.tokenizer import PackTokenizer
@@ -31,6 +36,8 @@ Kind = Literal["phrases", "words", "characters", "abbreviations"]
 Rank = Literal["savings", "specificity"]
 
 _WINDOW_TOKENS = 256
+_ZIPF_SHARE = 0.1  # Of a language's running words, the nth commonest makes up about this over n.
+_PRIOR_WORDS = 20_000
 _WORD = regex.compile(r"[\p{L}\p{M}]+(?:[-'’][\p{L}\p{M}]+)*")
 _COLUMNS = "term", "count", "pieces", "tokens saved", "specificity", "full form"
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
@@ -111,8 +118,8 @@ def mine(
 ) -> Survey:
     """List the terms that recur in a corpus and that the tokenizer splits up.
 
-    No model is run, so this doesn't weigh what a term would cost one. For a pack within a budget,
-    let `build` mine.
+    No model is run, so this ignores how much a term would raise its loss. To limit that, let
+    `build` mine.
 
     >>> survey = sidevocab.mine(tokenizer, documents, kind="words", rank="specificity")
     >>> sidevocab.build(model, tokenizer, documents, terms=survey.terms)
@@ -125,7 +132,7 @@ def mine(
             "characters" that the base reads as its unknown token or as bytes.
         rank: "savings" for the tokens that a term saves, or "specificity" for how much more the
             corpus uses its words than other text does.
-        ordinary: Text from outside the domain, for specificity. Without it, the order of the
+        ordinary: Out-of-domain text, for specificity. Without it, the order of the
             tokenizer's ids stands in, except in scripts without spaces.
 
     Returns:
@@ -136,13 +143,19 @@ def mine(
         SideVocabError: If an option is out of range, `tokenizer` isn't one, or ranking by
             specificity needs `ordinary` text.
     """
-    _check_arguments(tokenizer, size, kind, rank)
+    if not (kind in get_args(Kind) and rank in get_args(Rank) and size in range(1, MAX_TERMS + 1)):
+        raise SideVocabError(
+            f"kind is one of {get_args(Kind)}, rank one of {get_args(Rank)}, and size from 1 to "
+            f"{MAX_TERMS:,}."
+        )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise SideVocabError("Pass mine a tokenizer from AutoTokenizer, and then the documents.")
     base = getattr(tokenizer, "base_tokenizer", tokenizer)
     base_encoder = BaseEncoder(base)
     sample = sample_documents(documents)
     text = WindowedText.of(sample, base_encoder, _WINDOW_TOKENS)
     ordinary_sample = [] if ordinary is None else sample_documents(ordinary)
-    specificity = Specificity(sample, ordinary_sample, base_encoder)
+    specificity = _Specificity(sample, ordinary_sample, base_encoder)
     if rank == "specificity" and not specificity.is_known:
         raise SideVocabError(
             "Ranking a script without spaces by specificity needs --ordinary text."
@@ -151,7 +164,7 @@ def mine(
     expansions = full_forms(sample)
 
     if kind == "characters":
-        found = _recurring(sample, text.divisions, partial(_lacking_characters, base_encoder))
+        found = _recurring(sample, text.divisions, partial(_unknown_characters, base_encoder))
     elif kind == "abbreviations":
         found = _recurring(sample, text.divisions, partial(_abbreviations, expansions))
     else:
@@ -176,14 +189,55 @@ def mine(
     )
 
 
-def _check_arguments(tokenizer: PreTrainedTokenizerBase, size: int, kind: Kind, rank: Rank) -> None:
-    if not (kind in get_args(Kind) and rank in get_args(Rank) and size in range(1, MAX_TERMS + 1)):
-        raise SideVocabError(
-            f"kind is one of {get_args(Kind)}, rank one of {get_args(Rank)}, and size from 1 to "
-            f"{MAX_TERMS:,}."
-        )
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise SideVocabError("Pass mine a tokenizer from AutoTokenizer, and then the documents.")
+class _Specificity:
+    """Scores a term by the log ratio of its words' frequencies in the domain and elsewhere.
+
+    A tokenizer's ids follow the frequencies in its own corpus, so they give a prior for other text.
+
+    Args:
+        documents: The domain's text.
+        ordinary: Out-of-domain text. It may be empty.
+        base_encoder: The base tokenizer.
+
+    Attributes:
+        is_known: Whether the scores mean anything. A script without spaces needs `ordinary`,
+            since its characters are numbered by code point, or split into bytes.
+    """
+
+    def __init__(
+        self, documents: Iterable[str], ordinary: Sequence[str], base_encoder: BaseEncoder
+    ) -> None:
+        self._domain = _count_words(documents)
+        self._domain_total = self._domain.total()
+        self._ordinary = _count_words(ordinary)
+        self._ordinary_total = self._ordinary.total()
+        self._base_encoder = base_encoder
+        self._scores: dict[str, float] = {}
+        unspaced = sum(count for word, count in self._domain.items() if starts_unspaced(word))
+        self.is_known = bool(ordinary) or unspaced < self._domain_total / 2
+
+    def of(self, text: str) -> float:
+        """Return the mean score, in nats, of a phrase's less specific end and its best word."""
+        scores = [self._of_word(word) for word in words_in(text)] or [0.0]
+        return (min(scores[0], scores[-1]) + max(scores)) / 2
+
+    def _of_word(self, word: str) -> float:
+        folded = word.casefold()
+        if folded not in self._scores:
+            prior = _PRIOR_WORDS * _ZIPF_SHARE / min(self._rank(folded), self._rank(word))
+            elsewhere = (self._ordinary[folded] + prior) / (self._ordinary_total + _PRIOR_WORDS)
+            in_domain = (self._domain[folded] or 1) / self._domain_total
+            self._scores[folded] = math.log(in_domain / elsewhere)
+        return self._scores[folded]
+
+    def _rank(self, word: str) -> int:
+        """Estimate a word's rank by frequency from its id. One with no id of its own is rare."""
+        ids = self._base_encoder.known_ids(word)
+        return ids[0] + 1 if len(ids) == 1 else 2 * self._base_encoder.bare.get_vocab_size()
+
+
+def _count_words(documents: Iterable[str]) -> Counter[str]:
+    return Counter(word for document in documents for word in words_in(document.casefold()))
 
 
 def _recurring(
@@ -195,47 +249,32 @@ def _recurring(
     return sorted(recurring(places, divisions))
 
 
-def _lacking_characters(base_encoder: BaseEncoder, document: str) -> list[str]:
-    return [
-        character
-        for character in set(document)
-        if character.isprintable()
-        and not character.isspace()
-        and base_encoder.lacks_character(character)
-    ]
+def _unknown_characters(base_encoder: BaseEncoder, document: str) -> Iterable[str]:
+    printed = (letter for letter in set(document) if letter.isprintable() and not letter.isspace())
+    return filter(base_encoder.lacks_character, printed)
 
 
-def _abbreviations(expansions: dict[str, str], document: str) -> list[str]:
-    return [word for word in regex.findall(r"[\w-]+", document) if word in expansions]
+def _abbreviations(expansions: dict[str, str], document: str) -> Iterable[str]:
+    return expansions.keys() & regex.findall(r"[\w-]+", document)
 
 
 def _recurring_runs(
-    text: WindowedText,
-    base_encoder: BaseEncoder,
-    size: int,
-    kind: Kind,
-    ranking: Specificity | None,
+    text: WindowedText, encoder: BaseEncoder, size: int, kind: Kind, ranking: _Specificity | None
 ) -> list[str]:
     """Return the best words or phrases: over `size`, as longer ones will take the uses of some."""
-    excerpts: dict[Candidate, str] = {}
-    for run in find_candidates(text, base_encoder):
-        excerpt = text.excerpt(run.starts[0], run.length, base_encoder)
-        if is_readable(excerpt) and (kind != "words" or _WORD.fullmatch(excerpt)):
-            excerpts[run] = excerpt
-
-    def score(run: Candidate) -> tuple[float, int]:
-        return _score(Term(excerpts[run], uses=len(run.starts)), ranking)
-
+    texts = texts_of(find_candidates(text, encoder), text, encoder)
+    runs = [run for run in texts if kind != "words" or _WORD.fullmatch(texts[run])]
     if ranking is None:
-        best = most_saving(list(excerpts), len(text.stream.symbols), 2 * size)
+        runs = most_saving(runs, len(text.stream.symbols), 2 * size)
     else:
-        best = sorted(excerpts, key=score, reverse=True)
-    distinct = list(dict.fromkeys(excerpts[run] for run in best))
-    return distinct[: 3 * size // 2 + 1]
+        runs.sort(
+            key=lambda run: _score(Term(texts[run], uses=len(run.starts)), ranking), reverse=True
+        )
+    return list(dict.fromkeys(texts[run] for run in runs))[: 3 * size // 2 + 1]
 
 
 def _best_terms(
-    terms: list[Term], stream: TokenStream, size: int, ranking: Specificity | None
+    terms: list[Term], stream: TokenStream, size: int, ranking: _Specificity | None
 ) -> list[Term]:
     """Return up to `size` of the terms that `stream` uses, with their counts, the best first."""
     for _ in range(2):  # What a term saves depends on which others stay.
@@ -244,13 +283,13 @@ def _best_terms(
     return terms
 
 
-def _score(term: Term, ranking: Specificity | None) -> tuple[float, int]:
+def _score(term: Term, ranking: _Specificity | None) -> tuple[float, int]:
     """Return a sort key: specificity if there is a `ranking`, or else savings, and then uses."""
     specificity = 0 if ranking is None else ranking.of(term.text) * math.log1p(term.uses)
     return specificity or term.tokens_saved, term.uses
 
 
-def _finding(term: Term, base_encoder: BaseEncoder, specificity: Specificity) -> Finding:
+def _finding(term: Term, base_encoder: BaseEncoder, specificity: _Specificity) -> Finding:
     pieces = [
         base_encoder.bare.decode([token_id], skip_special_tokens=False).strip() or "␣"
         for token_id in base_encoder.base_ids(term, term.forms[0])
