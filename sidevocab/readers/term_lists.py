@@ -1,4 +1,7 @@
-"""Reading a list of terms: each format gives entries, and one function makes `Term`s of them."""
+"""`read_terms`: each format gives entries, from which one function makes `Term`s.
+
+Python values and JSON are read here, and the other formats in `term_tables` and `term_markdown`.
+"""
 
 import json
 import os
@@ -205,10 +208,11 @@ def _held_in(mapping: Mapping[Any, Any]) -> Any:
     names_fields = all(fields) and fields.count("text") == 1
     lengths = {len(value) if isinstance(value, list) else None for value in mapping.values()}
     if len(lengths) == 1 and None not in lengths and (names_fields or "term" in mapping):
+        # A table, as a list for each column.
         rows = zip(*mapping.values(), strict=True)
         return [row[0] if len(row) == 1 else dict(zip(mapping, row, strict=True)) for row in rows]
     if names_fields and fields[1:] and isinstance(mapping.get("term"), str):
-        return [mapping]
+        return [mapping]  # One record.
     lists = [key for key, value in mapping.items() if isinstance(value, list)]
     keys = [key for key in lists if any(isinstance(one, Mapping) for one in mapping[key])]
     if not keys and len(lists) < 2:
@@ -266,9 +270,14 @@ def _json_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
             value = _in_order_of_ids(value)
         elif len(lists) == len(value) == 1:
             value = value[lists[0]]
-        elif lists or (value and all(map(str.isdecimal, value))) or {*"Ġ▁"} & {*"".join(value)}:
+        elif lists or (value and all(map(str.isdecimal, value))) or _has_subwords(value):
             raise TermError(f"The keys {listing([*value])} could be terms or not. {_LAYOUT}")
     return _with_picked_key(_value_entries(value), path, column)
+
+
+def _has_subwords(keys: Iterable[str]) -> bool:
+    """Return whether the keys are a tokenizer's vocabulary, by its mark for a leading space."""
+    return any("Ġ" in key or "▁" in key for key in keys)
 
 
 def _is_id(value: object) -> bool:
@@ -286,9 +295,8 @@ def _in_order_of_ids(ids: Mapping[str, object]) -> list[str]:
 def _json_lines_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
     """Return the entries of a JSON Lines file."""
     lines = ((at, line) for at, line in enumerate(text.split("\n"), 1) if line.strip())
-    return _with_picked_key(
-        ((f"Line {at}", _load_json(line, at)) for at, line in lines), path, column
-    )
+    entries = ((f"Line {at}", _load_json(line, at)) for at, line in lines)
+    return _with_picked_key(entries, path, column)
 
 
 def _with_picked_key(entries: Iterable[Entry], path: Path, column: Column) -> Iterator[Entry]:

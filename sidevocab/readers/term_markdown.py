@@ -14,10 +14,12 @@ from sidevocab.errors import TermError
 from sidevocab.readers.tables import Column, Row, column_index, log_skipped
 from sidevocab.readers.term_fields import PICK_COLUMN, Entry, abbreviates
 from sidevocab.readers.term_tables import BULLET, header_fields, names_terms, row_entries
+from sidevocab.terms import MAX_TERMS
 
 # HTML is off, since a tag such as <think> may be a term.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable("table")
 _LAYOUT = "Write each entry as '- **term**: definition', or use a table with a 'term' column."
+_ITEM_OR_ROW = re.compile(r"(?m)^(?:[-*+] |\d+\. |\| ?\w)")
 # Front matter, comments, anchors, and the links of a table of contents.
 _HIDDEN = re.compile(
     r"(?sm)\A---\n\w+:.*?\n---\n|<!--.*?-->|<a (?:id|name)=[^>]*>(?:</a>)?|\{#[\w-]+\}"
@@ -66,6 +68,8 @@ _END = _Line(0, "", 0, "")
 
 def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
     """Return the entries of a Markdown file. Raise `TermError` if its layout is unclear."""
+    if len(_ITEM_OR_ROW.findall(text)) > 1.01 * MAX_TERMS:  # Parsing so many takes long.
+        raise TermError(f"A pack holds at most {MAX_TERMS:,} terms. Split the list.")
     text = re.sub(r"<br ?/?>|\xa0", " ", text)
     text = _HIDDEN.sub(lambda match: "\n" * match[0].count("\n"), text)
     lines, tables = _parsed(_PARSER.parse(re.sub(f"(?m)^{BULLET}", "- ", text)))

@@ -41,12 +41,13 @@ from sidevocab.terms import UNSPACED_LETTER
 Lines = dict[int, str]
 """The lines that aren't blank, by their numbers."""
 
+# Patterns for tables.
 _LAYOUT = f"Start the table with a header such as 'term,definition', or {PICK_COLUMN}."
-_TERM = re.compile(r"(?i)\s*(terms?|preferred term|术语|術語)\s*")
+_TERM = re.compile(r"(?i)\s*(terms?|preferred term|术语|術語)\s*")  # Always a header.
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"  # `Survey.save` writes these too.
 # Unlike a column's name, it has an article, a sentence's punctuation or a sentence's length.
 _PROSE = re.compile(r"(?i)^(an?|the|to) |[,;] |\w{4}\.$|[，。]|(\S+ ){5}|[\u4e00-\u9fff]{8}")
-_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?|\W")
+_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?|\W")  # As I48 or C-0042 is.
 _TOTAL = re.compile(r"((Grand |GRAND )?(Total|TOTAL)|Grand total|Sum|SUM|[合总總][计計])[:：]?")
 _FENCE = re.compile(r"(?m)^```\w*$")
 _COMMENT = re.compile(r"# [^,;\t]*[,;\t]*$")
@@ -55,12 +56,14 @@ _LOCANTS = re.compile(r"((\d\d?|[NOS])'?,)+(\d\d?|[NOS])'?-[^\W\d]")  # As in 1,
 BULLET = r"[•◦▪▫‣●○■□◆➢➤\uf0b7\uf0a7]\s*"
 """A pattern for a bullet that is never a part of a term. The last two are Word's."""
 
+# Patterns for lists.
 _LEADING_BULLET = re.compile(f"^{BULLET}")
 _MARKER = regex.compile(
     rf"{BULLET}|o\t|(?P<sign>[-*+–—·])\s+(\[[ xX]\]\s+)?|\d+\.(\s+|(?=\p{{L}}{{2}}))"
     r"|\(?(\d+|[a-z])\)\s+|(（?\d+|[一二三四五六七八九十]+)[、．）]\s*|[①-⑳]\s*"
 )
 _HEADING_OR_RULE = regex.compile(r"#+ .*|```\w*|([-=*_] ?){3,}|(Total|合计)[:：]\s*\d+")
+# A bold term and its definition, a term in backticks, or a term and what follows a tab.
 _ITEM = regex.compile(
     r"\*\*(?P<term>.+?)[:：]?\*\*[\s–—:：-]*(?P<definition>.*)|`(?P<term>[^`]+)`"
     r"|(?P<term>[^\t]*)\s*((?P<count>\d+)|(?P<definition>.*))"
@@ -72,7 +75,7 @@ _NOTATION = regex.compile(
 )
 _ROW_OF_TERMS = regex.compile(r"(([,;] |[，；、]).+){2}")
 _WORDPIECE_WORD = regex.compile(r"(?!##.|\[(PAD|UNK|CLS|SEP|MASK|unused\d+)\]$|</?[A-Za-z]+>$)")
-# Without the mark, a piece is the rest of a word, unless its script has no spaces.
+# Without the mark, a token is the rest of a word, unless its script has no spaces.
 _SENTENCEPIECE_WORD = regex.compile(rf"▁+[^▁]|{UNSPACED_LETTER}")
 _JIEBA_LINE = regex.compile(
     r"(?P<term>.+?)(\s+(?P<count>\d+))?(\s+(?P<tag>eng|nrfg|nrt|n[grstzw]|a[dgn]|d[fg]|m[gq]"
@@ -107,6 +110,7 @@ def workbook_entries(path: Path, column: Column) -> Iterator[Entry]:
 
 
 def _table_entries(rows: list[Row], path: Path, column: Column) -> Iterable[Entry]:
+    """Read a table by its header, or else by the picked column, or else by its columns' order."""
     remarks = {row.line: row.cells[0] for row in rows if not column and _COMMENT.match(row.source)}
     if rows and _is_total(rows[-1].cells):
         remarks[rows[-1].line] = " ".join(rows[-1].cells)
@@ -190,9 +194,8 @@ def _is_header(column: Column, cells: list[str]) -> bool:
     if any(map(_TERM.fullmatch, cells)) or ("text" in fields and len(fields) > 1):
         return True
     if column is not None:
-        return len(fields) > 1 or (
-            bool(indices_named("id", cells[:1])) and column_index(column) != 0
-        )
+        starts_with_id = bool(indices_named("id", cells[:1]))
+        return len(fields) > 1 or (starts_with_id and column_index(column) != 0)
     # "token, smallest unit" could as well be the first entry of a glossary.
     has_phrase = any(cell.islower() and " " in cell.strip() for cell in cells)
     return "text" in fields and not (has_phrase or _is_entry(cells))
@@ -276,7 +279,7 @@ def _list_entries(lines: Lines, path: Path) -> list[Entry]:
     is_list = 2 * len(markers) > len(body)
     # A heading or a remark stands apart from the item above it.
     is_broken = any(at not in markers and at - 1 in markers for at in body)
-    if (is_broken or {"+", "-"} <= signs) if is_list else signs:
+    if (is_list and (is_broken or {"+", "-"} <= signs)) or (signs and not is_list):
         raise TermError(
             f"Line {min(markers)} could start with a list's marker, or with a part of the term. "
             f"Give every line the same marker, or none. {_WHOLE_LINES}"
@@ -325,7 +328,7 @@ def _is_jieba(lines: Lines) -> bool:
     )
     found = [m for m in parsed if m and m["term"] != m[0] and regex.search(r"\p{Han}$", m["term"])]
     # A number or one letter alone may be a part of a name, as in 波音 747 and 维生素 c.
-    is_tagged = any(len(match["tag"] or "") > (not match["count"]) for match in found)
+    is_tagged = any(m["tag"] and (m["count"] or len(m["tag"]) > 1) for m in found)
     if found and not is_tagged and 2 * len(found) < len(lines):
         raise TermError(
             f"{found[0][0]!r} could be one term, or a line of a jieba dictionary. For jieba, name "

@@ -129,3 +129,8 @@ def test_a_bold_label_is_no_term(read):
 
 def test_prose_below_a_list_is_no_definition(read):
     assert read("- **Jib**\n- **Keel**\n\nMore will follow.\n") == [Term("Jib"), Term("Keel")]
+
+
+def test_far_too_many_items_are_refused(read):
+    with pytest.raises(TermError, match="at most 200,000 terms"):
+        read("- jib\n" * 250_000)

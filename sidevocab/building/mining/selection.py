@@ -18,16 +18,18 @@ from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.stream import Ints, TokenStream
 
+# The cost model.
 _FIRST_SUBWORD_NATS = 0.45  # Its base logit is frozen, so it keeps its probability.
 _NATS_PER_SUBWORD = 0.1
 _FEW_EXAMPLES_NATS = 4.1  # Falls with the root of the number of examples.
-_TYPICAL_GAIN = -0.3
+_TYPICAL_GAIN = -0.3  # In nats for a use. It is the prior, and counts as `_PRIOR_USES` uses.
 _COPYING_REACH = 1000  # In tokens.
 _PRIOR_USES = 2
 _AFTER_PROMPT_SHARE = 0.1  # Most of the cost of reading falls on the merged text itself.
 _NATS_PER_ORDINARY_USE = 3.0
 _PARTS = 100
 
+# The searches.
 _THRESHOLD_ROUNDS = 4
 _DROPPED_PER_ROUND = 0.06
 _FIRST_TOKEN_VALUE = 1.5  # In nats.

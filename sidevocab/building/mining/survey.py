@@ -132,8 +132,8 @@ def mine(
             "characters" that the base reads as its unknown token or as bytes.
         rank: "savings" for the tokens that a term saves, or "specificity" for how much more the
             corpus uses its words than other text does.
-        ordinary: Out-of-domain text, for specificity. Without it, the order of the
-            tokenizer's ids stands in, except in scripts without spaces.
+        ordinary: Out-of-domain text, for specificity. Without it, the order of the tokenizer's
+            ids stands in, except in scripts without spaces.
 
     Returns:
         The terms, the best first, and counts of the corpus's tokens with and without them.
@@ -183,7 +183,7 @@ def mine(
     return Survey(
         findings=[_finding(term, base_encoder, specificity) for term in terms],
         tokens=text.stream.token_count,
-        words=sum(len(words_in(document)) for document in sample) or 1,
+        words=specificity.word_count or 1,
         unknown_tokens=int((text.stream.symbols == base_encoder.unknown_id).sum()),
         tokens_with_terms=_count_merged_tokens(text.windows, base, terms),
     )
@@ -200,6 +200,7 @@ class _Specificity:
         base_encoder: The base tokenizer.
 
     Attributes:
+        word_count: The number of words in the documents.
         is_known: Whether the scores mean anything. A script without spaces needs `ordinary`,
             since its characters are numbered by code point, or split into bytes.
     """
@@ -208,13 +209,13 @@ class _Specificity:
         self, documents: Iterable[str], ordinary: Sequence[str], base_encoder: BaseEncoder
     ) -> None:
         self._domain = _count_words(documents)
-        self._domain_total = self._domain.total()
+        self.word_count = self._domain.total()
         self._ordinary = _count_words(ordinary)
         self._ordinary_total = self._ordinary.total()
         self._base_encoder = base_encoder
         self._scores: dict[str, float] = {}
         unspaced = sum(count for word, count in self._domain.items() if starts_unspaced(word))
-        self.is_known = bool(ordinary) or unspaced < self._domain_total / 2
+        self.is_known = bool(ordinary) or unspaced < self.word_count / 2
 
     def of(self, text: str) -> float:
         """Return the mean score, in nats, of a phrase's less specific end and its best word."""
@@ -226,7 +227,7 @@ class _Specificity:
         if folded not in self._scores:
             prior = _PRIOR_WORDS * _ZIPF_SHARE / min(self._rank(folded), self._rank(word))
             elsewhere = (self._ordinary[folded] + prior) / (self._ordinary_total + _PRIOR_WORDS)
-            in_domain = (self._domain[folded] or 1) / self._domain_total
+            in_domain = (self._domain[folded] or 1) / self.word_count
             self._scores[folded] = math.log(in_domain / elsewhere)
         return self._scores[folded]
 
@@ -267,9 +268,8 @@ def _recurring_runs(
     if ranking is None:
         runs = most_saving(runs, len(text.stream.symbols), 2 * size)
     else:
-        runs.sort(
-            key=lambda run: _score(Term(texts[run], uses=len(run.starts)), ranking), reverse=True
-        )
+        scores = {run: _score(Term(texts[run], uses=len(run.starts)), ranking) for run in runs}
+        runs.sort(key=scores.__getitem__, reverse=True)
     return list(dict.fromkeys(texts[run] for run in runs))[: 3 * size // 2 + 1]
 
 
@@ -301,6 +301,7 @@ def _finding(term: Term, base_encoder: BaseEncoder, specificity: _Specificity) -
 def _count_merged_tokens(
     texts: Sequence[str], base: PreTrainedTokenizerBase, terms: Sequence[Term]
 ) -> int:
+    """Return the length of the texts under a pack's tokenizer that merges the terms."""
     tokenizer = PackTokenizer.over(base, len(base))
     tokenizer.backend_tokenizer.use_only(terms)
     return sum(
