@@ -1,25 +1,26 @@
-"""The usual ways to add tokens. Each resizes a copy of the base, for the same ids as the pack."""
+"""The usual ways to add tokens, which peers.py runs. Each resizes a copy of the base."""
 
 import copy
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, cycle
+from typing import Self
 
 import torch
 from peft import PeftModel, TrainableTokensConfig, get_peft_model
-from scoring import encode, passages
+from scoring import encode, passages, start_token_id
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+import sidevocab
 from sidevocab.evaluation.cpu_attention import use_plain_attention
-from sidevocab.model.architectures import start_token_id
 
 _WINDOWS, _WINDOW_TOKENS = 4, 128
 _SNIPPETS, _SNIPPET_TOKENS, _SNIPPETS_PER_TERM = 16, 50, 100
@@ -27,28 +28,46 @@ _WARM_UP = 0.05
 _FIRST_RATE, _RATE_STEP = 1e-3, 3
 _MASKED_TERMS, _MASKED_NEIGHBOURS, _MASKED_OTHERS = 0.4, 0.4, 0.07
 
-TUNING_SHARE = 0.15
-"""Of the training time: how long each learning rate is tried for."""
-
 
 @dataclass(frozen=True)
 class Task:
-    """The inputs that every method gets. `tokenizer` merges the terms as the pack's does."""
+    """The inputs that every method gets.
+
+    Attributes:
+        base: The plain base model.
+        vocab: A copy of the base with the pack loaded, whose tokenizer every method uses.
+        documents: The text to train on.
+    """
 
     base: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
+    vocab: sidevocab.SideVocab
     documents: Sequence[str]
-    dtype: torch.dtype
+
+    @classmethod
+    def of(
+        cls,
+        base: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        pack: sidevocab.Pack,
+        documents: Sequence[str],
+    ) -> Self:
+        vocab = sidevocab.wrap(copy.deepcopy(base), tokenizer)
+        vocab.load(pack, "pack", merge_terms=True)
+        return cls(base, vocab, documents)
+
+    @property
+    def tokenizer(self) -> sidevocab.PackTokenizer:
+        return self.vocab.tokenizer
 
     @property
     def new_ids(self) -> range:
-        return range(self.tokenizer.backend_tokenizer.side_start, len(self.tokenizer))
+        return self.vocab.ids("pack")
 
-    def pieces(self, ids: Iterable[int]) -> list[int]:
-        pieces = self.tokenizer.backend_tokenizer.expand(ids)
-        return [
-            piece if isinstance(piece, int) else self.tokenizer.unk_token_id for piece in pieces
-        ]
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that the pack was trained in."""
+        training = self.vocab.packs["pack"].manifest.training
+        return getattr(torch, training.settings.precision) if training else torch.float32
 
 
 def tuned_rate(loss_at: Callable[[float], float]) -> tuple[float, dict[str, float]]:
@@ -75,18 +94,18 @@ def add_tokens(task: Task, words: list[str]) -> tuple[PreTrainedModel, PreTraine
     return model, tokenizer
 
 
-def piece_mean(task: Task) -> PreTrainedModel:
-    """Resize the base, and start each new row as the mean of its pieces' rows."""
+def subword_mean(task: Task) -> PreTrainedModel:
+    """Resize the base, and initialise each new embedding as the mean of its subwords'."""
     return _resized(task, input_slope=0, output_slope=0)
 
 
-def adaptivocab_start(task: Task) -> PreTrainedModel:
-    """Weight input rows towards a term's last piece, and output rows towards its first."""
+def adaptivocab(task: Task) -> PreTrainedModel:
+    """Weight input embeddings towards the last subword, and output ones towards the first."""
     return _resized(task, input_slope=2, output_slope=-2)
 
 
 def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """Train the new rows with peft on the next-token loss, from the piece mean."""
+    """Train the new embeddings with peft on the next-token loss, from the subword mean."""
     tuned, rows = _with_trainable_tokens(task)
     start, room = start_token_id(task.tokenizer), _WINDOW_TOKENS - 1
     encoded = (encode(task.tokenizer, text) for text in task.documents)
@@ -97,11 +116,11 @@ def trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel
         return tuned(input_ids=labels.clamp(min=0), labels=labels, use_cache=False).loss
 
     _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)
-    return _with_rows_of(tuned.merge_and_unload(), task)
+    return _with_embeddings_of(tuned.merge_and_unload(), task)
 
 
 def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """Train a masked model's new rows with peft, masking terms and their neighbours most."""
+    """Train a masked model's new embeddings with peft. Most masks are on terms or beside them."""
     tuned, rows = _with_trainable_tokens(task)
     tokenizer, first_new = task.tokenizer, task.new_ids.start
     encoded = tokenizer(passages(task.documents, 400), truncation=True).input_ids
@@ -114,10 +133,10 @@ def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrain
         chance = torch.where(shown.roll(1) | shown.roll(-1), _MASKED_NEIGHBOURS, _MASKED_OTHERS)
         at = (draws < chance.masked_fill(is_term, _MASKED_TERMS)) & ~torch.isin(ids, special)
         inputs = ids.masked_fill(at, tokenizer.mask_token_id), ids != tokenizer.pad_token_id
-        # Logits at the masks alone, to spare it the time that a pack's build is spared.
+        # Compute logits only at the masks, as a pack's build does.
         with tuned.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][at]):
             logits = tuned(*(tensor.to(tuned.device) for tensor in inputs)).logits
-        # So that it doesn't learn that terms are as frequent as they are among these masks.
+        # Correct for masking terms more often than other tokens.
         skew = math.log(_MASKED_TERMS / _MASKED_OTHERS) * (
             torch.arange(len(tokenizer)) >= first_new
         )
@@ -125,14 +144,14 @@ def masked_trainable_tokens(task: Task, rate: float, seconds: float) -> PreTrain
 
     windows = [ids for ids in encoded if max(ids) >= first_new]
     _train(rows, map(loss, _batches(windows, _WINDOWS)), rate, seconds)
-    return _with_rows_of(tuned.merge_and_unload(), task)
+    return _with_embeddings_of(tuned.merge_and_unload(), task)
 
 
 def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedModel:
-    """Train the new rows to give the last hidden states that their pieces give, on snippets.
+    """Train the new embeddings to give the last hidden states of their subwords, on snippets.
 
-    A term is aligned with its last piece. The next-token loss is added at the size of that error,
-    because the same rows also serve the head.
+    A term is aligned with its last subword. The next-token loss is added, scaled to that error,
+    because the same embeddings also serve the head.
     """
     model, first_new = _for_training(task), task.new_ids.start
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -142,10 +161,12 @@ def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedMod
 
     def loss(batch: list[list[int]]) -> Tensor:
         ids = _padded(batch, -100).to(model.device)
-        last_pieces = [list(accumulate(len(task.pieces([i])) for i in row)) for row in batch]
-        aligned = (_padded(last_pieces, 1) - 1).to(model.device)
+        last_subwords = [
+            list(accumulate(len(task.vocab.expand([i])) for i in row)) for row in batch
+        ]
+        aligned = (_padded(last_subwords, 1) - 1).to(model.device)
         with torch.no_grad():
-            spelled = _padded([task.pieces(row) for row in batch], 0).to(model.device)
+            spelled = _padded([task.vocab.expand(row) for row in batch], 0).to(model.device)
             teacher_states = model.base_model(input_ids=spelled, use_cache=False)[0]
         is_new = ids >= first_new
         read = embedding(ids.clamp(min=0)).index_put(
@@ -163,12 +184,12 @@ def token_distillation(task: Task, rate: float, seconds: float) -> PreTrainedMod
     batches = _batches(_snippets(task), _SNIPPETS)
     _train([inputs] if tied else [inputs, outputs], map(loss, batches), rate, seconds)
     embedding.weight[first_new:], head.weight[first_new:] = inputs.detach(), outputs.detach()
-    return _with_rows_of(model, task)
+    return _with_embeddings_of(model, task)
 
 
 @torch.no_grad()
 def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedModel:
-    """Resize a copy. A new row is a mean of its pieces', with `exp(slope * i)` for piece `i`."""
+    """Resize a copy. A new embedding is its subwords' mean, weighted by `exp(slope * place)`."""
     model = copy.deepcopy(task.base).requires_grad_(False)
     model.resize_token_embeddings(task.new_ids.stop, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -176,16 +197,16 @@ def _resized(task: Task, input_slope: float, output_slope: float) -> PreTrainedM
         head.weight = nn.Parameter(head.weight.clone())
     for module, slope in ((embedding, input_slope), (head, output_slope)):
         for token_id in task.new_ids:
-            rows = module.weight[task.pieces([token_id])]
+            rows = module.weight[task.vocab.expand([token_id])]
             module.weight[token_id] = (slope * torch.arange(len(rows)).to(rows)).softmax(0) @ rows
     for token_id in task.new_ids if head.bias is not None else ():
-        head.bias[token_id] = head.bias[task.pieces([token_id])].mean()
+        head.bias[token_id] = head.bias[task.vocab.expand([token_id])].mean()
     return model
 
 
 def _for_training(task: Task) -> PreTrainedModel:
-    """Return the piece mean, with the precision and the attention that sidevocab trains with."""
-    model = piece_mean(task).requires_grad_(False)
+    """Return the subword mean, with the precision and the attention that sidevocab trains with."""
+    model = subword_mean(task).requires_grad_(False)
     for parameter in model.parameters():  # `to` would also round the rotary frequencies.
         parameter.data = parameter.data.to(task.dtype)
     if model.device.type == "cpu":
@@ -207,9 +228,9 @@ def _with_trainable_tokens(task: Task) -> tuple[PeftModel, list[nn.Parameter]]:
 
 
 @torch.no_grad()
-def _with_rows_of(trained: PreTrainedModel, task: Task) -> PreTrainedModel:
-    """Return the base in its own precision, with the new rows of `trained`."""
-    model, new = piece_mean(task), slice(task.new_ids.start, None)
+def _with_embeddings_of(trained: PreTrainedModel, task: Task) -> PreTrainedModel:
+    """Return the base in its own precision, with the new embeddings of `trained`."""
+    model, new = subword_mean(task), slice(task.new_ids.start, None)
     model.get_input_embeddings().weight[new] = trained.get_input_embeddings().weight[new]
     model.get_output_embeddings().weight[new] = trained.get_output_embeddings().weight[new]
     return model
@@ -221,7 +242,7 @@ def _snippets(task: Task) -> list[list[int]]:
     start = start_token_id(task.tokenizer)
     for text in passages(task.documents, 4000):
         ids = encode(task.tokenizer, text)
-        half = _SNIPPET_TOKENS * len(ids) // len(task.pieces(ids)) // 2
+        half = _SNIPPET_TOKENS * len(ids) // len(task.vocab.expand(ids)) // 2
         for at, token_id in enumerate(ids):
             if token_id in task.new_ids and len(found[token_id]) < _SNIPPETS_PER_TERM:
                 found[token_id].append([start, *ids[max(0, at - half) : at + half + 1]])
@@ -253,9 +274,9 @@ def _train(rows: list[nn.Parameter], losses: Iterator[Tensor], rate: float, seco
         optimizer.zero_grad()
 
 
-STARTS: dict[str, Callable[[Task], PreTrainedModel]] = {
-    "Resize, piece mean": piece_mean,
-    "AdaptiVocab's start": adaptivocab_start,
+UNTRAINED: dict[str, Callable[[Task], PreTrainedModel]] = {
+    "resize": subword_mean,
+    "AdaptiVocab's initialisation": adaptivocab,
 }
 TRAINED: dict[str, Callable[[Task, float, float], PreTrainedModel]] = {
     "peft trainable tokens": trainable_tokens,

@@ -1,17 +1,42 @@
-"""Tokens saved and bits per byte, for any model and tokenizer. No training code is involved."""
+"""What the benchmarks share: reading text, loading a pack, and scoring in bits per byte.
 
+The scores use none of sidevocab's own evaluation code, so the tests check that code against them.
+"""
+
+import json
 import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Self, TypeVar
 
 import numpy as np
 import torch
+import typer
 from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.model.architectures import start_token_id
+import sidevocab
+
+T = TypeVar("T")
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+PackName = Annotated[str, typer.Argument(help="A pack's folder or Hub id.")]
+TestFile = Annotated[Path, typer.Argument(help="Held-out text, with a document on each line.")]
+LocalModel = Annotated[str | None, typer.Option(help="The pack's base, if it is a local folder.")]
+
+
+def load_merged(pack: str, model: str | None, **options: object) -> sidevocab.SideVocab:
+    """Load a pack as "pack" with its terms merged, by default on a base in fp32."""
+    options = {"dtype": torch.float32} | options
+    return sidevocab.from_pretrained(pack, model, name="pack", merge_terms=True, **options)
+
+
+def report(**figures: object) -> None:
+    """Print one result as a line of JSON."""
+    print(json.dumps(figures, ensure_ascii=False), flush=True)
 
 
 def passages(lines: Sequence[str], size: int = 1000) -> list[str]:
@@ -28,13 +53,19 @@ def read_lines(path: Path) -> list[str]:
     return [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
 
 
-def evenly(texts: Sequence[str], count: int) -> list[str]:
+def evenly(texts: Sequence[T], count: int) -> list[T]:
+    """Return up to `count` evenly spaced items."""
     count = min(count, len(texts))
     return [texts[index * len(texts) // count] for index in range(count)]
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def start_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """Return the id that a causal model reads before a text: BOS, or failing that EOS."""
+    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
 @torch.no_grad()
@@ -53,7 +84,7 @@ def bits(model: PreTrainedModel, context: list[int], ids: list[int]) -> float:
 
 
 def rise(base_bits: Sequence[float], new_bits: Sequence[float]) -> dict[str, object]:
-    """Return the cost in percent, and its 90% bootstrap interval over passages."""
+    """Return the rise in loss in percent, and its 90% bootstrap interval over passages."""
     base, new = np.array(base_bits), np.array(new_bits)
     draws = np.random.default_rng(0).integers(len(base), size=(1000, len(base)))
     interval = np.percentile(new[draws].sum(1) / base[draws].sum(1), [5, 95])
@@ -83,7 +114,8 @@ class TextScores:
         tokenizer: PreTrainedTokenizerBase,
         texts: Sequence[str],
         count: int,
-    ) -> "TextScores":
+    ) -> Self:
+        """Count the tokens of all `texts`, and score `count` of them."""
         sample, start = evenly(texts, count), [start_token_id(tokenizer)]
         tokens = sum(len(encode(tokenizer, text)) for text in texts)
         return cls(
@@ -93,7 +125,7 @@ class TextScores:
     def compare(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     ) -> dict[str, object]:
-        """Return what another model and tokenizer save and cost, against these scores."""
+        """Return the tokens that another model and tokenizer save, and their rise in loss."""
         other = TextScores.of(model, tokenizer, self.texts, len(self.sample))
         size = len("".join(self.sample).encode())
         return {

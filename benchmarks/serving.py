@@ -1,104 +1,178 @@
-"""Many packs on one model: python benchmarks/serving.py scale|stack ..."""
+"""Compare `sidevocab serve` with `transformers serve`: python benchmarks/serving.py PACK TEST
 
-import json
-from functools import partial
+Each client has its own copy of the pack. The servers take turns, and the idle ones are suspended.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import httpx2
+import openai
 import psutil
-import torch
 import typer
-from scoring import TextScores, passages, read_lines
-from speed import in_turns, phrases, timed
-from transformers import PreTrainedModel
+from scoring import LocalModel, TestFile, evenly, passages, read_lines, report
+from transformers import AutoConfig
 
 import sidevocab
-from sidevocab import Pack
-from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
 
-_STEPS = 32
+warnings.filterwarnings("ignore", "deprecated$")  # openai says so of completions.
 
-app = typer.Typer()
-
-
-def step_ratio(base: PreTrainedModel, wrapped: PreTrainedModel, turns: int) -> float:
-    """Compare the time of greedy `generate` steps, with their logits processors and set-up."""
-
-    def write(model: PreTrainedModel, turn: int) -> None:
-        ids = torch.tensor([[100 + turn]], device=model.device)
-        lengths = {"min_new_tokens": _STEPS, "max_new_tokens": _STEPS}
-        model.generate(ids, attention_mask=ids > 0, do_sample=False, pad_token_id=0, **lengths)
-
-    times = in_turns(partial(write, base), partial(write, wrapped), range(turns))
-    return round(median(own / plain for plain, own in times), 3)
+_KEY = "benchmark"
+_HOST = "127.0.0.1"
+_SECONDS_TO_START = 300
+_PROMPT_BYTES = 300
+_WARM_UP_TOKENS = 4
+# Ample for the load. By default, transformers' KV cache takes most of the free memory.
+_PEER_OPTIONS = "--continuous-batching", "--cb-num-blocks", 32, "--cb-max-batch-tokens", 512
 
 
-@app.command()
-@torch.no_grad()
-def scale(
-    pack: PackName,
-    text: Annotated[Path, typer.Argument(help="The other packs' terms are cut from it.")],
-    packs: int = 50,
-    cycles: int = 1000,
-    turns: int = 20,
+class Request(NamedTuple):
+    model: str
+    prompt: str
+
+
+class Server(NamedTuple):
+    """A server that this script started."""
+
+    url: str
+    process: psutil.Process
+
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes)
+
+    def client(self) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=_KEY, max_retries=0)
+
+
+@contextmanager
+def running(*arguments: object) -> Iterator[Server]:
+    """Run a Python module that serves on `--port`, and yield it once it is healthy."""
+    with socket.create_server((_HOST, 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", *map(str, [*arguments, "--host", _HOST, "--port", port])]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        server = Server(f"http://{_HOST}:{port}", psutil.Process(process.pid))
+        try:
+            for _ in range(_SECONDS_TO_START * 2):
+                with suppress(httpx2.TransportError):
+                    if process.poll() is not None or httpx2.get(f"{server.url}/health"):
+                        break
+                time.sleep(0.5)
+            yield server
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serving_copies(pack: Path, count: int, base: str) -> Iterator[Server]:
+    """Run `sidevocab serve` with `count` copies of a pack, named "0", "1" and so on."""
+    with TemporaryDirectory() as folder:
+        links = [Path(folder, str(number)) for number in range(count)]
+        for link in links:
+            link.symlink_to(pack.absolute())
+        with running("sidevocab", "serve", *links, "--model", base, "--api-key", _KEY) as server:
+            yield server
+
+
+async def complete(
+    client: openai.AsyncOpenAI, request: Request, tokens: int
+) -> openai.types.Completion:
+    return await client.completions.create(**request._asdict(), max_tokens=tokens, temperature=0)
+
+
+async def send(
+    server: Server, clients: Sequence[Sequence[Request]], tokens: int
+) -> list[openai.types.Completion]:
+    """Run the clients at once, each of which sends its own requests one after another."""
+    async with server.client() as client:
+
+        async def in_order(requests: Sequence[Request]) -> list[openai.types.Completion]:
+            return [await complete(client, request, tokens) for request in requests]
+
+        return [reply for own in await asyncio.gather(*map(in_order, clients)) for reply in own]
+
+
+def take_turn(
+    server: Server, clients: Sequence[Sequence[Request]], tokens: int
+) -> tuple[Counter[str], list[str]]:
+    """Resume a server for some requests. Return the tokens and the time, and the replies."""
+    for process in server.processes:
+        process.resume()
+    began, used = time.perf_counter(), server.cpu_seconds()
+    replies = asyncio.run(send(server, clients, tokens))
+    totals = Counter(
+        tokens=sum(reply.usage.completion_tokens for reply in replies),
+        seconds=time.perf_counter() - began,
+        cpu_seconds=server.cpu_seconds() - used,
+    )
+    for process in server.processes:
+        process.suspend()
+    return totals, [reply.choices[0].text for reply in replies]
+
+
+def main(
+    pack: Annotated[Path, typer.Argument(help="A pack's folder.")],
+    test: TestFile,
+    clients: Annotated[int, typer.Option(min=1)] = 8,
+    rounds: Annotated[int, typer.Option(min=1, help="In each, every server takes a turn.")] = 3,
+    tokens: Annotated[int, typer.Option(min=1, help="How many each request asks for.")] = 64,
+    peer: Annotated[bool, typer.Option(help="Also run transformers serve.")] = True,
     model: LocalModel = None,
 ) -> None:
-    """Time switching and generating among many packs. PACK, filled to 1,000 terms, is active."""
-    active = Pack.from_pretrained(pack)
-    base, tokenizer = load_base(*base_of(active, model))
-    terms = phrases(read_lines(text), tokenizer, 5000)
-    if len(active.terms) < 1000:
-        active = active.add_terms(base, tokenizer, terms[: 1000 - len(active.terms)])
-    large, small = (Pack.from_terms(base, tokenizer, terms[:n]) for n in (5000, 1000))
-    for capacity in (None, (packs + 5) * 2100):
-        vocab = sidevocab.wrap(*load_base(*base_of(active, model)), capacity=capacity)
-        with TemporaryDirectory() as folder:
-            large.save_pretrained(folder)
-            figures = {"load_5000_terms_s": round(timed(partial(vocab.load, folder, "large")), 3)}
-        vocab.unload("large")
-        vocab.load(active, "active", merge_terms=True)
+    """Time greedy completions for many clients, with packs and without, and for one client."""
+    base = model or sidevocab.Pack.from_pretrained(pack).manifest.base.name
+    # The peer runs in our dtype, and in the checkpoint's, which is its default.
+    our_dtype = sidevocab.from_pretrained(pack, model).model.dtype
+    dtypes = our_dtype, AutoConfig.from_pretrained(base).dtype
+    dtype_names = list(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in dtypes))
+    prompts = evenly(passages(read_lines(test), _PROMPT_BYTES), clients * (rounds + 1))
 
-        def cycle(vocab: sidevocab.SideVocab = vocab) -> tuple[int, float]:
-            vocab.unload(vocab.load(small, "passing", activate=False))
-            return vocab.model.config.vocab_size, round(psutil.Process().memory_info().rss / 1e6)
+    with ExitStack() as stack:
+        ours = stack.enter_context(serving_copies(pack, clients, base))
+        names = [str(number) for number in range(clients)]
+        turns = {"packs": (ours, names), "base": (ours, ["base"] * clients)}
+        for dtype in dtype_names if peer else ():
+            command = "transformers.cli.transformers", "serve", base, "--log-level", "error"
+            server = stack.enter_context(running(*command, "--dtype", dtype, *_PEER_OPTIONS))
+            turns[f"transformers serve, {dtype}"] = server, [base] * clients
+        for server, _ in turns.values():  # A suspended process wouldn't end.
+            for process in server.processes:
+                stack.callback(process.resume)
 
-        if not capacity:
-            states = [cycle() for _ in range(cycles)]
-            figures["width_and_mb_after_10_and_all_cycles"] = states[:10][-1], states[-1]
-        for number in range(packs - 1):
-            vocab.load(small, str(number), activate=False)
-        for label, names in {"use_ms": ["0"], "use_two_ms": ["0", "active"]}.items():
-            times = [timed(partial(vocab.use, *names)) for _ in range(200)]
-            figures[label] = round(1000 * median(times), 3)
-        vocab.use("active")
-        figures["step"] = step_ratio(base, vocab.model, turns)
-        width = vocab.model.config.vocab_size
-        print(json.dumps({"capacity": capacity, "width": width, **figures}), flush=True)
+        totals, texts = defaultdict(Counter), {}
+        for number in range(rounds + 1):  # The first round only warms up.
+            batch = prompts[number * clients : (number + 1) * clients]
+            length = tokens if number else _WARM_UP_TOKENS
+            for label, (server, models) in turns.items():
+                requests = [[request] for request in map(Request, models, batch)]
+                total, texts[label] = take_turn(server, requests, length)
+                if number:
+                    totals[label].update(total)
+        in_a_row = [list(map(Request, names, batch))]
+        totals["packs, one client"], alone = take_turn(ours, in_a_row, tokens)
 
-
-@app.command()
-def stack(
-    pack: Annotated[list[str], typer.Option(help="In the order of the stack.")],
-    test: Annotated[list[Path], typer.Option(help="For each pack, text of its domain.")],
-    count: int = 32,
-    model: LocalModel = None,
-) -> None:
-    """Measure what each domain saves and costs with its own pack, and with all of them."""
-    vocab = sidevocab.from_pretrained(pack[0], model, name=pack[0])
-    for other in pack[1:]:
-        vocab.load(other, other)
-    for own, path in zip(pack, test, strict=True):
-        vocab.use()
-        base = TextScores.of(vocab.model, vocab.tokenizer, passages(read_lines(path)), count)
-        for label, names in {"alone": [own], "stacked": pack}.items():
-            vocab.use(*names)
-            print(
-                json.dumps({"pack": own, label: base.compare(vocab.model, vocab.tokenizer)}),
-                flush=True,
-            )
+    for label, total in totals.items():
+        report(
+            server=label,
+            tokens_a_second=round(total["tokens"] / total["seconds"], 1),
+            tokens_a_cpu_second=round(total["tokens"] / total["cpu_seconds"], 1),
+        )
+    report(dtype=dtype_names[0], same_text_alone=sum(map(str.__eq__, texts["packs"], alone)))
 
 
 if __name__ == "__main__":
-    app()
+    typer.run(main)

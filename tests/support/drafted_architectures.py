@@ -1,7 +1,9 @@
-"""Check drafting on every causal architecture: python benchmarks/drafted_architectures.py
+"""Check speculative decoding and continuous batching on any causal architecture.
 
-Each shrunk model checks drafts that are mostly right, and must give the logits of plain steps. So
-must each row of a continuous batch. The exit status is 1 if any gives others.
+Each shrunk model verifies drafts that are mostly right, and must give the logits of plain steps. So
+must each row of a continuous batch. To sweep all architectures, with status 1 if any differs:
+
+    PYTHONPATH=benchmarks python tests/support/drafted_architectures.py
 """
 
 import warnings
