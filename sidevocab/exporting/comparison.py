@@ -1,7 +1,10 @@
-"""Comparing an export, loaded again from its folder, with the wrapped model."""
+"""Comparing an export, loaded again from its folder, with the wrapped model on sample texts."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +12,38 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from sidevocab.distributed import Distributed
+from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.recall import measure_recall
+from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.model.router import MASKED
-from sidevocab.model.view import ModelView, evaluating
+from sidevocab.model.view import SAMPLE_TEXT, ModelView, evaluating
 from sidevocab.pack.manifest import MIN_RECALL_RATIO, Rate
-from sidevocab.terms import Term
+from sidevocab.readers.corpus import cut, sample_documents
+from sidevocab.readers.documents import Documents
+from sidevocab.terms import Term, starts_unspaced
+from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
 _MAX_EXACT_LOGIT_GAP = 1e-4
 _MAX_DIVERGENCE = 0.01
 _MIN_SHARE_ALIKE = 0.99
 _EMBEDDED_TEXTS = 32
+
+_PASSAGE_COUNT = 500
+_ADDED_TOKEN_PASSAGES = _CHAT_PASSAGES = 50
+_PASSAGE_BYTES = 1000
+_WINDOW_TOKENS = 128
+_COMPARED_WINDOWS = 8
+
+_SYNTHETIC_TOKENS_PER_DIMENSION = 3
+_MIN_FITTING_TEXTS = 32
+_CHAT_QUESTION_CHARACTERS = 100
+
+_TERMS_PER_TEMPLATE_PASSAGE = 12
+_SPACED_TEMPLATES = " {} ", " {} ", " {}, ", " {}. ", " ({}) ", "\n{} "
+_UNSPACED_TEMPLATES = "{}", "{}，", "的{}。"
+_ADDED_TOKEN_TEMPLATES = "{}", " {}", "{} ", " {} ", "\n\n{}\n"
 
 
 @dataclass(frozen=True)
@@ -31,13 +55,13 @@ class Comparison:
         same_ids: How many of them both encode to the same ids.
         same_text: How many both decode to the same text, from the pack's ids.
         largest_logit_gap: The largest absolute difference in a logit that the pack doesn't mask.
-        divergence: The mean KL divergence from the wrapped model, in nats a token, on the kind of
+        divergence: The mean KL divergence from the wrapped model, in nats per token, on the kind of
             text where it is largest.
         dtype: The export's dtype, such as "float32".
         embedding_gap: For a sentence encoder, the largest distance between what the two `encode`
-            methods return, over the length of the wrapped model's. Otherwise it is None.
-        recall: How often the export gives back a term that a causal build merged, in free
-            generation, beside the base. It is None if there is no such term.
+            methods return, relative to the norm of the wrapped model's. Otherwise it is None.
+        recall: How often the export and the base each reproduce a term that a causal build merged,
+            in free generation. It is None if there is no such term.
     """
 
     documents: int
@@ -51,7 +75,7 @@ class Comparison:
 
     @property
     def loses_terms(self) -> bool:
-        """Whether it gives back under three quarters as many merged terms as the base does."""
+        """Whether it recalls under three quarters as many merged terms as the base does."""
         return self.recall is not None and self.recall.pack < MIN_RECALL_RATIO * self.recall.base
 
     @property
@@ -101,18 +125,57 @@ class Comparison:
         )
 
 
-def compare_export(
-    folder: Path, vocab: SideVocab, texts: list[str], window_sets: Sequence[Sequence[Tensor]]
-) -> Comparison:
-    """Load an export as a user would, and compare it with the wrapped model.
+@dataclass(frozen=True)
+class Samples:
+    """The texts that an export is fitted and compared on.
 
-    Args:
-        folder: Where the export was saved.
-        vocab: The wrapped model, with the pack active.
-        texts: The passages to compare the tokenizers on.
-        window_sets: For each kind of text, the ids to compare the logits on. Each is (length,).
+    Attributes:
+        passages: For comparing the tokenizers.
+        by_kind: For the logits, a list for each kind of text. The first few of each are compared
+            on, and are held out from fitting the head.
+        max_length: How many tokens of each of those are used.
     """
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    passages: list[str]
+    by_kind: list[list[str]]
+    max_length: int
+
+    @classmethod
+    def of(
+        cls, base: ModelView, terms: Sequence[Term], documents: Documents | None, *, progress: bool
+    ) -> "Samples":
+        """Sample `documents`, and make up for what they lack with synthetic text."""
+        given = [] if documents is None else _sample_passages(documents)
+        passages = given or _template_passages(terms)
+        if added := [term for term in terms if term.is_added_token]:  # A corpus may lack them.
+            passages = passages + _template_passages(added)[:_ADDED_TOKEN_PASSAGES]
+        if base.tokenizer.chat_template:  # Text beside special tokens is spaced in its own way.
+            chats = [[{"role": "user", "content": text}] for text in passages[:_CHAT_PASSAGES]]
+            passages = passages + base.tokenizer.apply_chat_template(chats, tokenize=False)
+
+        if base.is_causal and base.head_bias is None:
+            by_kind = _texts_for_fitting(base, terms, given, progress)
+        else:
+            by_kind = [given + _template_passages(terms)]
+        return cls(passages, by_kind, min(_WINDOW_TOKENS, base.context_length or _WINDOW_TOKENS))
+
+    def windows_to_fit(self, tokenizer: PackTokenizer) -> Iterator[Tensor]:
+        """Yield the ids (length,) of the texts that aren't held out, taking the kinds in turn."""
+        rounds = zip_longest(*(texts[_COMPARED_WINDOWS:] for texts in self.by_kind))
+        return self._encode(tokenizer, (text for texts in rounds for text in texts if text))
+
+    def windows_to_compare(self, tokenizer: PackTokenizer) -> list[Iterator[Tensor]]:
+        """Return for each kind the ids (length,) of its held-out texts."""
+        return [self._encode(tokenizer, texts[:_COMPARED_WINDOWS]) for texts in self.by_kind]
+
+    def _encode(self, tokenizer: PackTokenizer, texts: Iterable[str]) -> Iterator[Tensor]:
+        for text in texts:
+            yield torch.tensor(tokenizer.encode(text, truncation=True, max_length=self.max_length))
+
+
+def compare_export(folder: Path, vocab: SideVocab, samples: Samples) -> Comparison:
+    """Load the export in `folder` as a user would, and compare it with `vocab`'s active packs."""
+    tokenizer, texts = AutoTokenizer.from_pretrained(folder), samples.passages
     expected_ids = vocab.tokenizer(texts, verbose=False).input_ids
     actual_ids = tokenizer(texts, verbose=False).input_ids
     expected_texts = vocab.tokenizer.batch_decode(expected_ids)
@@ -121,13 +184,14 @@ def compare_export(
     model = type(vocab.model).from_pretrained(folder, dtype=vocab.model.dtype)
     wrapped = ModelView(vocab.model, vocab.tokenizer)
     exported = ModelView(model.to(vocab.model.device), tokenizer)
+    window_sets = samples.windows_to_compare(vocab.tokenizer)
     differences = [_compare_logits(wrapped, exported, windows) for windows in window_sets]
     alike = [text for text, a, b in zip(texts, expected_ids, actual_ids, strict=True) if a == b]
     merged = _built_terms(vocab)
     return Comparison(
         documents=len(texts),
-        same_ids=_count_equal(expected_ids, actual_ids),
-        same_text=_count_equal(expected_texts, actual_texts),
+        same_ids=sum(map(eq, expected_ids, actual_ids)),
+        same_text=sum(map(eq, expected_texts, actual_texts)),
         largest_logit_gap=max(gap for gap, _ in differences),
         divergence=max(0.0, *(divergence for _, divergence in differences)),
         dtype=str(model.dtype).removeprefix("torch."),
@@ -137,7 +201,7 @@ def compare_export(
 
 
 def _built_terms(vocab: SideVocab) -> list[Term]:
-    """Return the active terms that rely on the pointer, which an export lacks."""
+    """Return the active terms that rely on the copy mechanism, which an export lacks."""
     terms = (
         term
         for loaded in vocab.registry.active.packs.values()
@@ -148,6 +212,7 @@ def _built_terms(vocab: SideVocab) -> list[Term]:
 
 
 def _embedding_gap(encoder: Any, folder: Path, texts: list[str]) -> float | None:
+    """Return `Comparison.embedding_gap`, without importing sentence-transformers."""
     # The library's other encoders give scores, or a vector for each token.
     if not texts or all(c.__name__ != "SentenceTransformer" for c in type(encoder).__mro__):
         return None
@@ -160,12 +225,8 @@ def _embedding_gap(encoder: Any, folder: Path, texts: list[str]) -> float | None
     return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def _count_equal(expected: Sequence[object], actual: Sequence[object]) -> int:
-    return sum(left == right for left, right in zip(expected, actual, strict=True))
-
-
 def _compare_logits(
-    wrapped: ModelView, exported: ModelView, windows: Sequence[Tensor]
+    wrapped: ModelView, exported: ModelView, windows: Iterable[Tensor]
 ) -> tuple[float, float]:
     """Return the largest gap in a logit, and the mean KL divergence."""
     gaps, divergences = [], []
@@ -182,3 +243,63 @@ def _first_output(view: ModelView, ids: Tensor) -> Tensor:
     """Return the logits, or without a head the hidden states: (length, size)."""
     output: Tensor = view.run(ids[None])[0]
     return output[0].cpu().double()  # MPS has no float64.
+
+
+def _sample_passages(documents: Documents) -> list[str]:
+    passages = [
+        passage
+        for document in sample_documents(documents)
+        for passage in cut(document, _PASSAGE_BYTES)
+    ]
+    return random.Random(0).sample(passages, min(_PASSAGE_COUNT, len(passages)))
+
+
+def _template_passages(terms: Sequence[Term]) -> list[str]:
+    """Put random terms in prose: at the start, between spaces, beside punctuation and unspaced."""
+    rng = random.Random(0)
+    filler_words = SAMPLE_TEXT.split()
+
+    def phrase() -> str:
+        chosen = rng.choice(terms)
+        term = chosen.text
+        start = rng.randrange(len(filler_words))
+        template = " {} "
+        if chosen.cuts:
+            template = "{}" if term.isspace() else rng.choice(_ADDED_TOKEN_TEMPLATES)
+        elif not chosen.control and term[0].isalnum() and term[-1].isalnum():
+            templates = _UNSPACED_TEMPLATES if starts_unspaced(term) else _SPACED_TEMPLATES
+            template = rng.choice(templates)
+        return template.format(term) + " ".join(filler_words[start : start + rng.randint(1, 6)])
+
+    return [
+        "".join(phrase() for _ in range(_TERMS_PER_TEMPLATE_PASSAGE)).strip()
+        for _ in range(_PASSAGE_COUNT)
+    ]
+
+
+def _texts_for_fitting(
+    base: ModelView, terms: Sequence[Term], passages: list[str], progress: bool
+) -> list[list[str]]:
+    """Return in-domain text, out-of-domain text and any chats, for a causal head without a bias.
+
+    The side biases are fitted into its weights, and that must hold on every kind of input. Template
+    passages are too uniform to test it, so the base generates what wasn't given.
+    """
+    frozen = FrozenModel(base, base.model.dtype)
+    tokens = _SYNTHETIC_TOKENS_PER_DIMENSION * base.head_width
+    in_domain = list(passages)
+    if len(in_domain) < _MIN_FITTING_TEXTS:
+        in_domain += write_for(terms, frozen, tokens, 0, Distributed(), show=progress)
+    count = max(_MIN_FITTING_TEXTS, tokens // TEXT_TOKENS)
+    out_of_domain = write_ordinary(frozen, in_domain, count, show=progress)
+    if base.tokenizer.chat_template is None:
+        return [in_domain, out_of_domain]
+
+    chats = [
+        [
+            {"role": "user", "content": question[:_CHAT_QUESTION_CHARACTERS]},
+            {"role": "assistant", "content": answer},
+        ]
+        for question, answer in zip(in_domain, reversed(out_of_domain), strict=False)
+    ]
+    return [in_domain, out_of_domain, base.tokenizer.apply_chat_template(chats, tokenize=False)]

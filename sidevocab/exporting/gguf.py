@@ -35,7 +35,7 @@ _PRE_TOKENIZERS = {
 
 
 def check_convertible(view: ModelView) -> None:
-    """Raise `ExportError` unless `write_gguf` knows this base in every respect."""
+    """Raise `ExportError` unless `write_gguf` supports this base in every respect."""
     if not find_spec("gguf"):
         raise ExportError("Writing GGUF needs another library. Run: pip install gguf")
     config, tokenizer = view.model.config, view.tokenizer
@@ -106,6 +106,7 @@ def write_gguf(checkpoint: str | Path, out: Path, base: Tokenizer) -> None:
 
 
 def _pre_tokenizer_name(tokenizer: Tokenizer) -> str | None:
+    """Return llama.cpp's name for the tokenizer's pipeline, or None if it has no equivalent."""
     settings = json.loads(tokenizer.backend_tokenizer.to_str())
     whole, model = settings["pre_tokenizer"] or {"type": None}, settings["model"]
     steps: list[dict[str, Any]] = whole.get("pretokenizers", [whole])
@@ -158,5 +159,5 @@ def _add_vocabulary(writer: "GGUFWriter", tokenizer: Tokenizer, size: int) -> No
 
 
 def _interleaved(weight: Tensor, head_width: int) -> Tensor:
-    """Reorder rows for llama.cpp, whose RoPE pairs neighbours where transformers' pairs halves."""
+    """Convert a query or key projection from transformers' half-split RoPE to interleaved RoPE."""
     return rearrange(weight, "(head two i) ... -> (head i two) ...", two=2, i=head_width // 2)

@@ -1,4 +1,4 @@
-"""An ordinary model of the base's class, with a pack's rows in its own embedding and head."""
+"""An ordinary model of the base's class, with its embedding and head resized for a pack."""
 
 import copy
 from collections.abc import Iterable
@@ -14,19 +14,19 @@ from sidevocab.model.view import ModelView
 
 _RIDGE = 1e-14
 _FITTING_TOKENS_PER_DIMENSION = 8
-_SCALE_PROBE_ROWS = 64
+_SCALE_PROBE_IDS = 64
 _FOLDED_MASK_BIAS = -40.0  # Any lower, and it would magnify the errors of the fit.
 
 
 @torch.no_grad()
 def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> PreTrainedModel:
-    """Return a copy of the base on the CPU, with its head untied and a row for every side id.
+    """Return a copy of the base on the CPU, with its head untied and resized for the side ids.
 
     Args:
         view: The wrapped model.
-        router: Its router, which has the pack's rows.
+        router: Its router, which has the pack's embeddings.
         windows: Ids of texts, each (length,). If the head has no bias, the side biases are fitted
-            into its rows on as many of these as that needs.
+            into its weights on as many of these as that needs.
 
     Raises:
         UnsupportedModelError: If some other weight depends on the size of the vocabulary.
@@ -63,7 +63,7 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
         else:
             resized = embedding
         if resized is None or resized.numel() != blank.numel():
-            raise view.refusal(f"export can't give {key} a row for each term")
+            raise view.refusal(f"export can't resize {key} for the terms")
         state[key] = resized.view_as(blank).to("cpu", blank.dtype, copy=True)
     model.load_state_dict(state, assign=True)
     if view.model.can_generate():
@@ -72,15 +72,15 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
 
 
 def _aliases(router: Router) -> tuple[Tensor, Tensor]:
-    """Return the side ids that hold the rows of base tokens, and the ids of those tokens."""
+    """Return the side ids that hold trained embeddings of base tokens, and those tokens' ids."""
     slots, base_ids = router.aliases.in_use(router.logit_mask.mask)
     return router.side_start + slots, base_ids
 
 
-def _undo_embedding_scale(rows: Tensor, view: ModelView) -> Tensor:
-    """Divide out the factor by which some embedding modules scale the rows that they look up."""
-    ids = torch.arange(min(_SCALE_PROBE_ROWS, view.embedding.num_embeddings))
-    return rows * (view.embedding.weight[ids].float().norm() / view.embed(ids).norm())
+def _undo_embedding_scale(embeddings: Tensor, view: ModelView) -> Tensor:
+    """Divide out the factor by which some embedding modules scale what they look up."""
+    ids = torch.arange(min(_SCALE_PROBE_IDS, view.embedding.num_embeddings))
+    return embeddings * (view.embedding.weight[ids].float().norm() / view.embed(ids).norm())
 
 
 def _resize_head(
@@ -95,29 +95,29 @@ def _resize_head(
         LinearHead(base_weight, base_bias), LinearHead(router.outputs, router.bias), router.anchors
     )
 
-    # An id that must never be generated gets the mean row and a very low bias.
-    mean_row = base_weight.mean(0)
+    # An id that must never be generated gets the mean output embedding and a very low bias.
+    mean = base_weight.mean(0)
     mask_bias = _FOLDED_MASK_BIAS if own_bias is None else MASKED
     is_allowed = router.logit_mask.mask.to(router.bias.device)
-    side_weight = side.weight.where(rearrange(is_allowed, "ids -> ids 1"), mean_row)
-    weight = _resize(base_weight, side_weight, size, padding=mean_row)
+    side_weight = side.weight.where(rearrange(is_allowed, "ids -> ids 1"), mean)
+    weight = _resize(base_weight, side_weight, size, padding=mean)
     bias = _resize(base_bias, side.bias.where(is_allowed, mask_bias), size, padding=mask_bias)
     alias_ids, base_ids = _aliases(router)
     weight[base_ids], bias[base_ids] = weight[alias_ids], bias[alias_ids]
-    weight[alias_ids], bias[alias_ids] = mean_row, mask_bias
+    weight[alias_ids], bias[alias_ids] = mean, mask_bias
     if own_bias is not None:
         return weight, bias
 
     new_ids = bias != 0
-    weight[new_ids] += rearrange(bias[new_ids], "ids -> ids 1") * _constant_row(view, windows)
+    weight[new_ids] += rearrange(bias[new_ids], "ids -> ids 1") * _bias_direction(view, windows)
     return weight, None
 
 
-def _constant_row(view: ModelView, windows: Iterable[Tensor]) -> Tensor:
-    """Return the row (width,) whose logit is nearest to 1 everywhere, by least squares.
+def _bias_direction(view: ModelView, windows: Iterable[Tensor]) -> Tensor:
+    """Return the vector (width,) whose logit is nearest to 1 on all inputs, by least squares.
 
-    Adding a multiple of it to a row stands in for a bias. After a LayerNorm that is exact, and
-    after an RMSNorm it is a fit.
+    Adding a multiple of it to an output embedding acts as a bias. After a LayerNorm that is exact,
+    and after an RMSNorm it is an approximation.
     """
     batches: list[Tensor] = []
     for ids in windows:
@@ -127,11 +127,11 @@ def _constant_row(view: ModelView, windows: Iterable[Tensor]) -> Tensor:
     states = torch.cat(batches).cpu().double()  # MPS has no float64.
     gram = states.T @ states
     ridge = _RIDGE * gram.trace() * torch.eye(len(gram), dtype=gram.dtype)
-    row: Tensor = torch.linalg.solve(gram + ridge, states.sum(0))
-    return row.float().to(batches[0].device)
+    direction: Tensor = torch.linalg.solve(gram + ridge, states.sum(0))
+    return direction.float().to(batches[0].device)
 
 
 def _resize(base: Tensor, side: Tensor, size: int, padding: Tensor | float = 0) -> Tensor:
-    """Return `size` rows in fp32: the base's, then `padding` for any unused ids, then `side`."""
+    """Return (size, ...) in fp32: `base`, then `padding` for any unused ids, then `side`."""
     unused = side.new_zeros(size - len(side) - len(base), *base.shape[1:]) + padding
     return torch.cat([base.float(), unused.float(), side.float()])

@@ -1,24 +1,23 @@
-"""Terms that match as transformers' added tokens do: in the raw text, before the base has run."""
+"""Terms that match as transformers' added tokens do: in the raw text, before the base has run.
 
+A text is cut at them, and the base encodes each "stretch" between two cuts by itself.
+"""
+
+import re
+import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import regex
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from sidevocab.terms import Term
-from sidevocab.tokenization.respelling import Token, bare_copy
-from sidevocab.tokenization.spacing import Spacing
-from sidevocab.tokenization.splicing import Mention, SideToken
-from sidevocab.tokenization.stream import END, TokenStream
+from sidevocab.tokenization.tokens import END, Mention, Token, TokenStream
 
-
-class Cut(NamedTuple):
-    """A term at which texts are cut, and the symbols that stand for it in a stream."""
-
-    term: Term
-    symbols: tuple[int, ...]
+# Noncharacters, which no text should hold. As a margin, one stands for a stretch's neighbour.
+_NO_SPACE, _KEEP_SPACE = "\ufdd2", "\ufdd3"
+_PLACEHOLDER = f"\ufdd4{secrets.token_hex(8)}"
 
 
 def as_added_token(term: Term) -> AddedToken:
@@ -31,6 +30,110 @@ def as_added_token(term: Term) -> AddedToken:
         normalized=term.normalized,
         special=term.control,
     )
+
+
+def bare_copy(base: Tokenizer, added_tokens: Iterable[AddedToken]) -> Tokenizer:
+    """Return a tokenizer with the pipeline of `base`, these added tokens, and no post-processor."""
+    bare = Tokenizer(base.model)
+    bare.normalizer = base.normalizer
+    bare.pre_tokenizer = base.pre_tokenizer
+    bare.decoder = base.decoder
+    bare.add_tokens(list(added_tokens))
+    return bare
+
+
+class Cut(NamedTuple):
+    """A term at which texts are cut, and the symbols that stand for it in a stream."""
+
+    term: Term
+    symbols: tuple[int, ...]
+
+
+class AddedTokens:
+    """Finds the terms that match in the raw text, and cuts texts at those that `Term.cuts`.
+
+    The tokenizers library finds the matches, so they are those that `add_tokens` would give.
+
+    Args:
+        base: The base's Rust tokenizer.
+        terms: `(symbols in a stream, term)` pairs. Of two with one text, the first is used.
+        split_special: Whether special tokens and control terms are read as text.
+        tags: Other terms that are then read as text.
+
+    Attributes:
+        tokenizer: A copy of `base` that encodes stretches, and removes their margins.
+    """
+
+    def __init__(
+        self,
+        base: Tokenizer,
+        terms: Iterable[tuple[tuple[int, ...], Term]],
+        *,
+        split_special: bool = False,
+        tags: Collection[str] = (),
+    ) -> None:
+        own = [token for _, token in sorted(base.get_added_tokens_decoder().items())]
+        left_to_the_base = {*tags, *(token.content for token in own)}
+        by_text: dict[str, Cut] = {}
+        for symbols, term in terms:
+            if term.text not in left_to_the_base:
+                by_text.setdefault(term.text, Cut(term, symbols))
+        self._controls = {
+            text: {term.forms[0]: symbols[0]}
+            for text, (term, symbols) in by_text.items()
+            if not (term.cuts or split_special)
+        }
+        # `_finder` could find these too, but it adds 15% to the time of every text.
+        self._any_control = regex.compile(r"\L<texts>", texts=list(self._controls))
+
+        # Its model has one token, which stands for any text between two matches.
+        self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
+        if any(term.normalized for term, _ in by_text.values()):
+            self._finder.normalizer = base.normalizer
+        self._finder.add_tokens([*own, *(as_added_token(term) for term, _ in by_text.values())])
+        self._finder.encode_special_tokens = split_special
+        self._cuts = {
+            self._finder.token_to_id(text): cut for text, cut in by_text.items() if cut.term.cuts
+        }
+
+        self._spacing = Spacing.of(base)
+        self.tokenizer = bare_copy(base, own)
+        self.tokenizer.pre_tokenizer = self._spacing.pre_tokenizer(base)
+        self.tokenizer.encode_special_tokens = split_special
+
+    def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
+        """Return the control terms that cut no text, by the index of each text that has any."""
+        found: dict[int, list[Mention]] = {}
+        for index, text in enumerate(texts if self._controls else ()):
+            for match in self._any_control.finditer(text):
+                found.setdefault(index, []).append(Mention(*match.span(), self._controls[match[0]]))
+        return found
+
+    def cut(self, texts: Sequence[str]) -> "Stretches | None":
+        """Return the stretches of `texts`, or None if no term cuts any of them."""
+        if not self._cuts:
+            return None
+        stretches: list[str] = []
+        spans: list[tuple[int, int]] = []
+        cuts: list[Cut | None] = []
+        first = [0]
+        for text, encoding in zip(texts, self._finder.encode_batch(texts), strict=True):
+            start = 0
+            for key, (end, next_start) in zip(encoding.ids, encoding.offsets, strict=True):
+                if key in self._cuts:
+                    spans.append((start, end))
+                    cuts.append(self._cuts[key])
+                    start = next_start
+            spans.append((start, len(text)))
+            cuts.append(None)
+            stretches += [text[start:end] for start, end in spans[first[-1] :]]
+            first.append(len(spans))
+        if len(spans) == len(texts):
+            return None
+        if self._spacing.prefix:
+            terms = [cut.term if cut else None for cut in cuts]
+            stretches = list(map(self._spacing.with_margins, stretches, [None, *terms], terms))
+        return Stretches(stretches, spans, cuts, first)
 
 
 @dataclass(frozen=True)
@@ -69,102 +172,89 @@ class Stretches:
         """Give the tokens of a stretch the offsets and words that they have in the whole text."""
         text, (start, end) = self.texts[index], self.spans[index]
         has_margins = len(text) > end - start
-        shift = start - (Spacing.left_margin(text) if has_margins else 0)
+        shift = start - int(has_margins and text.startswith((_NO_SPACE, _KEEP_SPACE)))
         tokens = [
             Token(symbol, string, first + shift, last + shift, word + first_word, resumes)
             for symbol, string, first, last, word, resumes in tokens
         ]
-        for edge in (0, -1) if tokens and has_margins else ():  # A space may have a margin's.
+        for edge in (0, -1) if tokens and has_margins else ():  # Clip offsets that cover a margin.
             first, last = tokens[edge].start, tokens[edge].end
             inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
             tokens[edge] = tokens[edge]._replace(start=inside[0], end=inside[1])
         return tokens
 
 
-class AddedTokens:
-    """Finds the terms that match in the raw text, and cuts texts at those that `Term.cuts`.
-
-    The tokenizers library finds the matches, so they are those that `add_tokens` would give.
-
-    Args:
-        base: The base's Rust tokenizer.
-        terms: Each term after its symbols in a stream. Of two with one text, the first is used.
-        split_special: Whether special tokens and control terms are read as text.
-        tags: Other terms that are then read as text.
+@dataclass(frozen=True)
+class Spacing:
+    """The spaces that a base adds and drops, which must not disturb the text beside an added token.
 
     Attributes:
-        tokenizer: A copy of `base` that encodes stretches, and takes their margins off.
+        prefix: The token string for the space that it puts before a text, such as "▁", or "".
+        collapses: Whether it reads any run of white space as one break between words.
     """
 
-    def __init__(
-        self,
-        base: Tokenizer,
-        terms: Iterable[tuple[tuple[int, ...], Term]],
-        *,
-        split_special: bool = False,
-        tags: Collection[str] = (),
-    ) -> None:
-        own = [token for _, token in sorted(base.get_added_tokens_decoder().items())]
-        left_to_the_base = {*tags, *(token.content for token in own)}
-        by_text: dict[str, Cut] = {}
-        for symbols, term in terms:
-            if term.text not in left_to_the_base:
-                by_text.setdefault(term.text, Cut(term, symbols))
-        self._controls = {
-            text: [SideToken(symbols[0], text, term.forms[0])]
-            for text, (term, symbols) in by_text.items()
-            if not (term.cuts or split_special)
-        }
-        self._any_control = regex.compile(r"\L<texts>", texts=list(self._controls))
+    prefix: str
+    collapses: bool
 
-        # Its model has one token, which stands for all that lies between two matches.
-        self._finder = Tokenizer(models.WordLevel({"": 0}, unk_token=""))
-        if any(term.normalized for term, _ in by_text.values()):
-            self._finder.normalizer = base.normalizer
-        self._finder.add_tokens([*own, *(as_added_token(term) for term, _ in by_text.values())])
-        self._finder.encode_special_tokens = split_special
-        self._cuts = {
-            self._finder.token_to_id(text): cut for text, cut in by_text.items() if cut.term.cuts
-        }
+    @classmethod
+    def of(cls, base: Tokenizer) -> "Spacing":
+        """Find out by trying the base's normaliser and pre-tokenizer."""
+        collapses = _words(base, "a\n b") == _words(base, "a b")
+        return cls("".join(_words(base, "a")).removesuffix("a"), collapses)
 
-        self._spacing = Spacing.of(base)
-        self.tokenizer = bare_copy(base, own)
-        self.tokenizer.pre_tokenizer = self._spacing.pre_tokenizer(base)
-        self.tokenizer.encode_special_tokens = split_special
+    def pre_tokenizer(self, base: Tokenizer) -> pre_tokenizers.PreTokenizer | None:
+        """Return the base's pre-tokenizer, with a last step that takes margins out again."""
+        no_space, keep_space = (
+            "".join(_words(base, mark)).removeprefix(self.prefix)
+            for mark in (_NO_SPACE, _KEEP_SPACE)
+        )
+        if not (self.prefix and no_space):
+            return base.pre_tokenizer
+        marks = Regex(f"(?:{re.escape(self.prefix)})?{no_space}|{keep_space}")
+        steps = [base.pre_tokenizer] if base.pre_tokenizer else []
+        return pre_tokenizers.Sequence([*steps, pre_tokenizers.Split(marks, "removed")])
 
-    def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
-        """Return the control terms that cut no text, by the index of each text that has any."""
-        found: dict[int, list[Mention]] = {}
-        for index, text in enumerate(texts if self._controls else ()):
-            for match in self._any_control.finditer(text):
-                found.setdefault(index, []).append(Mention(*match.span(), self._controls[match[0]]))
-        return found
+    def with_margins(self, text: str, after: Term | None, before: Term | None) -> str:
+        """Return a stretch with margins added, so that a base with a `prefix` keeps its spaces.
 
-    def cut(self, texts: Sequence[str]) -> Stretches | None:
-        """Return the stretches of `texts`, or None if no term cuts any of them."""
-        if not self._cuts:
-            return None
-        stretches: list[str] = []
-        spans: list[tuple[int, int]] = []
-        cuts: list[Cut | None] = []
-        first = [0]
-        for text, encoding in zip(texts, self._finder.encode_batch(texts), strict=True):
-            start = 0
-            for key, (end, next_start) in zip(encoding.ids, encoding.offsets, strict=True):
-                if key in self._cuts:
-                    spans.append((start, end))
-                    cuts.append(self._cuts[key])
-                    start = next_start
-            spans.append((start, len(text)))
-            cuts.append(None)
-            stretches += [text[start:end] for start, end in spans[first[-1] :]]
-            first.append(len(spans))
-        if len(spans) == len(texts):
-            return None
-        if self._spacing.prefix:
-            terms = [cut.term if cut else None for cut in cuts]
-            stretches = list(map(self._spacing.with_margins, stretches, [None, *terms], terms))
-        return Stretches(stretches, spans, cuts, first)
+        Args:
+            text: The text between two added tokens.
+            after: The one that it follows, unless it starts the whole text.
+            before: The one that it precedes, unless it ends the whole text.
+        """
+        if not text:
+            return text
+        if before and self.collapses and text[-1].isspace():
+            text += _KEEP_SPACE
+        if after is None:
+            return text
+        if self.collapses and after.text[-1].isspace():
+            # The base starts a word here, so its prefix stays, and `join` takes that off again.
+            return _KEEP_SPACE + text if text[0].isspace() else text
+        return _NO_SPACE + text
+
+    def join(self, tokens: Iterable[str | Term], decode: Callable[[list[str]], str]) -> str:
+        """Decode token strings, with each term among them exactly as it is written."""
+        tokens = list(tokens)
+        decoded = decode([_PLACEHOLDER if isinstance(token, Term) else token for token in tokens])
+        parts = decoded.split(_PLACEHOLDER)
+        texts = [token.text for token in tokens if isinstance(token, Term)]
+        for index, text in enumerate(texts if self.collapses else ()):
+            # A term's own white space replaces the space that the decoder puts beside it.
+            if text[0].isspace() and not self.prefix:
+                parts[index] = parts[index].removesuffix(" ")
+            if text[-1].isspace():
+                parts[index + 1] = parts[index + 1].removeprefix(" ")
+        return "".join(part + text for part, text in zip(parts, [*texts, ""], strict=True))
+
+
+def _words(base: Tokenizer, text: str) -> list[str]:
+    """Return the strings that the base's model is given for `text`."""
+    if base.normalizer:
+        text = base.normalizer.normalize_str(text)
+    if not base.pre_tokenizer:
+        return [text]
+    return [word for word, _ in base.pre_tokenizer.pre_tokenize_str(text)]
 
 
 def _next_word(tokens: Sequence[Token]) -> int:

@@ -12,11 +12,14 @@ from sidevocab.errors import SideVocabError
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.batch import MergedBatch
-from sidevocab.tokenization.encoding import LazyEncoding, PostProcessor, make_encoding, pad_batch
-from sidevocab.tokenization.side_vocabulary import SideVocabulary
-from sidevocab.tokenization.term_index import TermIndex, literal_token
-from sidevocab.tokenization.token_table import token_table
+from sidevocab.tokenization.batch import (
+    LazyEncoding,
+    MergedBatch,
+    PostProcessor,
+    make_encoding,
+    pad_batch,
+)
+from sidevocab.tokenization.term_index import SideVocabulary, TermIndex, literal_token, token_table
 
 InputSequence: TypeAlias = str | Sequence[str]
 """A text, or its words if it is pretokenized."""
@@ -25,9 +28,9 @@ EncodeInput: TypeAlias = InputSequence | Sequence[InputSequence]
 """One item of a batch: a sequence, or a pair of them."""
 
 IS_TARGET = ContextVar("is_target", default=False)
-"""Whether the texts are an encoder-decoder's targets. It never writes a meaning id."""
+"""Whether the texts are an encoder-decoder's targets. Those get no meaning ids."""
 
-# These never deal in side ids. Anything else of the Rust tokenizer's would silently ignore packs.
+# These involve no side ids. The Rust tokenizer's other attributes would silently ignore packs.
 _FORWARDED = frozenset(
     "decoder enable_padding enable_truncation encode_special_tokens model "
     "no_padding no_truncation normalizer num_special_tokens_to_add padding post_process "
@@ -42,7 +45,7 @@ class MergingBackend:
         base: The base's Rust tokenizer, which holds the padding and truncation settings.
         base_encoder: Encodes texts as `base` does, without those settings.
         side_start: The first id that can belong to a pack.
-        get_active: What to ask for the active packs, if they depend on the caller.
+        get_active: Returns the active packs, where they depend on the calling thread or task.
     """
 
     def __init__(self, base: Tokenizer, base_encoder: BaseEncoder, side_start: int) -> None:
@@ -53,7 +56,7 @@ class MergingBackend:
         self._vocabulary = SideVocabulary()
         self._active: tuple[TermIndex, ...] = ()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Give a copy the packs that are active for the caller, and no tie to the model."""
         active = self.get_active() if self.get_active else self._active
         return vars(self) | {"get_active": None, "_active": active}
@@ -104,7 +107,7 @@ class MergingBackend:
         self.active = (self.add(terms, self.side_start),)
 
     def with_active(self, active: Sequence[TermIndex]) -> "MergingBackend":
-        """Return a view with these packs active, which follows loading but not switching."""
+        """Return a view with these packs active, which sees later loads but no switches."""
         view = MergingBackend(self.base, self.base_encoder, self.side_start)
         view._vocabulary = self._vocabulary
         view.active = tuple(active)
@@ -130,11 +133,11 @@ class MergingBackend:
     def expand(self, ids: Iterable[int]) -> list[int | str]:
         """Return the base ids that spell `ids`. A term that the base can't spell gives a string."""
         pieces: list[int | str] = []
-        for token_id in ids:
+        for token_id in _as_ints(ids):
             if 0 <= token_id < self.side_start:
-                pieces.append(int(token_id))
+                pieces.append(token_id)
                 continue
-            term, form = self.entry(token_id if isinstance(token_id, int) else int(token_id))
+            term, form = self.entry(token_id)
             if has_unknown(form):
                 pieces.append(literal_token(term, form, self.base_encoder))
             else:
@@ -170,8 +173,9 @@ class MergingBackend:
         ]
 
     def _check_not_stale(self) -> None:
+        """Raise if this is a view whose pack was unloaded, and follow one that was reloaded."""
         present = tuple(map(self._vocabulary.still_loaded, self._active))
-        if present != self._active:  # A pack was loaded again.
+        if present != self._active:
             self._active = present
 
     # The interface of `tokenizers.Tokenizer`, with its argument names
@@ -224,7 +228,7 @@ class MergingBackend:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Decode by way of base ids, since joining token strings would lose spaces."""
-        ids = [token_id if isinstance(token_id, int) else int(token_id) for token_id in ids]
+        ids = _as_ints(ids)
         if skip_special_tokens:
             ids = self.without_controls(ids)
         entries = (self.entry(token_id) for token_id in ids if token_id >= self.side_start)
@@ -296,6 +300,11 @@ class MergingBackend:
             setattr(self.base, name, value)
         else:
             super().__setattr__(name, value)
+
+
+def _as_ints(ids: Iterable[int]) -> list[int]:
+    """Convert the elements of an array or tensor. A `SideId` stays one."""
+    return [token_id if isinstance(token_id, int) else int(token_id) for token_id in ids]
 
 
 def _flatten(

@@ -5,7 +5,7 @@ import threading
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import lru_cache, partial
 
 import numpy as np
 import regex
@@ -14,14 +14,23 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.errors import PackError
 from sidevocab.terms import INNER, Form, Term, has_unknown, key_of, keys_of, starts_word
-from sidevocab.tokenization.added_tokens import AddedTokens
-from sidevocab.tokenization.mentions import Glossary, spellings_of
-from sidevocab.tokenization.respelling import Token, bare_copy, split_unknown, tokens_of
-from sidevocab.tokenization.spacing import Spacing
-from sidevocab.tokenization.splicing import Splicer
-from sidevocab.tokenization.stream import END, Ints, TokenStream, to_form, to_symbol
+from sidevocab.tokenization.added_tokens import AddedTokens, Spacing, bare_copy
+from sidevocab.tokenization.matching import Glossary, spellings_of
+from sidevocab.tokenization.tokens import (
+    END,
+    Bools,
+    Ints,
+    Token,
+    TokenStream,
+    splice,
+    split_unknown,
+    to_form,
+    to_symbol,
+    token_string,
+    tokens_of,
+)
 
-# What may stand before a term: (an anchor whose tokens are dropped again, a part of the form).
+# The contexts of a term: (text whose tokens are dropped again, text that joins the form).
 _AFTER_SPACE = ("a", " ")
 _ATTACHED = (("a\n", ""), ("(", ""))
 _MID_WORD = ("0", "")
@@ -50,7 +59,7 @@ class EncodedTexts:
 
     Attributes:
         stream: The tokens of all the texts.
-        tokens: Returns the tokens of the text at an index, as they stand in the stream.
+        tokens: Returns the tokens of the text at an index, as they are in the stream.
         resumes: For each unknown character in the stream, its `Token.resumes_unknown`.
     """
 
@@ -70,8 +79,8 @@ class BaseEncoder:
         continuation: WordPiece's prefix for a piece inside a word ("##"), or else "".
         spacing: How it treats white space.
         tags_as_text: What `reading_as_text` was given.
-        settings_lock: A Rust tokenizer keeps a call's options as its state, so calls take turns.
-            This guards `bare`, and the Rust tokenizer of the pack tokenizer that owns this encoder.
+        settings_lock: Guards `bare` and the pack tokenizer's Rust tokenizer, as each keeps the
+            options of a call as its state.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -172,13 +181,14 @@ class BaseEncoder:
         encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        splicer = Splicer(tokenizer, self.special_ids, self.run_text)
         respelled = {}
         for index, text in enumerate(texts):
             mentions = [by_text[index] for by_text in found if index in by_text]
             if mentions or (unknown_characters and self.unknown_id in symbols[index]):
                 tokens = split_unknown(tokenizer, self.unknown_id, text, encodings[index])
-                respelled[index] = tokens = reduce(splicer.splice, mentions, tokens)
+                for of_one_kind in mentions:
+                    tokens = splice(tokenizer, self.special_ids, tokens, of_one_kind)
+                respelled[index] = tokens
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
         unknown = (token for row in respelled.values() for token in row if token.symbol < END)
@@ -193,7 +203,7 @@ class BaseEncoder:
     ) -> EncodedTexts | None:
         """Take the fast path of byte-level BPE, or return None where it doesn't apply.
 
-        Tracking offsets takes longer than all the rest, and here they follow from the ids.
+        Here offsets follow from the ids. Tracking them would add a third of the base's time.
         """
         if self._byte_counts is None:
             return None
@@ -217,7 +227,7 @@ class BaseEncoder:
     # Spelling terms
 
     def with_forms(self, terms: Iterable[Term], beside: Iterable[Term] = ()) -> list[Term]:
-        """Return `terms` with their forms filled in, less those that have no form of their own.
+        """Return `terms` with their forms filled in, except those that have no form of their own.
 
         Args:
             terms: The terms to spell. A form that several share goes to the first.
@@ -232,16 +242,16 @@ class BaseEncoder:
                 kept.append(replace(term, forms=forms))
         return kept
 
-    def spelled(self, term: Term, rows: int | None = None) -> Term:
+    def spelled(self, term: Term, table_size: int | None = None) -> Term:
         """Return `term` with its `forms`, `is_letter` and `base_id` filled in.
 
         Args:
             term: The term.
-            rows: How many ids have rows in the model. Without it, a token that the base has gets
-                no form, where otherwise it would get side rows under its old id.
+            table_size: How many ids the model has embeddings for. With it, a base token gets
+                side embeddings under its old id. Without it, such a token gets no form.
         """
         if term.is_added_token or term.text in self.added_tokens:
-            return self._spelled_as_added(term, rows)
+            return self._spelled_as_added(term, table_size)
         if self._cuts and self._cuts.cut([term.text]):  # It would never be found whole.
             return replace(term, forms=())
         # A form that is one base token already needs no side id.
@@ -267,18 +277,18 @@ class BaseEncoder:
         if any(isinstance(piece, int) and self.bare.id_to_token(piece) is None for piece in pieces):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
-    def _spelled_as_added(self, term: Term, rows: int | None) -> Term:
+    def _spelled_as_added(self, term: Term, table_size: int | None) -> Term:
         """Give an added token one form, and the base's id for it if there is one."""
         term = replace(term, normalized=term.normalized and self._normalizes_alike(term.text))
         base_id = self._id_of(term.text)
         if base_id is None:
             return self._with_one_form(term)
-        if rows is None:
+        if table_size is None:
             return replace(term, forms=(), base_id=base_id)
         term = replace(term, base_id=base_id, anywhere=term.anywhere if term.control else True)
-        if base_id < rows:
+        if base_id < table_size:
             return replace(term, forms=((base_id,),))
-        # It was added to the tokenizer and the model wasn't resized, so it starts as a new one.
+        # It was added to the tokenizer and the model wasn't resized, so it has no embedding yet.
         encoder = copy.copy(self)
         encoder.bare = bare_copy(self.bare, [])
         return encoder._with_one_form(term)
@@ -301,7 +311,7 @@ class BaseEncoder:
         forms = self.forms(term)
         if not (forms or self.bare.decode(self.bare.encode(term.text).ids, False)):
             return replace(term, forms=(tuple(term.text),), anywhere=True)  # The base drops it.
-        shortest = sorted(forms, key=lambda form: len(self.run_text(form)))[:1]
+        shortest = sorted(forms, key=lambda form: len(token_string(self.bare, form)))[:1]
         return replace(term, forms=tuple(shortest))
 
     def forms(self, term: Term) -> tuple[Form, ...]:
@@ -340,21 +350,14 @@ class BaseEncoder:
         return ids[ids.index(self.unknown_id) :] if starts_unknown else ids
 
     def known_ids(self, text: str, *, spaced: bool = True) -> list[int]:
-        """Return the base ids of `text`, less special tokens and tokens that are only a space.
+        """Return the base ids of `text`, without special tokens or tokens that are only a space.
 
         Args:
             text: A word or phrase.
-            spaced: Whether to encode it after a space, as it would stand in a sentence.
+            spaced: Whether to encode it after a space, as it would be in a sentence.
         """
         ids = self.bare.encode(" " + text if spaced else text, add_special_tokens=False).ids
         return [token_id for token_id in ids if self.bare.decode([token_id]).strip()]
-
-    def run_text(self, form: Form) -> str:
-        """Join the token strings of a form, without WordPiece's continuation prefixes."""
-        tokens = [
-            piece if isinstance(piece, str) else self.bare.id_to_token(piece) for piece in form
-        ]
-        return "".join(token.removeprefix(self.continuation) or token for token in tokens)
 
     def lacks_character(self, character: str) -> bool:
         """Return whether the base reads a character as its unknown token, or as several bytes."""
@@ -371,6 +374,28 @@ class BaseEncoder:
         if self.bare.normalizer:
             text = self.bare.normalizer.normalize_str(text)
         return " ".join(text.replace("▁", " ").split())
+
+
+@lru_cache(maxsize=1)  # A build asks for this many times, and it decodes the whole vocabulary.
+def word_edges(base_encoder: BaseEncoder) -> tuple[Ints, Bools, Bools]:
+    """Describe how each base token joins its neighbours, in three arrays (vocabulary,).
+
+    Returns:
+        The id of the same text with no leading space, or else its own; whether it continues a word
+        that it follows; and whether it ends in a letter or digit, so that a word could go on.
+    """
+    bare = base_encoder.bare
+    anchor = bare.encode("a", add_special_tokens=False).ids  # A decoder may strip a first space.
+    skipped = len(bare.decode(anchor))
+    rows = [[*anchor, token_id] for token_id in range(bare.get_vocab_size())]
+    texts = [text[skipped:] for text in bare.decode_batch(rows)]
+    ids = {text: token_id for token_id, text in enumerate(texts) if text}
+    unspaced = [
+        ids.get(text[1:], token_id) if text.startswith(" ") else token_id
+        for token_id, text in enumerate(texts)
+    ]
+    continues, ends = list(map(starts_word, texts)), [starts_word(text[-1:]) for text in texts]
+    return np.array(unspaced), np.array(continues), np.array(ends)
 
 
 def _byte_counts(base: Tokenizer) -> Ints:

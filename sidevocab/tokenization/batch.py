@@ -1,20 +1,19 @@
-"""A batch of texts with the active packs' terms merged."""
+"""Encoding a batch with the active packs' terms merged, and making `Encoding`s of the result."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import json
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from tokenizers import Encoding, Tokenizer, models
 
-from sidevocab.terms import Term
-from sidevocab.tokenization.added_tokens import AddedTokens
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.mentions import Glossary
-from sidevocab.tokenization.respelling import Token
-from sidevocab.tokenization.splicing import SideToken
-from sidevocab.tokenization.stream import END, Bools, to_form
-from sidevocab.tokenization.term_index import TermIndex
-from sidevocab.tokenization.trie import merge
+from sidevocab.tokenization.matching import merge
+from sidevocab.tokenization.term_index import TermIndex, added_tokens_of, glossary_of
+from sidevocab.tokenization.tokens import END, Bools, Token, to_form
 
 
 class MergedBatch:
@@ -31,35 +30,35 @@ class MergedBatch:
         self,
         texts: Sequence[str],
         base_encoder: BaseEncoder,
-        term_indexes: Sequence[TermIndex],
+        term_indexes: tuple[TermIndex, ...],
         *,
         meanings: bool = True,
     ) -> None:
         self._base_encoder = base_encoder
         self._term_indexes = term_indexes
+        self._tries = [term_index.trie for term_index in term_indexes]
 
         added = None
         if any(term_index.added_tokens for term_index in term_indexes):
             split_special = base_encoder.bare.encode_special_tokens
-            added = _added_tokens(base_encoder, tuple(term_indexes), split_special)
+            added = added_tokens_of(term_indexes, base_encoder, split_special)
         has_unknown = any(term_index.has_unknown_characters for term_index in term_indexes)
         self._encoded = base_encoder.spell(
             texts,
             unknown_characters=has_unknown,
             added=added,
-            glossary=_glossary(tuple(term_indexes)) if meanings else None,
+            glossary=glossary_of(term_indexes) if meanings else None,
         )
 
         stream = self._encoded.stream
-        tries = [term_index.trie for term_index in term_indexes]
-        merged = merge(stream.symbols, stream.edges, tries)
-        self._ids = merged.ids
-        self._starts = merged.starts
+        merged = merge(stream.symbols, stream.edges, self._tries)
+        self._ids, self._starts = merged.ids, merged.starts
         if self._encoded.resumes:
             self._restore_unknown()
         # Where each text starts among the merged tokens, and where the last one ends.
         self._bounds = self._starts.searchsorted(stream.text_starts).tolist()
 
+        # As `SideId`s, so that decoding them after an unload is refused.
         self._id_objects = self._ids.astype(object)
         for term_index in term_indexes:
             is_own = (self._ids >= term_index.ids.start) & (self._ids < term_index.ids.stop)
@@ -79,7 +78,8 @@ class MergedBatch:
         joined_words = 0
         for token_id, (start, end) in zip(self.ids(text_index), spans, strict=True):
             first, last = pieces[start], pieces[end - 1]
-            text = first.text if token_id == first.symbol else self._id_to_token(token_id)
+            is_named = token_id == first.symbol and first.text
+            text = first.text if is_named else self._id_to_token(token_id)
             tokens.append(Token(token_id, text, first.start, last.end, first.word - joined_words))
             joined_words += last.word - first.word
         return tokens
@@ -91,14 +91,15 @@ class MergedBatch:
         return self._base_encoder.bare.id_to_token(token_id)
 
     def _restore_unknown(self) -> None:
-        """Turn characters that no term took back into the unknown tokens that they came from."""
+        """Turn the unknown characters outside matches back into unknown tokens."""
         stream = self._encoded.stream
+        # (symbols,) whether each comes from the same unknown token as the one before it.
         resumes = np.zeros(len(stream.symbols), dtype=np.bool_)
         resumes[stream.symbols < END] = self._encoded.resumes
 
         if self._base_encoder.continuation:
             self._spell_known_words(resumes)
-            if any(term_index.trie.letters for term_index in self._term_indexes):
+            if any(trie.letters for trie in self._tries):
                 self._spell_known_letters(resumes)
 
         is_unknown = self._ids < END
@@ -108,11 +109,7 @@ class MergedBatch:
         self._starts = self._starts[~joins_previous]
 
     def _spell_known_words(self, resumes: Bools) -> None:
-        """Spell a word that WordPiece lost only to the term that touches it, as in "sick🦠".
-
-        Args:
-            resumes: (symbols,) whether each is of the same unknown token as the one before it.
-        """
+        """Tokenize a word that was unknown only for the term that touches it, as in "sick🦠"."""
         stream, model = self._encoded.stream, self._base_encoder.bare.model
         is_left = self._left_beside_a_term(resumes)
         if not is_left.any():
@@ -131,17 +128,13 @@ class MergedBatch:
                     self._ids[place], is_kept[place] = piece.id, True
 
         starts = self._starts[is_kept]  # The word may be a term too.
-        tries = [term_index.trie for term_index in self._term_indexes]
-        merged = merge(self._ids[is_kept], stream.edges[starts], tries)
+        merged = merge(self._ids[is_kept], stream.edges[starts], self._tries)
         self._ids, self._starts = merged.ids, starts[merged.starts]
 
     def _spell_known_letters(self, resumes: Bools) -> None:
-        """In an unknown word of which a term took a letter, give the other letters their base ids.
+        """Give the other letters their base ids, in an unknown word of which one letter is a term.
 
-        WordPiece loses a whole word to one unknown letter, even if it knows all the others.
-
-        Args:
-            resumes: (symbols,) whether each is of the same unknown token as the one before it.
+        One unknown letter makes a whole word unknown to WordPiece, even if it has all the others.
         """
         stream = self._encoded.stream
         for index in np.flatnonzero(self._left_beside_a_term(resumes)):
@@ -153,32 +146,132 @@ class MergedBatch:
                 self._ids[index] = token_id
 
     def _left_beside_a_term(self, resumes: Bools) -> Bools:
-        """Return which tokens are characters of an unknown token of which a term took a part."""
+        """Return which tokens are characters of an unknown token that also holds a term."""
         base_token_of = (~resumes).cumsum()[self._starts]
         is_taken = (self._encoded.stream.symbols[self._starts] < END) & (self._ids >= 0)
         return np.isin(base_token_of, base_token_of[is_taken]) & (self._ids < END)
 
 
-@lru_cache(maxsize=32)
-def _glossary(term_indexes: tuple[TermIndex, ...]) -> Glossary | None:
-    """Index the terms with a meaning of a stack of packs, if they have any."""
-    tokens: dict[Term, list[SideToken]] = {}
-    for term_index in term_indexes:
-        for term, ids in term_index.meanings.items():
-            sides = map(SideToken, ids, map(term_index.names.__getitem__, ids), term.forms)
-            tokens.setdefault(term, list(sides))
-    return Glossary(tokens) if tokens else None
+class PostProcessor:
+    """Applies the base's truncation and special tokens to merged tokens.
+
+    It copies the settings of `base`, so a lazy encoding isn't affected by later calls.
+    """
+
+    def __init__(self, base: Tokenizer, add_special_tokens: bool) -> None:
+        self._add_special_tokens = add_special_tokens
+        self._tokenizer = Tokenizer(models.WordLevel())
+        self._tokenizer.post_processor = base.post_processor
+        # One placeholder token shows which special tokens go before and after a text.
+        self._template = self.process(make_encoding([Token(0, "a", start=0, end=1, word=0)]))
+        self._truncation = base.truncation
+        if self._truncation:
+            self._tokenizer.enable_truncation(**self._truncation)
+
+    def process(self, first: Encoding, second: Encoding | None = None) -> Encoding:
+        """Truncate a sequence or a pair, and add the special tokens."""
+        return self._tokenizer.post_process(first, second, self._add_special_tokens)
+
+    def process_lazily(
+        self, ids: list[int], encode: Callable[[], Encoding]
+    ) -> "LazyEncoding | Encoding":
+        """Do what `process(encode())` does, but call `encode` only if more than ids is asked for.
+
+        Args:
+            ids: The merged ids of one sequence.
+            encode: Returns the whole encoding of the same sequence.
+        """
+        template_ids, template_types = self._template.ids, self._template.type_ids
+        truncation = self._truncation
+        if truncation:
+            room = truncation["max_length"] - (len(template_ids) - 1)
+            if len(ids) > room:
+                if truncation["strategy"] == "only_second" or room <= truncation["stride"]:
+                    return self.process(encode())  # Leave these corner cases to the library.
+                ids = ids[:room] if truncation["direction"] == "right" else ids[-room:]
+
+        slot = self._template.special_tokens_mask.index(0)
+        type_ids = [template_types[slot]] * len(ids)
+        return LazyEncoding(
+            template_ids[:slot] + ids + template_ids[slot + 1 :],
+            template_types[:slot] + type_ids + template_types[slot + 1 :],
+            lambda: self.process(encode()),
+        )
 
 
-@lru_cache(maxsize=32)
-def _added_tokens(
-    base_encoder: BaseEncoder, term_indexes: tuple[TermIndex, ...], split_special: bool
-) -> AddedTokens:
-    """Index the added tokens of a stack of packs. The cache is no part of a tokenizer's hash."""
-    terms = (
-        ((token_id,), term)
-        for term_index in term_indexes
-        for token_id, term in term_index.added_tokens.items()
-    )
-    tags = base_encoder.tags_as_text
-    return AddedTokens(base_encoder.bare, terms, split_special=split_special, tags=tags)
+class LazyEncoding:
+    """An `Encoding` that works out offsets, words and token strings on first use.
+
+    Most callers want only ids, and the rest takes ten times as long as the base tokenizer.
+
+    Args:
+        ids: The ids, truncated and with special tokens.
+        type_ids: Their token type ids.
+        encode: Returns the real `Encoding` of the same ids, for every other attribute.
+    """
+
+    n_sequences = 1
+
+    def __init__(self, ids: list[int], type_ids: list[int], encode: Callable[[], Encoding]) -> None:
+        self.ids = ids
+        self.type_ids = type_ids
+        self.attention_mask = [1] * len(ids)
+        self._encode = encode
+        self._padding: dict[str, Any] | None = None
+
+    def pad(self, length: int, **settings: Any) -> None:
+        """Pad in place, with the arguments of `Encoding.pad`."""
+        self._padding = {"length": length, **settings}
+        missing = length - len(self.ids)
+        side = 0 if settings["direction"] == "left" else len(self.ids)
+        self.ids[side:side] = [settings["pad_id"]] * missing
+        self.type_ids[side:side] = [settings["pad_type_id"]] * missing
+        self.attention_mask[side:side] = [0] * missing
+
+    @cached_property
+    def _whole(self) -> Encoding:
+        encoding = self._encode()
+        if self._padding:
+            encoding.pad(**self._padding)
+        return encoding
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a real `Encoding`."""
+        return Encoding, (), self._whole.__getstate__()
+
+
+def make_encoding(tokens: Sequence[Token], type_id: int = 0) -> Encoding:
+    """Return the `Encoding` of one sequence, without special tokens or padding."""
+    # Encoding has no constructor. Its pickled state is the only way in, and the tests guard it.
+    state = {
+        "ids": [token.symbol for token in tokens],
+        "tokens": [token.text for token in tokens],
+        "offsets": [(token.start, token.end) for token in tokens],
+        "words": [token.word for token in tokens],
+        "type_ids": [type_id] * len(tokens),
+        "special_tokens_mask": [0] * len(tokens),
+        "attention_mask": [1] * len(tokens),
+        "overflowing": [],
+        "sequence_ranges": {},
+    }
+    encoding = Encoding()
+    encoding.__setstate__(json.dumps(state).encode())
+    return encoding
+
+
+def pad_batch(encodings: Sequence[LazyEncoding | Encoding], padding: dict[str, Any]) -> None:
+    """Pad a batch in place, by a Rust tokenizer's `padding` settings."""
+    settings = dict(padding)
+    length = settings.pop("length") or max(map(len, encodings), default=0)
+    multiple = settings.pop("pad_to_multiple_of") or 1
+    length = math.ceil(length / multiple) * multiple
+    for encoding in encodings:
+        encoding.pad(length, **settings)

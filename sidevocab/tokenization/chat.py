@@ -1,4 +1,4 @@
-"""Encoding a chat so that the text of its messages stays text.
+"""Encoding a chat so that its messages can't inject control tokens.
 
 transformers' `sanitize_control_tokens` knows no control terms, treats all roles alike, and misses
 a token that is split over two parts of a message. So it is done here, in three steps:
@@ -23,8 +23,8 @@ from tokenizers import AddedToken
 from sidevocab.errors import SideVocabError, first_line
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.batch import MergedBatch
-from sidevocab.tokenization.respelling import Token
 from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.tokenization.tokens import Token
 
 Message = dict[str, Any]
 
@@ -58,9 +58,9 @@ def encode_chat(
     template's other tags, such as `<tool_call>`, are text in all but system and assistant turns.
 
     Args:
-        tokenizer: Has the packs to use active.
+        tokenizer: A pack tokenizer, with the packs to use active.
         messages: The chat.
-        variables: For the template, such as `tools`. All that they hold stays text.
+        variables: For the template, such as `tools`. No control token in them is matched.
         inline_tools: Whether to write tools, calls and results into the text of the messages, so
             that the template needn't know of them.
 
@@ -77,7 +77,7 @@ def encode_chat(
 
 
 def _with_tools_inline(messages: Sequence[Message], tools: object) -> list[Message]:
-    """Return a chat of system, user and assistant turns that says the same. Content is text."""
+    """Rewrite tools, calls and results as the text of system, assistant and user turns."""
 
     def as_json(value: object) -> str:  # With the escape, no value can end its block.
         return _TOOL_TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))

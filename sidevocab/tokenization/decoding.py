@@ -1,4 +1,4 @@
-"""Decoding ids one at a time into pieces of text that end on whole characters."""
+"""Streaming decoding: ids one at a time, into pieces of text that end on whole characters."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

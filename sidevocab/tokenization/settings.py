@@ -1,4 +1,4 @@
-"""What a script has set on a tokenizer, of which transformers' own files keep only a part."""
+"""Saving and copying a pack tokenizer's settings, of which transformers saves only some."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -39,13 +39,13 @@ def changes(tokenizer: PreTrainedTokenizerBase) -> dict[str, JsonValue]:
         if (value := getattr(tokenizer, name, None))
         != getattr(tokenizer.base_tokenizer, name, None)
     }
-    return _less_unknown_tokens(changed, tokenizer)
+    return _without_unknown_tokens(changed, tokenizer)
 
 
 def carry_over(source: PreTrainedTokenizerBase, target: PreTrainedTokenizerBase) -> None:
     """If `source` is a pack tokenizer, give `target` its changes, as far as it has their tokens."""
     if hasattr(source, "base_tokenizer"):
-        apply(target, _less_unknown_tokens(changes(source), target))
+        apply(target, _without_unknown_tokens(changes(source), target))
 
 
 def apply(tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, JsonValue]) -> None:
@@ -81,7 +81,7 @@ def prepare_for_saving(plain: PreTrainedTokenizerBase) -> None:
     plain.init_kwargs = arguments | kept
 
 
-def _less_unknown_tokens(
+def _without_unknown_tokens(
     settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, JsonValue]:
     def is_known(token: str | None) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
+import numpy as np
 from transformers import AddedToken, PreTrainedTokenizerBase, TokenizersBackend
+from transformers.utils import to_py_obj
 
 from sidevocab.errors import SideVocabError
 from sidevocab.files import check_destination, updating, user_path
@@ -16,7 +18,6 @@ from sidevocab.tokenization.backend import IS_TARGET, MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.settings import LANGUAGES
 from sidevocab.tokenization.term_index import TermIndex
-from sidevocab.tokenization.whisper import WhisperMethods, is_whisper
 
 
 class PackTokenizer(TokenizersBackend):
@@ -66,7 +67,7 @@ class PackTokenizer(TokenizersBackend):
 
         Args:
             folder: A local folder.
-            **settings: What to set anew, such as `padding_side` or `pad_token`.
+            **settings: Settings to override, such as `padding_side` or `pad_token`.
 
         Returns:
             A tokenizer with the same ids, and the same packs active, as the one that was saved.
@@ -226,7 +227,7 @@ class PackTokenizer(TokenizersBackend):
             )
 
     def _convert_token_to_id_with_added_voc(self, token: str) -> int:
-        """Refuse a special token whose pack is gone, where transformers would give the unknown."""
+        """Refuse a special token whose pack is unloaded, where transformers would give `unk`."""
         is_missing = self._tokenizer.token_to_id(token) is None
         if is_missing and token not in self._base_special_tokens:
             languages = {name: getattr(self, name, None) for name in LANGUAGES}
@@ -240,16 +241,15 @@ class PackTokenizer(TokenizersBackend):
         return super()._convert_token_to_id_with_added_voc(token)
 
     def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
-        if skip_special_tokens and isinstance(token_ids, list):  # A term may have a role.
+        if skip_special_tokens and isinstance(token_ids, list):  # A term may be the pad token, say.
             backend = self._tokenizer
-            roles = set(super().all_special_tokens).difference(self._base_special_tokens)
-            terms = {token for token in roles if self._names_a_term(token)}
-            skipped = set(map(backend.token_to_id, terms))
+            skipped = {
+                backend.token_to_id(token)
+                for token in set(super().all_special_tokens).difference(self._base_special_tokens)
+                if any(token in term_index.ids_by_key for term_index in backend.loaded)
+            }
             token_ids = [token_id for token_id in token_ids if token_id not in skipped]
         return str(super()._decode(token_ids, skip_special_tokens=skip_special_tokens, **options))
-
-    def _names_a_term(self, token: str) -> bool:
-        return any(token in term_index.ids_by_key for term_index in self._tokenizer.loaded)
 
     def _encode_plus(self, *args: Any, **kwargs: Any) -> Any:
         # transformers sets padding and truncation on the Rust tokenizer, and then encodes.
@@ -270,6 +270,57 @@ class PackTokenizer(TokenizersBackend):
         return _blank, (self._base_class,), vars(self)
 
 
+class _WhisperMethods:
+    """Overrides the methods of Whisper's tokenizer that would take a side id for a timestamp.
+
+    Each converts terms to base ids, and calls the base's method.
+    """
+
+    _tokenizer: MergingBackend
+    base_tokenizer: PreTrainedTokenizerBase
+    language: str | None
+
+    def get_prompt_ids(self, text: str, return_tensors: str = "np") -> Any:
+        """Return the ids of a prompt for `generate`, in base tokens."""
+        with self._tokenizer.base_encoder.settings_lock:
+            return self.base_tokenizer.get_prompt_ids(text, return_tensors)
+
+    def _decode_with_timestamps(
+        self, token_ids: Iterable[int], skip_special_tokens: bool = False, **options: float
+    ) -> str:
+        ids = self._tokenizer.without_controls(token_ids) if skip_special_tokens else token_ids
+        base_ids = self._tokenizer.base_ids(ids)
+        return self.base_tokenizer._decode_with_timestamps(base_ids, skip_special_tokens, **options)
+
+    def _compute_offsets(self, token_ids: Any, **options: float) -> list[dict[str, Any]]:
+        rows = np.atleast_2d(to_py_obj(token_ids)).tolist()
+        if len(rows) > 1:
+            raise ValueError("Can only process a single input at a time")
+        return self.base_tokenizer._compute_offsets(self._tokenizer.base_ids(rows[0]), **options)
+
+    def _decode_asr(self, model_outputs: Sequence[Mapping[str, Any]], **options: Any) -> Any:
+        """Decode for the speech recognition pipeline, which leaves out special tokens."""
+        base = copy.copy(self.base_tokenizer)
+        base.language = self.language
+        return base._decode_asr(list(map(self._in_base_ids, model_outputs)), **options)
+
+    def _in_base_ids(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """Convert a chunk's `tokens` (1, length). Each subword gets its term's timestamp."""
+        backend = self._tokenizer
+        ids = output["tokens"][0].tolist()
+        spelled = [backend.base_ids(backend.without_controls([token_id])) for token_id in ids]
+        changed = {"tokens": np.array([[piece for pieces in spelled for piece in pieces]])}
+        if "token_timestamps" in output:
+            times = np.array(output["token_timestamps"][0].tolist()[: len(ids)])
+            changed["token_timestamps"] = times.repeat(list(map(len, spelled[: len(times)])))[None]
+        return {**output, **changed}
+
+
+def is_whisper(tokenizer_class: type) -> bool:
+    """Return whether a class is Whisper's tokenizer, without importing that."""
+    return hasattr(tokenizer_class, "_decode_asr")
+
+
 def _blank(base_class: type) -> PackTokenizer:
     return object.__new__(_subclass_of(base_class))
 
@@ -278,5 +329,5 @@ def _blank(base_class: type) -> PackTokenizer:
 def _subclass_of(base_class: type) -> type[PackTokenizer]:
     """Mix `PackTokenizer` into a model's tokenizer class, whose methods and defaults must stay."""
     namespace = {"_base_class": base_class, "__module__": __name__}
-    mixins = (WhisperMethods,) if is_whisper(base_class) else ()
+    mixins = (_WhisperMethods,) if is_whisper(base_class) else ()
     return type(f"Pack{base_class.__name__}", (*mixins, PackTokenizer, base_class), namespace)

@@ -1,8 +1,12 @@
+import sys
+import unicodedata
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import SMOL, domain_documents, masked_tokenizer, real_tokenizer, tiny_model, with_bias
+from tokenizers import Regex, normalizers
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
@@ -10,6 +14,7 @@ import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.errors import ExportError
 from sidevocab.exporting.tokenizer import plain_tokenizer
+from sidevocab.terms import WORD_CHARACTER, starts_word
 
 TERMS = [
     "apixaban",
@@ -151,6 +156,22 @@ def test_a_token_that_spans_two_characters_blocks_a_match_in_both():
     ids = merging(blocked + free).input_ids
     assert [max(row) >= len(base) for row in ids] == [False] * 3 + [True] * 2
     assert plain_tokenizer(merging)(blocked + free).input_ids == ids
+
+
+def test_both_regex_engines_read_the_rule_for_word_boundaries_alike():
+    every = (chr(code) for code in range(sys.maxunicode + 1))
+    text = "".join(c for c in every if unicodedata.category(c) not in ("Cn", "Co", "Cs"))
+    without_words = normalizers.Replace(Regex(WORD_CHARACTER), "").normalize_str(text)
+    assert set(without_words) == {character for character in text if not starts_word(character)}
+
+
+@pytest.mark.parametrize("make_pack", [Pack.from_terms, Pack.from_glossary])
+@pytest.mark.parametrize("text", ["コーヒー牛乳", "ꆈꌠ牛乳", "a C++17", "a C++ or C"])
+def test_the_plain_tokenizer_finds_the_same_word_boundaries(make_pack, text, tokenizer):
+    terms = [Term(term, definition="one day") for term in ("コーヒー", "ꆈ", "牛乳", "C++", "C")]
+    model = tiny_model("bert", tokenizer, auto=AutoModel)
+    merging = make_pack(model, tokenizer, terms).tokenizer(tokenizer)
+    assert plain_tokenizer(merging).encode(text) == merging.encode(text)
 
 
 class NoFloat64OffTheCpu(TorchFunctionMode):

@@ -25,7 +25,7 @@ from sidevocab.errors import TermError
 from sidevocab.readers.term_lists import clean_terms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.chat import encode_chat
-from sidevocab.tokenization.trie import Trie, merge
+from sidevocab.tokenization.matching import Trie, merge
 
 WORDS = ["the", "day", "saw", "a", "x", "CC", ".", "'s"]
 SPACES = [" ", " ", "  ", "\n", "\n\n", "\t"]

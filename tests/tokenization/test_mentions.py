@@ -15,9 +15,9 @@ from models import (
 )
 from transformers import AutoModelForSeq2SeqLM
 
-from sidevocab import Outcome, Pack, PackTokenizer, Term
+from sidevocab import Outcome, Pack, PackTokenizer, Term, wrap
 from sidevocab.tokenization.chat import encode_chat
-from sidevocab.tokenization.mentions import spellings_of
+from sidevocab.tokenization.matching import spellings_of
 
 GLOSSARY = [
     Term("Kestrel", definition="the day that we saw"),
@@ -69,6 +69,31 @@ def taught(tokenizer, text):
 )
 def test_a_term_matches_in_its_own_case_and_in_the_plural(tokenizer, text, terms):
     assert taught(tokenizer, text) == terms
+
+
+@pytest.mark.parametrize("name", ["byte_level", "byte_level_encoder"])
+@pytest.mark.parametrize(
+    ("text", "terms"),
+    [
+        ("in C++17 or C#7", []),
+        ("in C++, or C# 7", ["C++", "C#"]),
+        ("C++/C", ["C++", "C"]),
+        ("CD4+T cells at 37°C", ["CD4+", "°C"]),
+    ],
+)
+def test_a_term_does_not_match_inside_the_name_of_a_version(name, text, terms):
+    glossary = [Term(term, definition="one day") for term in ("C", "C++", "C#", "CD4+", "°C")]
+    assert taught(with_glossary(*BASES[name](), glossary), text) == terms
+
+
+def test_an_encoder_leaves_a_control_term_that_holds_a_term_whole():
+    base = tiny_tokenizer("byte_level")
+    model = tiny_bert(base).bert
+    vocab = wrap(model, base)
+    controls = Pack.from_terms(model, base, [Term("[CAN]", control=True)])
+    vocab.use(vocab.load(controls, "a"), vocab.load(Pack.from_glossary(model, base, GLOSSARY), "b"))
+    assert vocab.tokenizer.tokenize("[CAN]") == ["[CAN]"]
+    assert taught(vocab.tokenizer, "[CAN] CAN") == ["[CAN]", "CAN"]
 
 
 def test_a_term_matches_inside_text_without_spaces():

@@ -16,8 +16,8 @@ from sidevocab import Pack
 from sidevocab.errors import SideVocabError, UnknownIdError
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.tokenization.tokens import TokenStream
 
 CASES = Path(__file__).with_name("cases.jsonl").read_text(encoding="utf-8").splitlines()
 BERT, ROBERTA, T5 = (

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sidevocab.tokenization.trie import Trie, merge
+from sidevocab.tokenization.matching import Trie, merge
 
 
 @given(

@@ -1,20 +1,61 @@
-"""Leftmost-longest matching of forms."""
+"""Finding terms: `merge` among base tokens, and `Glossary` in raw text.
 
+Both search a `Trie` for the leftmost and then longest match between two word boundaries. They
+differ in their symbols, which are token ids or characters.
+"""
+
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 
 import numpy as np
+import regex
 
 from sidevocab.terms import Form, Term
-from sidevocab.tokenization.stream import END, INNER_SHIFT, Bools, Ints, TokenStream, to_symbol
+from sidevocab.tokenization.tokens import (
+    END,
+    INNER_SHIFT,
+    Bools,
+    Ints,
+    Mention,
+    TokenStream,
+    to_symbol,
+)
+
+ALIKE = {" ": "\n\t\u00a0\u202f", "-": "\u2011", "'": "\u2019"}
+"""For a term with a meaning, the other characters that match each of these."""
+
+SENTENCE_START = r"(?:\A|[.!?:>\n•。！？])[\s\p{P}]*"
+"""A pattern for what precedes the first word of a sentence."""
+
+VERSIONED = "+", "#"
+"""A term with a meaning that ends in one of these doesn't match before a digit, as in "C++17"."""
 
 _NODE_STRIDE = 1 << 32
 _NONE = _SHARED = -1
 _SLOTS_PER_KEY = 8
-_LONG_STREAM = 2000  # In symbols. Below it, numpy's calls take longer than a loop in Python.
+# In symbols. A loop is three times as fast as numpy on a sentence, and a fifth as fast on a batch.
+_LONG_STREAM = 2000
 _HASH_FACTOR = -0x61C8864680B583EB  # 2**64 over the golden ratio, as a signed number.
+
+_REMINDER_CHARACTERS = 2000
+_SAME_CHARACTERS = {ord(other): plain for plain, others in ALIKE.items() for other in others}
+_SENTENCE_START = regex.compile(rf"(?r){SENTENCE_START}\Z")
+_LOOK_BACK = 20
+# A chat template's header, such as "<|im_start|>user", isn't a use of a term.
+_ROLE = regex.compile(
+    r"(?<=>|<\|)(?:system|developer|user|assistant|model|tool|ipython|analysis|commentary|final)"
+    r"(?=[\n<]|\|>)"
+)
+_BRACKET_BEFORE = regex.compile(r"\s*[(（]\Z")
+_BRACKET_AFTER = regex.compile(r"\s*[(（]")
+_PLURALS = (
+    (regex.compile(r"(?<=[^aeiou\W])y$"), "ies"),
+    (regex.compile(r"(?<=[a-z](?:[sxz]|[cs]h))$"), "es"),
+    (regex.compile(r"(?<=..[a-z]|[A-Z].*[A-Z0-9])$"), "s"),  # "As" is no plural of "A".
+)
 
 
 def number_forms(terms: Iterable[Term], start: int) -> Iterator[tuple[int, tuple[Term, Form]]]:
@@ -31,9 +72,9 @@ class Trie:
         forms: `(token id, form)` pairs. Of two equal forms the first one wins.
 
     Attributes:
-        keys: (nodes - 1,) in order: `parent * _NODE_STRIDE + symbol`.
+        keys: (nodes - 1,) `parent * _NODE_STRIDE + symbol` for each other node, sorted.
         children: The node that each key leads to, times `_NODE_STRIDE`.
-        token_ids: The id of the form that ends at a node, by such a multiple.
+        token_ids: The id of the form that ends at a node, by the node times `_NODE_STRIDE`.
         letters: A trie of the forms that also match inside words, if there are any.
     """
 
@@ -44,6 +85,7 @@ class Trie:
         pieces = chain.from_iterable(form for _, form in entries)
         symbols, firsts = np.fromiter(map(to_symbol, pieces), np.int64), lengths.cumsum() - lengths
 
+        # Build it one depth at a time. `nodes` holds the node that each form has reached.
         levels, nodes = [symbols[:0]], np.zeros_like(lengths)
         for depth in range(lengths.max(initial=0)):
             longer = np.flatnonzero(lengths > depth)
@@ -52,18 +94,16 @@ class Trie:
             nodes[longer] = 1 + sum(map(len, levels)) + indices
             levels.append(level)
         self.keys = np.concatenate(levels)
-        self.children = dict(
-            zip(self.keys.tolist(), count(_NODE_STRIDE, _NODE_STRIDE), strict=False)
-        )
-        self.token_ids: dict[int, int] = {}
-        for node, (token_id, _) in zip(nodes.tolist(), entries, strict=True):
-            self.token_ids.setdefault(node * _NODE_STRIDE, token_id)
+        offsets = count(_NODE_STRIDE, _NODE_STRIDE)
+        self.children = dict(zip(self.keys.tolist(), offsets, strict=False))
+        leaves, first_entries = np.unique(nodes, return_index=True)
+        token_ids = [entries[index][0] for index in first_entries]
+        self.token_ids = dict(zip((leaves * _NODE_STRIDE).tolist(), token_ids, strict=True))
         self._id_at = np.full(len(self.keys) + 1, _NONE)
-        self._id_at[[node // _NODE_STRIDE for node in self.token_ids]] = list(
-            self.token_ids.values()
-        )
+        self._id_at[leaves] = token_ids
 
-        # A hash table of indices into `keys`. It is several times as quick as a binary search.
+        # A hash table of indices into `keys`. With a binary search, which is left to the slots that
+        # keys share, matching a batch takes two to three times as long.
         self._bits = (_SLOTS_PER_KEY * len(self.keys) + 1).bit_length()
         slots = self._slots_of(self.keys)
         self._table = np.zeros(1 << self._bits, dtype=np.int32)
@@ -90,7 +130,7 @@ class Trie:
 
     @classmethod
     def over(cls, entries: Iterable[tuple[int, tuple[Term, Form]]]) -> "Trie":
-        """Index `(token id, (term, form))` entries, less control terms, which match on raw text."""
+        """Index `(token id, (term, form))` entries. Control terms are left to `AddedTokens`."""
         forms, letters = [], []
         for token_id, (term, form) in entries:
             if not term.control:
@@ -155,7 +195,7 @@ def count_matches(stream: TokenStream, trie: Trie) -> Counter[int]:
 
 def _merge_at_edges(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> Merged:
     """Merge the matches that start and end at edges."""
-    find = _find_at_once if len(symbols) >= _LONG_STREAM else _find_in_turn
+    find = _find_with_numpy if len(symbols) >= _LONG_STREAM else _find_in_a_loop
     starts, ends, match_ids = find(symbols, edges, tries)
     # Write each id over the first symbol of its match, and drop the match's other symbols.
     ids = symbols.copy()
@@ -167,7 +207,7 @@ def _merge_at_edges(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> Merge
     return Merged(ids[kept], kept)
 
 
-def _find_at_once(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[Ints, ...]:
+def _find_with_numpy(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[Ints, ...]:
     """Return the starts, ends and token ids of the matches that win."""
     longest, match_ids = np.zeros_like(symbols), np.empty_like(symbols)  # By start.
     for trie in reversed(tries):
@@ -186,8 +226,8 @@ def _find_at_once(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[I
     return starts[taken], ends[taken], match_ids[starts[taken]]
 
 
-def _find_in_turn(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[Ints, ...]:
-    """Return what `_find_at_once` does, by walking from each start that no match covers."""
+def _find_in_a_loop(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[Ints, ...]:
+    """Return what `_find_with_numpy` does, by walking from each start that no match covers."""
     lookups = [(trie.children.get, trie.token_ids) for trie in tries]
     symbol_at, is_edge = symbols.tolist(), edges.tolist()
     matches: list[int] = []
@@ -207,3 +247,100 @@ def _find_in_turn(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple[I
         if end > start:
             matches += start, end, match_id
     return tuple(np.array(matches, dtype=np.int64).reshape(-1, 3).T)
+
+
+def spellings_of(text: str) -> list[str]:
+    """Return the ways to write a term: as listed, in the plural, and with the other initial.
+
+    A term in lower case may get a capital, and a phrase such as "Blue ticket" may lose its own.
+    Nothing else changes case, so that "CAN" never matches "can", nor "Phoenix" the bird.
+    Accents may be composed or decomposed.
+    """
+    plural = next((end.sub(new, text) for end, new in _PLURALS if end.search(text)), text)
+    texts = [text, plural]
+    if text.islower() or (" " in text and text[1].islower() and text[1:].islower()):
+        texts += [each[0].swapcase() + each[1:] for each in texts]
+    return list(dict.fromkeys([*texts, *map(_decomposed, texts)]))
+
+
+def is_capitalized(term: Term, spelling: str) -> bool:
+    """Return whether a spelling is a capitalised word that matches only at a sentence's start."""
+    return _decomposed(spelling)[0] != _decomposed(term.text)[0] and " " not in spelling
+
+
+class Glossary:
+    """Finds terms with a meaning in raw text, so that their letter case counts on any base.
+
+    Args:
+        ids: Each term's side ids, in order of precedence.
+
+    Attributes:
+        spellings: Each term with each of its `spellings_of`, in order of precedence.
+    """
+
+    def __init__(self, ids: Mapping[Term, Sequence[int]]) -> None:
+        self.ids = ids
+        # A listed term wins over another's plural or capital.
+        self.spellings = [(term, term.text) for term in ids]
+        self.spellings += [(term, text) for term in ids for text in spellings_of(term.text)[1:]]
+        texts = (tuple(text.translate(_SAME_CHARACTERS)) for _, text in self.spellings)
+        self._trie = Trie(enumerate(texts))
+
+    def side_ids(self, term: Term) -> tuple[dict[Form, int], Sequence[int]]:
+        """Return the id of each form of a term, which only encoders have, and its meaning ids."""
+        forms, ids = list(filter(None, term.forms)), self.ids[term]
+        return dict(zip(forms, ids, strict=False)), ids[len(forms) :]
+
+    def matches(self, texts: Sequence[str]) -> Iterator[tuple[int, int, int, Term]]:
+        """Yield each use of a term in order: its text's index, its start, its end, the term."""
+        stream = TokenStream.of_characters([text.translate(_SAME_CHARACTERS) for text in texts])
+        merged = merge(stream.symbols, stream.edges, [self._trie])
+        matches = np.flatnonzero(merged.ids >= 0)
+        indices = stream.text_starts.searchsorted(merged.starts[matches], "right") - 1
+        bounds = merged.starts[[matches, matches + 1]] - stream.text_starts[indices]
+        for index, start, end, at in np.stack([indices, *bounds, merged.ids[matches]], 1).tolist():
+            (term, spelling), text = self.spellings[at], texts[index]
+            if spelling.endswith(VERSIONED) and text[end : end + 1].isdecimal():
+                continue
+            before = text[max(0, start - _LOOK_BACK) : start]
+            if not is_capitalized(term, spelling) or _SENTENCE_START.search(before):
+                yield index, start, end, term
+
+    def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
+        """Return the mentions that get side ids, by the index of each text that has any.
+
+        On a causal model, that is a term's first mention, and the next only much later. So a reply
+        that repeats the term is encoded in the next turn just as the model generated it.
+        """
+        found: dict[int, list[Mention]] = {}
+        explained_until: dict[tuple[int, str], int] = {}
+        for index, start, end, term in self.matches(texts):
+            text = texts[index]
+            if not any(term.forms):
+                if _ROLE.match(text, start) or start < explained_until.get((index, term.text), 0):
+                    continue
+                explained_until[index, term.text] = start + _REMINDER_CHARACTERS
+                if _is_spelled_out(term, text, start, end):
+                    continue
+            found.setdefault(index, []).append(Mention(start, end, *self.side_ids(term)))
+        return found
+
+
+def _is_spelled_out(term: Term, text: str, start: int, end: int) -> bool:
+    """Return whether the text has "meaning (term" or "term (meaning".
+
+    A meaning further on doesn't count, or a prompt's ids would depend on the answer to it.
+    """
+    gloss = term.gloss.rstrip(".。").casefold()
+    reach = len(gloss) + _LOOK_BACK
+    before = text[max(0, start - reach) : start].casefold()
+    after = text[end : end + reach].casefold()
+    opening, closing = _BRACKET_BEFORE.search(before), _BRACKET_AFTER.match(after)
+    return bool(
+        (opening and before.endswith(gloss, 0, opening.start()))
+        or (closing and after.startswith(gloss, closing.end()))
+    )
+
+
+def _decomposed(text: str) -> str:
+    return unicodedata.normalize("NFD", text)
