@@ -12,7 +12,7 @@ from sidevocab.config import BuildConfig
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import OrdinaryText
 from sidevocab.terms import Term, by_importance
-from sidevocab.tokenization.stream import Ints, TokenStream
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 WindowT = TypeVar("WindowT")
 PassageT = TypeVar("PassageT")

@@ -23,7 +23,7 @@ from sidevocab.model.view import ModelView, has_fast_bfloat16
 from sidevocab.readers.corpus import Corpus
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import TokenStream
+from sidevocab.tokenization.tokens import TokenStream
 
 # Tokens times parameters: under a quarter of an hour on two cores. A clock would spoil the seed.
 _CPU_WORK = {"bfloat16": 1.35e13, "float32": 0.55e13}

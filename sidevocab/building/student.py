@@ -24,8 +24,8 @@ from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack
 from sidevocab.pack.part import Part, compress, expand
 from sidevocab.terms import Form, Term, count_forms
-from sidevocab.tokenization.stream import Ints, TokenStream
-from sidevocab.tokenization.trie import Trie, merge, number_forms
+from sidevocab.tokenization.matching import Trie, merge, number_forms
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 _UNSEEN_USES = 0.05
 

@@ -18,8 +18,8 @@ from sidevocab.model.weights import TrainablePack
 from sidevocab.pack import Pack, merging
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term, has_unknown, starts_unspaced
+from sidevocab.tokenization.base_encoder import word_edges
 from sidevocab.tokenization.term_index import TermIndex
-from sidevocab.tokenization.word_edges import word_edges
 
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 

@@ -9,10 +9,9 @@ from models import COMMON, JARGON, tiny_tokenizer
 from sidevocab import Term
 from sidevocab.model.pointer import Pointer
 from sidevocab.model.pointer_features import Context, TermTable
-from sidevocab.tokenization.base_encoder import BaseEncoder
+from sidevocab.tokenization.base_encoder import BaseEncoder, word_edges
+from sidevocab.tokenization.matching import number_forms
 from sidevocab.tokenization.tokenizer import PackTokenizer
-from sidevocab.tokenization.trie import number_forms
-from sidevocab.tokenization.word_edges import word_edges
 
 TERMS = [*map(Term, [*JARGON, "one day", "VACUUM"]), Term("ATG", anywhere=True)]
 

@@ -16,8 +16,8 @@ from sidevocab.building.outputs import TeacherOutput, batch_by_length, read_wind
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.progress import track
-from sidevocab.tokenization.stream import Ints
-from sidevocab.tokenization.trie import Trie, merge
+from sidevocab.tokenization.matching import Trie, merge
+from sidevocab.tokenization.tokens import Ints
 
 READING_LABEL = "Reading with the base model"
 

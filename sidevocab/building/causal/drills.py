@@ -9,7 +9,7 @@ import numpy as np
 
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Ints
+from sidevocab.tokenization.tokens import Ints
 
 _PAIRS = 16
 _RECORDS = 5

@@ -12,9 +12,8 @@ from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, TokenScores, score_
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.router import MASKED
-from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.trie import merge
-from sidevocab.tokenization.word_edges import word_edges
+from sidevocab.tokenization.base_encoder import BaseEncoder, word_edges
+from sidevocab.tokenization.matching import merge
 
 BaseScores = dict[tuple[int, ...], TokenScores]
 """The base's scores by sequence. A build validates on the same text many times."""

@@ -37,7 +37,7 @@ from sidevocab.evaluation.fidelity import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTE
 from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_continuations, write_ordinary
 from sidevocab.readers.corpus import Corpus
 from sidevocab.terms import Term
-from sidevocab.tokenization.stream import TokenStream
+from sidevocab.tokenization.tokens import TokenStream
 
 _WINDOW_TOKENS = 256
 _MINING_SLACK = 3.5  # In points. Mining only predicts costs, and terms can't be added later.

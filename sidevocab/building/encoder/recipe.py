@@ -36,7 +36,7 @@ from sidevocab.evaluation.synthetic import write_ordinary
 from sidevocab.pack.manifest import AnyMeasure
 from sidevocab.readers.corpus import Corpus
 from sidevocab.terms import Term
-from sidevocab.tokenization.stream import TokenStream
+from sidevocab.tokenization.tokens import TokenStream
 
 _WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
 _HELD_OUT_WINDOW_TOKENS = 64

@@ -16,7 +16,7 @@ from sidevocab.evaluation.replies import as_prompt, check_context, greedy_replie
 from sidevocab.evaluation.synthetic import common_words
 from sidevocab.pack.glossary import text_encoder, with_even_runs, with_key_words
 from sidevocab.terms import Term
-from sidevocab.tokenization.mentions import Glossary
+from sidevocab.tokenization.matching import Glossary
 
 _QUESTIONS = (
     "What is {}?",

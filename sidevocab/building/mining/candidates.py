@@ -12,8 +12,8 @@ from sidevocab.building.mining.text import WindowedText
 from sidevocab.readers.sources import Sources, is_recurring, recurring, warn_of_few_sources
 from sidevocab.terms import MAX_TERM_CHARACTERS, Term, starts_word
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Bools, Ints
-from sidevocab.tokenization.trie import Trie
+from sidevocab.tokenization.matching import Trie
+from sidevocab.tokenization.tokens import Bools, Ints
 
 _MIN_USES = 4
 _TOKENS_PER_USE = 100_000  # In a large corpus, a run must also occur once in this many tokens.

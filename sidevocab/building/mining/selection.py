@@ -16,7 +16,7 @@ from sidevocab.building.mining.candidates import Candidate, find_candidates, tex
 from sidevocab.building.mining.text import Usage, WindowedText
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Ints, TokenStream
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 # The cost model.
 _FIRST_SUBWORD_NATS = 0.45  # Its base logit is frozen, so it keeps its probability.

@@ -29,8 +29,8 @@ from sidevocab.readers.sources import MIN_SOURCES, Sources, recurring, warn_of_f
 from sidevocab.readers.tables import as_csv
 from sidevocab.terms import MAX_TERMS, Term, starts_unspaced, words_in
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import TokenStream
 from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.tokenization.tokens import TokenStream
 
 Kind = Literal["phrases", "words", "characters", "abbreviations"]
 Rank = Literal["savings", "specificity"]

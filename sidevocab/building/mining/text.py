@@ -12,8 +12,8 @@ from sidevocab.readers.corpus import cut
 from sidevocab.readers.sources import Sources, find_sources, is_recurring
 from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Ints, TokenStream
-from sidevocab.tokenization.trie import Trie, count_matches, merge
+from sidevocab.tokenization.matching import Trie, count_matches, merge
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 _TEXTS_AT_ONCE = 500
 _FIRST_SIDE_ID = 2**30  # Above any base id.

@@ -15,8 +15,8 @@ from sidevocab.model.architectures import start_token_id
 from sidevocab.model.view import ModelView
 from sidevocab.pack.initializers.sources import Sources
 from sidevocab.terms import Term
-from sidevocab.tokenization.stream import END
-from sidevocab.tokenization.trie import Trie, merge
+from sidevocab.tokenization.matching import Trie, merge
+from sidevocab.tokenization.tokens import END
 
 _DEFINITION_TOKENS = 48
 _CONTEXTS_PER_TERM = 4
