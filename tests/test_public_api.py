@@ -45,7 +45,7 @@ def test_type_checkers_see_the_names_that_are_exported():
     imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
     assert sorted(name.asname for node in imports for name in node.names) == sidevocab.__all__
     assert all(getattr(sidevocab, name).__name__ == name for name in sidevocab.__all__)
-    with pytest.raises(AttributeError, match="no attribute 'bulid'"):
+    with pytest.raises(AttributeError, match="attribute bulid"):
         _ = sidevocab.bulid
 
 
