@@ -1,5 +1,6 @@
 """Opening users' files, checking where output may go, and saving it all or not at all."""
 
+import ctypes
 import gzip
 import io
 import os
@@ -191,10 +192,10 @@ def replacing(path: Path, kind: OutputKind) -> Iterator[Path]:
             yield staged
             path.parent.mkdir(parents=True, exist_ok=True)
             _copy_permissions(path, staged)
-            if is_folder:
-                _swap(staged, path, [Path()])
-            else:
+            if not is_folder:
                 staged.replace(path)
+            elif not _exchange(staged, path):
+                _swap(staged, path, [Path()])
     except OSError as error:
         raise kind.error(f"Can't write {path}: {_cause(error)}. It is as it was.") from error
 
@@ -230,6 +231,14 @@ def updating(
     except (OSError, SafetensorError) as error:
         cause = _cause(error)
         raise FileError(f"Can't write {folder}: {cause}. Its files are as they were.") from error
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders atomically, which only Linux can. Return whether that was done."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_fdcwd, rename_exchange = -100, 2
+    arguments = at_fdcwd, bytes(first), at_fdcwd, bytes(second), rename_exchange
+    return rename is not None and rename(*arguments) == 0
 
 
 def _swap(staged: Path, folder: Path, names: Sequence[Path]) -> None:

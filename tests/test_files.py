@@ -131,6 +131,13 @@ def test_a_folder_is_replaced_whole(bundle, tmp_path):
     assert tree(tmp_path) == {"bundle": True, "bundle/new": b"2"}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux swaps folders atomically.")
+def test_a_folder_is_never_moved_away_from_its_path(bundle, tmp_path, monkeypatch):
+    monkeypatch.delattr(Path, "rename")
+    write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
+    assert tree(tmp_path) == {"bundle": True, "bundle/new": b"2"}
+
+
 def test_a_link_to_a_folder_stays_a_link(bundle, tmp_path):
     (tmp_path / "link").symlink_to(bundle)
     write_folder(tmp_path / "link", {"new": b"2"}, FOLDER, overwrite=True)
@@ -157,6 +164,7 @@ def test_a_failure_between_two_renames_puts_the_old_folder_back(bundle, tmp_path
             raise OSError(5, "Input/output error")
         return rename(path, target)
 
+    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_all_but_the_new_folder)
     with pytest.raises(PackError, match="It is as it was"):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
@@ -174,6 +182,7 @@ def test_ctrl_c_around_either_rename_loses_no_folder(bundle, tmp_path, monkeypat
         if call in presses:
             raise KeyboardInterrupt
 
+    monkeypatch.setattr(files, "_exchange", lambda first, second: False)
     monkeypatch.setattr(Path, "rename", rename_with_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         write_folder(bundle, {"new": b"2"}, FOLDER, overwrite=True)
