@@ -30,7 +30,7 @@ class WrongBaseError(SideVocabError):
 
 
 class UnsupportedModelError(SideVocabError):
-    """The model or its tokenizer can't be served correctly.
+    """The model or its tokenizer isn't supported.
 
     Attributes:
         reason: What is wrong, without the model's name and the advice. It is the whole message
@@ -43,18 +43,15 @@ class UnsupportedModelError(SideVocabError):
 
 
 class ExportError(SideVocabError):
-    """An ordinary checkpoint can't be written, or wouldn't do what the pack does."""
+    """A standalone model can't be exported, or wouldn't behave as the pack does."""
 
 
 class BudgetError(SideVocabError):
-    """No pack could be built within the quality budget."""
+    """No pack could be built that keeps the rise in loss within its limit."""
 
 
 class UnknownIdError(SideVocabError):
-    """A token id belongs neither to the base nor to a loaded pack."""
-
-    def __init__(self, token_id: int) -> None:
-        super().__init__(token_id)
+    """A token id belongs neither to the base nor to a loaded pack. That id is its argument."""
 
     def __str__(self) -> str:
         return (

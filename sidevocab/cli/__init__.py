@@ -1,7 +1,7 @@
 """The command line, which only parses and prints.
 
-A command imports what needs torch, transformers or numpy inside its function, so that `--help`
-answers at once.
+`--help` must not wait for torch, transformers or numpy. So a command uses the package's lazy public
+names, such as `sidevocab.Pack`, and imports any other heavy module inside its function.
 """
 
 import sys
@@ -11,22 +11,22 @@ from typing import Annotated
 import typer
 
 from sidevocab import __version__
-from sidevocab.cli import demo, make, release, run, serve, versions
+from sidevocab.cli import demo, make, manage, run, serve
 from sidevocab.cli.display import printable, terminal_output
 from sidevocab.errors import SideVocabError
 
 _HELP_PANELS: dict[str, list[Callable[..., None]]] = {
     "Make a pack": [demo.demo, make.build, make.mine, make.init],
-    "Try it": [run.tokenize, run.generate, run.fill, run.nearest, versions.inspect, release.eval],
+    "Try it": [run.tokenize, run.generate, run.fill, run.nearest, manage.inspect, manage.eval],
     "Change and ship it": [
-        versions.add,
-        versions.remove,
-        release.mend,
-        versions.rollback,
-        versions.merge,
-        versions.diff,
-        release.push,
-        release.export,
+        manage.add,
+        manage.remove,
+        manage.mend,
+        manage.rollback,
+        manage.merge,
+        manage.diff,
+        manage.push,
+        manage.export,
         serve.serve,
     ],
 }

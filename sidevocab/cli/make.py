@@ -1,20 +1,12 @@
-"""The commands that make a pack or its term list: `build`, `mine` and `init`."""
+"""The commands that make a pack or a term list: `build`, `mine` and `init`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
-from rich.text import Text
 
-from sidevocab.cli.display import (
-    console,
-    one_line,
-    plain_table,
-    print_fields,
-    report_saved,
-    save_and_report,
-    save_trained,
-)
+import sidevocab
+from sidevocab.cli.display import console, print_survey, report_saved, save_and_report, save_trained
 from sidevocab.cli.options import (
     BUILD_DEFAULTS,
     CORPUS,
@@ -26,6 +18,7 @@ from sidevocab.cli.options import (
     InitializerName,
     ModelName,
     Out,
+    OutOfDomain,
     Overwrite,
     TableKind,
     TermsColumn,
@@ -39,61 +32,84 @@ from sidevocab.cli.options import (
 )
 from sidevocab.config import BuildConfig, Precision
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.readers.corpus import Corpus, sample_documents
-from sidevocab.readers.documents import read_documents
-from sidevocab.readers.term_lists import read_terms
-
-if TYPE_CHECKING:
-    from sidevocab.pack import Pack
 
 _EXIT_INTERRUPTED = 130
-_TRAINING_PANEL = "Training"
-_TERMS_SHOWN = 10
+_MERGING = "Merged terms"
+_TRAINING = "Training"
 
 
 def build(
+    context: typer.Context,
     model: ModelName,
     out: Out,
     corpus: Annotated[list[Path] | None, CORPUS] = None,
+    terms: Annotated[
+        Path | None,
+        typer.Option(help="A glossary or a term list, in place of mining. It needs no corpus."),
+    ] = None,
     merge_terms: Annotated[
         bool,
         typer.Option(
             "--merge-terms",
-            help="Make terms single tokens: shorter text, but a causal model recalls them less.",
+            help="Make each term one new token. That shortens text, but a causal model then "
+            "reproduces the terms less reliably.",
         ),
     ] = BUILD_DEFAULTS.merge_terms,
-    terms: Annotated[
-        Path | None,
-        typer.Option(help="A glossary or a list, in place of mining. It needs no corpus."),
-    ] = None,
-    keep_terms: Annotated[
-        bool, typer.Option("--keep-terms", help="Keep all listed terms, even over the budget.")
-    ] = BUILD_DEFAULTS.keep_terms,
+    read_only: Annotated[
+        bool,
+        typer.Option(
+            "--read-only",
+            help="Merge terms in prompts only, and never generate them. More terms are then kept.",
+        ),
+    ] = BUILD_DEFAULTS.read_only,
+    exact: Annotated[
+        bool,
+        typer.Option(
+            "--exact", help="Train only for speculative decoding, so that outputs don't change."
+        ),
+    ] = BUILD_DEFAULTS.exact,
     extend: Annotated[
         str | None,
         typer.Option(metavar="PACK", help="Add to this pack, whose terms stay as they are."),
     ] = None,
     size: Annotated[
-        int | None, typer.Option(help="The most terms to keep. With --terms, mine up to this many.")
+        int | None,
+        typer.Option(
+            help="The most terms to keep. With --terms, mine more up to this many.",
+            rich_help_panel=_MERGING,
+        ),
     ] = BUILD_DEFAULTS.size,
     max_cost: Annotated[
-        float, typer.Option(metavar="PERCENT", help="The most that the model's loss may rise.")
+        float,
+        typer.Option(
+            metavar="PERCENT",
+            help="The budget: the most that the loss on held-out text may rise.",
+            rich_help_panel=_MERGING,
+        ),
     ] = BUILD_DEFAULTS.max_cost,
     max_ordinary_cost: Annotated[
-        float, typer.Option(metavar="PERCENT", help="The same, on text from outside the domain.")
+        float,
+        typer.Option(
+            metavar="PERCENT",
+            help="The same on out-of-domain text, which is synthetic without --ordinary.",
+            rich_help_panel=_MERGING,
+        ),
     ] = BUILD_DEFAULTS.max_ordinary_cost,
-    ordinary: Annotated[
-        list[Path] | None,
-        typer.Option(help="Such text. Repeat for more. Otherwise the base writes it."),
-    ] = None,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Only draft, and refuse options that would add terms.")
-    ] = BUILD_DEFAULTS.exact,
-    read_only: Annotated[
-        bool, typer.Option("--read-only", help="Merge terms in prompts only, where more fit.")
-    ] = BUILD_DEFAULTS.read_only,
+    ordinary: OutOfDomain = None,
+    keep_terms: Annotated[
+        bool,
+        typer.Option(
+            "--keep-terms",
+            help="Keep every listed term, however much the loss rises.",
+            rich_help_panel=_MERGING,
+        ),
+    ] = BUILD_DEFAULTS.keep_terms,
     fidelity: Annotated[
-        bool, typer.Option(help="Budget for long passages, copying and recall too.")
+        bool,
+        typer.Option(
+            help="Also require that long passages, copying and recall of terms don't suffer.",
+            rich_help_panel=_MERGING,
+        ),
     ] = BUILD_DEFAULTS.fidelity,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
@@ -103,65 +119,47 @@ def build(
     terms_column: TermsColumn = None,
     anywhere: Anywhere = False,
     terms_encoding: Annotated[
-        str | None, typer.Option(help="Beside a corpus, the list is UTF-8 unless this is given.")
+        str | None,
+        typer.Option(help="The encoding of --terms. With a corpus, it is UTF-8 by default."),
     ] = None,
     account: AccountFile = None,
     overwrite: Overwrite = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the state that is kept beside --out.")
+        bool, typer.Option("--resume", help="Continue an interrupted build, from OUT.resume.")
     ] = False,
-    seed: Annotated[int, typer.Option(rich_help_panel=_TRAINING_PANEL)] = BUILD_DEFAULTS.seed,
+    seed: Annotated[
+        int, typer.Option(help="The random seed.", rich_help_panel=_TRAINING)
+    ] = BUILD_DEFAULTS.seed,
     tokens: Annotated[
         int | None,
-        typer.Option(
-            help="How much text to train on; time follows it.", rich_help_panel=_TRAINING_PANEL
-        ),
+        typer.Option(help="How many tokens to train on in each round.", rich_help_panel=_TRAINING),
     ] = BUILD_DEFAULTS.tokens,
     rounds: Annotated[
         int | None,
-        typer.Option(
-            help="The most rounds, each on that much text. They stop once they don't help.",
-            rich_help_panel=_TRAINING_PANEL,
-        ),
+        typer.Option(help="The most rounds, with early stopping.", rich_help_panel=_TRAINING),
     ] = BUILD_DEFAULTS.rounds,
     precision: Annotated[
         Precision | None,
-        typer.Option(help="By default, whichever is faster here.", rich_help_panel=_TRAINING_PANEL),
+        typer.Option(help="The base's dtype. By default, the faster.", rich_help_panel=_TRAINING),
     ] = BUILD_DEFAULTS.precision,
     micro_batch_tokens: Annotated[
-        int, typer.Option(help="The most tokens in one pass.", rich_help_panel=_TRAINING_PANEL)
+        int, typer.Option(help="The most tokens in one forward pass.", rich_help_panel=_TRAINING)
     ] = BUILD_DEFAULTS.micro_batch_tokens,
     gradient_checkpointing: Annotated[
         bool,
         typer.Option(
             "--gradient-checkpointing",
-            help="Spend time to save memory.",
-            rich_help_panel=_TRAINING_PANEL,
+            help="Recompute activations, to save memory.",
+            rich_help_panel=_TRAINING,
         ),
     ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
-    """Train a pack: a glossary's meanings, a drafter for a corpus, or merged terms."""
-    from sidevocab.building import build as building
+    """Train a pack that teaches a glossary, speeds up generation, or makes terms single tokens."""
     from sidevocab.distributed import Distributed
-    from sidevocab.pack import Pack
+    from sidevocab.readers.corpus import Corpus
 
-    config = BuildConfig(
-        merge_terms=merge_terms,
-        size=size,
-        max_cost=max_cost,
-        max_ordinary_cost=max_ordinary_cost,
-        keep_terms=keep_terms,
-        fidelity=fidelity,
-        exact=exact,
-        read_only=read_only,
-        table=table,
-        seed=seed,
-        tokens=tokens,
-        rounds=rounds,
-        precision=precision,
-        micro_batch_tokens=micro_batch_tokens,
-        gradient_checkpointing=gradient_checkpointing,
-    )
+    # Each field of the config is an option of the same name.
+    config = BuildConfig(**{name: context.params[name] for name in BuildConfig.model_fields})
     state_file = Path(f"{out.resolve()}.resume")
     _check_state_file(state_file, resume=resume)
     inputs = [model, terms, decomposition, *(corpus or ()), *(ordinary or ())]
@@ -172,11 +170,11 @@ def build(
     # Every input is read first, so that a bad one is refused before any model is downloaded.
     terms_encoding = terms_encoding or ("utf-8" if corpus else encoding)
     listed_terms = (
-        read_terms(terms, column=terms_column, encoding=terms_encoding, anywhere=anywhere)
+        sidevocab.read_terms(terms, column=terms_column, encoding=terms_encoding, anywhere=anywhere)
         if terms
         else None
     )
-    extended_pack = Pack.from_pretrained(extend) if extend else None
+    extended_pack = sidevocab.Pack.from_pretrained(extend) if extend else None
     documents = _read_sample(corpus, column, encoding, seed)
     ordinary_documents = _read_sample(ordinary, column, encoding, seed)
     if documents:
@@ -186,7 +184,7 @@ def build(
     # This comes before the model is loaded, so that each process takes its own GPU.
     distributed = Distributed()
     base = base_of(extended_pack, model) if extended_pack else (model, None)
-    pack = building.build(
+    pack = sidevocab.build(
         *load_base(*base),
         documents,
         terms=listed_terms,
@@ -198,40 +196,35 @@ def build(
         config=config,
     )
     if distributed.is_main:
-        _save_build(pack, out, account, overwrite=overwrite)
+        if _is_finished(pack) or not _holds_finished_pack(out):
+            save_trained(pack, out, overwrite=overwrite)
+            report_saved(pack, out, account, overwrite=overwrite)
+        else:
+            console().print(f"Interrupted. The pack in {out} is as it was.")
     if pack.interrupted:
         options = "--resume --overwrite" if state_file.exists() else "--overwrite"
-        console().print(f"To go on, repeat the command with {options}.")
+        console().print(f"To continue, repeat the command with {options}.")
         raise typer.Exit(_EXIT_INTERRUPTED)
 
 
 def _read_sample(
     paths: list[Path] | None, column: str | None, encoding: str, seed: int
 ) -> list[str] | None:
+    from sidevocab.readers.corpus import sample_documents
+
     documents = read_optional_documents(paths, column, encoding)
     return None if documents is None else sample_documents(documents, seed)
 
 
-def _save_build(pack: "Pack", out: Path, account: Path | None, *, overwrite: bool) -> None:
-    """Lose neither a finished pack to a Ctrl-C, nor a long build to a folder that changed."""
-    if not _is_finished(pack) and _holds_finished_pack(out):
-        console().print(f"Interrupted. The pack in {out} is as it was.")
-        return
-    save_trained(pack, out, overwrite=overwrite)
-    report_saved(pack, out, account, overwrite=overwrite)
-
-
-def _is_finished(pack: "Pack") -> bool:
-    """Return whether a build's long part is done: its terms, or without any its drafter."""
+def _is_finished(pack: "sidevocab.Pack") -> bool:
+    """Return whether a build has trained its terms, or if it has none, its drafter."""
     training = pack.versions[-1].training
     return training.completed if training else not pack.interrupted
 
 
 def _holds_finished_pack(folder: Path) -> bool:
-    from sidevocab.pack import Pack
-
     try:
-        return _is_finished(Pack.from_pretrained(folder))
+        return _is_finished(sidevocab.Pack.from_pretrained(folder))
     except PackError:
         return False
 
@@ -242,7 +235,7 @@ def _check_state_file(state_file: Path, *, resume: bool) -> None:
     if state_file.exists() and not resume:
         raise SideVocabError(
             f"{state_file} holds a build that is unfinished or unsaved. "
-            "Go on with --resume, or delete that file."
+            "Continue it with --resume, or delete that file."
         )
 
 
@@ -255,29 +248,27 @@ def mine(
     size: Annotated[int, typer.Option(min=1, help="The most terms to list.")] = 1000,
     kind: Annotated[
         Literal["phrases", "words", "characters", "abbreviations"],
-        typer.Option(help="Phrases include words. Characters are those that the base lacks."),
+        typer.Option(help="What to list. Phrases include words, and characters are unknown ones."),
     ] = "phrases",
     rank: Annotated[
         Literal["savings", "specificity"],
-        typer.Option(help="By tokens saved, or by how specific a term is to the domain."),
+        typer.Option(help="Rank by tokens saved, or by how specific a term is to the domain."),
     ] = "savings",
     ordinary: Annotated[
-        list[Path] | None, typer.Option(help="Text from outside the domain, for specificity.")
+        list[Path] | None, typer.Option(help="Out-of-domain text, for --rank specificity.")
     ] = None,
     column: Column = None,
     encoding: Encoding = "utf-8",
     overwrite: Overwrite = False,
 ) -> None:
-    """List a corpus's terms, to edit and pass to build --terms. No model is run."""
-    from sidevocab.building.mining import survey
+    """List a corpus's terms, to edit and pass to build --terms. Only the tokenizer is loaded."""
+    from sidevocab.building.mining.survey import TERM_LIST_FILE
     from sidevocab.model.loading import load_tokenizer
 
-    check_output(
-        out, survey.TERM_LIST_FILE, [model, *corpus, *(ordinary or ())], overwrite=overwrite
-    )
-    documents = read_documents(corpus, column=column, encoding=encoding)
+    check_output(out, TERM_LIST_FILE, [model, *corpus, *(ordinary or ())], overwrite=overwrite)
+    documents = sidevocab.read_documents(corpus, column=column, encoding=encoding)
     ordinary_documents = read_optional_documents(ordinary, column, encoding)
-    found = survey.mine(
+    survey = sidevocab.mine(
         load_tokenizer(model),
         documents,
         size=size,
@@ -285,24 +276,8 @@ def mine(
         rank=rank,
         ordinary=ordinary_documents,
     )
-    found.save(out, overwrite=overwrite)
-    print_fields(
-        {
-            "Tokens per word": f"{found.tokens / found.words:.2f}, in {found.tokens:,} base tokens",
-            "Unknown tokens": f"{found.unknown_tokens / found.tokens:.2%}",
-            "Terms": f"{len(found.findings):,}, in {out}",
-            "Tokens saved": f"{1 - found.tokens_with_terms / found.tokens:.1%} of this text",
-        }
-    )
-    table = plain_table("Term", "Pieces", "Count", "Tokens saved")
-    for term, pieces, _ in found.findings[:_TERMS_SHOWN]:
-        table.add_row(
-            Text(one_line(term.text)),
-            Text(one_line("|".join(pieces))),
-            f"{term.uses:,}",
-            f"{term.tokens_saved:,}",
-        )
-    console().print("", table)
+    survey.save(out, overwrite=overwrite)
+    print_survey(survey, out)
 
 
 def init(
@@ -311,7 +286,9 @@ def init(
     out: Out,
     merge_terms: Annotated[
         bool,
-        typer.Option("--merge-terms", help="Make each term one token, even if it has a meaning."),
+        typer.Option(
+            "--merge-terms", help="Make each term one token, even if it has a definition."
+        ),
     ] = False,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
@@ -322,18 +299,19 @@ def init(
     account: AccountFile = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make a pack at once: a glossary's meanings, or else an untrained token for each term."""
-    from sidevocab.pack import Pack
+    """Make a pack with no training: it teaches a glossary, or adds a token for each term."""
     from sidevocab.pack.glossary import has_meaning
 
     check_outputs(out, account, [model, terms, decomposition], overwrite=overwrite)
-    listed_terms = read_terms(terms, column=terms_column, encoding=encoding, anywhere=anywhere)
+    listed_terms = sidevocab.read_terms(
+        terms, column=terms_column, encoding=encoding, anywhere=anywhere
+    )
     wants_tokens = merge_terms or (initializer, table) != ("auto", BUILD_DEFAULTS.table)
     base = load_base(model)
     if wants_tokens or not any(map(has_meaning, listed_terms)):
-        pack = Pack.from_terms(
+        pack = sidevocab.Pack.from_terms(
             *base, listed_terms, initializer=initializer, table=table, decomposition=decomposition
         )
     else:
-        pack = Pack.from_glossary(*base, listed_terms)
+        pack = sidevocab.Pack.from_glossary(*base, listed_terms)
     save_and_report(pack, out, account, overwrite=overwrite)

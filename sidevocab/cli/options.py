@@ -6,22 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import sidevocab
 from sidevocab.config import BuildConfig, Table
 from sidevocab.errors import SideVocabError
 from sidevocab.files import PRIVATE_FILE, OutputKind, check_destination, check_not_input, user_path
-from sidevocab.progress import announce
-from sidevocab.readers.documents import read_documents
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-    from sidevocab.pack import Pack
-    from sidevocab.wrapper import SideVocab
-
 BUILD_DEFAULTS = BuildConfig()
 
 Inputs = Sequence[Path | str | None]
-"""The files, folders and models that a command reads, less a pack that it may change in place."""
+"""The files, folders and models that a command reads, except a pack that it may change in place."""
 
 
 def expand_user(path: Path | None) -> Path | None:
@@ -37,51 +33,73 @@ def _check_decoded(text: str) -> str:
 
 
 # Some commands require these two, and for others they are optional.
-OUT = typer.Option(help="The folder to save the pack as.", callback=expand_user)
-CORPUS = typer.Argument(help="Text, JSON Lines, CSV or Parquet files, folders, or - for stdin.")
+OUT = typer.Option(help="The folder to save the pack in.", callback=expand_user)
+CORPUS = typer.Argument(
+    help="The domain's text: text, JSON Lines, CSV or Parquet files, folders, or - for stdin."
+)
 
 PlainText = Annotated[str, typer.Argument(callback=_check_decoded)]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="The base model's Hub id or folder.")
+]
 PackName = Annotated[str, typer.Argument(metavar="PACK", help="A pack's folder or Hub id.")]
 LocalModel = Annotated[
-    str | None, typer.Option("--model", help="The base, if it isn't the one that the pack names.")
+    str | None,
+    typer.Option("--model", help="The base model's folder or Hub id. By default, the pack's own."),
 ]
 Out = Annotated[Path, OUT]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")]
 AllowOtherWeights = Annotated[
-    bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base.")
+    bool, typer.Option("--allow-other-weights", help="Accept a fine-tune of the pack's base model.")
 ]
 MergeTerms = Annotated[
     bool | None,
     typer.Option(
-        help="Make a causal pack's terms single tokens. By default it is as the pack was built.",
+        help="Encode a causal pack's terms as single tokens. By default, as the pack was built.",
         show_default=False,
     ),
 ]
+OutOfDomain = Annotated[
+    list[Path] | None,
+    typer.Option(help="Out-of-domain text, on which the pack should do no harm. Repeat for more."),
+]
 Column = Annotated[str | None, typer.Option(help="The corpus's column or field with the text.")]
-Encoding = Annotated[str, typer.Option(help="Of the files that are read.")]
-TermsFile = Annotated[Path, typer.Option(help="A term list: one a line, a table or JSON.")]
+Encoding = Annotated[str, typer.Option(help="The character encoding of the input files.")]
+TermsFile = Annotated[
+    Path, typer.Option(help="A glossary or a term list: one term a line, a table, or JSON.")
+]
 TermsColumn = Annotated[
     str | None, typer.Option(help="The column of --terms with the terms: its header or its number.")
 ]
 Anywhere = Annotated[
-    bool, typer.Option("--anywhere", help="Match the listed terms inside words too, as tags are.")
+    bool,
+    typer.Option("--anywhere", help="Match the listed terms inside words too, as add_tokens does."),
 ]
 AccountFile = Annotated[
     Path | None,
     typer.Option(
-        "--account", help="A CSV file for what became of each term.", callback=expand_user
+        "--account",
+        help="Write a CSV file that says whether each listed term was added, and if not, why.",
+        callback=expand_user,
     ),
 ]
 InitializerName = Annotated[
-    str, typer.Option(help="Where rows start: a name, or a mix like definition=0.7,context=0.3.")
+    str,
+    typer.Option(
+        help="How to initialise new embeddings: a name such as pieces (the mean of the subwords), "
+        "or a mixture such as definition=0.7,context=0.3."
+    ),
 ]
 Decomposition = Annotated[
-    Path | None, typer.Option(help="A file of Han characters and their components.")
+    Path | None,
+    typer.Option(help="A file of Han characters and their components, to initialise rare ones."),
 ]
 TableKind = Annotated[
     Table,
-    typer.Option(help="A row for each term, an offset from a shared row, or the adapter alone."),
+    typer.Option(
+        help="The weights that each term gets beside the shared adapter: its own embedding, a "
+        "small offset from its cluster's, or none."
+    ),
 ]
 
 
@@ -95,7 +113,7 @@ def check_output(path: Path, kind: OutputKind, inputs: Inputs, *, overwrite: boo
 
 def check_outputs(out: Path, account: Path | None, inputs: Inputs, *, overwrite: bool) -> None:
     """Call `check_output` for a pack and for its `--account` file."""
-    from sidevocab.pack.io import PACK_FOLDER
+    from sidevocab.pack.storage import PACK_FOLDER
 
     check_output(out, PACK_FOLDER, inputs, overwrite=overwrite)
     if account:
@@ -108,10 +126,10 @@ def read_optional_documents(
     paths: list[Path] | None, column: str | None, encoding: str
 ) -> Iterable[str] | None:
     """Return the documents in `paths`, or None if no path was given."""
-    return read_documents(paths, column=column, encoding=encoding) if paths else None
+    return sidevocab.read_documents(paths, column=column, encoding=encoding) if paths else None
 
 
-def base_of(pack: "Pack", model: str | None) -> tuple[str, str | None]:
+def base_of(pack: "sidevocab.Pack", model: str | None) -> tuple[str, str | None]:
     """Return the name and revision of the base to load: `model` if given, or else the pack's."""
     from sidevocab.loading import base_name
 
@@ -133,7 +151,7 @@ def load_base(
     return load_model(name, revision, **options), tokenizer
 
 
-def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
+def load_wrapped(source: str, model: str | None, **options: Any) -> "sidevocab.SideVocab":
     """Load a pack or a checkpoint onto its base, and warn if any term is untrained.
 
     Args:
@@ -141,21 +159,16 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "SideVocab":
         model: The base, if it isn't the one that `source` names.
         **options: Passed on to `from_pretrained`. A checkpoint has its own, so None is left out.
     """
-    from sidevocab.loading import from_pretrained
-    from sidevocab.wrapper import SideVocab
+    from sidevocab.pack.untrained import warn_of_untrained
 
     _hide_loading_bars()
     given = {name: value for name, value in options.items() if value is not None}
-    loaded = from_pretrained(source, model, **given)
+    loaded = sidevocab.from_pretrained(source, model, **given)
     vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
-    if not isinstance(vocab, SideVocab):
+    if not isinstance(vocab, sidevocab.SideVocab):
         raise SideVocabError(f"{source} holds only a tokenizer. Give a pack or a checkpoint.")
-    is_trained = all(
-        term.meaning or term in pack.trained_terms
-        for pack in vocab.packs.values()
-        for term in pack.terms
-    )
-    announce("This pack has untrained terms: reading them costs accuracy.", show=not is_trained)
+    for name, pack in vocab.packs.items():
+        warn_of_untrained(name, pack, pack.terms if vocab.ids(name) else ())
     return vocab
 
 

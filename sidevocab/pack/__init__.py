@@ -1,4 +1,4 @@
-"""A pack: its contents, its files, the fingerprint of its base and its card."""
+"""The immutable `Pack`: how one is made without training, changed, described and stored."""
 
 from sidevocab.pack.pack import Pack
 

@@ -1,8 +1,8 @@
-"""A pack's account: what became of each term that a user listed, so that none is lost silently."""
+"""Tokenizing the terms that a user listed, with an account of which were added and why not."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
@@ -17,11 +17,6 @@ logger = logging.getLogger(__name__)
 
 _EXAMPLES_SHOWN = 5
 
-_NEVER_FOUND = "never found in the corpus"
-_NO_TEXT = "--tokens left no room for text of its own"
-_BLOCKED = "usually blocked by a base token"
-_MOSTLY_ONE_TOKEN = "usually one token already"
-
 
 class Outcome(StrEnum):
     """What became of a listed term. Each value is the phrase that is shown to the user.
@@ -29,45 +24,45 @@ class Outcome(StrEnum):
     Attributes:
         ADDED: It got side ids.
         NEVER_FOUND: It got side ids, but doesn't occur in the corpus.
-        NO_TEXT: It got side ids, but the training budget left no room for text written for it.
-        BLOCKED: It got side ids, but in the corpus a base token usually spans one of its edges,
-            so it seldom matches.
+        NO_TEXT: It got side ids, but `tokens` was too low to train it on synthetic text of its own.
+        BLOCKED: It got side ids, but seldom matches in the corpus, where a base token usually
+            spans its start or its end.
         MOSTLY_ONE_TOKEN: It got a side id for a rarer spelling, such as without a space before it.
             In most places in the corpus, it is one base token.
         CUT: It got side ids for the first 124 tokens of its meaning, which is longer.
-        OLD_ID: It is a token of the base. It keeps its id, and got side rows that can be trained.
+        OLD_ID: It is a token of the base. It keeps its id, and got trainable embeddings.
         ONE_TOKEN: It was left out, because the base already has one token for it.
         NO_MEANING: It was left out, because it has no definition or full form, and wasn't merged.
-        HARMFUL: It was left out, because as one token it would take the pack over its budget.
-        DUPLICATE: It was left out, because the base spells it just like an earlier listed term.
+        HARMFUL: It was left out, because as one token it would raise the loss over the limit.
+        DUPLICATE: It was left out, because it has the same subwords as an earlier listed term.
         IN_THE_PACK: It was left out, because the pack that is being extended has it.
-        UNSPELLABLE: It was left out, because it holds a special token, or only characters that
-            the base drops.
+        UNSPELLABLE: It was left out, because it contains a special token, or only characters that
+            the base tokenizer drops.
     """
 
     ADDED = "added"
-    NEVER_FOUND = f"added, but {_NEVER_FOUND}"
-    NO_TEXT = f"added, but {_NO_TEXT}"
-    BLOCKED = f"added, but {_BLOCKED}"
-    MOSTLY_ONE_TOKEN = f"added, but {_MOSTLY_ONE_TOKEN}"
-    CUT = "added, but with only the start of its meaning"
-    OLD_ID = "added under the base's own id"
+    NEVER_FOUND = "added, but never found in the corpus"
+    NO_TEXT = "added, but --tokens was too low to train it on synthetic text"
+    BLOCKED = "added, but a base token usually spans its start or end"
+    MOSTLY_ONE_TOKEN = "added, but usually one token already"
+    CUT = "added, but its meaning was truncated"
+    OLD_ID = "added under its existing token id"
     ONE_TOKEN = "left out: already one token"
-    NO_MEANING = "left out: no meaning to teach, and not merged (see --merge-terms)"
-    HARMFUL = "left out: as one token it costs too much"
+    NO_MEANING = "left out: no definition or full form, and not merged (see --merge-terms)"
+    HARMFUL = "left out: as one token it raises the loss too much"
     DUPLICATE = "left out: a duplicate after normalising"
     IN_THE_PACK = "left out: already in the pack"
-    UNSPELLABLE = "left out: the base can't spell it"
+    UNSPELLABLE = "left out: the base tokenizer can't encode it"
 
 
-# The outcomes in which a term is added, and the caveat of each.
-_CAVEATS = {
-    Outcome.ADDED: "",
-    Outcome.NEVER_FOUND: _NEVER_FOUND,
-    Outcome.NO_TEXT: _NO_TEXT,
-    Outcome.BLOCKED: _BLOCKED,
-    Outcome.MOSTLY_ONE_TOKEN: _MOSTLY_ONE_TOKEN,
-}
+# The outcomes of a new token, which a later step of a build may still change.
+_PROVISIONAL = (
+    Outcome.ADDED,
+    Outcome.NEVER_FOUND,
+    Outcome.NO_TEXT,
+    Outcome.BLOCKED,
+    Outcome.MOSTLY_ONE_TOKEN,
+)
 
 
 class AccountEntry(NamedTuple):
@@ -94,15 +89,15 @@ def spell_listed(
     *,
     may_add_none: bool = False,
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
-    """Find the forms of listed terms, and leave out those that need no new side id.
+    """Tokenize listed terms, and leave out those that need no new side id.
 
     Args:
         terms: The list, as the user gave it.
-        base_encoder: Spells a term in base tokens.
+        base_encoder: Splits a term into subwords.
         present: The terms that the pack has already.
-        documents: The corpus, if there is one. The terms follow its way of writing accents.
-        rows: How many ids have rows in the model. With it, an added token that the base has gets
-            side rows under its old id, and without it is left out.
+        documents: The corpus, if there is one. The terms take its Unicode form of accents.
+        rows: How many ids have embeddings in the model. With it, an added token that the base has
+            gets side embeddings under its existing id, and without it is left out.
         may_add_none: Whether to accept a list that leaves nothing to add.
 
     Returns:
@@ -129,7 +124,7 @@ def spell_listed(
         elif term.base_id is not None or len(base_encoder.known_ids(term.text)) == 1:
             account.append(AccountEntry(term.text, Outcome.ONE_TOKEN))
         else:
-            detail = "it holds a special token, or only characters that the base drops"
+            detail = "it holds a special token, or only characters that the tokenizer drops"
             account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
     if not may_add_none:
         check_any_added(spelled, account)
@@ -151,8 +146,8 @@ def with_outcome(
 ) -> tuple[AccountEntry, ...]:
     """Give `outcome` to the added terms among `texts`. Any earlier caveat becomes the detail."""
     return tuple(
-        AccountEntry(entry.term, outcome, _CAVEATS[entry.outcome])
-        if entry.term in texts and entry.outcome in _CAVEATS
+        AccountEntry(entry.term, outcome, entry.outcome.partition(", but ")[2])
+        if entry.term in texts and entry.outcome in _PROVISIONAL
         else entry
         for entry in account
     )
@@ -167,7 +162,7 @@ def tally(account: Iterable[AccountEntry]) -> list[str]:
     for outcome in Outcome:
         texts = texts_by_outcome[outcome]
         if texts:
-            examples = "" if outcome is Outcome.ADDED else f" ({_examples(texts)})"
+            examples = "" if outcome is Outcome.ADDED else f" ({listing(texts)})"
             lines.append(f"{len(texts):,} {outcome}{examples}")
     return lines
 
@@ -181,6 +176,9 @@ def warn_of_surprises(account: Iterable[AccountEntry]) -> None:
         )
 
 
-def _examples(texts: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, texts[:_EXAMPLES_SHOWN]))
-    return f"{shown}, ..." if len(texts) > _EXAMPLES_SHOWN else shown
+def listing(
+    texts: Sequence[str], count: int = _EXAMPLES_SHOWN, quote: Callable[[str], str] = repr
+) -> str:
+    """Return the first `count` texts for a message, as in "'a', 'b' and 3 more"."""
+    shown = ", ".join(map(quote, texts[:count]))
+    return f"{shown} and {len(texts) - count:,} more" if len(texts) > count else shown

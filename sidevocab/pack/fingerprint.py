@@ -1,4 +1,4 @@
-"""Recognising the base model that a pack was built on, in any precision."""
+"""Recognising the base model that a pack was built on, in any dtype or quantisation."""
 
 import base64
 import hashlib
@@ -23,11 +23,11 @@ from sidevocab.model.peft_layers import adapter_keys, plain_key
 from sidevocab.model.view import ModelView
 
 _MAX_TENSORS_OF_A_KIND = 128  # Every layer, but not every expert.
-_LONG_SAMPLE = 128  # For the first of each kind: enough values to show that they were rounded.
+_LONG_SAMPLE = 128  # For the first of each kind: enough values to reveal quantisation.
 _SHORT_SAMPLE = 32
 _CAST_TOLERANCE = 0.008  # Casting to bf16 moves a value by at most 0.4%.
-_ROUNDED_TOLERANCE = 0.3  # Rounding to 4 bits moves a row by about 12%.
-_OUTLIER_FACTOR = 8  # Rounding moves a row with one huge value further than the others.
+_QUANTISED_TOLERANCE = 0.3  # Quantising to 4 bits moves a row by about 12%.
+_OUTLIER_FACTOR = 8  # Quantising moves a row with an outlier further than the others.
 _NEGLIGIBLE_NORM = 1e-4  # fp16 keeps few digits of anything smaller.
 _PROBE_TEXT = "The Café's 2048 naïve RESULTS: 北京 (ok)."
 _ADDED_TOKENS_ADVICE = (
@@ -37,10 +37,6 @@ _ADDED_TOKENS_ADVICE = (
 _OVERRIDE_ADVICE = (
     " For your own fine-tune of that base, pass allow_other_weights=True (--allow-other-weights)."
 )
-
-
-def _encode_sample(sample: np.ndarray) -> str:
-    return base64.b64encode(sample.tobytes()).decode()
 
 
 def _decode_sample(encoded: str) -> np.ndarray:
@@ -53,16 +49,16 @@ def _check_sample(encoded: str) -> str:
 
 
 class BaseFingerprint(Record):
-    """What a pack knows of its base model, by which it recognises that base and refuses others.
+    """What a pack records of its base model, so that loading it onto another model is refused.
 
     Attributes:
         name: The base's Hub id, or None for a local model.
         revision: Its commit on the Hub, if that is known.
         model_type: The `model_type` of its text config.
-        vocabulary_size: How many ids it takes up, which is the pack's first id when loaded alone.
+        vocabulary_size: Its number of token ids. A pack that is loaded alone starts at this id.
         embedding_width: The width of its input embedding.
         head_width: The input width of its head, or None if that is `embedding_width`.
-        layers: Its number of layers, if its config says.
+        layers: Its number of layers, if its config has one.
         tokenizer_sha256: A hash of its vocabulary, and of how it tokenizes a probe text.
         weight_samples: For every kind of parameter in every layer, by name: the start of the
             middle row, as little-endian fp32 in base 64. Format 1 sampled only twelve.
@@ -94,7 +90,7 @@ class BaseFingerprint(Record):
             layers=getattr(config, "num_hidden_layers", None),
             tokenizer_sha256=_tokenizer_digest(view.tokenizer),
             weight_samples={
-                key: _encode_sample(_sample(weights[key], _SHORT_SAMPLE if rank else _LONG_SAMPLE))
+                key: base64.b64encode(_sample(weights[key], is_short=rank > 0).tobytes()).decode()
                 for keys in _by_kind(weights)
                 for rank, key in enumerate(_evenly_spaced(keys))
             },
@@ -102,7 +98,7 @@ class BaseFingerprint(Record):
 
     @property
     def label(self) -> str:
-        """What messages and cards call the base."""
+        """The base's name in messages and model cards."""
         return self.name or f"a local {self.model_type} model"
 
     def with_samples_of(self, other: "BaseFingerprint") -> Self:
@@ -146,7 +142,7 @@ class BaseFingerprint(Record):
                 None where the user has no such option, so that the error doesn't suggest it.
 
         Raises:
-            WrongBaseError: If the model is another.
+            WrongBaseError: If it is another model.
         """
         shape = shape or BaseFingerprint.of(view)
         if shape.tokenizer_sha256 != self.tokenizer_sha256:
@@ -190,15 +186,14 @@ class BaseFingerprint(Record):
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase, without: str | None = None) -> str:
-    """Hash every token's id but one, and how a text with case, accents and digits is cut."""
+    """Hash the vocabulary `without` one token, and how the probe text is tokenized."""
     backend = tokenizer.backend_tokenizer
     normalizer, pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     normalized = normalizer.normalize_str(_PROBE_TEXT) if normalizer else _PROBE_TEXT
     words = pre_tokenizer.pre_tokenize_str(normalized) if pre_tokenizer else []
-    pieces = [token.id for word, _ in words for token in backend.model.tokenize(word)]
+    subwords = [token.id for word, _ in words for token in backend.model.tokenize(word)]
     ids = sorted(entry for entry in tokenizer.get_vocab().items() if entry[0] != without)
-    content = ids, normalized, pieces
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([ids, normalized, subwords]).encode()).hexdigest()
 
 
 def _plain_weights(view: ModelView) -> dict[str, Tensor]:
@@ -240,7 +235,9 @@ def _evenly_spaced(keys: list[str]) -> list[str]:
     return [keys[round(position)] for position in positions]
 
 
-def _sample(weight: Tensor, size: int = _LONG_SAMPLE) -> np.ndarray:
+def _sample(weight: Tensor, *, is_short: bool = False) -> np.ndarray:
+    """Return the start of a vector, or of a matrix's middle row, in little-endian fp32."""
+    size = _SHORT_SAMPLE if is_short else _LONG_SAMPLE
     row = weight.detach()[len(weight) // 2] if weight.ndim > 1 and len(weight) else weight.detach()
     return row.flatten()[:size].float().cpu().numpy().astype("<f4")
 
@@ -255,11 +252,11 @@ def _find_changed(pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> str | None
                 np.linalg.norm(expected) + _NEGLIGIBLE_NORM
             )
         errors[key] = float(np.nan_to_num(error, nan=np.inf))
-        # Weights that were quantised and expanded again, as from GGUF, take few distinct values.
+        # Weights that were dequantised, as from GGUF, have few distinct values.
         if errors[key] > _CAST_TOLERANCE and tolerance == _CAST_TOLERANCE:
             fewer, more = sorted([_count_distinct(expected), _count_distinct(actual)])
             if 1 < fewer < 0.75 * more:
-                tolerance = _ROUNDED_TOLERANCE
+                tolerance = _QUANTISED_TOLERANCE
     typical, worst = median_low(errors.values()), max(errors, key=errors.__getitem__)
     is_same = typical <= tolerance and errors[worst] <= max(tolerance, _OUTLIER_FACTOR * typical)
     return None if is_same else worst

@@ -1,14 +1,14 @@
-"""Giving side ids to the meanings of terms, and the weights with which they need no training.
+"""Side ids for the meanings of terms, and initial weights with which they need no training.
 
-At first a term has one id for each base token of its meaning, so that the model reads just what it
-would if the meaning were pasted in. A build then tries to do with fewer.
+At first a term has one id for each base token of its meaning, so the model reads the same as if the
+meaning were pasted in. A build then tries fewer ids, each for a run of those tokens.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import regex
@@ -20,16 +20,18 @@ from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import history
 from sidevocab.pack.account import AccountEntry, Outcome
-from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.manifest import Manifest, Meanings
-from sidevocab.pack.part import Part
-from sidevocab.pack.untrained import quiet_bias
+from sidevocab.pack.initializers import quiet_bias
+from sidevocab.pack.manifest import Meanings
+from sidevocab.pack.weights import Part
 from sidevocab.readers.term_fields import as_in_running_text
 from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
+if TYPE_CHECKING:
+    from sidevocab.pack.pack import Pack
+
 _BRACKET_TOKENS = 4
-# These are common, but a meaning is wrong without them.
+# Numbers and negations are frequent tokens, but a meaning is wrong without them.
 _INDISPENSABLE = regex.compile(
     r"\p{N}|%|\b(?:no|not|non|nor|never|without|except|only|kein\w*|nicht|ohne|pas|sans|sin)\b"
     r"|['’]t\b|[不无無非没沒未]",
@@ -39,7 +41,7 @@ _NO_CONTENT = regex.compile(r"[\p{P}\s]*")
 
 
 class Word(NamedTuple):
-    """A word of a meaning, its base tokens, and how much it tells."""
+    """A word of a meaning, its base tokens, and how informative it is."""
 
     text: str
     ids: tuple[int, ...]
@@ -47,12 +49,12 @@ class Word(NamedTuple):
 
 
 def has_meaning(term: Term) -> bool:
-    """Return whether a listed term has a meaning to teach. An added token is no word."""
+    """Return whether a listed term has a meaning to teach. An added token never has."""
     return bool(term.gloss) and not term.is_added_token
 
 
 def text_encoder(view: ModelView) -> BaseEncoder:
-    """Return an encoder for a glossary's text, which reads special tokens and tags as text."""
+    """Return an encoder for a glossary's text, which treats added tokens as plain text."""
     encoder = BaseEncoder(view.tokenizer)
     return encoder.reading_as_text(encoder.added_tokens)
 
@@ -63,8 +65,8 @@ def spell_meanings(
     """Give each term one id for each token of its meaning.
 
     Args:
-        terms: Clean terms that have a meaning.
-        view: The base.
+        terms: Checked terms that have a definition or a full form.
+        view: The base model.
         present: The terms that the pack has already.
 
     Returns:
@@ -80,12 +82,11 @@ def spell_meanings(
             forms, ids = (), encoder.bare.encode(f" ({term.gloss})").ids
         runs = [(token_id,) for token_id in ids if token_id not in encoder.special_ids]
         del runs[MAX_MEANING_TOKENS:]
+        has_special_token = any(token in term.text for token in view.tokenizer.all_special_tokens)
         if term.text in taken:
             account.append(AccountEntry(term.text, Outcome.IN_THE_PACK))
-        elif not is_spelled or any(
-            added in term.text for added in view.tokenizer.all_special_tokens
-        ):
-            detail = "it holds a special token, or the base knows no word of it or of its meaning"
+        elif has_special_token or not is_spelled:
+            detail = "it holds a special token, or the term or its meaning is all unknown tokens"
             account.append(AccountEntry(term.text, Outcome.UNSPELLABLE, detail))
         else:
             taken.add(term.text)
@@ -96,7 +97,7 @@ def spell_meanings(
 
 
 def words_of(term: Term, encoder: BaseEncoder) -> list[Word]:
-    """Split a term's meaning into words. A vocabulary lists common tokens first, so ids weigh."""
+    """Split a term's meaning into words. Rarer tokens have higher ids, and so weigh more."""
     stream = encoder.spell([f" {term.gloss}"]).stream
     words = []
     for start, stop in pairwise(np.flatnonzero(stream.edges)):
@@ -130,7 +131,7 @@ def with_key_words(term: Term, share: float, encoder: BaseEncoder) -> Term:
 
 
 def with_even_runs(term: Term, share: float) -> Term:
-    """Return a term with `share` of its embeddings, each for as many tokens of its meaning."""
+    """Return a term with `share` of its embeddings, for equal runs of its meaning's tokens."""
     ids = torch.tensor(term.meaning).flatten()
     runs = ids.tensor_split(math.ceil(share * len(ids)))
     return _with_runs(term, [tuple(run.tolist()) for run in runs])
@@ -138,39 +139,33 @@ def with_even_runs(term: Term, share: float) -> Term:
 
 @torch.no_grad()
 def starting_weights(terms: Sequence[Term], view: ModelView, table: Table) -> SideWeights:
-    """Return weights that give each id its run's last token, or on an encoder the run's mean."""
-    rows = view.sample_rows()
-    start = Start(rows[:0], torch.zeros(len(terms)), LAST_MIX if view.is_causal else PLAIN_MIX)
-    weights = SideWeights.starting(terms, start, rows, view.embed, view.head_width, table)
+    """Return weights that embed each id as its run's last token, or on an encoder its mean."""
+    sample = view.sample_rows()
+    start = Start(sample[:0], torch.zeros(len(terms)), LAST_MIX if view.is_causal else PLAIN_MIX)
+    weights = SideWeights.starting(terms, start, sample, view.embed, view.head_width, table)
     weights.bias.fill_(quiet_bias(count_forms(terms), view))
     return weights
 
 
-def with_part(
-    old: history.Contents | None, part: Part, view: ModelView, record: Meanings | None = None
-) -> history.Contents:
-    """Return `old`, if there is one, with the terms of `part` as a new version."""
-    versions = (history.addition([], part.terms, table=part.table, meanings=record),)
-    if old:  # The model may be a fine-tune, and the pack stays the base's.
-        manifest = old.manifest.model_copy(update={"versions": versions})
-        return history.merged(old, history.Contents(manifest, (part,)))
-    base = BaseFingerprint.of(view)
-    manifest = Manifest(base=base, anchored=view.writes_in_order, versions=versions)
-    return history.Contents(manifest, (part,))
-
-
 def with_untrained(
-    old: history.Contents | None,
-    terms: Sequence[Term],
-    view: ModelView,
-    record: Meanings | None = None,
-) -> history.Contents:
-    """Add `terms` as `spell_meanings` gave them. They take no weights."""
+    pack: "Pack", terms: Sequence[Term], view: ModelView, record: Meanings | None = None
+) -> "Pack":
+    """Add `terms` as `spell_meanings` returned them. They need no stored embeddings."""
     part = Part.of(terms, "none", starting_weights(terms, view, "none").state_dict())
-    last = old.parts[-1] if old and old.parts else None
-    if old and last and last.teaches and last.shares_networks_with(part) and not record:
-        return history.extended(old, part, None)
-    return with_part(old, part, view, record)
+    last = pack.parts[-1] if pack.parts else None
+    if last and last.teaches and last.shares_networks_with(part) and not record:
+        return history.with_last_part_extended(pack, part)
+    return history.with_part(pack, part, meanings=record)
+
+
+def with_part(
+    old: "Pack | None", part: Part, view: ModelView, record: Meanings | None = None
+) -> "Pack":
+    """Return `old`, or a new pack, with `part` as one more version."""
+    from sidevocab.pack.pack import Pack
+    from sidevocab.pack.untrained import empty_manifest
+
+    return history.with_part(old or Pack(empty_manifest(view)), part, meanings=record)
 
 
 def _with_runs(term: Term, runs: Sequence[tuple[int, ...]]) -> Term:
@@ -180,7 +175,7 @@ def _with_runs(term: Term, runs: Sequence[tuple[int, ...]]) -> Term:
 
 
 def _within_limit(term: Term, encoder: BaseEncoder) -> Term:
-    """Cut a meaning that is too long, at a space if it has one."""
+    """Truncate a meaning that is too long, at a space if it has one."""
     offsets = encoder.offsets(term.gloss)
     limit = MAX_MEANING_TOKENS - _BRACKET_TOKENS
     if len(offsets) <= limit:

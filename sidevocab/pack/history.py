@@ -1,37 +1,35 @@
-"""Changes to a pack's terms. Each is a version, and none gives an old id another meaning."""
+"""Changes to a pack, and comparing two packs.
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+Each function takes a pack and returns a new one. A change is recorded as a version, and never
+gives an existing id another meaning.
+"""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
 from sidevocab.errors import PackError, TermError
 from sidevocab.model.weights import SideWeights
-from sidevocab.pack.card_edits import EditedCard
-from sidevocab.pack.drafter import StoredDrafter
-from sidevocab.pack.limits import MAX_PARTS
-from sidevocab.pack.manifest import Manifest, Version
-from sidevocab.pack.part import Part
+from sidevocab.pack import card
+from sidevocab.pack.account import listing
+from sidevocab.pack.manifest import MAX_PARTS, Manifest, Version
+from sidevocab.pack.weights import Part
 from sidevocab.readers.term_fields import visible
 from sidevocab.terms import MAX_TERMS, Term, count_forms, keys_of
 
+if TYPE_CHECKING:
+    from sidevocab.pack.pack import Pack
 
-class Contents(NamedTuple):
-    """Everything that a pack saves. `Pack(*contents)` makes a pack of it."""
-
-    manifest: Manifest
-    parts: tuple[Part, ...]
-    drafter: StoredDrafter | None = None
-    card: EditedCard | None = None
-
-    @property
-    def terms(self) -> list[Term]:
-        """All terms in the order of their ids, with those that were removed."""
-        return [term for part in self.parts for term in part.terms]
+logger = logging.getLogger(__name__)
 
 
 def addition(before: Sequence[Term], added: Sequence[Term], **fields: Any) -> Version:
-    """Return the version that records `added` after `before`, with any other `fields` of its."""
-    _check_room(len(before) + len(added))
+    """Return the version that records `added` after `before`, with any other `fields`."""
+    _check_term_count(len(before) + len(added))
     first_id = count_forms(before)
     return Version(
         change="added",
@@ -41,153 +39,272 @@ def addition(before: Sequence[Term], added: Sequence[Term], **fields: Any) -> Ve
     )
 
 
-def additions(contents: Contents) -> Iterator[tuple[Version, Part]]:
-    """Yield each version that added terms, with a part that holds those terms alone."""
-    parts = iter(contents.parts)
-    for version in contents.manifest.versions:
+def additions(pack: "Pack") -> Iterator[tuple[Version, Part]]:
+    """Yield each version that added terms, with a part that holds only those terms."""
+    parts = iter(pack.parts)
+    for version in pack.versions:
         start, stop = version.terms
-        if version.table:  # It begins a part, as the first version always does.
+        if version.table:  # It begins a part, as the first addition always does.
             part, part_start = next(parts), start
         if version.change == "added":
             yield version, part.only(range(start - part_start, stop - part_start))
 
 
-def extended(old: Contents, new: Part, initializer: str | None) -> Contents:
-    """Append the terms of `new` to the last part, whose networks then serve them too."""
-    version = addition(old.terms, new.terms, initializer=initializer)
-    *earlier, last = old.parts
-    return old._replace(
-        manifest=old.manifest.after(version), parts=(*earlier, last.followed_by(new))
-    )
+def with_part(pack: "Pack", part: Part, **fields: Any) -> "Pack":
+    """Append a part, as a version that has these `fields` too."""
+    check_can_follow(pack, pack.manifest.anchored, 1)
+    version = addition(pack.all_terms, part.terms, table=part.table, **fields)
+    return _changed(pack, pack.manifest.after(version), [*pack.parts, part])
 
 
-def check_can_follow(first: Contents, anchored: bool, parts: int) -> None:
+def with_last_part_extended(pack: "Pack", new: Part, initializer: str | None = None) -> "Pack":
+    """Append the terms of `new` to the last part, whose networks then embed them too."""
+    version = addition(pack.all_terms, new.terms, initializer=initializer)
+    *earlier, last = pack.parts
+    return _changed(pack, pack.manifest.after(version), [*earlier, last.followed_by(new)])
+
+
+def check_can_follow(first: "Pack", anchored: bool, parts: int) -> None:
     """Raise `PackError` unless so many more `parts`, `anchored` or not, can follow `first`."""
     if first.manifest.anchored != anchored:
-        raise PackError("A pack made under another head of the base can't be joined. Stack them.")
+        raise PackError("Packs made for different heads of the base can't be merged. Stack them.")
     if len(first.parts) + parts > MAX_PARTS:
         raise PackError(f"At most {MAX_PARTS} packs go into one. Stack several packs instead.")
 
 
-def merged(first: Contents, second: Contents) -> Contents:
-    """Append the parts and versions of `second` to those of `first`, whose drafter prevails."""
+def merged(first: "Pack", second: "Pack") -> "Pack":
+    """Append the parts and versions of `second`. The drafter and the card of `first` prevail."""
     first.manifest.base.check_same_base(second.manifest.base)
     check_can_follow(first, second.manifest.anchored, len(second.parts))
-    term_offset, id_offset = len(first.terms), count_forms(first.terms)
-    _check_room(term_offset + len(second.terms))
-    versions = [_shifted(version, term_offset, id_offset) for version in second.manifest.versions]
-    if first.drafter:
-        versions = [version.model_copy(update={"drafting": None}) for version in versions]
-
-    # The merged pack knows its base as well as either did. `second` may have sampled more of it.
+    term_offset, id_offset = len(first.all_terms), count_forms(first.all_terms)
+    _check_term_count(term_offset + len(second.all_terms))
+    versions = [
+        version.model_copy(
+            update={
+                "terms": tuple(term_offset + end for end in version.terms),
+                "ids": tuple(id_offset + end for end in version.ids),
+                "removed": tuple(term_offset + index for index in version.removed),
+                "drafting": None if first.drafter else version.drafting,
+                "samples_before": None,
+            }
+        )
+        for version in second.versions
+    ]
+    # The fingerprint gains any weight samples that only `second` has, until a rollback.
     base = first.manifest.base.with_samples_of(second.manifest.base)
     if base != first.manifest.base:
         count = len(first.manifest.base.weight_samples)
         versions[0] = versions[0].model_copy(update={"samples_before": count})
-    manifest = first.manifest.after(*versions).model_copy(update={"base": base})
-    parts, drafter = first.parts + second.parts, first.drafter or second.drafter
-    return Contents(manifest, parts, drafter, first.card or second.card)
-
-
-def without(old: Contents, terms: Iterable[Term]) -> Contents:
-    """Mark `terms` as removed. A term that two merged packs shared goes from both."""
-    gone = set(map(keys_of, terms))
-    return without_indices(
-        old, (i for i, term in enumerate(old.terms) if keys_of(term) in gone and not term.removed)
+    return replace(
+        first,
+        manifest=first.manifest.after(*versions).model_copy(update={"base": base}),
+        parts=first.parts + second.parts,
+        drafter=first.drafter or second.drafter,
+        edited_card=first.edited_card or second.edited_card,
+        account=(),
+        state_files=first.state_files + second.state_files,
     )
 
 
-def without_indices(old: Contents, indices: Iterable[int]) -> Contents:
-    """Mark the terms at `indices` as removed."""
-    manifest = old.manifest.after(Version(change="removed", removed=tuple(sorted(indices))))
-    return _as_recorded(manifest, old)
+def without_indices(pack: "Pack", indices: Iterable[int]) -> "Pack":
+    """Mark the terms at `indices` of `all_terms` as removed."""
+    version = Version(change="removed", removed=tuple(sorted(indices)))
+    return _replayed(pack, pack.manifest.after(version))
 
 
-def without_texts(old: Contents, texts: set[str]) -> Contents:
-    """Mark the terms that a user named as removed. Raise `TermError` unless that can be done."""
-    in_use = [term for term in old.terms if not term.removed]
-    exact = {term.text for term in in_use if term.is_added_token}
-    others = {visible(term.text) for term in in_use if not term.is_added_token}
-    missing = {text for text in texts - exact if visible(text) not in others}
-    if missing:
+def without(pack: "Pack", terms: Iterable[Term]) -> "Pack":
+    """Mark `terms` as removed. A term that two merged packs shared is removed from both."""
+    gone = set(map(keys_of, terms))
+    in_use = ((index, term) for index, term in enumerate(pack.all_terms) if not term.removed)
+    return without_indices(pack, (index for index, term in in_use if keys_of(term) in gone))
+
+
+def without_texts(pack: "Pack", texts: set[str]) -> "Pack":
+    """Mark the terms that a user named as removed, or raise `TermError`."""
+
+    def name_of(term: Term) -> tuple[str, bool]:
+        return (term.text, True) if term.is_added_token else (visible(term.text), False)
+
+    # An added token is named by its exact text, and any other term by how it looks.
+    names = {text: {(text, True), (visible(text), False)} for text in texts}
+    wanted = set().union(*names.values())
+    named = [term for term in pack.all_terms if not term.removed and name_of(term) in wanted]
+    found = set(map(name_of, named))
+    if missing := [text for text in texts if names[text].isdisjoint(found)]:
         raise TermError(f"The pack has no term {min(missing)!r}. Spell it as pack.terms does.")
-    looks = set(map(visible, texts))
-    named = [
-        term
-        for term in in_use
-        if (term.text in texts if term.is_added_token else visible(term.text) in looks)
-    ]
-    rest = without(old, named)
-    if not texts or all(term.removed for term in rest.terms):
+    rest = without(pack, named)
+    if not texts or not rest.terms:
         raise TermError("Name at least one term to remove, and leave at least one.")
     return rest
 
 
-def tuned(old: Contents, parts: Sequence[Part]) -> Contents:
-    """Put `parts` in place of the old ones, as tuned. Tunings in a row share one version."""
-    version = Version(change="tuned", terms=(0, len(old.terms)), ids=(0, count_forms(old.terms)))
-    manifest = old.manifest if old.manifest.versions[-1] == version else old.manifest.after(version)
-    return old._replace(manifest=manifest, parts=tuple(parts))
+def tuned(pack: "Pack", parts: Sequence[Part]) -> "Pack":
+    """Replace the parts with fine-tuned ones. Consecutive fine-tunings share one version."""
+    terms = pack.all_terms
+    version = Version(change="tuned", terms=(0, len(terms)), ids=(0, count_forms(terms)))
+    manifest = pack.manifest if pack.versions[-1] == version else pack.manifest.after(version)
+    return replace(pack, manifest=manifest, parts=tuple(parts))
 
 
-def with_weights(old: Contents, weights: Sequence[SideWeights]) -> Contents | None:
-    """Store `weights`, one for each part, as tuned. Return None if none of them has changed."""
+def with_weights(pack: "Pack", weights: Sequence[SideWeights]) -> "Pack":
+    """Store fine-tuned `weights`, one for each part. Return `pack` itself if none has changed."""
     parts = tuple(
         Part.of(part.terms, part.table, new.state_dict()) if part.differs_from(new) else part
-        for part, new in zip(old.parts, weights, strict=True)
+        for part, new in zip(pack.parts, weights, strict=True)
     )
-    if parts == old.parts:
-        return None
+    if parts == pack.parts:
+        return pack
     if not all(parameter.isfinite().all() for new in weights for parameter in new.parameters()):
         raise PackError("Training has made the pack's weights NaN. Lower the learning rate.")
-    return tuned(old, parts)
+    return tuned(pack, parts)
 
 
-def rolled_back(old: Contents, number: int) -> Contents:
-    """Return the contents at version `number`. Raise `PackError` if they can't be recovered."""
-    versions = old.manifest.versions
-    if not (isinstance(number, int) and 1 <= number <= len(versions)):
-        raise PackError(f"There is no version {number!r}. This pack has 1 to {len(versions)}.")
-    kept, undone = versions[:number], versions[number:]
+def rolled_back(pack: "Pack", number: int) -> "Pack":
+    """Return the pack as it was at version `number`, or raise `PackError`."""
+    if not (isinstance(number, int) and 1 <= number <= len(pack.versions)):
+        raise PackError(f"There is no version {number!r}. This pack has 1 to {len(pack.versions)}.")
+    kept, undone = pack.versions[:number], pack.versions[number:]
     counts = (version.samples_before for version in undone if version.samples_before is not None)
-    base = old.manifest.base.with_first_samples(next(counts, None))
-    earlier = _as_recorded(old.manifest.model_copy(update={"versions": kept, "base": base}), old)
-    term_count = len(earlier.terms)
-    if any(version.change == "tuned" and version.terms[0] < term_count for version in undone):
+    base = pack.manifest.base.with_first_samples(next(counts, None))
+    earlier = _replayed(pack, pack.manifest.model_copy(update={"versions": kept, "base": base}))
+    terms = earlier.all_terms
+    if any(version.change == "tuned" and version.terms[0] < len(terms) for version in undone):
         raise PackError(f"Training has since changed version {number}'s weights. Use a saved copy.")
-    if not all(term.text or term.removed for term in earlier.terms):
+    if not all(term.text or term.removed for term in terms):
         raise PackError(f"Some terms of version {number} were erased since. Use a saved copy.")
-    return earlier
+    drafter = pack.drafter if earlier.manifest.drafting else None
+    return replace(earlier, drafter=drafter, state_files=())
 
 
-def _check_room(term_count: int) -> None:
-    if term_count > MAX_TERMS:
+def erased(pack: "Pack") -> "Pack":
+    """Erase each removed term, and every similar word or full form that contains its text."""
+    gone = {term.text for term in pack.all_terms if term.removed}
+    in_use = [term for term in pack.all_terms if not term.removed]
+    mentions_erased = _substring_finder(gone - {term.text for term in in_use})
+
+    parts, changed = [], []
+    for part in map(Part.with_removed_erased, pack.parts):
+        terms = tuple(_without_related(term, mentions_erased) for term in part.terms)
+        indices = [index for index, term in enumerate(terms) if term != part.terms[index]]
+        changed += [terms[index].text for index in indices]
+        # A stored initial embedding is a mean of the related words', which can be read from it.
+        parts.append(replace(part, terms=terms).without_seeds(indices))
+
+    if changed:
+        logger.warning(
+            "Terms that named an erased one lost those related words, and any embedding that was "
+            "initialised from them: %s. Evaluate the pack again.",
+            listing(changed),
+        )
+    if holders := [term.text for term in in_use if mentions_erased(f"{term.text}\n{term.gloss}")]:
+        logger.warning("Terms in use still contain an erased one's text: %s.", listing(holders))
+    if pack.edited_card and any(map(mentions_erased, card.own_lines(pack.edited_card.text))):
+        logger.warning("What was written by hand in README.md still has an erased term's text.")
+    return _changed(pack, pack.manifest, parts)
+
+
+@dataclass(frozen=True)
+class PackDiff:
+    """The texts of the terms in which two packs differ.
+
+    Attributes:
+        added: Those that only the new pack has.
+        removed: Those that only the old pack has.
+        renumbered: Those whose ids differ, so that one pack misreads what the other encoded.
+        retrained: Those whose weights differ.
+    """
+
+    added: list[str]
+    removed: list[str]
+    renumbered: list[str]
+    retrained: list[str]
+
+    @classmethod
+    def between(cls, old: "Pack", new: "Pack") -> "PackDiff":
+        """Compare the terms that `old` and `new` have in use."""
+        before, after = _stored_terms(old), _stored_terms(new)
+        alike = {(a, b) for a, b in product(old.parts, new.parts) if a.shares_networks_with(b)}
+        diff = cls([], [text for text in before if text not in after], [], [])
+        for text, (ids, part, weights) in after.items():
+            if text not in before:
+                diff.added.append(text)
+                continue
+            old_ids, old_part, old_weights = before[text]
+            if ids != old_ids:
+                diff.renumbered.append(text)
+            if weights != old_weights or (old_part, part) not in alike:
+                diff.retrained.append(text)
+        return diff
+
+
+def _changed(pack: "Pack", manifest: Manifest, parts: Iterable[Part]) -> "Pack":
+    return replace(pack, manifest=manifest, parts=tuple(parts), account=())
+
+
+def _check_term_count(count: int) -> None:
+    if count > MAX_TERMS:
         raise PackError(f"A pack holds at most {MAX_TERMS:,} terms. Stack several packs instead.")
 
 
-def _shifted(version: Version, term_offset: int, id_offset: int) -> Version:
-    return version.model_copy(
-        update={
-            "terms": tuple(term_offset + end for end in version.terms),
-            "ids": tuple(id_offset + end for end in version.ids),
-            "removed": tuple(term_offset + index for index in version.removed),
-            "samples_before": None,
-        }
-    )
-
-
-def _as_recorded(manifest: Manifest, old: Contents) -> Contents:
-    """Cut `old` to the terms that the manifest's versions add, and mark those they remove."""
+def _replayed(pack: "Pack", manifest: Manifest) -> "Pack":
+    """Keep the terms that the manifest's versions add, and mark those that they remove."""
     removed = {index for version in manifest.versions for index in version.removed}
     term_count = max(version.terms[1] for version in manifest.versions)
-    recorded, start = [], 0
-    for part in old.parts:
-        if start >= term_count:
-            break
-        kept = part.only(range(min(len(part.terms), term_count - start)))
-        terms = tuple(
-            replace(term, removed=index in removed) for index, term in enumerate(kept.terms, start)
+    parts, start = [], 0
+    for part in pack.parts:
+        if start < term_count:
+            kept = part.only(range(min(len(part.terms), term_count - start)))
+            terms = tuple(
+                term if term.removed == (i in removed) else replace(term, removed=i in removed)
+                for i, term in enumerate(kept.terms, start)
+            )
+            parts.append(replace(kept, terms=terms))
+            start += len(terms)
+    return _changed(pack, manifest, parts)
+
+
+def _substring_finder(texts: Iterable[str]) -> Callable[[str], bool]:
+    """Return a test of whether a text contains any of `texts`, in any case or Unicode form."""
+
+    def fold(text: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+    folded = set(map(fold, texts)) - {""}
+    # "AF" isn't mentioned by "caffeine", so short ones must be whole words.
+    words = {text for text in folded if re.fullmatch("[a-z0-9]{1,3}", text)}
+    substrings = folded - words
+    lengths = set(map(len, substrings))
+
+    def contains_any(text: str) -> bool:
+        text = fold(text)
+        return not words.isdisjoint(re.findall("[a-z0-9]+", text)) or any(
+            text[start : start + length] in substrings
+            for length in lengths
+            for start in range(len(text) - length + 1)
         )
-        recorded.append(replace(kept, terms=terms))
-        start += len(terms)
-    return Contents(manifest, tuple(recorded), old.drafter if manifest.drafting else None, old.card)
+
+    return contains_any
+
+
+def _without_related(term: Term, is_unwanted: Callable[[str], bool]) -> Term:
+    if term.meaning or not term.related:  # A term would be useless without its meaning.
+        return term
+    similar = tuple(pair for pair in term.similar if not is_unwanted(pair[0]))
+    full_form = "" if is_unwanted(term.full_form) else term.full_form
+    return replace(term, similar=similar, full_form=full_form)
+
+
+def _stored_terms(pack: "Pack") -> dict[str, tuple[range, Part, object]]:
+    """Return the ids, the part and the own weights of each term in use, by its text."""
+    stored: dict[Term, tuple[Part, object]] = {}
+    for part in pack.parts:
+        for term, weights in zip(part.terms, part.own_weights(), strict=True):
+            stored.setdefault(term, (part, weights))  # Of two equal terms, the first is in use.
+    return {term.text: (pack.slots(term), *stored[term]) for term in pack.terms}
+
+
+def Contents(*fields: Any) -> "Pack":
+    """Return `Pack(*fields)`."""
+    from sidevocab.pack.pack import Pack
+
+    return Pack(*fields)

@@ -4,10 +4,10 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
@@ -15,9 +15,11 @@ from huggingface_hub.errors import HfHubHTTPError
 from sidevocab.errors import PackError, first_line
 from sidevocab.files import user_path
 from sidevocab.model.hub import HUB_ID, hub_trouble
-from sidevocab.pack import card_edits
-from sidevocab.pack.card import CARD_SOURCE
-from sidevocab.pack.manifest import CARD, FILES, MANIFEST
+from sidevocab.pack import card
+from sidevocab.pack.storage import CARD, FILES, MANIFEST
+
+if TYPE_CHECKING:
+    from sidevocab.pack.pack import Pack
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ def locate(source: object, patterns: Sequence[str] = FILES, **options: Unpack[Hu
         trouble = hub_trouble(error)
         if trouble:
             raise PackError(
-                f"{source} is no folder here, and can't be fetched: {trouble}"
+                f"{source} isn't a local folder, and can't be downloaded: {trouble}"
             ) from error
         raise PackError(
             f"{missing}, and the Hub gave none of that name ({type(error).__name__}). "
@@ -78,31 +80,23 @@ def locate(source: object, patterns: Sequence[str] = FILES, **options: Unpack[Hu
 
 
 def push(
-    files: Mapping[str, bytes],
+    pack: "Pack",
     repo_id: str,
     *,
-    brings_card: bool,
-    has_removed: bool,
     private: bool,
     overwrite: bool,
     token: str | bool | None,
     commit_message: str,
 ) -> str:
-    """Upload a pack's files in one commit, and return its hash.
-
-    Args:
-        files: The pack's files, by name.
-        repo_id: The repository.
-        brings_card: Whether the card in `files` was edited, and so replaces one on the Hub.
-        has_removed: Whether the pack has removed terms, which earlier revisions may hold.
-        private: As for `Pack.push_to_hub`, and so are the rest.
-    """
-    api = HfApi(token=token)
+    """Upload a pack in one commit, and return its hash. See `Pack.push_to_hub`."""
+    api, files = HfApi(token=token), pack.files()
     try:
         info = _prepare_repository(api, repo_id, private=private, overwrite=overwrite)
-        card = _card_to_push(api, info, files[CARD].decode(errors="replace"), brings_card)
-        contents = {**files, CARD: card.replace(CARD_SOURCE, info.id).encode()}
-        uploads = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        text = files[CARD].decode(errors="replace")
+        if CARD in _names(info):
+            text = _with_edits_on_hub(api, info, pack, text)
+        files[CARD] = text.replace(card.SOURCE_PLACEHOLDER, info.id).encode()
+        uploads = [CommitOperationAdd(name, content) for name, content in files.items()]
         # The parent makes the commit fail if the repository is no longer what was checked.
         commit = api.create_commit(
             info.id, uploads, commit_message=commit_message, parent_commit=info.sha
@@ -111,7 +105,7 @@ def push(
         raise
     except Exception as error:
         raise PackError(f"Can't push to {repo_id}: {_why_not_pushed(error)}") from error
-    if has_removed and MANIFEST in _names(info):
+    if MANIFEST in _names(info) and any(term.removed for term in pack.all_terms):
         logger.warning("Earlier revisions of %s may still hold the removed terms.", info.id)
     return commit.oid
 
@@ -141,23 +135,21 @@ def _names(info: ModelInfo) -> set[str]:
     return {file.rfilename for file in info.siblings or ()} - {".gitattributes"}
 
 
-def _card_to_push(api: HfApi, info: ModelInfo, card: str, brings_card: bool) -> str:
-    """Return `card` with what was written in the repository's own README, where that is kept."""
-    if CARD not in _names(info):
-        return card
+def _with_edits_on_hub(api: HfApi, info: ModelInfo, pack: "Pack", text: str) -> str:
+    """Return the pack's card `text` with the edits in the repository's README, if they are kept."""
     with tempfile.TemporaryDirectory() as cache:
         path = api.hf_hub_download(info.id, CARD, revision=info.sha, cache_dir=cache)
         readme = Path(str(path)).read_text(encoding="utf-8-sig", errors="replace")
     if MANIFEST not in _names(info):
-        return card_edits.joined(readme, card)
-    if not brings_card:
-        return card_edits.refreshed(readme, card) if readme.strip() else card
-    if set(card_edits.own_lines(readme)) - set(card_edits.own_lines(card)):
+        return card.joined(readme, text)
+    if not pack.edited_card:
+        return card.refreshed(readme, text) if card.is_edited(readme, pack.manifest.base) else text
+    if set(card.own_lines(readme)) - set(card.own_lines(text)):
         logger.warning(
             "The pack's edited README.md replaces one with other text, which stays in revision %s.",
             info.sha,
         )
-    return card
+    return text
 
 
 def _why_not_pushed(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""What a pack says about itself: its base, its versions and what was measured.
+"""The records of a pack: its base, its versions and what was measured.
 
 These classes are pack.json, so their field names are the file format.
 """
@@ -12,31 +12,28 @@ from sidevocab.errors import PackError
 from sidevocab.model.drafter import MAX_TOKENS
 from sidevocab.pack.fingerprint import BaseFingerprint
 
-MANIFEST = "pack.json"
-TERMS = "terms.jsonl"
-WEIGHTS = "weights.safetensors"
-CARD = "README.md"
-FILES = (MANIFEST, TERMS, WEIGHTS, CARD)
-
 MAX_VERSIONS = 1000
+MAX_PARTS = 64
 
+# The limits that `Fidelity.verdicts` describes.
 _MAX_COPYING_DROP = 5.0
 MIN_RECALL_RATIO = 0.75
 MAX_TERM_RATE_RATIO = 1.5
-_QUIET_TERM_RATE = 0.1
-_MIN_QUIET_TOKENS = 1000
+_NEGLIGIBLE_TERM_RATE = 0.1
+_MIN_TOKENS_FOR_NEGLIGIBLE = 1000
 
 MIN_CASES = 15
-"""With fewer cases than this, such as uses of terms, a check decides nothing."""
+"""With fewer cases than this, such as uses of terms, a check is undecided."""
 
 MIN_SCORED_TOKENS = 50
+"""With fewer tokens than this to measure the loss on, a check is undecided."""
 
 BYTES_PER_USE = 200
-"""How often a term is assumed to occur, where there was no corpus to tell."""
+"""Without a corpus, real text is assumed to have one term in this many bytes."""
 
 
 def dilution(size: int, term_uses: int) -> float:
-    """Return the factor that scales a cost on `size` bytes down to a term in `BYTES_PER_USE`."""
+    """Return the factor that scales a rise in loss on `size` bytes to real text's term density."""
     return min(1, size / max(1, term_uses) / BYTES_PER_USE)
 
 
@@ -49,7 +46,8 @@ class Measure(Record):
         tokens_saved: How many fewer tokens the pack needs for it, in percent.
         cost: The relative rise in the loss, in percent.
         cost_error: The standard error of `cost`. It is 0 if the sample is too small to have one.
-        read_only_cost: The same rise when terms are read but only base tokens are predicted.
+        read_only_cost: The same rise when terms are in the input, but only base tokens are
+            predicted.
     """
 
     bytes: int
@@ -61,12 +59,12 @@ class Measure(Record):
 
     @property
     def is_telling(self) -> bool:
-        """Whether the sample is large enough for its cost and error to decide anything."""
+        """Whether the sample is large enough for `cost` to be checked against a limit."""
         return True
 
     @property
     def cost_text(self) -> str:
-        """The cost with its standard error, as in "+1.2% ± 0.3"."""
+        """The rise in loss with its standard error, as in "+1.2% ± 0.3"."""
         if self.cost and not self.cost_error:
             return f"{self.cost:+.1f}%, with an unknown error"
         return f"{self.cost:+.1f}% ± {self.cost_error:.{1 if self.cost_error >= 0.1 else 2}f}"
@@ -78,8 +76,8 @@ class CausalMeasure(Measure):
     Attributes:
         base_bits_per_byte: The loss without the pack.
         pack_bits_per_byte: The loss with it.
-        lead: What sampling takes off a term's logit for each token that it saves, in nats. It is 0
-            unless the pack was built in format 1, which had no pointer.
+        lead: How far sampling lowers a term's logit for each token that it saves, in nats. It is 0
+            unless the pack was built in format 1, which had no copy mechanism.
     """
 
     base_bits_per_byte: float
@@ -88,7 +86,7 @@ class CausalMeasure(Measure):
 
 
 class Neighbours(Record):
-    """The loss on masked tokens that touch a term, among base tokens alone.
+    """The loss on masked tokens next to a term, with the softmax over base tokens only.
 
     Attributes:
         masked_tokens: How many there were.
@@ -108,7 +106,7 @@ class MaskedMeasure(Measure):
         masked_tokens: How many base tokens were masked. They are the same on both sides.
         base_loss: The mean loss on them without the pack, in nats.
         pack_loss: The same with the pack.
-        neighbours: The loss beside terms. It is None in format 1, where no other token of the
+        neighbours: The loss next to terms. It is None in format 1, where no other token of the
             domain's text was masked, so that the figures above are the neighbours'.
         masked_terms: How many terms were masked.
         term_accuracy: How often the likeliest token for a masked term is that term, in percent.
@@ -127,7 +125,7 @@ class MaskedMeasure(Measure):
 
     @property
     def is_telling(self) -> bool:
-        """Whether enough tokens were masked for the cost and its error to decide anything."""
+        """Whether enough tokens were masked for `cost` to be checked against a limit."""
         return self.masked_tokens >= MIN_SCORED_TOKENS
 
 
@@ -135,8 +133,8 @@ class ReadoutMeasure(Measure):
     """A `Measure` on a model with neither a causal nor a masked head, against the base's output.
 
     Attributes:
-        output: For an "embedding", the cost is how far the mean cosine to the base's lies below 1,
-            in percent. For an encoder-decoder's "text", the loss is on what the base writes.
+        output: For an "embedding", `cost` is 1 minus the mean cosine similarity to the base's, in
+            percent. For an encoder-decoder's "text", the loss is on what the base generates.
     """
 
     output: Literal["embedding", "text"]
@@ -148,7 +146,7 @@ class Rate(Record):
     Attributes:
         base: The percentage without the pack.
         pack: The percentage with it.
-        trials: How many cases both are of.
+        trials: The number of cases on each side.
     """
 
     base: float
@@ -170,15 +168,15 @@ class Rate(Record):
 
 
 class Fidelity(Record):
-    """Whether a causal model with a pack can still say what it read.
+    """How reliably a causal model with merged terms reproduces them.
 
     Attributes:
         copied: The terms that greedy search gets right when it repeats a passage.
-        recalled: The terms that it gives back when it is asked for them in other words. A build
+        recalled: The terms that it recalls when it is asked for them in other words. A build
             measures this by teacher forcing, in the prompts that it chooses terms by, so it is
             optimistic. `Training.recall` is the figure to trust.
-        written: The tokens that are terms, in text that the base wrote. The pack's figure is the
-            probability that it gave to terms there.
+        written: The share of tokens that are terms, in text that the base generated. The pack's
+            figure is the probability that it gave to terms there.
     """
 
     copied: Rate
@@ -187,20 +185,22 @@ class Fidelity(Record):
 
     @property
     def verdicts(self) -> dict[str, bool | None]:
-        """By field: whether the rate is within the budget, or None if it has too few cases.
+        """By field: whether the rate is within its limit, or None if it has too few cases.
 
         A pack may copy 5 points less often than its base, must have three quarters of its recall,
-        and may write terms 1.5 times as often as the base spells them, give or take the sample's
+        and may generate terms 1.5 times as often as the base does, give or take the standard
         error. Terms that take under 0.1% of the probability are never too frequent.
         """
         copied, recalled, written = self.copied, self.recalled, self.written
-        is_quiet = written.trials >= _MIN_QUIET_TOKENS and written.pack < _QUIET_TERM_RATE
+        is_negligible = (
+            written.trials >= _MIN_TOKENS_FOR_NEGLIGIBLE and written.pack < _NEGLIGIBLE_TERM_RATE
+        )
         cases_and_verdicts = {
             "copied": (copied.trials, copied.pack >= copied.base - _MAX_COPYING_DROP),
             "recalled": (recalled.most_hits, recalled.pack >= MIN_RECALL_RATIO * recalled.base),
             "written": (
-                written.trials if is_quiet else written.most_hits,
-                is_quiet or written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
+                written.trials if is_negligible else written.most_hits,
+                is_negligible or written.pack <= MAX_TERM_RATE_RATIO * written.base_at_most,
             ),
         }
         return {
@@ -212,7 +212,7 @@ class Fidelity(Record):
 AnyMeasure = CausalMeasure | MaskedMeasure | ReadoutMeasure
 
 OrdinaryText = Literal["given", "written by the base"] | None
-"""Where the ordinary text, which is text from outside the domain, came from. None if nowhere."""
+"""Where the out-of-domain text came from. None if there was none."""
 
 
 class Training(Record):
@@ -221,19 +221,19 @@ class Training(Record):
     Attributes:
         settings: The options of the build.
         completed: False if training was interrupted.
-        had_corpus: False if all of the text, held-out text included, was written for the terms.
+        had_corpus: False if all of the text, held-out text included, was synthetic.
         held_out: The figures on held-out text from the domain.
-        ordinary: The figures on text from outside the domain. None if there was none. Format 1
+        ordinary: The figures on out-of-domain text. None if there was none. Format 1
             also left them out if few terms occurred in it.
         ordinary_text: Where that text came from: "given", "written by the base", or None.
         listed_terms: The figures on held-out text for the terms that the user listed, without any
             mined ones. None if none were listed, or there was no corpus.
         long: The figures on long passages of the held-out text, for a causal pack.
-        fidelity: How well a causal model copies, recalls and writes the terms.
-        recall: How often it gives back one of the new terms in free generation, in prompts that
+        fidelity: How well a causal model copies, recalls and generates the terms.
+        recall: How often it recalls one of the new terms in free generation, in prompts that
             played no part in the build. None before format 3, and after an interrupted build.
-        read_only_terms: How many of the terms fit the budget in read-only use, which merges those
-            leading ones alone. None stands for all.
+        read_only_terms: How many of the first terms keep the loss within its limit in read-only
+            use, which merges only those. None stands for all.
         curves: The training loss of each stage from start to end, by the stage's label.
     """
 
@@ -252,10 +252,10 @@ class Training(Record):
 
 
 class Drafting(Record):
-    """The record of a pack's drafter.
+    """The record of a pack's drafter, the draft model for speculative decoding.
 
     Attributes:
-        tokens: How many base tokens it has rows for.
+        tokens: How many base tokens it has embeddings for.
         text_tokens: On how many tokens of text it was trained.
         completed: False if training was interrupted.
     """
@@ -266,10 +266,10 @@ class Drafting(Record):
 
 
 class Meanings(Record):
-    """What a build's check found of some terms' meanings, in wordings that training didn't see.
+    """How well a build taught some terms' meanings, on prompts that weren't used in training.
 
-    A model that writes scores the percentage of a meaning's key words that its replies hold. An
-    encoder scores the percentage of queries with a term that find its meaning among all of them.
+    A generative model's score is the percentage of a meaning's key words that are in its replies.
+    An encoder's is the percentage of queries with a term that retrieve its meaning from among all.
 
     Attributes:
         checked: How many terms were checked. The scores are 0 if none was.
@@ -295,8 +295,8 @@ class Version(Record):
         terms: The start and the stop, in `Pack.all_terms`, of the terms that were added or tuned.
         ids: The start and the stop of their ids.
         removed: The indices, in `Pack.all_terms`, of the terms that were removed.
-        initializer: The initialisers of the added terms, each with how many terms it served. It
-            is for people to read.
+        initializer: The initialisers of the added terms, each with its number of terms. It is for
+            people to read.
         table: The kind of side table, if the added terms have networks of their own and so begin
             a part. None if they joined the last part, or none were added.
         training: The record of the build, if `sidevocab.build` merged the terms.
@@ -323,7 +323,7 @@ class Manifest(Record):
 
     Attributes:
         base: The fingerprint of the model that the pack is for.
-        anchored: Whether a term's logit starts from its first piece's, as it does in a causal
+        anchored: Whether a term's logit starts from its first subword's, as it does in a causal
             model. If not, it starts from the mean base logit.
         versions: Every change, from version 1 on.
     """
@@ -335,10 +335,7 @@ class Manifest(Record):
     @property
     def training(self) -> Training | None:
         """The record of the latest build, if any. Later versions may have changed the pack."""
-        for version in reversed(self.versions):
-            if version.training:
-                return version.training
-        return None
+        return next((v.training for v in reversed(self.versions) if v.training), None)
 
     @property
     def meanings(self) -> Meanings | None:
@@ -358,7 +355,7 @@ class Manifest(Record):
 
     @property
     def trained_terms(self) -> set[int]:
-        """The indices, in `Pack.all_terms`, of the terms that were built or tuned."""
+        """The indices, in `Pack.all_terms`, of the terms that were built or fine-tuned."""
         return {
             index
             for version in self.versions
@@ -367,17 +364,7 @@ class Manifest(Record):
         }
 
     def after(self, *versions: Version) -> "Manifest":
-        """Return a copy with more versions.
-
-        Args:
-            *versions: The versions to append.
-
-        Returns:
-            The new manifest.
-
-        Raises:
-            PackError: If that makes more versions than a pack may have.
-        """
+        """Return a copy with more versions, or raise `PackError` if that makes too many."""
         if len(self.versions) + len(versions) > MAX_VERSIONS:
             raise PackError(f"A pack has at most {MAX_VERSIONS:,} versions. Build it anew.")
         return self.model_copy(update={"versions": (*self.versions, *versions)})

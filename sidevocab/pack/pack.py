@@ -1,35 +1,26 @@
-"""The pack itself."""
+"""The immutable `Pack`. Its methods are the public face of the other modules here."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, reduce
-from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import BuildConfig, Table
-from sidevocab.errors import PackError, TermError, WrongBaseError
+from sidevocab.errors import PackError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
 from sidevocab.model.adapter import Pieces
 from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.head import Rows
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
-from sidevocab.pack import card, card_edits, erasing, glossary, history, hub, io, merging, untrained
-from sidevocab.pack.account import (
-    AccountEntry,
-    Outcome,
-    check_any_added,
-    spell_listed,
-    warn_of_surprises,
-)
-from sidevocab.pack.card_edits import EditedCard
-from sidevocab.pack.drafter import StoredDrafter
-from sidevocab.pack.initializers.mixture import Initializer, parse
-from sidevocab.pack.manifest import CARD, Manifest, Version
-from sidevocab.pack.part import Part
+from sidevocab.pack import card, history, hub, merging, storage, untrained
+from sidevocab.pack.account import AccountEntry
+from sidevocab.pack.manifest import Manifest, Version
+from sidevocab.pack.mixture import Initializer
+from sidevocab.pack.weights import Part, StoredDrafter
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
 from sidevocab.terms import Term, keys_of
@@ -50,19 +41,20 @@ class Pack:
     ['apixaban']
 
     Attributes:
-        manifest: Its base's fingerprint, its versions and what was measured.
-        parts: Its terms and stored weights, in runs that share their networks.
-        drafter: The stored weights that draft text for `generate`, if it has any.
+        manifest: The fingerprint of its base, its versions and what was measured.
+        parts: Its terms and quantised weights, in runs that share their networks.
+        drafter: The quantised weights for speculative decoding, if it has any.
         edited_card: The model card that it was read with, if somebody had edited that.
-        account: What became of each term that was listed in the call that made this pack. It
-            isn't saved.
-        state_files: The training state of the finished build that made it. Saving deletes them.
+        account: Whether each term that was listed in the call that made this pack was added, and
+            if not, why. It isn't saved.
+        state_files: The resume files of the finished build that made it. Saving deletes them.
     """
 
     manifest: Manifest
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = ()
     drafter: StoredDrafter | None = None
-    edited_card: EditedCard | None = None
+    edited_card: card.EditedCard | None = None
+    _: KW_ONLY
     account: tuple[AccountEntry, ...] = ()
     state_files: tuple[FileStamp, ...] = ()
 
@@ -78,34 +70,34 @@ class Pack:
         documents: Documents | None = None,
         decomposition: Source | None = None,
     ) -> "Pack":
-        """Make an untrained pack. The model reads its terms, but hardly ever predicts them.
+        """Add a token for each term, as `add_tokens` does. Until trained, it is rarely predicted.
 
         Args:
             model: The base model, which isn't changed.
             tokenizer: Its tokenizer, which isn't changed.
             terms: The terms, as strings, `Term`s, `AddedToken`s or records, or the `Path` of a
-                term list. A token that the base has keeps its id, and gets rows that can train.
-            initializer: Where their embeddings start: "auto", a name such as "pieces", a mixture
-                such as "definition=0.7,context=0.3", a function of a `Term` and `Sources` that
-                returns a row or None, or a mapping from names and functions to weights.
-            table: What each term has for itself, as in `BuildConfig`.
+                term list. A token that the base has keeps its id, and gets trainable embeddings.
+            initializer: How to initialise their embeddings: "auto", a name such as "pieces", a
+                mixture such as "definition=0.7,context=0.3", a function of a `Term` and `Sources`
+                that returns an embedding or None, or a mapping from names and functions to weights.
+            table: The kind of side table, as in `BuildConfig`.
             documents: Text in which the terms occur, for the "context" initialiser.
-            decomposition: A file of Han characters' parts, for the "components" initialiser.
+            decomposition: A file of Han characters' components, for the "components" initialiser.
 
         Returns:
             The pack. Its `account` says which terms were left out, and why.
 
         Raises:
             TermError: If the list is malformed, or no term in it needs a new token.
-            UnsupportedModelError: If the model or the tokenizer can't be served.
-            SideVocabError: If an option is wrong, or the initialiser gives no term a row.
+            UnsupportedModelError: If the model or the tokenizer isn't supported.
+            SideVocabError: If an option is wrong, or the initialiser applies to no term.
         """
         BuildConfig(table=table)  # Raises if there is no such table.
-        decomposition = decomposition and user_path(decomposition)
-        mixture = parse(initializer, decomposition)
-        sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
-        spelled, account = untrained.spell(terms, sources)
-        return cls(*untrained.new_contents(spelled, mixture, sources, table), account)
+        mixture, sources = untrained.prepare(
+            model, tokenizer, initializer, documents, decomposition
+        )
+        empty = cls(untrained.empty_manifest(sources.view))
+        return untrained.with_terms(empty, terms, mixture, sources, table)
 
     @classmethod
     def from_glossary(
@@ -113,8 +105,8 @@ class Pack:
     ) -> "Pack":
         """Make a pack that teaches meanings at once, with no training.
 
-        Each term gets a side id for each token of its meaning, so the model reads what it would if
-        that were pasted in. `sidevocab.build` does as well with about half of the ids.
+        Each term gets a side id for each token of its meaning, so the model reads the same as if
+        the meaning were pasted in. `sidevocab.build` does as well with about half of the ids.
 
         Args:
             model: The base model, which isn't changed.
@@ -127,17 +119,10 @@ class Pack:
 
         Raises:
             TermError: If the list is malformed, or no term in it has a meaning.
-            UnsupportedModelError: If the model or the tokenizer can't be served.
+            UnsupportedModelError: If the model or the tokenizer isn't supported.
         """
-        view, listed = ModelView(model, tokenizer), clean_terms(terms)
-        spelled, account = glossary.spell_meanings(filter(glossary.has_meaning, listed), view)
-        if not account:
-            raise TermError("No term has a definition or a full form. Use Pack.from_terms.")
-        check_any_added(spelled, account)
-        left_out = (term.text for term in listed if not glossary.has_meaning(term))
-        account += tuple(AccountEntry(text, Outcome.NO_MEANING) for text in left_out)
-        warn_of_surprises(account)
-        return cls(*glossary.with_untrained(None, spelled, view), account)
+        view = ModelView(model, tokenizer)
+        return untrained.with_glossary(cls(untrained.empty_manifest(view)), terms, view)
 
     @classmethod
     def from_pretrained(cls, source: Source, **options: Unpack[hub.HubOptions]) -> "Pack":
@@ -155,11 +140,12 @@ class Pack:
             PackError: If it is missing, damaged, over a limit or in a newer format.
         """
         folder = hub.locate(source, **options)
-        return cls(*io.from_folder(folder))._with_card_from(folder)
+        pack = cls(*storage.read_pack(folder))
+        return replace(pack, edited_card=card.edits_in(folder, pack.manifest.base))
 
     @classmethod
     def merge(cls, packs: Iterable["Pack"]) -> "Pack":
-        """Join packs into one, which does what they do when they are stacked.
+        """Combine packs into one, which behaves as they do when they are stacked.
 
         Args:
             packs: Packs for one base, in the order of the stack. The first keeps its ids.
@@ -169,31 +155,26 @@ class Pack:
 
         Raises:
             WrongBaseError: If they were built for different bases.
-            PackError: If there are none, they were made under different kinds of head, only some
+            PackError: If there are none, they were made for different kinds of head, only some
                 are read-only or merge their terms by default, or the result would be over a limit.
         """
         packs = list(packs)
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
             raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
-        if len({pack.read_only for pack in packs if not pack.exact}) > 1:
+        mixes_read_only = len({pack.read_only for pack in packs if not pack.exact}) > 1
+        mixes_merging = any(p.merge_terms for p in packs) and any(map(merging.could_merge, packs))
+        if mixes_read_only or mixes_merging:
             raise PackError(
-                "Only some of these packs are read-only, and one pack is used in one way. "
-                "Stack them instead."
+                "Only some of these packs were built with "
+                f"{'--read-only' if mixes_read_only else '--merge-terms'}, and that setting "
+                "applies to a whole pack. Stack them instead."
             )
-        if any(p.merge_terms for p in packs) and any(
-            merging.could_merge(p.contents) for p in packs
-        ):
-            raise PackError(
-                "Only some of these packs were built with --merge-terms, and one pack is used in "
-                "one way. Stack them instead."
-            )
-        contents = reduce(history.merged, (pack.contents for pack in packs))
-        return cls(*contents, state_files=sum((pack.state_files for pack in packs), ()))
+        return replace(reduce(history.merged, packs), account=())
 
     @cached_property
     def all_terms(self) -> tuple[Term, ...]:
-        """Every term in the order of its ids, with those that were removed."""
-        return tuple(self.contents.terms)
+        """Every term in the order of its ids, including those that were removed."""
+        return tuple(term for part in self.parts for term in part.terms)
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:
@@ -212,7 +193,7 @@ class Pack:
     @property
     def trained(self) -> bool:
         """Whether every term in use was trained, by `sidevocab.build` or by your own code."""
-        return not card.untrained_count(self.manifest, self.all_terms)
+        return not card.untrained_terms(self)
 
     @cached_property
     def trained_terms(self) -> frozenset[Term]:
@@ -222,7 +203,7 @@ class Pack:
     @cached_property
     def digest(self) -> str:
         """A SHA-256 in hex, which tells this pack from any other and from its other versions."""
-        return io.digest(self.contents)
+        return storage.digest(self)
 
     @property
     def interrupted(self) -> bool:
@@ -237,13 +218,15 @@ class Pack:
 
     @property
     def merge_terms(self) -> bool:
-        """Whether any of it was built with `merge_terms` or `read_only`, so that it loads so."""
-        return merging.was_built_to_merge(self.manifest)
+        """Whether any of it was built with `merge_terms` or `read_only`, and so loads that way."""
+        return self.read_only or any(
+            v.training and v.training.settings.merge_terms for v in self.versions
+        )
 
     @property
     def read_only(self) -> bool:
-        """Whether any of it was built for read-only use, so that it loads that way."""
-        return any(v.training.settings.read_only for v in self.versions if v.training)
+        """Whether any of it was built to shorten prompts only, and so loads as `read_only`."""
+        return any(v.training and v.training.settings.read_only for v in self.versions)
 
     def add_terms(
         self,
@@ -256,7 +239,7 @@ class Pack:
         decomposition: Source | None = None,
         allow_other_weights: bool = False,
     ) -> "Pack":
-        """Add untrained terms, which the pack's adapter serves. Old rows and ids stay the same.
+        """Add untrained terms. The existing ones keep their ids and embeddings.
 
         If the pack teaches meanings, a term that has one is added as in `from_glossary`.
         To train new terms, use `sidevocab.build(..., extend=pack)`.
@@ -265,9 +248,9 @@ class Pack:
             model: The pack's base model.
             tokenizer: Its tokenizer.
             terms: The terms to add, as for `from_terms`.
-            initializer: Where their embeddings start, as for `from_terms`.
+            initializer: How to initialise their embeddings, as for `from_terms`.
             documents: Text in which the terms occur, for the "context" initialiser.
-            decomposition: A file of Han characters' parts, for the "components" initialiser.
+            decomposition: A file of Han characters' components, for the "components" initialiser.
             allow_other_weights: Accept a fine-tune of the base as `model`.
 
         Returns:
@@ -278,54 +261,40 @@ class Pack:
             WrongBaseError: If the pack was built for another model.
             TermError: If the list is malformed, or no term in it needs a new token.
             PackError: If the pack would have too many terms or versions.
-            SideVocabError: If the initialiser is unknown, or gives no term a row.
+            SideVocabError: If the initialiser is unknown, or applies to no term.
         """
-        decomposition = decomposition and user_path(decomposition)
-        mixture = parse(initializer, decomposition)
-        sources = untrained.gather_sources(model, tokenizer, documents, decomposition)
+        mixture, sources = untrained.prepare(
+            model, tokenizer, initializer, documents, decomposition
+        )
         self.manifest.base.check(sources.view, allow_other_weights=allow_other_weights)
-        listed, teaches = clean_terms(terms), any(part.teaches for part in self.parts)
-        defined = [term for term in listed if teaches and glossary.has_meaning(term)]
-        others = [term for term in listed if not (teaches and glossary.has_meaning(term))]
-        meanings, account = glossary.spell_meanings(defined, sources.view, self.terms)
-        arguments = sources.base_encoder, self.terms, sources.documents, sources.view.token_count
-        spelled, entries = spell_listed(others, *arguments, may_add_none=True)
-        account += entries
-        check_any_added(meanings + spelled, account)
-        warn_of_surprises(account)
-        contents = self.contents
-        if meanings:
-            contents = glossary.with_untrained(contents, meanings, sources.view)
-        if spelled:
-            contents = untrained.extended_contents(contents, spelled, mixture, sources)
-        return self._with(contents, account)
+        return untrained.with_terms(self, terms, mixture, sources)
 
     def remove_terms(self, terms: Terms) -> "Pack":
-        """Remove terms. Their ids are still read, but never again encoded or generated.
+        """Remove terms. Their ids stay valid as input, but are never again encoded or generated.
 
         Args:
             terms: The terms to remove, with their text as in `pack.terms`. Invisible characters
                 and the form of accents matter only in an added token.
 
         Returns:
-            A pack with one more version. It holds their text and rows until `erase_removed`.
+            A pack with one more version. It keeps their text and weights until `erase_removed`.
 
         Raises:
             TermError: If a term isn't in the pack, or if none or all of its terms are named.
             PackError: If the pack would have too many versions.
         """
-        texts = {term.text for term in clean_terms(terms)}
-        return self._with(history.without_texts(self.contents, texts))
+        return history.without_texts(self, {term.text for term in clean_terms(terms)})
 
     def erase_removed(self) -> "Pack":
-        """Erase the text and the rows that removed terms leave behind for `rollback`.
+        """Erase the text and the weights of removed terms, which are kept for `rollback`.
 
-        A term whose similar words or full form hold that text loses them, and its seed row.
+        A term whose similar words or full form contain that text loses them, and its embedding is
+        initialised from its subwords again.
 
         Returns:
             A pack in which their ids stay reserved, but can no longer be decoded.
         """
-        return self._with(erasing.erased(self.contents))
+        return history.erased(self)
 
     def rollback(self, version: int) -> "Pack":
         """Go back to an earlier version.
@@ -337,9 +306,9 @@ class Pack:
             The pack exactly as it was then.
 
         Raises:
-            PackError: If there is no such version, or its terms were tuned or erased since.
+            PackError: If there is no such version, or its terms were fine-tuned or erased since.
         """
-        return Pack(*history.rolled_back(self.contents, version))
+        return history.rolled_back(self, version)
 
     def save_pretrained(self, folder: Source, *, overwrite: bool = False) -> None:
         """Save the pack atomically, so that a failure leaves `folder` as it was.
@@ -355,10 +324,12 @@ class Pack:
         """
         folder = user_path(folder)
         place = folder.resolve()
-        brings_card = self.edited_card and self.edited_card.folder != place
-        files = (self if brings_card else self._with_card_from(folder)).files()
+        pack = self
+        # The folder's card may have been edited again since the pack was read from it.
+        if (not self.edited_card or self.edited_card.folder == place) and storage.read_card(folder):
+            pack = replace(self, edited_card=card.edits_in(folder, self.manifest.base))
         states = frozenset(path.name for path, _ in self.state_files if path.parent == place)
-        write_folder(folder, files, io.pack_folder(states), overwrite=overwrite)
+        write_folder(folder, pack.files(), storage.pack_folder(states), overwrite=overwrite)
         self._delete_state_files()
 
     def push_to_hub(
@@ -390,10 +361,8 @@ class Pack:
                 fails.
         """
         revision = hub.push(
-            self.erase_removed().files(),
+            self.erase_removed(),
             repo_id,
-            brings_card=self.edited_card is not None,
-            has_removed=any(term.removed for term in self.all_terms),
             private=private is not False,
             overwrite=overwrite,
             token=token,
@@ -411,11 +380,8 @@ class Pack:
         Raises:
             PackError: If a file would be too large to open again.
         """
-        text = card.model_card(self.manifest, self.all_terms, self.terms)
-        if self.edited_card:
-            text = card_edits.refreshed(self.edited_card.text, text)
-        files = io.to_files(self.contents)
-        return files | {CARD: text.encode(errors="surrogateescape")}
+        text = card.model_card(self)
+        return storage.to_files(self) | {storage.CARD: text.encode(errors="surrogateescape")}
 
     def tokenizer(
         self, base_tokenizer: PreTrainedTokenizerBase, *, merge_terms: bool | None = None
@@ -431,7 +397,7 @@ class Pack:
 
         Raises:
             WrongBaseError: If the pack was built for another tokenizer.
-            PackError: If a term is spelled with an id that isn't one of its tokens.
+            PackError: If a term has a subword id that the tokenizer lacks.
             SideVocabError: If it has no terms to merge.
         """
         base_tokenizer = tokenizer_of(base_tokenizer)
@@ -446,17 +412,17 @@ class Pack:
     # What follows is for sidevocab's own modules.
 
     @property
-    def contents(self) -> history.Contents:
-        """What the pack saves, as the functions of `history` take them."""
-        return history.Contents(self.manifest, self.parts, self.drafter, self.edited_card)
+    def contents(self) -> "Pack":
+        """The pack itself."""
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.manifest, self.parts, self.drafter, self.edited_card))
 
     def as_loaded(self, merge_terms: bool | None) -> "Pack":
-        """Return the pack without the terms that stay in base tokens when it is loaded so."""
-        contents = self.contents
-        unmerged = (
-            () if merging.resolve(contents, merge_terms) else merging.optional_terms(contents)
-        )
-        return self._with(history.without_indices(contents, unmerged)) if unmerged else self
+        """Return the pack without the terms that stay as subwords under this option."""
+        unmerged = () if merging.resolve(self, merge_terms) else merging.optional_terms(self)
+        return history.without_indices(self, unmerged) if unmerged else self
 
     def slots(self, term: Term) -> range:
         """Return the ids of one of `terms`, one for each form, counted from the pack's first."""
@@ -464,7 +430,7 @@ class Pack:
         return range(start, start + len(term.forms))
 
     def unpack(self, view: ModelView) -> list[tuple[SideWeights, Pieces]]:
-        """Return, for each part, a copy of its weights and its pieces as `view` embeds them.
+        """Return, for each part, a copy of its weights and the base embeddings of its subwords.
 
         Raises:
             WrongBaseError: If the model's head has another width than the pack's.
@@ -482,29 +448,16 @@ class Pack:
         return unpacked
 
     def rows(self, view: ModelView) -> Rows:
-        """Return the input row, output row and bias of every side id, ready for inference."""
+        """Return the input embedding, output embedding and bias of every side id."""
         return Rows.join([weights.fold(pieces) for weights, pieces in self.unpack(view)])
 
     def with_weights(self, weights: Sequence[SideWeights]) -> "Pack":
-        """Return the pack with tuned weights for each part, or itself if they haven't changed.
+        """Return the pack with fine-tuned weights for each part, or itself if none has changed.
 
         Raises:
             PackError: If a weight isn't finite.
         """
-        tuned = history.with_weights(self.contents, weights)
-        return self if tuned is None else self._with(tuned, self.account)
-
-    def _with(self, contents: history.Contents, account: tuple[AccountEntry, ...] = ()) -> "Pack":
-        """Return a later version, which still holds the build that `state_files` are for."""
-        return Pack(*contents, account, self.state_files)
-
-    def _with_card_from(self, folder: Path) -> "Pack":
-        text = io.read_card(folder)
-        if not text:
-            return self
-        generated = card.model_card(self.manifest, self.all_terms, self.terms)
-        is_edited = card_edits.is_edited(text, generated)
-        return replace(self, edited_card=EditedCard(text, folder.resolve()) if is_edited else None)
+        return history.with_weights(self, weights)
 
     def _delete_state_files(self) -> None:
         for state_file in self.state_files:
@@ -520,7 +473,7 @@ class Pack:
         return first_slots
 
     def __str__(self) -> str:
-        return card.headline(self.manifest, self.all_terms, self.terms)
+        return card.headline(self)
 
     def __repr__(self) -> str:
         return f"<{self}>"

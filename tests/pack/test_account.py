@@ -12,8 +12,8 @@ def test_a_later_outcome_reaches_added_terms_alone_and_keeps_their_caveat():
     assert [entry.detail for entry in changed if entry.outcome is Outcome.NO_TEXT] == [
         "",
         "never found in the corpus",
-        "--tokens left no room for text of its own",
-        "usually blocked by a base token",
+        "--tokens was too low to train it on synthetic text",
+        "a base token usually spans its start or end",
         "usually one token already",
     ]
     assert changed[5:] == tuple(account[5:])
@@ -26,7 +26,7 @@ def test_the_tally_gives_a_few_examples_of_each_surprise():
     assert tally(account) == [
         "1 added",
         "1 added, but never found in the corpus ('x')",
-        "6 left out: already one token ('a', 'b', 'c', 'd', 'e', ...)",
+        "6 left out: already one token ('a', 'b', 'c', 'd', 'e' and 1 more)",
     ]
 
 

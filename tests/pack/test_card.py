@@ -1,10 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import pytest
+from drafts import exact_pack
 from huggingface_hub import ModelCard
 from models import FORMAT_1
 
-from sidevocab import Pack
+from sidevocab import Pack, Term
 from sidevocab.pack.card import SUMMARY_LABELS, summary
 
 
@@ -21,7 +23,7 @@ def summary_with(name, **changes):
     measures = {key: version.training.held_out.model_copy(update=changes[key]) for key in changes}
     training = version.training.model_copy(update=measures)
     versions = (version.model_copy(update={"training": training}),)
-    lines = summary(pack.manifest.model_copy(update={"versions": versions}), pack.terms, pack.terms)
+    lines = summary(replace(pack, manifest=pack.manifest.model_copy(update={"versions": versions})))
     assert lines.keys() <= set(SUMMARY_LABELS)
     return lines
 
@@ -47,6 +49,7 @@ def test_edits_survive_a_change_while_figures_and_terms_follow_it(folder, tmp_pa
     assert all(edit in text for edit in ["# Agreed.", "**Owner:** Ward 4", "Not for diagnosis."])
     assert "**Terms:** 5 " in text and text.count("**Terms:**") == 1
     assert "apixaban" not in text and "Removed terms" not in text
+    assert "**Out-of-domain loss:**" in text and "Ordinary text" not in text
     assert Pack.from_pretrained(tmp_path / "other").files() == smaller.files()
 
 
@@ -60,6 +63,20 @@ def test_a_save_keeps_the_edits_that_are_in_its_folder(folder, model, tokenizer)
     assert "heparin" in (folder / "README.md").read_text(encoding="utf-8")
 
 
+def test_a_pack_of_another_kind_takes_nothing_from_an_unedited_card(folder, model, tokenizer):
+    glossary = Pack.from_glossary(model, tokenizer, [Term("Kestrel", definition="one day")])
+    for pack in (glossary, exact_pack(), Pack.from_terms(model, tokenizer, ["heparin"])):
+        pack.save_pretrained(folder, overwrite=True)
+        assert (folder / "README.md").read_bytes() == pack.files()["README.md"]
+
+
+def test_an_edited_card_never_describes_the_pack_that_was_replaced(folder):
+    edit_card(folder, "## Use", "A note.\n## Use")
+    exact_pack().save_pretrained(folder, overwrite=True)
+    text = (folder / "README.md").read_text(encoding="utf-8")
+    assert "A note." in text and "apixaban" not in text and "one token" not in text
+
+
 def test_a_card_that_was_written_anew_is_left_alone(folder):
     (folder / "README.md").write_bytes(b"---\n: not YAML [\n---\nCaf\xe9")
     assert Pack.from_pretrained(folder).files()["README.md"] == b"---\n: not YAML [\n---\nCaf\xe9"
@@ -69,8 +86,8 @@ def test_a_few_masks_give_no_percentage():
     few = {"masked_tokens": 2, "masked_terms": 1, "term_accuracy": 100.0, "cost": 424.1}
     lines = summary_with("masked_pack", held_out=few, listed_terms=few)
     assert lines["Neighbours' loss"].startswith("unknown: too few tokens were masked (2). Check")
-    assert lines["Terms guessed"] == "1 of 1 masked, too few for a rate"
-    assert "Reading alone" not in lines and "424" not in str(lines)
+    assert lines["Masked terms predicted"] == "1 of 1, too few for a rate"
+    assert "Read-only loss" not in lines and "424" not in str(lines)
 
 
 @pytest.mark.parametrize(
@@ -83,4 +100,5 @@ def test_an_error_is_never_shown_as_zero(error, shown):
 
 def test_the_cost_on_ordinary_text_is_shown_however_few_terms_occur_there():
     lines = summary_with("causal_pack", ordinary={"cost": 1.7, "term_uses": 3})
-    assert "+1.7%" in lines["Ordinary text"] and "few uses of terms (3)" in lines["Ordinary text"]
+    line = lines["Out-of-domain loss"]
+    assert "+1.7%" in line and "few uses of terms (3)" in line

@@ -14,7 +14,7 @@ import torch
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import PackError
-from sidevocab.pack import io, limits
+from sidevocab.pack import storage
 
 ODD_VALUES = [None, True, -1, 0, 1, 399, 10**12, 1e308, "", "../x", "\x1b[2J", [], [[]], [0, 0], {}]
 
@@ -35,7 +35,7 @@ def forge(pack, folder, edit):
     tensors = safetensors.torch.load(files["weights.safetensors"])
     edit(content, records, tensors)
     weights = safetensors.torch.save(tensors)
-    content |= {"sha256": io._checksums(content, records, weights), "format_version": 1}
+    content |= {"sha256": storage._checksums(content, records, weights), "format_version": 1}
     (folder / "pack.json").write_text(json.dumps(content))
     (folder / "terms.jsonl").write_text("\n".join(map(json.dumps, records)))
     (folder / "weights.safetensors").write_bytes(weights)
@@ -85,8 +85,9 @@ def test_seeded_forgeries_are_refused_or_work(pack, model, tokenizer, tmp_path):
         (lambda c, r, t: c["base"].update(trust_remote_code=True), "trust_remote_code"),
         (lambda c, r, t: c["base"].update(embedding_width=10**9), "embedding_width"),
         (lambda c, r, t: r[0].update(forms=[[5] * 900]), "can't spell"),
-        (lambda c, r, t: r[0].update(text="x" * 201), r"has 201\. Get a fresh copy"),
-        (lambda c, r, t: r[0].update(text="a\tb"), r"unprintable character\. Get a fresh copy"),
+        (lambda c, r, t: r[0].update(text="x" * 201), r"1 to 200 printable.*x'\. Get a fresh copy"),
+        (lambda c, r, t: r[0].update(text="a\tb"), r"printable.*tb'\. Get a fresh copy"),
+        (lambda c, r, t: t.update({"7.bias": torch.ones(1)}), "no part '7'"),
         (lambda c, r, t: r[2].pop("removed"), "versions record"),
         (lambda c, r, t: t.update({"0.clusters": torch.full((5,), 2**30).int()}), "out of range"),
         (
@@ -112,7 +113,7 @@ def test_files_are_measured_before_they_are_read_and_links_are_not_followed(pack
         Pack.from_pretrained(tmp_path / "pack")
     weights.unlink()
     weights.touch()
-    os.truncate(weights, limits.MAX_BYTES[weights.name] + 1)
+    os.truncate(weights, storage.MAX_BYTES[weights.name] + 1)
     with pytest.raises(PackError, match="at most"):
         Pack.from_pretrained(tmp_path / "pack")
 

@@ -1,1 +1,0 @@
-"""Initialisers: ways to choose the input embedding from which a new term starts."""
