@@ -19,7 +19,7 @@ from .pack import Pack as Pack
 from .pack.account import AccountEntry as AccountEntry
 from .pack.account import Outcome as Outcome
 from .pack.fingerprint import BaseFingerprint as BaseFingerprint
-from .pack.initializers.sources import Sources as Sources
+from .pack.initializers import Sources as Sources
 from .pack.manifest import CausalMeasure as CausalMeasure
 from .pack.manifest import Drafting as Drafting
 from .pack.manifest import Fidelity as Fidelity

@@ -28,7 +28,7 @@ from sidevocab.model.loading import (
 )
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.manifest import MANIFEST
+from sidevocab.pack.storage import MANIFEST
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab, wrap

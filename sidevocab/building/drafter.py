@@ -23,8 +23,8 @@ from sidevocab.distributed import Distributed
 from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.drafter import MAX_TOKENS, UNSEEN, Drafter, Places, match_lengths
 from sidevocab.model.view import same_draws
-from sidevocab.pack.drafter import StoredDrafter
 from sidevocab.pack.manifest import Drafting
+from sidevocab.pack.weights import StoredDrafter
 from sidevocab.progress import track
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

@@ -14,7 +14,7 @@ from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.manifest import Manifest, Version
-from sidevocab.pack.part import Part
+from sidevocab.pack.weights import Part
 
 
 @dataclass(frozen=True)

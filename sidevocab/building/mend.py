@@ -15,9 +15,9 @@ from sidevocab.evaluation.report import MendMethod, Report
 from sidevocab.evaluation.terms import related_row
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history, merging
-from sidevocab.pack.initializers.mixture import Initializer
-from sidevocab.pack.initializers.sources import Sources
-from sidevocab.pack.part import Part
+from sidevocab.pack.initializers import Sources
+from sidevocab.pack.mixture import Initializer
+from sidevocab.pack.weights import Part
 from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder

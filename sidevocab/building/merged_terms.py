@@ -32,11 +32,10 @@ from sidevocab.pack.account import (
     with_outcome,
 )
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.initializers.mixture import Mixture
-from sidevocab.pack.initializers.sources import Sources
+from sidevocab.pack.initializers import Sources
 from sidevocab.pack.manifest import Rate, Training
-from sidevocab.pack.part import Part
-from sidevocab.pack.untrained import initial_weights
+from sidevocab.pack.mixture import Mixture, initial_weights
+from sidevocab.pack.weights import Part
 from sidevocab.progress import announce
 from sidevocab.readers.corpus import Corpus, sample_documents
 from sidevocab.readers.documents import Documents

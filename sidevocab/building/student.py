@@ -22,7 +22,7 @@ from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.head import LinearHead, Rows, fold_anchors
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack
-from sidevocab.pack.part import Part, compress, expand
+from sidevocab.pack.weights import Part, compress, expand
 from sidevocab.terms import Form, Term, count_forms
 from sidevocab.tokenization.matching import Trie, merge, number_forms
 from sidevocab.tokenization.tokens import Ints, TokenStream

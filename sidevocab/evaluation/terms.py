@@ -13,7 +13,7 @@ from sidevocab.evaluation.passages import PassageScore
 from sidevocab.evaluation.readouts import readout_of
 from sidevocab.evaluation.report import MAX_TERM_NATS, TermReport
 from sidevocab.model.view import ModelView
-from sidevocab.pack.initializers.sources import Sources, blend
+from sidevocab.pack.initializers import Sources, blend
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 

@@ -19,9 +19,8 @@ from sidevocab.integrations.injected_adapters import InjectedAdapter
 from sidevocab.model.architectures import SENTENCE_MODULES
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
-from sidevocab.pack.limits import MAX_VALUES
-from sidevocab.pack.manifest import FILES, MANIFEST
 from sidevocab.pack.selection import LoadedPack, LoadOptions
+from sidevocab.pack.storage import FILES, MANIFEST, MAX_VALUES
 from sidevocab.tokenization import saving
 
 INDEX = "sidevocab.json"

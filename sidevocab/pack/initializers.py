@@ -28,8 +28,8 @@ from sidevocab.model.architectures import start_token_id
 from sidevocab.model.view import ModelView
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import END
-from sidevocab.tokenization.trie import Trie, merge
+from sidevocab.tokenization.matching import Trie, merge
+from sidevocab.tokenization.tokens import END
 
 T = TypeVar("T")
 

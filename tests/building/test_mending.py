@@ -6,7 +6,7 @@ import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.evaluation.terms import related_row
 from sidevocab.model.view import ModelView
-from sidevocab.pack.initializers.sources import Sources
+from sidevocab.pack.initializers import Sources
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 TEXTS = [document[:100].strip() for document in domain_documents(8, seed=5)]

@@ -16,7 +16,7 @@ from sidevocab import Pack, SideVocabError
 from sidevocab.errors import ConfigError, PackError
 from sidevocab.generation.drafting.verifier import Verifier
 from sidevocab.model.drafter import LONGEST_MATCH, match_lengths
-from sidevocab.pack.drafter import StoredDrafter
+from sidevocab.pack.weights import StoredDrafter
 
 TEXT = domain_documents(1, seed=9)[0]
 

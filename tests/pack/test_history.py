@@ -8,7 +8,7 @@ from scoring import bits
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import PackError, UnknownIdError, WrongBaseError
-from sidevocab.pack.diff import PackDiff
+from sidevocab.pack.history import PackDiff
 from sidevocab.readers.corpus import Corpus
 
 TEXT = "we saw apixaban and warfarin for atrial fibrillation"

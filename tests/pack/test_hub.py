@@ -14,7 +14,7 @@ import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.errors import PackError
 from sidevocab.model.loading import load_model
-from sidevocab.pack.manifest import FILES
+from sidevocab.pack.storage import FILES
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from sidevocab.distributed import Distributed
 from sidevocab.evaluation.attribution import uses_alike
 from sidevocab.evaluation.readouts import Readout
 from sidevocab.evaluation.synthetic import common_words
+from sidevocab.pack.initializers import quiet_bias
 from sidevocab.pack.manifest import ReadoutMeasure
-from sidevocab.pack.untrained import quiet_bias
 
 _LOSS_WEIGHTS = {"embedding": 300.0, "text": 3.0}
 _BARE_SHARE = 0.2  # A query is often a term alone.

@@ -23,7 +23,7 @@ from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack, glossary
 from sidevocab.pack.manifest import Meanings
-from sidevocab.pack.part import Part
+from sidevocab.pack.weights import Part
 from sidevocab.progress import announce, track
 from sidevocab.readers.term_fields import SENSE_SEPARATOR
 from sidevocab.terms import Term, by_importance

@@ -8,8 +8,8 @@ from sidevocab.generation.drafting.runner import Runner
 from sidevocab.generation.drafting.tree import DraftSource
 from sidevocab.model.view import ModelView
 from sidevocab.pack.card import most_saving
-from sidevocab.pack.drafter import blank_drafter
 from sidevocab.pack.selection import LoadedPack, Selection
+from sidevocab.pack.weights import blank_drafter
 from sidevocab.terms import has_unknown
 
 _PHRASES = 200
