@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from sidevocab.errors import ConfigError
 
 Table = Literal["full", "clusters", "none"]
-"""What a term has for itself: a table row, a small offset from its cluster's row, or nothing."""
+"""A term's own weights: an embedding, a small offset from its cluster's embedding, or none."""
 
 Precision = Literal["bfloat16", "float32"]
 
@@ -41,7 +41,7 @@ class BuildOptions(TypedDict, total=False):
 class BuildConfig(Record):
     """The options of `sidevocab.build`, which also takes each of them as a keyword.
 
-    A cost is the relative rise in the model's loss, in percent.
+    A cost is the relative rise in the model's loss, in percent. The budget is the limits on it.
 
     >>> sidevocab.build(model, tokenizer, documents, config=BuildConfig(merge_terms=True))
 
@@ -53,17 +53,17 @@ class BuildConfig(Record):
         size: The most terms to keep. Listed terms count towards it, but may exceed it. By default
             it is 5,000 for a causal model and 4,000 for an encoder, or with listed terms, those
             alone.
-        max_cost: The most that the pack may cost on held-out text from the domain.
-        max_ordinary_cost: The most that it may cost on text from outside the domain.
-        keep_terms: Whether listed terms are kept whatever they cost. By default those that break
-            the budget stay in base tokens.
+        max_cost: The limit for the rise in loss on held-out text from the domain.
+        max_ordinary_cost: The limit for the rise in loss on out-of-domain text.
+        keep_terms: Whether listed terms are kept however much they raise the loss. By default
+            those that break the budget stay in base tokens.
         fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
-            use, and copy, recall and write its terms about as the base does. False trades these
-            for savings.
-        exact: Whether a causal pack must only draft, so that the model writes just what the base
-            does, sooner. Options that would give it terms are then refused.
-        read_only: Whether a causal pack only shortens prompts. Its cost is then that of the text
-            after a prompt, so more terms fit. It loads as read-only, and can't write its terms.
+            use, and copy, recall and sample its terms about as the base does. False trades these
+            for shorter text.
+        exact: Whether a causal pack is only for speculative decoding, so that the model generates
+            just what the base does, sooner. Options that would give it terms are then refused.
+        read_only: Whether a causal pack only shortens prompts. Its loss is then that of the text
+            after a prompt, so more terms fit. It loads as read-only, and can't generate its terms.
             This implies `merge_terms`.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
             device, and the number of listed terms. Meanings that it leaves no time for keep an id
@@ -72,8 +72,8 @@ class BuildConfig(Record):
             when held-out text stops improving. By default there is one on a CPU, and there are
             twelve on an accelerator unless `tokens` is given. More `tokens` than fit in memory are
             split into rounds.
-        table: What each term has for itself: a `"full"` row of the side table, an offset from a
-            row that its `"clusters"` share, or `"none"`.
+        table: Each term's own weights, beside the shared adapter: a `"full"` embedding, an offset
+            from an embedding that `"clusters"` of terms share, or `"none"`.
         seed: The same seed, options and machine give the same pack, byte for byte. On a GPU that
             takes `torch.use_deterministic_algorithms(True)`.
         precision: What the frozen model computes in. By default it is bfloat16 where that is fast.

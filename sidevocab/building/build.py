@@ -10,12 +10,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.borrowing import unwrapped
 from sidevocab.building.drafter import train_drafter
-from sidevocab.building.job import Job
+from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.abbreviations import unknown_abbreviations
 from sidevocab.building.meaning.recipe import teach_meanings
-from sidevocab.building.merged_terms import build_merged_terms
+from sidevocab.building.merged.pipeline import MergingOptions, build_merged_terms
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.resume import deferred_interrupt
 from sidevocab.building.transcripts import default_tokens, write_transcripts
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.distributed import Distributed
@@ -23,12 +22,7 @@ from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
 from sidevocab.files import user_path
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
-from sidevocab.pack.account import (
-    AccountEntry,
-    Outcome,
-    check_any_added,
-    warn_of_surprises,
-)
+from sidevocab.pack.account import AccountEntry, Outcome, check_any_added, warn_of_surprises
 from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
 from sidevocab.pack.manifest import Meanings, Version
 from sidevocab.pack.mixture import Initializer, parse
@@ -46,15 +40,7 @@ _NO_MEANINGS = (
     f"{_MERGE_OPTION} to make each term one token, which a causal model gives back less well."
 )
 _MAX_NEW_PARTS = 3
-_MERGING_FIELDS = {
-    "size",
-    "max_cost",
-    "max_ordinary_cost",
-    "keep_terms",
-    "fidelity",
-    "rounds",
-    "table",
-}
+_MERGING_FIELDS = set("size max_cost max_ordinary_cost keep_terms fidelity rounds table".split())
 
 
 def build(
@@ -88,14 +74,14 @@ def build(
         model: A causal or masked language model, an encoder-decoder for text, a model with a
             task's head or none, or a `SentenceTransformer`. It is left as it is.
         tokenizer: Its tokenizer.
-        documents: Text from the domain. For merged terms, a tenth is held out to measure the cost.
-            Without it, text is written for them, and the pack learns only to read them.
+        documents: Text from the domain. For merged terms, a tenth is held out to measure the
+            loss. Without it they train on synthetic text, and only their input embeddings do.
         terms: A glossary or a list. The pack's `account` names any term that is left out, such as
             a merged one that breaks the budget. Others are mined only if a `size` leaves room.
         extend: A pack to add to. The new terms follow its own, which stay as they are. If it was
             built with `merge_terms` or `read_only`, so is this build.
-        ordinary: Text from outside the domain, on which `max_ordinary_cost` is measured. By
-            default a causal or masked base writes it. Others never write a term, and need none.
+        ordinary: Out-of-domain text, on which `max_ordinary_cost` is measured. By default a causal
+            or masked base generates it. Other models never predict a term, and need none.
         initializer: Merged terms' initial embeddings: a name, names with weights, or a function.
         decomposition: A file of the components of Chinese characters, for the initializer.
         config: The budget, the size and the other options.
@@ -106,7 +92,7 @@ def build(
 
     Returns:
         The trained pack. After a Ctrl-C during training it is the best one so far, and its
-        `interrupted` is True. Before that, as while the base writes text, Ctrl-C just stops it.
+        `interrupted` is True. Before training starts, Ctrl-C just stops the build.
 
     Raises:
         ConfigError: If an option is unknown or out of range, or a causal model is given `terms`
@@ -119,50 +105,85 @@ def build(
         SideVocabError: If there are neither documents nor terms, the base can't teach a term, or
             `state_file` can't be written or is another build's.
     """
-    view, distributed = _language_model(unwrapped(model, tokenizer), tokenizer), Distributed()
+    job = _start_job(model, tokenizer, config, options, extend, terms is not None, progress)
+    view, config = job.view, job.config
     decomposition = decomposition and user_path(decomposition)
-    mixture = parse(initializer, decomposition)
-    _check_extend(extend, view)
-    config = _resolve_merging(_with_options(config, options), view, extend, terms)
-    job = Job(view, config, extend, distributed, progress and distributed.is_main)
-    listed = None if terms is None else clean_terms(terms)
-    defined = [] if config.merge_terms else [term for term in listed or () if has_meaning(term)]
-    others = [term for term in listed or () if not has_meaning(term)]
-    meanings, account = spell_meanings(defined, view, extend.terms if extend else ())
-    merges = config.merge_terms or not view.is_causal
-    if merges and not defined:
-        arguments = documents, listed, ordinary, mixture, decomposition, state_file
-        return build_merged_terms(job, *arguments)
-    if listed is not None and not defined:
-        raise ConfigError(_NO_MEANINGS)
-    if defined and not (merges and others):
-        check_any_added(meanings, account)
+    merging = MergingOptions(ordinary, parse(initializer, decomposition), decomposition, state_file)
 
+    # Sort the listed terms into those whose meanings are taught, and the others.
+    listed = [] if terms is None else clean_terms(terms)
+    defined = [term for term in listed if has_meaning(term) and not config.merge_terms]
+    others = [term for term in listed if config.merge_terms or not has_meaning(term)]
+    meanings, account = spell_meanings(defined, view, extend.terms if extend else ())
+    can_merge = config.merge_terms or not view.is_causal
+    if terms is not None and not (defined or can_merge):
+        raise ConfigError(_NO_MEANINGS)
+    if defined and not (can_merge and others):
+        check_any_added(meanings, account)
     corpus = [] if documents is None else sample_documents(documents, config.seed)
+
+    # 1. Merged terms, which on a causal model come with a drafter. Or else, 2. a drafter alone.
     pack, reason = extend, f"pass {_MERGE_OPTION} to make it one token"
-    if merges and (others or config.size):
-        arguments = corpus or None, others or None, ordinary, mixture, decomposition, state_file
+    if can_merge and (others or config.size or not defined):
+        to_merge = None if terms is None or (defined and not others) else others
         try:
-            pack = build_merged_terms(job, *arguments)
+            pack = build_merged_terms(job, corpus, to_merge, merging)
             account, others = account + pack.account, []
         except (BudgetError, TermError) as error:
             if not meanings:
                 raise
             reason = str(error)  # The meanings are still worth having.
     else:
-        is_given = {"ordinary": ordinary, "initializer": mixture, "decomposition": decomposition}
-        _warn_of_unused(config, [name for name, value in is_given.items() if value is not None])
-    if view.is_causal and (not defined or (corpus and not (extend and extend.drafter))):
-        pack = _build_drafter(job, corpus)
-    if listed is None and not config.exact and pack and not pack.interrupted:
-        return _with_abbreviations(job, pack, corpus)
+        _warn_of_unused(config, merging)
+        if view.is_causal and (not defined or (corpus and not (extend and extend.drafter))):
+            pack = _build_drafter(job, corpus)
 
+    # 3. Meanings: the glossary's, or without one, those of the corpus's abbreviations.
     left_out = tuple(AccountEntry(term.text, Outcome.NO_MEANING, reason) for term in others)
     warn_of_surprises([*account[: len(defined)], *left_out])
     if meanings:
         pack = teach_meanings(job, pack, meanings, corpus)
     assert pack
+    if terms is None and not (can_merge or config.exact or pack.interrupted):
+        return _with_abbreviations(job, pack, corpus)
     return replace(pack, account=account + left_out)
+
+
+def _start_job(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    config: BuildConfig | None,
+    options: BuildOptions,
+    extend: Pack | None,
+    has_terms: bool,
+    progress: bool,
+) -> Job:
+    """Check the model, the options and the pack to extend, before any work is done."""
+    model = unwrapped(model, tokenizer)
+    wrap(model, tokenizer).unwrap()  # It refuses a model that can't run a pack.
+    view, distributed = ModelView(model, tokenizer), Distributed()
+    view.check_is_a_text_model()
+    if not isinstance(config, BuildConfig | None):
+        raise ConfigError("config must be a sidevocab.BuildConfig. Or give options as keywords.")
+    if not isinstance(extend, Pack | None):
+        raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
+    if extend:
+        extend.manifest.base.check(view)
+        history.check_can_follow(extend.contents, view.writes_in_order, _MAX_NEW_PARTS)
+
+    config = (config or BuildConfig()).replace(**options)
+    if not view.is_causal:
+        if config.read_only or config.exact:
+            raise ConfigError("exact and read_only are for causal models. Leave them out.")
+    elif config.exact:
+        if config.merge_terms or config.read_only or config.size or has_terms:
+            raise ConfigError(
+                "An exact pack has no terms. Leave out terms, size, merge_terms and read_only."
+            )
+    elif config.merge_terms or config.read_only or (extend and extend.merge_terms):
+        read_only = config.read_only or bool(extend and extend.read_only)
+        config = config.replace(merge_terms=True, read_only=read_only)
+    return Job(view, config, extend, distributed, progress and distributed.is_main)
 
 
 def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
@@ -194,48 +215,10 @@ def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
         return Pack(*with_untrained(pack.contents, terms, job.view, Meanings()))
 
 
-def _language_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> ModelView:
-    """Return a view of the model, or refuse one that no recipe can build for."""
-    wrap(model, tokenizer).unwrap()  # A model that can't run a pack is refused before the work.
-    view = ModelView(model, tokenizer)
-    view.check_is_a_text_model()
-    return view
-
-
-def _with_options(config: BuildConfig | None, options: BuildOptions) -> BuildConfig:
-    if not isinstance(config, BuildConfig | None):
-        raise ConfigError("config must be a sidevocab.BuildConfig. Or give options as keywords.")
-    return (config or BuildConfig()).replace(**options)
-
-
-def _check_extend(extend: Pack | None, view: ModelView) -> None:
-    if not isinstance(extend, Pack | None):
-        raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
-    if extend:
-        extend.manifest.base.check(view)
-        history.check_can_follow(extend.contents, view.writes_in_order, _MAX_NEW_PARTS)
-
-
-def _resolve_merging(
-    config: BuildConfig, view: ModelView, extend: Pack | None, terms: Terms | None
-) -> BuildConfig:
-    """Return `config` with `merge_terms` set if anything implies it, or refuse a contradiction."""
-    if not view.is_causal:
-        if config.read_only or config.exact:
-            raise ConfigError("exact and read_only are for causal models. Leave them out.")
-    elif config.exact:
-        if config.merge_terms or config.read_only or config.size or terms is not None:
-            raise ConfigError(
-                "An exact pack has no terms. Leave out terms, size, merge_terms and read_only."
-            )
-    elif config.merge_terms or config.read_only or (extend and extend.merge_terms):
-        read_only = config.read_only or bool(extend and extend.read_only)
-        return config.replace(merge_terms=True, read_only=read_only)
-    return config
-
-
-def _warn_of_unused(config: BuildConfig, given: Sequence[str]) -> None:
+def _warn_of_unused(config: BuildConfig, merging: MergingOptions) -> None:
     """Name the options for merged terms that a build without any was given."""
+    names = "ordinary", "initializer", "decomposition"
+    given = [name for name in names if getattr(merging, name) is not None]
     if unused := [*config.model_dump(include=_MERGING_FIELDS, exclude_defaults=True), *given]:
         logger.warning(
             "This build merges no terms, so these have no effect: %s. To merge terms into single "

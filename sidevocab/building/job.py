@@ -1,5 +1,9 @@
 """What all the steps of one build share."""
 
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +11,9 @@ import torch
 
 from sidevocab.building.drafter import TrainedDrafter
 from sidevocab.building.recipe import precision_of
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.config import BuildConfig
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.fingerprint import BaseFingerprint
@@ -23,7 +27,7 @@ class Job:
 
     Attributes:
         view: The base.
-        config: The options, as they were given.
+        config: The options.
         extend: The pack to add to.
         distributed: The processes that share the build.
         show: Whether to show progress.
@@ -42,7 +46,7 @@ class Job:
 
     @cached_property
     def frozen(self) -> FrozenModel:
-        """The copy of the base that training runs."""
+        """The teacher, which is the copy of the base that training runs."""
         dtype = getattr(torch, precision_of(self.config, self.view))
         return FrozenModel(self.view, dtype, checkpointing=self.config.gradient_checkpointing)
 
@@ -55,3 +59,23 @@ class Job:
         manifest = Manifest(base=self.base, anchored=self.view.writes_in_order, versions=versions)
         new = history.Contents(manifest, parts, weights)
         return Pack(*(history.merged(self.extend.contents, new) if self.extend else new))
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Let the first Ctrl-C set an event, for work to stop in good order. A second is raised."""
+    pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+
+    def handle(*args: object) -> None:
+        if pressed.is_set():
+            raise KeyboardInterrupt
+        pressed.set()
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -58,10 +58,10 @@ def mend(
         tokenizer: The base's tokenizer. Pruning needs none.
         pack: The pack to mend.
         report: What `evaluate` returned for this version of the pack.
-        how: `"prune"` removes the poor terms. `"pull"` moves their input rows half-way to their
-            related words, and leaves their output rows. `"retrain"` trains them anew beside the
-            rest of the pack, apart from control terms.
-        documents: The corpus to retrain on. Without it, text is written for the terms.
+        how: `"prune"` removes the poor terms. `"pull"` moves their input embeddings half-way to
+            their related words, and leaves their output embeddings. `"retrain"` trains them anew
+            beside the rest of the pack, apart from control terms.
+        documents: The corpus to retrain on. Without it, they train on synthetic text.
         **options: For retraining, the keyword arguments of `build` other than `terms` and
             `extend`. `merge_terms` is implied, unless the pack leaves its terms in base tokens by
             default. The other methods ignore them.
@@ -113,7 +113,7 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
         indices = [index for index, term in enumerate(part.terms) if id(term) in poor_identities]
         if not indices:
             continue
-        pulled = _pull_input_rows(part.only(indices), pack, sources)
+        pulled = _pull_embeddings(part.only(indices), pack, sources)
         addition = history.addition(
             [], pulled.terms, initializer="pulled", table=part.table, training=version.training
         )
@@ -124,7 +124,7 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
         yield Pack(*contents)
 
 
-def _pull_input_rows(part: Part, pack: Pack, sources: Sources) -> Part:
+def _pull_embeddings(part: Part, pack: Pack, sources: Sources) -> Part:
     """Refit the input network alone, so that the terms are still generated as they were."""
     weights = part.weights(pack.manifest.base)
     pieces = weights.pieces(part.terms, sources.view.embed, anchored=False)

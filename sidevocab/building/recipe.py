@@ -1,29 +1,12 @@
-"""The steps of a build that differ by the kind of model, and the options chosen for the user."""
+"""The precision, amount of text and rounds that a build uses unless they are given."""
 
 import math
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
 
 import torch
 
-from sidevocab.building.budget import BudgetFit, Validator, fit_budget
-from sidevocab.building.data import GivenTerms, TrainingText, training_tokens
-from sidevocab.building.drafter import TrainedDrafter
-from sidevocab.building.mining.text import WindowedText, with_usage
-from sidevocab.building.student import SideModel, Student
-from sidevocab.building.trainer import TrainingPlan
+from sidevocab.building.teacher import training_device
 from sidevocab.config import BuildConfig, Precision
-from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel, training_device
-from sidevocab.evaluation.synthetic import terms_without_text, write_for
 from sidevocab.model.view import ModelView, has_fast_bfloat16
-from sidevocab.readers.corpus import Corpus
-from sidevocab.terms import Term
-from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.tokens import TokenStream
 
 # Tokens times parameters: under a quarter of an hour on two cores. A clock would spoil the seed.
 _CPU_WORK = {"bfloat16": 1.35e13, "float32": 0.55e13}
@@ -35,12 +18,6 @@ _STORED_STATE_BYTES = 4e9
 _ENCODER_WORK_PER_TERM = 6e10
 _ENCODER_TOKENS_PER_TERM = 900, 2500
 _FEWEST_TERMS = 16
-
-_FEWEST_USES = 2
-_SYNTHETIC_CORPUS_SHARE = 0.5  # These two are shares of `BuildConfig.tokens`.
-_RARE_TERMS_SHARE = 0.15
-
-TeacherPassT = TypeVar("TeacherPassT")
 
 
 def precision_of(config: BuildConfig, view: ModelView) -> Precision:
@@ -81,98 +58,3 @@ def resolve_config(config: BuildConfig, view: ModelView, listed_count: int = 0) 
         return config.replace(precision=precision, tokens=tokens, rounds=1)
     parts = math.ceil(config.tokens / storable) if config.tokens else 1
     return config.replace(precision=precision, tokens=tokens // parts, rounds=rounds * parts)
-
-
-@dataclass(frozen=True)
-class Recipe(ABC, Generic[TeacherPassT]):
-    """How to build a pack for one kind of model. `build` calls the public methods in order.
-
-    A recipe keeps nothing between the steps. `TeacherPassT` is whatever its teacher step hands on.
-
-    Args:
-        frozen: The base, which is the teacher.
-        base_encoder: Spells text in its tokens.
-        config: The options, from `resolve_config`.
-        distributed: The processes that share the build.
-        show: Whether to show progress.
-    """
-
-    default_size: ClassVar[int] = 4000
-
-    frozen: FrozenModel
-    base_encoder: BaseEncoder
-    config: BuildConfig
-    distributed: Distributed
-    show: bool
-
-    def prepare_text(
-        self, corpus: Corpus | None, ordinary: Sequence[str] | None, listed: Sequence[Term]
-    ) -> TrainingText:
-        """Cut the corpus into windows, and write text for the `listed` terms that lack it."""
-        has_corpus = corpus is not None
-        left_out: Sequence[Term] = ()
-        if corpus is None:
-            texts, left_out = self._write_for(listed, _SYNTHETIC_CORPUS_SHARE)
-            # The terms take turns, so each is checked if there is text enough.
-            checked = max(len(texts) // 10, min(_FEWEST_USES * len(listed), len(texts) // 5))
-            corpus = Corpus(train=texts[checked:], held_out=texts[:checked])
-        train, stream = self._training_windows(corpus.train)
-        synthetic: Sequence[str] = ()
-        if has_corpus and (rare := _rare_terms(listed, stream)):
-            synthetic, left_out = self._write_for(rare, _RARE_TERMS_SHARE)
-        return TrainingText(
-            train=train,
-            stream=stream,
-            held_out=corpus.held_out,
-            ordinary=ordinary or (),
-            ordinary_source="given" if ordinary else None,
-            synthetic=synthetic,
-            has_corpus=has_corpus,
-            terms_without_text=left_out,
-        )
-
-    @abstractmethod
-    def run_teacher(self, text: TrainingText, listed: Sequence[Term]) -> TeacherPassT:
-        """Run the base over the text, as far as that can be done before mining."""
-
-    @abstractmethod
-    def mine(
-        self, text: TrainingText, teacher_pass: TeacherPassT, given: GivenTerms, size: int
-    ) -> list[Term]:
-        """Return at most `size` new terms with their forms, the best first."""
-
-    @abstractmethod
-    def plan_training(
-        self, text: TrainingText, teacher_pass: TeacherPassT, side: SideModel
-    ) -> TrainingPlan:
-        """Fit the units of the side head to the base's states, and return how to train `side`."""
-
-    def fit_budget(
-        self, student: Student, validator: Validator, teacher_pass: TeacherPassT
-    ) -> BudgetFit:
-        """Find the terms of the trained `student` that fit the budget."""
-        return fit_budget(student, validator)
-
-    def train_drafter(
-        self, text: TrainingText, teacher_pass: TeacherPassT, interrupt: threading.Event
-    ) -> TrainedDrafter | None:
-        """Return a drafter, if this kind of model has a use for one."""
-        return None
-
-    @abstractmethod
-    def _training_windows(self, documents: Sequence[str]) -> tuple[WindowedText, TokenStream]:
-        """Return the `train` and `stream` of a `TrainingText`."""
-
-    def _cut(self, documents: Sequence[str], max_tokens: int) -> WindowedText:
-        max_tokens = min(max_tokens, self.frozen.max_window_tokens)
-        return WindowedText.of(documents, self.base_encoder, max_tokens)
-
-    def _write_for(self, terms: Sequence[Term], share: float) -> tuple[list[str], list[Term]]:
-        """Return synthetic texts for `terms`, and the terms that there was no room for."""
-        tokens, seed = share * training_tokens(self.config), self.config.seed
-        texts = write_for(terms, self.frozen, tokens, seed, self.distributed, show=self.show)
-        return texts, terms_without_text(terms, tokens)
-
-
-def _rare_terms(terms: Sequence[Term], stream: TokenStream) -> list[Term]:
-    return [term for term in with_usage(terms, stream) if term.uses < _FEWEST_USES] if terms else []

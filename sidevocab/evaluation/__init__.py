@@ -1,1 +1,1 @@
-"""Measuring what a pack saves and costs on new text, and checking whether it should ship."""
+"""Measuring a pack against its base. `evaluate`, `build` and `export` all use these measures."""

@@ -8,18 +8,31 @@ import einops
 import torch
 from torch import Tensor
 
+from sidevocab.config import BuildConfig
+from sidevocab.evaluation.figures import loss_figure
+from sidevocab.evaluation.losses import PassageScore
+from sidevocab.evaluation.predictor import Predictor
 from sidevocab.evaluation.report import Check, TermReport
 from sidevocab.model.view import SAMPLE_TEXT, ModelView, same_draws
 from sidevocab.pack import Pack
+from sidevocab.pack.manifest import (
+    BYTES_PER_USE,
+    MIN_CASES,
+    MIN_SCORED_TOKENS,
+    Fidelity,
+    Training,
+    dilution,
+)
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 _BATCH_SIZE = 500
 _MIN_SHARE_NEAR_RELATED = 0.9
+_MORE_TERMS = "Give more text that has the terms, or raise --passages"
 
 
 class RoundTrip(NamedTuple):
-    """What came of encoding and decoding the documents, with the base's tokenizer and the pack's.
+    """The result of encoding and decoding the documents, with the base's tokenizer and the pack's.
 
     Attributes:
         check: Whether each document decoded alike.
@@ -70,21 +83,21 @@ def _keeps_known_text(tokenizer: PackTokenizer, base_ids: list[int], pack_ids: l
     return all(character in remaining for character in known_text)  # `in` consumes the iterator.
 
 
-def finite_rows(pack: Pack, view: ModelView) -> Check:
+def finite_weights(pack: Pack, view: ModelView) -> Check:
     """Check for NaN and infinity in the pack itself, since loading would refuse it."""
     rows = pack.rows(view)
     values, _ = einops.pack([rows.inputs, rows.outputs, rows.bias], "ids *")
     is_finite = values.isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
-    return Check(label="Finite rows", passed=bool(is_finite.all()), detail=detail)
+    return Check(label="Finite weights", passed=bool(is_finite.all()), detail=detail)
 
 
 @same_draws()
 def sample_logits(view: ModelView, pack: Pack) -> Tensor:
     """Return the base's logit columns for a fixed text in base tokens: (1, length, columns).
 
-    A model without a head gives its hidden states. Base tokens that the pack has side rows for are
-    left out of both the text and the columns.
+    A model without a head gives its hidden states. Base tokens that the pack retrains are left out
+    of both the text and the columns.
     """
     listed = {term.base_id for term in pack.terms}
     ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
@@ -105,6 +118,98 @@ def near_related_words(terms: Sequence[TermReport]) -> list[Check]:
     is_near = [term.is_near_related for term in terms if term.is_near_related is not None]
     passed = sum(is_near) >= _MIN_SHARE_NEAR_RELATED * len(is_near)
     detail = f"{sum(is_near):,} of {len(is_near):,}"
-    return (
-        [Check(label="Terms near related words", passed=passed, detail=detail)] if is_near else []
-    )
+    check = Check(label="Terms near related words", passed=passed, detail=detail)
+    return [check] if is_near else []
+
+
+class BudgetChecks:
+    """Checks a pack against the loosest limits of its builds, or if it has none, the defaults.
+
+    Args:
+        pack: The pack.
+        predictor: The base and that pack.
+        scores: The scored passages, by kind of text: "domain", "ordinary", and for a causal model
+            "long".
+    """
+
+    def __init__(
+        self, pack: Pack, predictor: Predictor, scores: dict[str, list[PassageScore]]
+    ) -> None:
+        self._pack, self._view, self._scores = pack, predictor.view, scores
+        self._builds: list[Training] = [v.training for v in pack.versions if v.training]
+        self._settings = [build.settings for build in self._builds] or [BuildConfig()]
+        self._had_corpus = any(build.had_corpus for build in self._builds)
+        self._uses = sum(predictor.encoder.count_terms(score.ids) for score in scores["domain"])
+
+    def domain(self) -> list[Check]:
+        """Check the rise in loss in the domain. A pack that its user trained has no limit there."""
+        if not self._builds and set(self._pack.terms) <= set(self._pack.trained_terms):
+            return []
+        scores = self._scores["domain"]
+        figure = loss_figure(scores, self._view, "domain", untrained_is_free=True)
+        cost, detail = figure.change or 0, figure.change_text
+        if self._builds and not self._had_corpus:  # It is scaled as in the build.
+            scale = dilution(sum(len(score.passage.text.encode()) for score in scores), self._uses)
+            if cost * scale != cost:
+                cost *= scale
+                detail += f", which is {cost:+.1f}% at one term in {BYTES_PER_USE} bytes"
+        lack = self._lack_of_terms() or _lack_of_text(scores, "domain")
+        return [_loss_check("In-domain loss", cost, self._max_cost, detail, lack)]
+
+    def fidelity(self, rates: Fidelity) -> list[Check]:
+        """Check the other limits of a causal pack, if it was built with `fidelity`.
+
+        Recall in free generation is reported but not limited, so it has no check.
+        """
+        if not (self._builds and all(settings.fidelity for settings in self._settings)):
+            return []
+        checks = []
+        if self._had_corpus:  # Synthetic text has no long passages.
+            long, lack = (
+                loss_figure(self._scores["long"], self._view, "long"),
+                self._lack_of_terms(),
+            )
+            cost, limit = long.change or 0, self._max_cost
+            checks.append(_loss_check("Loss on long passages", cost, limit, long.change_text, lack))
+        labels = {"copied": "Terms copied"}
+        if not self._pack.read_only:
+            labels["written"] = "Terms sampled in proportion"
+        for name, label in labels.items():
+            rate, passed = getattr(rates, name), rates.verdicts[name]
+            detail = f"too few cases: {rate}. {_MORE_TERMS}" if passed is None else str(rate)
+            checks.append(Check(label=label, passed=passed, detail=detail))
+        return checks
+
+    def ordinary(self, *, is_synthetic: bool) -> list[Check]:
+        """Check the rise in loss on out-of-domain text, if there is any."""
+        if not (scores := self._scores["ordinary"]):
+            return []
+        figure = loss_figure(scores, self._view, "ordinary")
+        detail = figure.change_text + (", on synthetic text" if is_synthetic else "")
+        limit = max(settings.max_ordinary_cost for settings in self._settings)
+        label, lack = "Ordinary (out-of-domain) loss", _lack_of_text(scores, "--ordinary")
+        return [_loss_check(label, figure.change or 0, limit, detail, lack)]
+
+    @property
+    def _max_cost(self) -> float:
+        return max(settings.max_cost for settings in self._settings)
+
+    def _lack_of_terms(self) -> str | None:
+        if self._uses >= MIN_CASES:
+            return None
+        return f"only {self._uses} uses of terms were read. {_MORE_TERMS}"
+
+
+def _lack_of_text(scores: Sequence[PassageScore], kind: str) -> str | None:
+    tokens = sum(len(score.ids) for score in scores if score.size)
+    if tokens >= MIN_SCORED_TOKENS:
+        return None
+    return f"only {tokens} tokens were read. Give more {kind} text, or raise --passages"
+
+
+def _loss_check(name: str, cost: float, limit: float, detail: str, lack: str | None) -> Check:
+    """Check a rise in loss against its limit. With a `lack` of cases, it can fail but not pass."""
+    label = f"{name} within {limit:g}%"
+    if lack and cost <= limit:
+        return Check(label=label, passed=None, detail=lack)
+    return Check(label=label, passed=cost <= limit, detail=detail)

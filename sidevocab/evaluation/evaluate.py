@@ -1,44 +1,47 @@
 """Evaluating a pack: every figure is measured for the base too, on the same text."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.borrowing import temporary_pack, unwrapped
-from sidevocab.errors import SideVocabError, UnsupportedModelError
-from sidevocab.evaluation import budget, checks
-from sidevocab.evaluation.drafting import measure_drafting
-from sidevocab.evaluation.figures import (
-    PROMPT_COUNT,
-    generation_figures,
-    passage_figures,
-    token_figures,
+from sidevocab.errors import SideVocabError
+from sidevocab.evaluation import checks, fidelity, figures
+from sidevocab.evaluation.losses import (
+    LONG_PASSAGE_BYTES,
+    Passage,
+    PassageScore,
+    cloze_trials,
+    score_passages,
 )
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.meaning import report_meanings
-from sidevocab.evaluation.passages import PassageScore, select_passages
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.recall import measure_recall
-from sidevocab.evaluation.report import Report
-from sidevocab.evaluation.retrieval import retrieval_figures
-from sidevocab.evaluation.scorers import scorer_for
-from sidevocab.evaluation.scoring import evenly_spaced
+from sidevocab.evaluation.report import Check, Figure, Report
+from sidevocab.evaluation.stats import evenly_spaced, rate_of
 from sidevocab.evaluation.synthetic import write_continuations, write_ordinary
 from sidevocab.evaluation.terms import report_terms
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
+from sidevocab.pack.manifest import Fidelity
 from sidevocab.progress import announce, track
-from sidevocab.readers.corpus import sample_documents
-from sidevocab.readers.documents import Documents
+from sidevocab.readers.corpus import Documents, cut, sample_documents, source_numbers
 from sidevocab.tokenization.decoding import compare_tokens
-from sidevocab.wrapper import SideVocab
 
 # The base has been checked, and phrases are measured on a tagger too.
 _AS_CHECKED = {"allow_other_weights": True, "merge_terms": True, "phrases": True}
 _SAMPLE_COUNT = 3
+_MAX_PASSAGE_TOKENS = 256
+_MAX_SENTENCE_TOKENS = 64  # One embedding of a longer text would hide what a term does to it.
+
+# How the size of each measure follows from `passages`.
+_PASSAGES_PER_SLOW_CASE = 8  # For long passages, and for prompts that time speculative decoding.
 _RECALL_PROMPTS_PER_PASSAGE = 3
 _SEARCHED_PER_PASSAGE = 50
+_INDEXED_PER_PASSAGE = 10
+_QUERIES_PER_PASSAGE = 4
 
 
 @torch.no_grad()
@@ -67,8 +70,8 @@ def evaluate(
         pack: The pack to evaluate.
         documents: Text from the domain that the pack wasn't built from. Tokens are counted on
             all of it, or on a sample of 16 MB. A pack that only teaches meanings needs none.
-        ordinary: Text from outside the domain. Without it, a causal or masked base writes some,
-            and others have no such check.
+        ordinary: Out-of-domain text. Without it, a causal or masked base generates some, and other
+            models have no such check.
         passages: How many passages of each kind of text the model reads. Each has at most 256
             tokens. The numbers of long passages, quotes and terms to ask for follow from it.
         merge_terms: As in `SideVocab.load`.
@@ -82,8 +85,7 @@ def evaluate(
         UnsupportedModelError: If the model is of a kind that `build` doesn't take.
         WrongBaseError: If the pack was built for another model.
         CorpusError: If the text is empty or can't be read.
-        SideVocabError: If an argument is invalid or missing, the model's loss isn't finite, or the
-            base can't write the ordinary text that wasn't given.
+        SideVocabError: If an argument is invalid or missing, or the model's loss isn't finite.
     """
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
@@ -97,15 +99,15 @@ def evaluate(
     taught = [term for term in pack.terms if term.meaning]
     if not (texts or (taught and len(taught) == len(pack.terms))):
         raise SideVocabError("Give text from the domain. Only meanings can be checked without it.")
-    if pack.terms and not (finite_rows := checks.finite_rows(pack, view)).passed:
-        return report.model_copy(update={"checks": [finite_rows]})
+    if pack.terms and not (finite := checks.finite_weights(pack, view)).passed:
+        return _extended(report, {}, [finite])
 
     if len(taught) < len(pack.terms):
         defined = [term for term in pack.all_terms if term.meaning]
         tokens = Pack(*history.without(pack.contents, defined)) if taught else pack
-        report = _evaluate_tokens(
-            report, model, tokenizer, tokens, texts, ordinary, passages, progress
-        )
+        evaluation = _TokenEvaluation(view, tokens, texts, ordinary, passages, progress)
+        with temporary_pack(model, tokenizer, tokens, **_AS_CHECKED) as vocab:
+            report = evaluation.run(WrappedPredictor(vocab), report)
     if taught:
         announce("Checking meanings", show=progress)
         with temporary_pack(model, tokenizer, pack, drafting=False, **_AS_CHECKED) as vocab:
@@ -113,129 +115,161 @@ def evaluate(
             uses = [f"({term.text}) {term.text}" for term in taught]
             round_trip = checks.round_trip(vocab.tokenizer, texts + uses).check
         others = [other for other in report.checks if other.label != round_trip.label]
-        figures = {"meanings": figure} | report.figures
         update = {
-            "figures": figures,
+            "figures": {"meanings": figure} | report.figures,
             "checks": [check, round_trip, *others],
             "unlearned": unlearned,
         }
         report = report.model_copy(update=update)
     if view.is_causal and texts:
-        announce("Drafting", show=progress)
+        announce("Timing speculative decoding", show=progress)
+        prompts = evenly_spaced(texts, max(1, passages // _PASSAGES_PER_SLOW_CASE))
         with temporary_pack(model, tokenizer, pack, exact=True, allow_other_weights=True) as vocab:
-            speed, same_text = measure_drafting(vocab, texts, passages)
-        figures = report.figures | {"drafting_speed": speed}
-        report = report.model_copy(
-            update={"figures": figures, "checks": [*report.checks, same_text]}
-        )
+            speed, same_text = figures.measure_drafting(vocab, prompts)
+        report = _extended(report, {"drafting_speed": speed}, [same_text])
     return report
 
 
-def _evaluate_tokens(
-    report: Report,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    pack: Pack,
-    domain_texts: Sequence[str],
-    ordinary: Documents | None,
-    passages: int,
-    progress: bool,
-) -> Report:
-    """Return a report, named as `report` is, on a pack whose terms are single tokens."""
-    view = ModelView(model, tokenizer)
-    ordinary_texts = [] if ordinary is None else sample_documents(ordinary)
-    is_synthetic = ordinary is None and (view.is_causal or view.is_masked)
-    writer = _writer(view, is_needed=is_synthetic) if view.is_causal or is_synthetic else None
-    count, continuations = max(PROMPT_COUNT, passages // 2), []
-    if writer and is_synthetic:
-        ordinary_texts = write_ordinary(writer, domain_texts, count, show=progress)
-    if writer and view.is_causal and not pack.read_only:
-        continuations = write_continuations(writer, domain_texts, count, show=progress)
+def _extended(report: Report, new_figures: dict[str, Figure], new_checks: list[Check]) -> Report:
+    update = {"figures": report.figures | new_figures, "checks": report.checks + new_checks}
+    return report.model_copy(update=update)
 
-    with temporary_pack(model, tokenizer, pack, **_AS_CHECKED) as vocab:
-        round_trip = checks.round_trip(vocab.tokenizer, domain_texts)
-        domain_scores = _score(vocab, domain_texts, passages, is_ordinary=False, show=progress)
-        ordinary_scores = _score(vocab, ordinary_texts, passages, is_ordinary=True, show=progress)
 
-        figures = token_figures(vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts)
-        figures |= passage_figures(domain_scores, ordinary_scores, view)
-        budget_checks = budget.domain_checks(pack, domain_scores)
-        if not view.head:
-            figures |= retrieval_figures(vocab, pack.terms, domain_texts, passages)
+class _TokenEvaluation:
+    """Measures the terms that are single tokens. Make it before the model is wrapped."""
+
+    def __init__(
+        self,
+        view: ModelView,
+        pack: Pack,
+        texts: Sequence[str],
+        ordinary: Documents | None,
+        passages: int,
+        show: bool,
+    ) -> None:
+        self._view, self._pack, self._texts = view, pack, texts
+        self._count, self._show = passages, show
+        self._plain_logits = checks.sample_logits(view, pack)
+        self._is_synthetic = ordinary is None and (view.is_causal or view.is_masked)
+        self._ordinary = [] if ordinary is None else sample_documents(ordinary)
+        self._continuations: list[str] = []
+        count = max(figures.PROMPT_COUNT, passages // 2)
+        if self._is_synthetic:
+            self._ordinary = write_ordinary(view, texts, count, show=show)
+        if view.is_causal and not pack.read_only:
+            self._continuations = write_continuations(view, texts, count, show=show)
+
+    def run(self, predictor: WrappedPredictor, report: Report) -> Report:
+        """Return `report` with the figures, checks and terms of the loaded pack."""
+        view, pack, vocab, count = self._view, self._pack, predictor.vocab, self._count
+        round_trip = checks.round_trip(vocab.tokenizer, self._texts)
+        domain = self._domain_passages(predictor)
+        ordinary = _passages(predictor, self._ordinary, count)
+
+        # The domain's passes are the ones that are timed, so they come once the model is warm.
+        outside = self._score(predictor, ordinary, "Scoring out-of-domain text")
+        before = dict(predictor.seconds)
+        inside = self._score(predictor, domain, "Scoring in-domain text")
+        size = sum(len(passage.text.encode()) for passage in domain)
+        speeds = [size / (total - before[side]) for side, total in predictor.seconds.items()]
+        scores = {"domain": inside, "ordinary": outside}
         if view.is_causal:
-            announce("Reading long passages, copying and recalling", show=progress)
-            predictor = WrappedPredictor(vocab)
-            long = budget.long_figure(predictor, domain_texts, passages)
-            recalled = measure_recall(vocab, pack.terms, _RECALL_PROMPTS_PER_PASSAGE * passages)
-            rates = budget.fidelity_rates(
-                predictor, recalled, domain_texts, continuations, passages
-            )
-            figures |= {"long": long} | budget.fidelity_figures(rates)
-            budget_checks += budget.fidelity_checks(pack, domain_scores, long, rates)
-            announce("Writing with both", show=progress)
-            figures |= generation_figures(vocab, domain_scores, ordinary_scores)
+            parts = list(cut(" ".join(self._texts), LONG_PASSAGE_BYTES))
+            chosen = evenly_spaced(parts, max(1, count // _PASSAGES_PER_SLOW_CASE))
+            long = [Passage(text, number) for number, text in enumerate(chosen)]
+            scores["long"] = self._score(predictor, long, "Scoring long passages")
 
-        terms, base_points = report_terms(vocab, round_trip.pack_counts, domain_scores)
-        samples = [
-            _spans(vocab, score.passage.text)
-            for score in evenly_spaced(domain_scores, _SAMPLE_COUNT)
-        ]
-        wrapped_logits = checks.sample_logits(view, pack)
-
-    training = pack.manifest.training
-    return Report(
-        title=report.title,
-        pack_digest=report.pack_digest,
-        figures=figures,
-        checks=[
-            round_trip.check,
-            checks.finite_rows(pack, view),
-            checks.base_unchanged(checks.sample_logits(view, pack), wrapped_logits),
-            *budget_checks,
-            *budget.ordinary_checks(pack, ordinary_scores, is_synthetic=is_synthetic),
-            *checks.near_related_words(terms),
-        ],
-        terms=terms,
-        nats_elsewhere=round(sum(score.unattributed_cost for score in domain_scores), 2),
-        landmarks=base_points,
-        samples=samples,
-        curves=training.curves if training else {},
-    )
-
-
-def _writer(view: ModelView, *, is_needed: bool) -> FrozenModel | None:
-    """Return the base as it writes text, or None if it can't and ordinary text was given."""
-    try:
-        return FrozenModel(view, view.model.dtype)
-    except UnsupportedModelError as error:
-        if is_needed:
-            raise SideVocabError(
-                "This base can't write ordinary text as it is loaded. Give some with --ordinary."
-            ) from error
-        return None
-
-
-def _score(
-    vocab: SideVocab, texts: Sequence[str], count: int, *, is_ordinary: bool, show: bool
-) -> list[PassageScore]:
-    if not texts:
-        return []
-    scorer = scorer_for(vocab)
-    passages = select_passages(vocab, texts, count)
-    if not (is_ordinary or ModelView(vocab.model, vocab.tokenizer).head):
-        # A passage with no term has the base's own embedding, and would only dilute the figure.
-        searched = select_passages(vocab, texts, _SEARCHED_PER_PASSAGE * count)
-        passages = (
-            evenly_spaced([found for found in searched if found.term_uses], count) or passages
+        guesses = [guess for score in inside for guess in score.guesses]
+        cloze = rate_of(cloze_trials(predictor, domain) if view.is_masked else guesses)
+        found = figures.token_figures(
+            vocab.tokenizer, round_trip.base_counts, round_trip.pack_counts
         )
-    label = "Reading ordinary text" if is_ordinary else "Reading the domain's text"
-    scores = []
-    with track(label, len(passages), show=show) as advance:
-        for passage in passages:
-            scores.append(scorer.score(passage))
-            advance(1)
-    return scores
+        found |= figures.loss_figures(scores, view) | figures.rate_figures({"cloze": cloze})
+        found["reading_speed"] = figures.with_change("Bytes read a second", *speeds)
+        budget = checks.BudgetChecks(pack, predictor, scores)
+        budget_checks = budget.domain()
+        if view.is_causal:
+            announce("Copying, recalling and generating", show=self._show)
+            rates = self._fidelity(predictor)
+            found |= figures.rate_figures(
+                {"copied": rates.copied, "recalled": rates.recalled, "terms_sampled": rates.written}
+            )
+            found |= figures.generation_figures(vocab, domain, ordinary)
+            budget_checks += budget.fidelity(rates)
+        elif not view.head:
+            queries = evenly_spaced(pack.terms, _QUERIES_PER_PASSAGE * count)
+            indexed = _passages(predictor, self._texts, _INDEXED_PER_PASSAGE * count)
+            found |= figures.retrieval_figures(predictor, queries, indexed)
+
+        uses = [use for score in inside for use in score.uses]
+        rise = sum(score.pack_loss - score.base_loss for score in inside)
+        terms, landmarks = report_terms(vocab, round_trip.pack_counts, uses)
+        return Report(
+            title=report.title,
+            pack_digest=report.pack_digest,
+            figures=found,
+            checks=[
+                round_trip.check,
+                checks.finite_weights(pack, view),
+                checks.base_unchanged(self._plain_logits, checks.sample_logits(view, pack)),
+                *budget_checks,
+                *budget.ordinary(is_synthetic=self._is_synthetic),
+                *checks.near_related_words(terms),
+            ],
+            terms=terms,
+            nats_elsewhere=round(rise - sum(use.cost for use in uses), 2),
+            landmarks=landmarks,
+            samples=[
+                [(span.base_tokens, span.term) for span in compare_tokens(vocab.tokenizer, text)]
+                for text, _, _ in evenly_spaced(domain, _SAMPLE_COUNT)
+            ],
+            curves=pack.manifest.training.curves if pack.manifest.training else {},
+        )
+
+    def _domain_passages(self, predictor: WrappedPredictor) -> list[Passage]:
+        if not self._view.head:
+            # A passage with no term has the base's own embedding, and would only dilute the figure.
+            encoder = predictor.encoder
+            searched = _passages(predictor, self._texts, _SEARCHED_PER_PASSAGE * self._count)
+            if with_terms := [p for p in searched if encoder.count_terms(encoder.encode(p.text))]:
+                return evenly_spaced(with_terms, self._count)
+        return _passages(predictor, self._texts, self._count)
+
+    def _score(
+        self, predictor: WrappedPredictor, passages: Sequence[Passage], label: str
+    ) -> list[PassageScore]:
+        scores = []
+        with track(label, len(passages), show=self._show and bool(passages)) as advance:
+            for passage in passages:
+                predictor.base_scores.clear()  # A cached score would count as no time.
+                scores += score_passages(predictor, [passage])
+                advance(1)
+        return scores
+
+    def _fidelity(self, predictor: WrappedPredictor) -> Fidelity:
+        prompts = _RECALL_PROMPTS_PER_PASSAGE * self._count
+        return Fidelity(
+            copied=rate_of(fidelity.copying_trials(predictor, self._texts, self._count)),
+            recalled=measure_recall(predictor.vocab, self._pack.terms, prompts),
+            written=rate_of(fidelity.term_rate_trials(predictor, self._continuations)),
+        )
 
 
-def _spans(vocab: SideVocab, text: str) -> list[tuple[list[str], str | None]]:
-    return [(span.base_tokens, span.term) for span in compare_tokens(vocab.tokenizer, text)]
+def _passages(predictor: WrappedPredictor, texts: Sequence[str], count: int) -> list[Passage]:
+    """Return up to `count` passages from all over `texts`, each short enough for the model."""
+    view = predictor.view
+    most = _MAX_PASSAGE_TOKENS if view.is_causal or view.is_masked else _MAX_SENTENCE_TOKENS
+    most = min(most, (view.context_length or 2 * most) // 2)
+    tokenizers = view.tokenizer, predictor.vocab.tokenizer
+
+    def split_to_fit(text: str) -> list[str]:
+        length = max(len(tokenizer.encode(text, verbose=False)) for tokenizer in tokenizers)
+        if length <= most or len(text) == 1:
+            return [text]
+        part_bytes = math.ceil(len(text.encode()) / math.ceil(length / most))
+        return [piece for part in cut(text, part_bytes) for piece in split_to_fit(part)]
+
+    numbered = list(zip(texts, source_numbers(texts), strict=True)) if texts else []
+    chosen = evenly_spaced(numbered, count)
+    passages = [Passage(part, document) for text, document in chosen for part in split_to_fit(text)]
+    return evenly_spaced(passages, count)

@@ -1,35 +1,33 @@
-"""Whether a causal model with a pack can still use, copy and recall what it has read.
+"""A causal model under teacher forcing: its loss, and how it copies, recalls and samples terms.
 
-Everything is measured by teacher forcing, in the distribution that `generate` draws from. The
-budget and `evaluate` share these measures, and each brings its own `Predictor`. Only the budget
-uses `recall_trials`, to choose terms: the recall that is reported is that of `recall.py`.
+All of it is measured in the distribution that `generate` samples from. Only a build uses
+`recall_trials`, to choose terms. The recall that is reported comes from `recall.py`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, cycle
-from typing import NamedTuple, Protocol
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, chain, cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sidevocab.evaluation.scoring import evenly_spaced, percent
-from sidevocab.evaluation.synthetic import OPENING_TOKENS, TOP_K
-from sidevocab.model.pointer import Pointer
-from sidevocab.model.pointer_features import Context, TermTable
-from sidevocab.pack.manifest import Rate
+from sidevocab.evaluation.inference import TOP_K
+from sidevocab.evaluation.predictor import Predictor, TokenScores
+from sidevocab.evaluation.stats import Trial, evenly_spaced
+from sidevocab.evaluation.synthetic import OPENING_TOKENS
+from sidevocab.model.context import Context
+from sidevocab.model.view import start_token_id
 from sidevocab.readers.corpus import cut
 from sidevocab.terms import Term
-
-SHORT_PASSAGE_BYTES = 1000
-LONG_PASSAGE_BYTES = 6000
 
 POSITIONS_AT_ONCE = 128
 
 _QUOTE_BYTES = 250
-_CUE_TOKENS = 8  # This much of a repeat goes by before anything is counted.
+_CUE_TOKENS = 8  # The start of a repeat, which only shows the model that it is one.
 
-# In each, other words lead up to the answer than led up to the term, so n-grams can't find it.
+# Other words precede the answer than preceded the term, so that n-gram matching can't find it.
 _RECALL_PROMPTS = (
     "Item: blue paint\nThe parcel holds blue paint\n\nItem: {}\nThe parcel holds",
     "Mia chose winter. Leo chose {}. So Mia's card says winter, and Leo's card says",
@@ -41,99 +39,27 @@ _RECALL_PROMPTS = (
 )
 
 
-class TokenScores(NamedTuple):
-    """How well each token of a sequence was predicted from those before it: all (length,).
-
-    Attributes:
-        nll: The loss.
-        is_correct: Whether greedy search would have written it.
-        first_piece_nll: The loss on its first piece among base tokens, before any correction.
-        term_mass: How likely top-k sampling was to write a term in its place.
-    """
-
-    nll: Tensor
-    is_correct: Tensor
-    first_piece_nll: Tensor
-    term_mass: Tensor
-
-
-class Predictor(Protocol):
-    """A base and a pack that can score sequences of ids, each read after the start token."""
-
-    @property
-    def read_only(self) -> bool:
-        """Whether the pack's terms are read but never written."""
-
-    @property
-    def max_tokens(self) -> int:
-        """The most tokens that a sequence may have."""
-
-    def encode(self, text: str) -> list[int]:
-        """Return the ids of `text` with the pack's terms merged, and no special tokens."""
-
-    def expand(self, token_id: int) -> list[int]:
-        """Return the base ids that an id stands for."""
-
-    def score_base(self, sequences: Sequence[Sequence[int]]) -> list[TokenScores]:
-        """Score sequences of base ids without the pack."""
-
-    def score_pack(
-        self, sequences: Sequence[Sequence[int]], starts: Sequence[int]
-    ) -> list[TokenScores]:
-        """Score sequences of base and side ids with the pack, each from its index in `starts`."""
-
-
 class Comparison(NamedTuple):
-    """Both sides' scores on the part of a text that follows its prompt.
+    """The base's and the pack's scores on the part of a text that follows its prompt.
 
     Attributes:
-        lengths: (tokens,) How many base tokens each of the pack's tokens there stands for.
-        base: The base's scores for those tokens. It is correct if it is on every piece.
-        pack: The pack's.
-        all_lengths: (tokens,) `lengths` for the whole text, as the pack would merge it.
+        prompt_ids: The pack's ids of the prompt.
+        ids: (tokens,), the pack's ids of the rest.
+        lengths: (tokens,), how many base tokens each of those stands for.
+        base: The base's scores for them. It is correct on a term if it is on every subword.
+        pack: The pack's scores.
     """
 
+    prompt_ids: list[int]
+    ids: Tensor
     lengths: Tensor
     base: TokenScores
     pack: TokenScores
-    all_lengths: Tensor
 
-
-def score_tokens(
-    logits: Iterable[Tensor],
-    ids: Tensor,
-    start: int,
-    base_size: int,
-    correction: tuple[TermTable, Pointer] | None = None,
-) -> TokenScores:
-    """Score the ids of a sequence that follow a position.
-
-    Args:
-        logits: The model's logits from that position to the last but one, a few at a time.
-        ids: (length,) The sequence, with its start token.
-        start: The position.
-        base_size: The first side id.
-        correction: The terms and the pointer that `generate` would correct the logits with.
-    """
-    table, pointer = correction or (None, None)
-    context = table and Context(table, ids[None])
-    scores, first = torch.zeros(len(TokenScores._fields), len(ids) - 1 - start), start
-    for chunk in logits:
-        positions = torch.arange(start, start + len(chunk), device=ids.device)
-        targets, start = ids[positions + 1, None], start + len(chunk)
-        log_probs = chunk.float().log_softmax(1)
-        base_mass = (1 - log_probs[:, base_size:].exp().sum(1)).clamp(min=1e-6)
-        first_pieces = table.piece(targets, 0) if table else targets
-        first_piece_nll = base_mass.log() - log_probs.gather(1, first_pieces)[:, 0]
-        if pointer and context and len(chunk):
-            log_probs = pointer.predict(context, positions, log_probs)
-        target_log_probs = log_probs.gather(1, targets)[:, 0]
-        top = log_probs.topk(min(TOP_K, log_probs.shape[1]))
-        is_correct = target_log_probs >= top.values[:, 0]
-        term_mass = (top.values.softmax(1) * (top.indices >= base_size)).sum(1)
-        columns = torch.stack([-target_log_probs, is_correct, first_piece_nll, term_mass])
-        scores[:, start - first - len(chunk) : start - first] = columns
-    return TokenScores(scores[0], scores[1].bool(), *scores[2:])
+    @property
+    def starts(self) -> Tensor:
+        """(tokens,), how many base tokens lie between the prompt and each token."""
+        return self.lengths.cumsum(0) - self.lengths
 
 
 def compare(
@@ -149,108 +75,145 @@ def compare(
         prompts: The start of each text, which isn't scored. By default there is none, or for a
             read-only pack it is the first half.
     """
-    spelled, splits, pack_inputs = [], [], []
+    encoder, encoded, splits, base_runs, pack_runs = predictor.encoder, [], [], [], []
     for index, text in enumerate(texts):
-        ids = predictor.encode(text)
-        runs = [predictor.expand(token_id) for token_id in ids]
-        fitting = sum(end <= predictor.max_tokens for end in accumulate(map(len, runs)))
+        ids = encoder.encode(text)
+        runs = encoder.expand(ids)
+        ends = list(accumulate(map(len, runs)))
+        fitting = bisect_right(ends, encoder.max_tokens)
         ids, runs = ids[:fitting], runs[:fitting]
         if prompts is None:
-            split = len(ids) // 2 if predictor.read_only else 0
+            split = fitting // 2 if predictor.read_only else 0
         else:
-            prompt_ids = predictor.encode(prompts[index])
-            prompt_length = sum(len(predictor.expand(token_id)) for token_id in prompt_ids)
-            split = sum(end <= prompt_length for end in accumulate(map(len, runs)))
-        pack_runs = [[token_id] for token_id in ids]
-        spelled.append(runs)
+            prompt_length = sum(map(len, encoder.expand(encoder.encode(prompts[index]))))
+            split = bisect_right(ends, prompt_length, hi=fitting)
+        merged = [[token_id] for token_id in ids]
+        encoded.append(ids)
         splits.append(split)
-        pack_inputs.append(pack_runs[:split] + (runs if predictor.read_only else pack_runs)[split:])
+        base_runs.append(runs)
+        pack_runs.append(merged[:split] + (runs if predictor.read_only else merged)[split:])
 
-    base_scores = predictor.score_base([_flatten(runs) for runs in spelled])
-    pack_scores = predictor.score_pack([_flatten(runs) for runs in pack_inputs], splits)
+    spelled, cache = [tuple(chain(*runs)) for runs in base_runs], predictor.base_scores
+    new = [ids for ids in dict.fromkeys(spelled) if ids not in cache]
+    cache.update(zip(new, _score(predictor, new, [0] * len(new), with_pack=False), strict=True))
+    sequences = [tuple(chain(*runs)) for runs in pack_runs]
+    pack_scores = _score(predictor, sequences, splits, with_pack=True)
+
     comparisons = []
-    for index, split in enumerate(splits):
-        lengths = torch.tensor(list(map(len, spelled[index])))
-        base = TokenScores(*(c[split:] for c in _by_run(base_scores[index], spelled[index])))
-        pack = _by_run(pack_scores[index], pack_inputs[index][split:])
-        comparisons.append(Comparison(lengths[split:], base, pack, lengths))
+    for index, (ids, split, runs) in enumerate(zip(encoded, splits, base_runs, strict=True)):
+        base = TokenScores(*(column[split:] for column in _by_run(cache[spelled[index]], runs)))
+        pack = _by_run(pack_scores[index], pack_runs[index][split:])
+        scored_ids = torch.tensor(ids[split:], dtype=torch.long)
+        comparisons.append(Comparison(ids[:split], scored_ids, _lengths(runs[split:]), base, pack))
     return comparisons
 
 
-def long_passages(documents: Sequence[str], size: int = LONG_PASSAGE_BYTES) -> list[str]:
-    """Join neighbouring documents, and cut them into passages of about `size` bytes."""
-    return list(cut(" ".join(documents), size))
-
-
-def copying_trials(
-    predictor: Predictor, documents: Sequence[str], count: int
-) -> list[tuple[bool, bool]]:
-    """Have both sides repeat `count` passages. Return whether each got each term right."""
+def copying_trials(predictor: Predictor, documents: Sequence[str], count: int) -> list[Trial]:
+    """Repeat `count` passages, and return whether greedy search gets each term in them right."""
     quotes = evenly_spaced([part for text in documents for part in cut(text, _QUOTE_BYTES)], count)
     prompts = [f"{quote}\n\n" for quote in quotes]
     texts = [prompt + quote for prompt, quote in zip(prompts, quotes, strict=True)]
-    trials: list[tuple[bool, bool]] = []
-    for lengths, base, pack, _ in compare(predictor, texts, prompts):
-        is_asked = (lengths > 1) & (lengths.cumsum(0) - lengths >= _CUE_TOKENS)
-        sides = base.is_correct[is_asked].tolist(), pack.is_correct[is_asked].tolist()
-        trials += zip(*sides, strict=True)
+    trials = []
+    for found in compare(predictor, texts, prompts):
+        is_asked = (found.lengths > 1) & (found.starts >= _CUE_TOKENS)
+        trials += trials_at(is_asked, found.base.is_correct, found.pack.is_correct)
     return trials
 
 
 def recall_trials(
     predictor: Predictor, terms: Sequence[Term], first_prompt: int = 0
-) -> list[tuple[bool, bool]]:
-    """Name each term in a prompt, and return whether each side then gives it back.
+) -> list[Trial]:
+    """Name each term in a prompt, and return whether greedy search then gives it back.
 
     The prompts' wordings take turns, starting at `first_prompt`.
     """
     wordings = cycle(_RECALL_PROMPTS[first_prompt:] + _RECALL_PROMPTS[:first_prompt])
     prompts = [wording.format(term.text) for term, wording in zip(terms, wordings, strict=False)]
     texts = [f"{prompt} {term.text}" for prompt, term in zip(prompts, terms, strict=True)]
-    return [
-        (_is_wholly_correct(comparison.base), _is_wholly_correct(comparison.pack))
-        for comparison in compare(predictor, texts, prompts)
-    ]
+
+    def is_right(scores: TokenScores) -> bool:
+        return len(scores.is_correct) > 0 and bool(scores.is_correct.all())
+
+    return [(is_right(c.base), is_right(c.pack)) for c in compare(predictor, texts, prompts)]
 
 
 def terms_to_recall(terms: Sequence[Term], count: int) -> list[Term]:
     """Return `count` terms that can stand as an answer, with repeats if there are few."""
-    words = [term for term in terms if term.text[0].isalnum() and not term.control]
+    words = [term for term in terms if can_be_asked_for(term)]
     repeats = min(len(_RECALL_PROMPTS), math.ceil(count / max(1, len(words))))
     return [term for term in evenly_spaced(words, count) for _ in range(repeats)]
 
 
-def term_rate_trials(predictor: Predictor, texts: Sequence[str]) -> list[tuple[bool, float]]:
-    """On text that the base wrote: whether each token is a term, and how likely the pack made one.
+def can_be_asked_for(term: Term) -> bool:
+    """Return whether a term is a word or phrase, and no tag or control token."""
+    return term.text[0].isalnum() and not term.control
 
-    The `OPENING_TOKENS` of each text are the base's prompt, and are left out.
-    """
-    trials: list[tuple[bool, float]] = []
-    for lengths, _, pack, _ in compare(predictor, texts, [""] * len(texts)):
-        is_written = lengths.cumsum(0) - lengths >= OPENING_TOKENS
-        sides = (lengths > 1)[is_written].tolist(), pack.term_mass[is_written].tolist()
-        trials += zip(*sides, strict=True)
+
+def term_rate_trials(predictor: Predictor, continuations: Sequence[str]) -> list[Trial]:
+    """Return whether each token that the base sampled is a term, and the pack's odds of one."""
+    trials = []
+    for found in compare(predictor, continuations, [""] * len(continuations)):
+        trials += trials_at(found.starts >= OPENING_TOKENS, found.lengths > 1, found.pack.term_mass)
     return trials
 
 
-def rate_of(trials: Sequence[tuple[float, float]]) -> Rate:
-    """Return both sides' mean over `trials`, in percent."""
-    base, pack = (sum(trial[side] for trial in trials) for side in (0, 1))
-    count = len(trials)
-    return Rate(base=percent(base, count), pack=percent(pack, count), trials=count)
+def trials_at(is_counted: Tensor, base: Tensor, pack: Tensor) -> list[Trial]:
+    """Pair the base's and the pack's values at some positions. All are (length,)."""
+    return list(zip(base[is_counted].tolist(), pack[is_counted].tolist(), strict=True))
 
 
-def _is_wholly_correct(scores: TokenScores) -> bool:
-    return len(scores.is_correct) > 0 and bool(scores.is_correct.all())
+def read_after_start(
+    predictor: Predictor, sequences: Sequence[Sequence[int]], *, with_pack: bool
+) -> "zip[tuple[Tensor, Tensor]]":
+    """Give each sequence with the start token before it, and the outputs that predict its ids."""
+    start = start_token_id(predictor.view.tokenizer)
+    rows = [torch.tensor([start, *ids]) for ids in sequences]
+    outputs = predictor.run([row[: max(1, len(row) - 1)] for row in rows], with_pack=with_pack)
+    return zip((row.to(predictor.view.device) for row in rows), outputs, strict=True)
 
 
-def _flatten(runs: Sequence[Sequence[int]]) -> list[int]:
-    return [token_id for run in runs for token_id in run]
+def _score(
+    predictor: Predictor,
+    sequences: Sequence[Sequence[int]],
+    starts: Sequence[int],
+    *,
+    with_pack: bool,
+) -> list[TokenScores]:
+    """Score the ids of each sequence from its index in `starts`."""
+    side_start, unknown_id = predictor.view.side_start, predictor.view.tokenizer.unk_token_id
+    table, pointer = predictor.copying if with_pack and predictor.copying else (None, None)
+    results, read = [], read_after_start(predictor, sequences, with_pack=with_pack)
+    for (ids, outputs), start in zip(read, starts, strict=True):
+        context = table and Context(table, ids[None])
+        scores = torch.zeros(len(TokenScores._fields), len(ids) - 1)
+        for first in range(start, len(ids) - 1, POSITIONS_AT_ONCE):
+            span = slice(first, min(first + POSITIONS_AT_ONCE, len(ids) - 1))
+            positions = torch.arange(span.start, span.stop, device=ids.device)
+            targets = ids[positions + 1, None]
+            log_probs = predictor.logits(outputs[span], with_pack=with_pack).log_softmax(1)
+            base_mass = (1 - log_probs[:, side_start:].exp().sum(1)).clamp(min=1e-6)
+            first_pieces = table.piece(targets, 0) if table else targets
+            first_piece_nll = base_mass.log() - log_probs.gather(1, first_pieces)[:, 0]
+            if pointer and context:
+                log_probs = pointer.predict(context, positions, log_probs)
+            nll = -log_probs.gather(1, targets)[:, 0]
+            top = log_probs.topk(min(TOP_K, log_probs.shape[1]))
+            is_correct = (-nll >= top.values[:, 0]) & (targets[:, 0] != unknown_id)
+            term_mass = (top.values.softmax(1) * (top.indices >= side_start)).sum(1)
+            scores[:, span] = torch.stack([nll, is_correct, first_piece_nll, term_mass])
+        results.append(
+            TokenScores(scores[0, start:], scores[1, start:].bool(), *scores[2:, start:])
+        )
+    return results
+
+
+def _lengths(runs: Sequence[Sequence[int]]) -> Tensor:
+    return torch.tensor(list(map(len, runs)), dtype=torch.long)
 
 
 def _by_run(scores: TokenScores, runs: Sequence[Sequence[int]]) -> TokenScores:
-    """Combine the scores of each run of tokens."""
-    lengths = torch.tensor(list(map(len, runs)), dtype=torch.long)
+    """Combine the scores of each run of tokens into one."""
+    lengths = _lengths(runs)
     owners, starts = torch.repeat_interleave(lengths), lengths.cumsum(0) - lengths
 
     def sums(values: Tensor) -> Tensor:

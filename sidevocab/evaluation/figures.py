@@ -1,17 +1,25 @@
-"""The figures of a report: token counts, loss, speed, and statistics of generated text."""
+"""The figures of a report: token counts, losses, retrieval, speed, and generated text."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from sidevocab.evaluation.passages import PassageScore
-from sidevocab.evaluation.report import Figure
-from sidevocab.evaluation.scoring import PairedLoss, evenly_spaced, percent
-from sidevocab.model.architectures import start_token_id
-from sidevocab.model.view import ModelView, evaluating
+import torch
+from torch import Tensor
+
+from sidevocab.evaluation.inference import GREEDY, generate_ids
+from sidevocab.evaluation.losses import Passage, PassageScore, neighbour_loss, run_examples
+from sidevocab.evaluation.predictor import WrappedPredictor
+from sidevocab.evaluation.readouts import Pooling
+from sidevocab.evaluation.report import Check, Figure
+from sidevocab.evaluation.stats import PairedLoss, evenly_spaced, percent
+from sidevocab.model.drafter import TEMPERATURE
+from sidevocab.model.view import ModelView, evaluating, same_draws, start_token_id
+from sidevocab.pack.manifest import Rate
 from sidevocab.readers.corpus import cut
+from sidevocab.terms import Term
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
@@ -21,116 +29,59 @@ PROMPT_COUNT = 6
 _PROMPT_BYTES = 60
 _NEW_TOKENS = 40
 _NGRAM_SIZE = 6
+_TOP_RESULTS = 5
 
-
-@dataclass(frozen=True)
-class _GenerationStats:
-    """Statistics of the text that greedy search wrote.
-
-    Attributes:
-        term_share: The percentage of side tokens. The base's text is counted as the pack would
-            encode it.
-        repetition: The percentage of n-grams of base tokens that came earlier in the same text.
-    """
-
-    term_share: float
-    repetition: float
-    bytes_per_second: float
+_DRAFTING_PROMPT_TOKENS = 128
+_SAMPLED_TOKENS = 64
+_GREEDY_TOKENS = 32
+_TIE_STEPS = 4  # How many of the dtype's smallest steps two logits may differ by, and be a tie.
+_SMALLEST_TIE = 1e-3
 
 
 def token_figures(
     tokenizer: PackTokenizer, base_counts: Counter[int], pack_counts: Counter[int]
 ) -> dict[str, Figure]:
     """Return the figures that follow from how often each id occurs, without and with the pack."""
-    backend = tokenizer.backend_tokenizer
-    figures = {"tokens": _with_change("Tokens", base_counts.total(), pack_counts.total())}
-    side_ids = [token_id for token_id in pack_counts if token_id >= backend.side_start]
-    if side_ids:
-        uses = sum(pack_counts[token_id] for token_id in side_ids)
-        pieces = sum(
-            pack_counts[token_id] * len(backend.base_ids([token_id])) for token_id in side_ids
-        )
-        figures["per_term"] = _without_change("Tokens per term", pieces / uses, 1)
-    unknown = tokenizer.unk_token_id
-    figures["unknown"] = _with_change("Unknown tokens", base_counts[unknown], pack_counts[unknown])
+    backend, unknown = tokenizer.backend_tokenizer, tokenizer.unk_token_id
+    figures = {"tokens": with_change("Tokens", base_counts.total(), pack_counts.total())}
+    if uses := {i: count for i, count in pack_counts.items() if i >= backend.side_start}:
+        subwords = sum(count * len(backend.base_ids([i])) for i, count in uses.items())
+        figures["per_term"] = _without_change("Tokens per term", subwords / sum(uses.values()), 1)
+    figures["unknown"] = with_change("Unknown tokens", base_counts[unknown], pack_counts[unknown])
     return figures
 
 
-def passage_figures(
-    domain: Sequence[PassageScore], ordinary: Sequence[PassageScore], view: ModelView
-) -> dict[str, Figure]:
-    """Return the loss on both kinds of text, and the accuracy and speed on the domain's."""
-    figures = {}
-    for name, scores in {"domain": domain, "ordinary": ordinary}.items():
-        if any(score.size for score in scores):
-            figures[name] = _loss_figure(name, scores, view)
-
-    if neighbours := sum(score.neighbours for score in domain):
-        figures["neighbours"] = _with_change(
-            f"Masked loss, {neighbours:,} beside terms",
-            sum(score.base.neighbour_nll for score in domain) / neighbours,
-            sum(score.pack.neighbour_nll for score in domain) / neighbours,
-        )
-
-    terms_asked = sum(score.terms_asked for score in domain)
-    if terms_asked:
-        figures["cloze"] = _without_change(
-            f"Terms guessed, of {terms_asked:,} (%)",
-            100 * sum(score.base.terms_guessed for score in domain) / terms_asked,
-            100 * sum(score.pack.terms_guessed for score in domain) / terms_asked,
-        )
-
-    timed = domain[1:] or domain  # The first pass warms the model up.
-    byte_count = sum(len(score.passage.text.encode()) for score in timed)
-    figures["reading_speed"] = _with_change(
-        "Bytes read a second",
-        byte_count / sum(score.base.seconds for score in timed),
-        byte_count / sum(score.pack.seconds for score in timed),
-    )
-    return figures
-
-
-def generation_figures(
-    vocab: SideVocab, domain: Sequence[PassageScore], ordinary: Sequence[PassageScore]
-) -> dict[str, Figure]:
-    """Have the base and the pack continue the starts of some passages, and compare their text."""
-    # The domain's runs are the ones that are timed, so they come once the model is warm.
-    base_outside = _generate(vocab, _prompts(ordinary), packs=())
-    pack_outside = _generate(vocab, _prompts(ordinary), packs=vocab.active)
-    base = _generate(vocab, _prompts(domain), packs=())
-    pack = _generate(vocab, _prompts(domain), packs=vocab.active)
-    return {
-        "writing_speed": _with_change(
-            "Bytes written a second", base.bytes_per_second, pack.bytes_per_second
-        ),
-        "terms_written": _without_change(
-            "Terms written, domain (%)", base.term_share, pack.term_share
-        ),
-        "terms_written_outside": _without_change(
-            "Terms written, ordinary (%)", base_outside.term_share, pack_outside.term_share
-        ),
-        "repetition": _without_change("Repetition (%)", base.repetition, pack.repetition),
+def loss_figures(scores: dict[str, list[PassageScore]], view: ModelView) -> dict[str, Figure]:
+    """Return the loss on each kind of text that has `scores`, and on masks beside terms."""
+    names = {"domain": "domain", "ordinary": "out-of-domain", "long": "long passages"}
+    figures = {
+        kind: loss_figure(own, view, names[kind])
+        for kind, own in scores.items()
+        if any(score.size for score in own)
     }
+    if (beside := neighbour_loss(scores["domain"])).masked_tokens:
+        label = f"Masked loss, {beside.masked_tokens:,} beside terms"
+        figures["neighbours"] = with_change(label, beside.base_loss, beside.pack_loss)
+    return figures
 
 
-def paired_loss(scores: Sequence[PassageScore], *, with_quiet_cost: bool = True) -> PairedLoss:
-    """Return both sides' losses on some passages, grouped by their documents."""
-    return PairedLoss(
-        base=[score.base.nll for score in scores],
-        pack=[score.pack.nll - (0 if with_quiet_cost else score.quiet_cost) for score in scores],
+def loss_figure(
+    scores: Sequence[PassageScore], view: ModelView, name: str, *, untrained_is_free: bool = False
+) -> Figure:
+    """Return the mean loss on some passages, with a bootstrap interval over their documents."""
+    loss = PairedLoss(
+        base=[score.base_loss for score in scores],
+        pack=[score.pack_loss - untrained_is_free * score.untrained_cost for score in scores],
         groups=[score.passage.document for score in scores],
     )
-
-
-def _loss_figure(name: str, scores: Sequence[PassageScore], view: ModelView) -> Figure:
-    loss, size = paired_loss(scores), sum(score.size for score in scores)
+    size = sum(score.size for score in scores) or 1
     base, pack = sum(loss.base) / size, sum(loss.pack) / size
     if view.is_causal:
         measure, base, pack = "Bits per byte", base / math.log(2), pack / math.log(2)
     elif view.head:
-        measure = "Masked loss" if view.is_masked else "Nats on the base's output"
+        measure = "Masked loss" if view.is_masked else "Loss on the base's output"
     else:
-        measure, pack = "Cosine to the base's", 2 - pack
+        measure, pack = "Cosine to the base's embedding", 2 - pack
     return Figure(
         label=f"{measure}, {name}",
         base=round(base, 4),
@@ -140,7 +91,112 @@ def _loss_figure(name: str, scores: Sequence[PassageScore], view: ModelView) -> 
     )
 
 
-def _with_change(label: str, base: float, pack: float) -> Figure:
+def rate_figures(rates: dict[str, Rate]) -> dict[str, Figure]:
+    """Return a figure for each of the named `rates` that had any trials."""
+    labels = {
+        "cloze": "Terms predicted, of {:,} (%)",
+        "copied": "Terms copied, of {:,} (%)",
+        "recalled": "Terms recalled freely, of {:,} (%)",
+        "terms_sampled": "Terms sampled, of {:,} tokens (%)",
+    }
+    return {
+        name: Figure(label=labels[name].format(rate.trials), base=rate.base, pack=rate.pack)
+        for name, rate in rates.items()
+        if rate.trials
+    }
+
+
+def retrieval_figures(
+    predictor: WrappedPredictor, terms: Sequence[Term], passages: Sequence[Passage]
+) -> dict[str, Figure]:
+    """Search `passages` for bare terms, and compare the pack's results with the base's."""
+    encoder, pooling = predictor.encoder, Pooling(predictor.view)
+
+    def embed(texts: Sequence[str]) -> Tensor:
+        examples = [encoder.example(encoder.encode(text)) for text in texts]
+        return torch.stack([pooling.embed(pair) for pair in run_examples(predictor, examples)], 1)
+
+    base_queries, own_queries = embed([term.text for term in terms])
+    base_index, own_index = embed([passage.text for passage in passages])
+    top = min(_TOP_RESULTS, len(passages))
+    expected = (base_queries @ base_index.T).topk(top).indices
+
+    def kept(index: Tensor, name: str) -> Figure:
+        found = (own_queries @ index.T).topk(top).indices
+        hits = int((found[:, :, None] == expected[:, None]).sum())
+        label = f"The base's top {top} of {len(passages):,} found, {name} (%)"
+        return Figure(label=label, base=100, pack=percent(hits, expected.numel()))
+
+    cosine = round(float((base_queries * own_queries).sum(1).mean()), 4)
+    label = "Cosine to the base's embedding, bare terms"
+    return {
+        "bare_terms": Figure(label=label, base=1, pack=cosine),
+        "retrieval": kept(own_index, "new index"),
+        "retrieval_old_index": kept(base_index, "the base's index"),
+    }
+
+
+def generation_figures(
+    vocab: SideVocab, domain: Sequence[Passage], ordinary: Sequence[Passage]
+) -> dict[str, Figure]:
+    """Continue the starts of some passages without and with the pack, and compare the texts."""
+    # The domain's runs are the ones that are timed, so they come once the model is warm.
+    base_outside, pack_outside, base, pack = (
+        _generate(vocab, passages, packs)
+        for passages in (ordinary, domain)
+        for packs in ((), vocab.active)
+    )
+    return {
+        "writing_speed": with_change("Bytes generated a second", base.speed, pack.speed),
+        "terms_written": _without_change("Terms generated, domain (%)", base.terms, pack.terms),
+        "terms_written_outside": _without_change(
+            "Terms generated, out-of-domain (%)", base_outside.terms, pack_outside.terms
+        ),
+        "repetition": _without_change("Repetition (%)", base.repetition, pack.repetition),
+    }
+
+
+def measure_drafting(vocab: SideVocab, texts: Sequence[str]) -> tuple[Figure, Check]:
+    """Continue the openings of `texts` without and with speculative decoding, in turn.
+
+    Returns:
+        The speeds of sampling, since greedy text loops and is too easy to draft; and whether the
+        greedy texts are the same.
+    """
+    view, start = ModelView(vocab.model, vocab.tokenizer), start_token_id(vocab.tokenizer)
+    room = (view.context_length or 2 * _DRAFTING_PROMPT_TOKENS) // 2
+    sampled, greedy = min(_SAMPLED_TOKENS, room), min(_GREEDY_TOKENS, room)
+    encoded = view.tokenizer(texts, truncation=True, max_length=min(_DRAFTING_PROMPT_TOKENS, room))
+    prompts, sides = [ids or [start] for ids in encoded.input_ids], ((), vocab.active)
+
+    def generate(packs: Sequence[str], prompt: list[int], tokens: int, **options: object) -> Tensor:
+        options |= {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        with vocab.using(*packs):
+            return generate_ids(vocab.model, [prompt], start, **options)[0].cpu()
+
+    # Greedy search goes first, and so warms both up.
+    pairs = [[generate(side, ids, greedy) for side in sides] for ids in prompts]
+    same = sum(torch.equal(*pair) for pair in pairs)
+    ties = sum(_differ_at_a_tie(view, *pair) for pair in pairs if not torch.equal(*pair))
+    detail = f"{same} of {len(pairs)} greedy texts" + (f", and {ties} up to a tie" if ties else "")
+    check = Check(
+        label="Drafted text is the base's", passed=same + ties == len(pairs), detail=detail
+    )
+
+    seconds = [0.0, 0.0]
+    with same_draws():
+        for ids in prompts:
+            for index, side in enumerate(sides):
+                started = time.perf_counter()
+                generate(side, ids, sampled, do_sample=True, temperature=TEMPERATURE)
+                seconds[index] += time.perf_counter() - started
+    base, pack = (len(prompts) * sampled / total for total in seconds)
+    label, change = "Tokens sampled a second, exact", percent(pack - base, base)
+    return Figure(label=label, base=round(base, 1), pack=round(pack, 1), change=change), check
+
+
+def with_change(label: str, base: float, pack: float) -> Figure:
+    """Return a figure with the pack's relative change."""
     digits = 0 if base > 100 else 4
     change = percent(pack - base, base) if base else None
     return Figure(label=label, base=round(base, digits), pack=round(pack, digits), change=change)
@@ -150,24 +206,27 @@ def _without_change(label: str, base: float, pack: float) -> Figure:
     return Figure(label=label, base=round(base, 1), pack=round(pack, 1))
 
 
-def _prompts(scores: Sequence[PassageScore]) -> list[str]:
-    chosen = evenly_spaced(scores, PROMPT_COUNT)
-    return [next(cut(score.passage.text, _PROMPT_BYTES)) for score in chosen]
+class _Generated(NamedTuple):
+    """Statistics of the text that greedy search gave.
+
+    Attributes:
+        terms: The percentage of side ids. The base's text is counted as the pack would encode it.
+        repetition: The percentage of n-grams of base tokens that came earlier in the same text.
+        speed: In bytes a second.
+    """
+
+    terms: float
+    repetition: float
+    speed: float
 
 
-def _generate(vocab: SideVocab, prompts: Sequence[str], packs: tuple[str, ...]) -> _GenerationStats:
-    tokenizer = vocab.tokenizer
+def _generate(vocab: SideVocab, passages: Sequence[Passage], packs: tuple[str, ...]) -> _Generated:
+    tokenizer, chosen = vocab.tokenizer, evenly_spaced(passages, PROMPT_COUNT)
+    prompts = [next(cut(passage.text, _PROMPT_BYTES)) for passage in chosen]
+    options = GREEDY | {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
     started = time.perf_counter()
     with vocab.request(prompts, [packs] * len(prompts)) as inputs, evaluating(vocab.model):
-        output = vocab.model.generate(
-            **inputs,
-            min_new_tokens=_NEW_TOKENS,
-            max_new_tokens=_NEW_TOKENS,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            pad_token_id=start_token_id(tokenizer),
-        )
+        output = vocab.model.generate(**inputs, **options, pad_token_id=start_token_id(tokenizer))
     seconds = time.perf_counter() - started
 
     rows = output[:, -_NEW_TOKENS:].tolist()
@@ -175,20 +234,23 @@ def _generate(vocab: SideVocab, prompts: Sequence[str], packs: tuple[str, ...]) 
     if not packs:
         rows = tokenizer(texts, add_special_tokens=False).input_ids
     is_term = [token_id >= vocab.router.side_start for row in rows for token_id in row]
-    # The pack writes more text in as many steps, so both are cut to one length in base tokens.
-    base_rows = [row[:_NEW_TOKENS] for row in vocab.expand(rows)]
-    return _GenerationStats(
-        term_share=100 * sum(is_term) / max(1, len(is_term)),
-        repetition=_repetition(base_rows),
-        bytes_per_second=len("".join(texts).encode()) / seconds,
+    # The pack generates more text in as many steps, so both are cut to one length in base tokens.
+    ngrams = [
+        (index, *row[start : start + _NGRAM_SIZE])
+        for index, row in enumerate(vocab.expand(rows))
+        for start in range(len(row[:_NEW_TOKENS]) - _NGRAM_SIZE + 1)
+    ]
+    return _Generated(
+        terms=percent(sum(is_term), len(is_term)),
+        repetition=percent(len(ngrams) - len(set(ngrams)), len(ngrams)),
+        speed=len("".join(texts).encode()) / seconds,
     )
 
 
-def _repetition(rows: Sequence[Sequence[int]]) -> float:
-    total = repeated = 0
-    for row in rows:
-        starts = range(len(row) - _NGRAM_SIZE + 1)
-        ngrams = [tuple(row[start : start + _NGRAM_SIZE]) for start in starts]
-        total += len(ngrams)
-        repeated += len(ngrams) - len(set(ngrams))
-    return 100 * repeated / max(1, total)
+def _differ_at_a_tie(view: ModelView, first: Tensor, second: Tensor) -> bool:
+    """Return whether, where two texts first differ, only rounding sets their tokens apart."""
+    position = int((first != second).nonzero()[0])
+    logits = view.run(first[None, :position]).logits[0, -1].float()
+    gap = (logits[first[position]] - logits[second[position]]).abs()
+    rounding = _TIE_STEPS * torch.finfo(view.model.dtype).eps * logits.abs().max()
+    return bool(gap <= rounding.clamp(min=_SMALLEST_TIE))

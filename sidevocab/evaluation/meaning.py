@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
+from sidevocab.evaluation.inference import encode_question, greedy_replies, padded_inputs
 from sidevocab.evaluation.readouts import Pooling
-from sidevocab.evaluation.replies import encode_question, greedy_replies
 from sidevocab.evaluation.report import Check, Figure
-from sidevocab.evaluation.scoring import evenly_spaced
+from sidevocab.evaluation.stats import evenly_spaced
 from sidevocab.model.view import ModelView, evaluating
 from sidevocab.pack.glossary import text_encoder, words_of
 from sidevocab.pack.manifest import MIN_CASES, Meanings
@@ -27,7 +26,7 @@ from sidevocab.wrapper import SideVocab
 
 
 class Wordings(NamedTuple):
-    """Texts with a place for a term: questions for a model that writes, queries for an encoder."""
+    """Texts with a place for a term: questions for a generative model, queries for an encoder."""
 
     questions: tuple[str, ...]
     queries: tuple[str, ...]
@@ -59,7 +58,7 @@ _TEXTS_AT_ONCE = 64
 class Score(NamedTuple):
     """One term's results, from 0 to 1.
 
-    A model that writes scores the share of the meaning's key words that its replies hold. An
+    A generative model scores the share of the meaning's key words that its replies hold. An
     encoder scores the share of queries that find the term's own meaning among all of them.
 
     Attributes:
@@ -108,11 +107,8 @@ def report_meanings(
     detail = f"{len(asked) - len(unlearned):,} of {len(asked):,} terms are learned"
     if not any(score.can_be_learned for score in scores):
         passed, detail = None, "the base misses the meanings even when they are pasted in"
-    return (
-        figure,
-        Check(label="Meanings known as if pasted", passed=passed, detail=detail),
-        unlearned,
-    )
+    check = Check(label="Meanings known as if pasted", passed=passed, detail=detail)
+    return figure, check, unlearned
 
 
 def summarize(scores: Sequence[Score], *, completed: bool = True) -> Meanings:
@@ -197,10 +193,9 @@ def _embed(view: ModelView, texts: Sequence[Sequence[int]]) -> Tensor:
     """Return an embedding of unit length for the ids of each text: (texts, width)."""
     pooling, embeddings = Pooling(view), []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        rows = [torch.tensor(ids) for ids in texts[first : first + _TEXTS_AT_ONCE]]
-        ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(view.device)
-        padded = ids.masked_fill(ids < 0, view.tokenizer.pad_token_id or 0)
+        rows = texts[first : first + _TEXTS_AT_ONCE]
+        inputs = padded_inputs(rows, view.tokenizer.pad_token_id or 0, view.device)
         with evaluating(view.model):
-            states = view.encoder(input_ids=padded, attention_mask=(ids >= 0).long())[0]
+            states = view.encoder(**inputs)[0]
         embeddings.append(pooling.embed([s[: len(r)] for s, r in zip(states, rows, strict=True)]))
     return torch.cat(embeddings)

@@ -1,6 +1,6 @@
-"""What a model with no masked-LM head makes of its encoder's states: an embedding, or a text.
+"""The loss of an encoder with no masked-LM head: on its pooled embedding, or its decoder's output.
 
-A readout compares what comes of the base's states with what comes of a pack's. Training and
+A readout compares the output from a pack's hidden states with that from the base's. Training and
 evaluation both use it.
 """
 
@@ -16,13 +16,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
+from sidevocab.evaluation.inference import end_ids
 from sidevocab.model.view import ModelView, evaluating
 
 _OUTPUT_TOKENS_PER_TOKEN = 1.1
 
 
 class Readout(ABC):
-    """Scores a pack's reading of some texts by the base's.
+    """Scores a pack's hidden states for some texts against the base's.
 
     Attributes:
         prompts: What may stand before a text, such as a task's name.
@@ -42,7 +43,7 @@ class Readout(ABC):
 class Pooling(Readout):
     """Embeds texts as a sentence encoder's own modules do, or else by the mean of the states.
 
-    The loss is 2 less the cosine to the base's embedding, so a cost of 1% is a cosine of 0.99.
+    The loss is 2 less the cosine to the base's embedding, so a rise of 1% is a cosine of 0.99.
     """
 
     kind = "embedding"
@@ -69,7 +70,7 @@ class Pooling(Readout):
 
 
 class Decoding(Readout):
-    """Has an encoder-decoder write from the base's states, and follows that text from both.
+    """Generates from the base's encoder states, and teacher-forces that text on both sets of them.
 
     The loss is the cross-entropy with the base's distribution, in nats.
     """
@@ -85,13 +86,13 @@ class Decoding(Readout):
     def losses(self, base: Sequence[Tensor], own: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         with evaluating(self._model):
             with torch.no_grad():
-                written, is_real = self._write(base)
-                expected = self._log_probs(base, written)
+                generated, is_real = self._generate(base)
+                expected = self._log_probs(base, generated)
             weights = expected.exp() * is_real[..., None]
-            actual = self._log_probs(own, written)
+            actual = self._log_probs(own, generated)
         return -(weights * expected).sum((1, 2)), -(weights * actual).sum((1, 2))
 
-    def _write(self, states: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def _generate(self, states: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the decoder's inputs under greedy search, and which of them precede its end."""
         padded, mask = _padded(states)
         names = "decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id"
@@ -107,15 +108,15 @@ class Decoding(Readout):
             attention_mask=mask,
             generation_config=config,
         )
-        is_end = torch.isin(ids[:, 1:], ids.new_tensor(config.eos_token_id or []))
+        is_end = torch.isin(ids[:, 1:], ids.new_tensor(end_ids(self._model)))
         return ids[:, :-1], is_end.cumsum(1) - is_end.long() == 0
 
-    def _log_probs(self, states: Sequence[Tensor], written: Tensor) -> Tensor:
+    def _log_probs(self, states: Sequence[Tensor], generated: Tensor) -> Tensor:
         padded, mask = _padded(states)
         logits: Tensor = self._model(
             encoder_outputs=BaseModelOutput(last_hidden_state=padded),
             attention_mask=mask,
-            decoder_input_ids=written,
+            decoder_input_ids=generated,
             use_cache=False,
         ).logits
         return logits[..., : self._size].float().log_softmax(-1)

@@ -9,21 +9,20 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 import regex
-import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.evaluation.fidelity import rate_of
-from sidevocab.model.architectures import start_token_id
-from sidevocab.model.view import ModelView, evaluating
+from sidevocab.evaluation.fidelity import can_be_asked_for
+from sidevocab.evaluation.inference import generate_ids
+from sidevocab.evaluation.stats import rate_of
+from sidevocab.model.view import ModelView, start_token_id
 from sidevocab.pack.manifest import Rate
 from sidevocab.terms import Term, starts_word
 from sidevocab.wrapper import SideVocab
 
 PROMPT_COUNT = 144
 
-# A term has one spelling after a space and another without, so these ask for each after each.
-# Examples with another term, and n-gram matches, flatter a pack, so most have neither.
+# A term has one id after a space and another without, so these ask for each after each.
+# Examples with another term, and n-gram matches, make the task too easy, so most have neither.
 _WORDINGS = (
     "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
     'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
@@ -92,7 +91,7 @@ def gives_back(prompt: str, text: str, term: str) -> bool:
 def _cases(terms: Sequence[Term], count: int, base: ModelView) -> list[_Case]:
     """Return the distinct cases that fit the model's context, shortest first."""
     rng = random.Random(0)
-    texts = [term.text for term in terms if term.text[0].isalnum() and not term.control]
+    texts = [term.text for term in terms if can_be_asked_for(term)]
     asked = rng.sample(texts, min(count, len(texts)))
     cases = set()
     for index, term in enumerate(islice(cycle(asked), count)):
@@ -106,31 +105,17 @@ def _cases(terms: Sequence[Term], count: int, base: ModelView) -> list[_Case]:
     return sorted(case for case in cases if not limit or 2 * max(case[:2]) < limit)
 
 
-@torch.no_grad()
 def _answer(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, cases: Sequence[_Case]
 ) -> list[bool]:
     pad_id, is_right = start_token_id(tokenizer), []
     for first in range(0, len(cases), _BATCH_SIZE):
         batch = cases[first : first + _BATCH_SIZE]
-        rows = [torch.tensor(tokenizer.encode(case.prompt)) for case in batch]
-        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-        ids = ids.to(model.device)
-        with evaluating(model):
-            output = model.generate(
-                input_ids=ids.masked_fill(ids < 0, pad_id),
-                attention_mask=(ids >= 0).long(),
-                max_new_tokens=max(case.answer_tokens for case in batch),
-                do_sample=False,
-                num_beams=1,
-                num_return_sequences=1,
-                repetition_penalty=1.0,
-                no_repeat_ngram_size=0,
-                return_dict_in_generate=False,
-                pad_token_id=pad_id,
-            )
-        for case, row, new_ids in zip(batch, rows, output[:, ids.shape[1] :].tolist(), strict=True):
+        rows = [tokenizer.encode(case.prompt) for case in batch]
+        tokens = max(case.answer_tokens for case in batch)
+        output = generate_ids(model, rows, pad_id, max_new_tokens=tokens)[:, max(map(len, rows)) :]
+        for case, row, new_ids in zip(batch, rows, output.tolist(), strict=True):
             # A decoder may strip a leading space, so the new ids are decoded after their prompt.
-            before, whole = tokenizer.batch_decode([row.tolist(), row.tolist() + new_ids])
+            before, whole = tokenizer.batch_decode([row, row + new_ids])
             is_right.append(gives_back(case.prompt, whole[len(before) :], case.term))
     return is_right

@@ -28,8 +28,8 @@ class Figure(Record):
         label: What was measured, for display.
         base: The base's value.
         pack: The value with the pack active.
-        change: How far `pack` is above `base`, in percent. For a loss, this is the pack's cost.
-            It is None if `base` is 0, or if the values are themselves shares or averages.
+        change: How far `pack` is above `base`, in percent. It is None if `base` is 0, or if the
+            values are themselves shares or averages.
         interval: For a loss, a 90% interval for `change`, from a bootstrap over documents. It is
             None with fewer than two documents.
         pasted: For the figure on meanings, the base's value with each meaning pasted in.
@@ -69,11 +69,11 @@ class Check(Record):
 
 
 class TermReport(Record):
-    """What one term saves and costs, and where its input row lies.
+    """How many tokens one term saves, how much it raises the loss, and where its embedding lies.
 
     Attributes:
         text: The term.
-        pieces: How many base tokens it replaces, in its first form.
+        pieces: How many subwords it replaces, in its first form.
         uses: How often it occurs in the documents.
         tokens_saved: How many tokens those uses save.
         scored_uses: How many of its uses were scored, in the passages that the model read.
@@ -81,12 +81,12 @@ class TermReport(Record):
         cost: How much it raises the loss, in nats a use, or None if no use was scored. For a
             causal model this counts the term and the four tokens after it, and for a masked
             model its two neighbours. For any other it is its share of its passage's rise.
-        max_cost: The most that a use should cost: 2 nats, or 0.1 of an embedding's cosine.
-        nearest: The base tokens whose input rows are nearest to its own, by cosine similarity.
+        max_cost: The limit for `cost`: 2 nats, or 0.1 of a sentence embedding's cosine.
+        nearest: The base tokens whose embeddings are nearest to its own, by cosine similarity.
         is_near_related: Whether at most a tenth of the base's tokens are nearer to it than its
-            related words are. Without such words, its own pieces stand in. It is None for a
+            related words are. Without such words, its own subwords stand in. It is None for a
             control term, and if the base knows none of these.
-        place: Its input row, projected onto the two principal components of the report's map.
+        place: Its embedding, projected onto the two principal components of the report's map.
     """
 
     text: str
@@ -103,7 +103,7 @@ class TermReport(Record):
 
     @property
     def is_poor(self) -> bool:
-        """Whether it costs over `max_cost` on two or more uses, or is far from related words."""
+        """Whether `cost` is over `max_cost` on two or more uses, or related words are far off."""
         is_costly = self.scored_uses >= _MIN_SCORED_USES and (self.cost or 0) > self.max_cost
         return is_costly or self.is_near_related is False
 
@@ -111,14 +111,14 @@ class TermReport(Record):
 class Report(Record):
     """What `evaluate` measured and checked.
 
-    A pack with a row that isn't finite can't be run, so its report has only that failed check.
+    A pack whose weights aren't finite can't be run, so its report has only that failed check.
 
     Attributes:
         title: A one-line description of the pack.
         pack_digest: The pack's digest, by which `mend` knows that the report is of that pack.
         checks: The release checks.
         figures: The measurements, by name. They are `tokens`, `per_term` and `unknown` for token
-            counts, `domain` and `ordinary` for the loss, `cloze` for terms guessed, and
+            counts, `domain` and `ordinary` for the loss, `cloze` for terms predicted, and
             `reading_speed`. A causal model adds `long` for the loss on long passages, `copied`,
             `recalled`, `terms_sampled`, `writing_speed`, `terms_written`, `terms_written_outside`,
             `repetition`, and `drafting_speed` for exact use, which is all that an exact pack has.

@@ -1,46 +1,57 @@
-"""Text that the base writes: ordinary text in the corpus's language, and text for listed terms."""
+"""Synthetic text from the base: out-of-domain text, continuations, and contexts for terms.
+
+A causal model continues prompts. A masked model fills masks outwards from a few words.
+"""
 
 import random
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, cycle, islice
-from typing import Any
+from dataclasses import dataclass
+from itertools import cycle, islice
 
 import regex
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessorList
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedTokenizerBase
 
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel
-from sidevocab.evaluation.infilling import Seed, write_around
-from sidevocab.model.architectures import start_token_id
-from sidevocab.model.view import ModelView
+from sidevocab.evaluation.inference import (
+    Base,
+    batch_by_length,
+    padded_inputs,
+    sample_ids,
+    view_of,
+)
+from sidevocab.model.view import ModelView, evaluating, start_token_id
 from sidevocab.progress import track
 from sidevocab.terms import Term, by_importance, has_unknown, starts_unspaced
 
 TEXT_TOKENS = 96
-"""The length of an ordinary text."""
+"""The length of an out-of-domain text or a continuation."""
 
 OPENING_TOKENS = TEXT_TOKENS // 3
-"""The length of the domain's text that the base continues."""
+"""How much of a continuation is its prompt."""
 
-TOP_K = 100
-"""Each token is sampled from this many of the likeliest."""
-
+_EVALUATION_SEED = 2**32 - 1  # It gives texts that builds don't train on.
 _TEXTS_AT_ONCE = 64
 _COMMON_PAIRS = 100
 _COMMON_TOKENS = 12_000
 _DISTINCT_PROMPTS = 16
-_EVALUATION_SEED = 2**32 - 1
 
 _TERM_TEXT_TOKENS = 32
 _MOST_TEXTS_FOR_A_TERM = 16
 _FEWEST_TEXTS = 40
 _LONGEST_DEFINITION = 400
 
-# Two words, or two characters of a script that is written without spaces.
+_INFILLED_ON_EACH_SIDE = 6
+_PENDING_MASKS = 3  # With fewer the model ends the text too soon, and with more it is incoherent.
+_INFILL_TOP_K = 40
+_INFILL_TEMPERATURE = 0.9
+_INFILL_REPEAT_PENALTY = 1.0
+_INFILL_BATCH_TOKENS = 1024
+
+# Two words, or two caseless letters that no further word follows.
 _PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
 
 # Other terms set the topic and the language, so that these need no words of their own.
@@ -65,15 +76,8 @@ _UNSPACED_TEMPLATES = (
 )
 
 
-def common_words(view: ModelView) -> list[int]:
-    """Return the base ids of whole words. Vocabularies list the common ones first."""
-    ids = sorted(set(range(view.token_count)) - set(view.tokenizer.all_special_ids))
-    texts = view.tokenizer.batch_decode([[i] for i in ids[:_COMMON_TOKENS]])
-    return [i for i, text in zip(ids, texts, strict=False) if text.strip().isalpha()] or ids
-
-
 def write_ordinary(
-    frozen: FrozenModel,
+    base: Base,
     documents: Sequence[str],
     count: int,
     seed: int = _EVALUATION_SEED,
@@ -81,30 +85,29 @@ def write_ordinary(
     *,
     show: bool,
 ) -> list[str]:
-    """Have a causal or masked base write on topics of its own, in the language of `documents`.
+    """Return `count` out-of-domain texts in the language of `documents`.
 
     Args:
-        frozen: The base.
+        base: A causal or masked model.
         documents: Text from the domain.
-        count: How many texts to write. A causal base writes `TEXT_TOKENS` for each.
-        seed: The default gives texts that builds don't train on.
+        count: How many texts to generate.
+        seed: Seeds the sampling.
         distributed: The processes that share the work. By default this one does it all.
         show: Whether to show progress.
     """
-    distributed, label = distributed or Distributed(alone=True), "Writing ordinary text"
-    if frozen.view.is_causal:
-        prompts = _neutral_prompts(frozen, documents, count)
-        return _complete(frozen, prompts, seed, distributed, label, show=show)
-    tokenizer, pairs = frozen.view.tokenizer, _common_pairs(documents)
+    view, pairs = view_of(base), _common_pairs(documents)
+    writer = _Writer(view, seed, distributed, "Generating out-of-domain text", show)
+    if view.is_causal:
+        return writer.complete(list(islice(cycle(_neutral_prompts(view, pairs)), count)))
     words = (pair[0] if starts_unspaced(pair) else pair.split()[0] for pair in pairs)
-    # What the base writes around an unknown token doesn't suit the word that it stood for.
-    known = [word for word in words if tokenizer.unk_token_id not in tokenizer.encode(word)]
-    seeds = [Seed(word, "") for word in random.Random(seed).choices(known or ["a"], k=count)]
-    return write_around(seeds, frozen, seed, distributed, label, show=show)
+    # The context that the base gives an unknown token doesn't suit the word that it stood for.
+    unknown_id = view.tokenizer.unk_token_id
+    known = [word for word in words if unknown_id not in view.tokenizer.encode(word)] or ["a"]
+    return writer.infill([(word, "") for word in random.Random(seed).choices(known, k=count)])
 
 
 def write_continuations(
-    frozen: FrozenModel,
+    view: ModelView,
     documents: Sequence[str],
     count: int,
     seed: int = _EVALUATION_SEED,
@@ -112,21 +115,17 @@ def write_continuations(
     *,
     show: bool,
 ) -> list[str]:
-    """Have a causal base go on from the openings of `documents`, which make a third of each text.
-
-    The arguments are as for `write_ordinary`.
-    """
-    tokenizer, chosen = frozen.view.tokenizer, random.Random(seed).choices(documents, k=count)
-    encoded = tokenizer(chosen, add_special_tokens=False, verbose=False).input_ids
-    openings = tokenizer.batch_decode([ids[:OPENING_TOKENS] for ids in encoded])
-    prompts = [opening.rstrip("\ufffd") for opening in openings]
-    distributed = distributed or Distributed(alone=True)
-    return _complete(frozen, prompts, seed, distributed, "Writing on in the domain", show=show)
+    """Return a causal model's continuations of the openings of `documents`, with the openings."""
+    chosen = random.Random(seed).choices(documents, k=count)
+    encoded = view.tokenizer(chosen, add_special_tokens=False, verbose=False).input_ids
+    openings = view.tokenizer.batch_decode([ids[:OPENING_TOKENS] for ids in encoded])
+    writer = _Writer(view, seed, distributed, "Generating in-domain text", show)
+    return writer.complete([opening.rstrip("\ufffd") for opening in openings])
 
 
 def write_for(
     terms: Sequence[Term],
-    frozen: FrozenModel,
+    base: Base,
     tokens: float,
     seed: int,
     distributed: Distributed,
@@ -135,28 +134,28 @@ def write_for(
 ) -> list[str]:
     """Return about `tokens` of short texts in which the terms take turns, and their definitions.
 
-    A causal base continues prompts that end in a term. A masked one writes around each term that it
-    can spell. Otherwise templates are filled in.
+    A causal model continues prompts that end in a term. A masked one fills in a context for each
+    term that it can spell. All other texts come from templates.
     """
-    rng, is_causal = random.Random(seed), frozen.view.is_causal
+    view, rng = view_of(base), random.Random(seed)
     spaced, unspaced = (
-        (_PROMPTS, _UNSPACED_PROMPTS) if is_causal else (_TEMPLATES, _UNSPACED_TEMPLATES)
+        (_PROMPTS, _UNSPACED_PROMPTS) if view.is_causal else (_TEMPLATES, _UNSPACED_TEMPLATES)
     )
-    ordered, texts, seeds = by_importance(terms), [], {}
+    ordered, texts, to_infill = by_importance(terms), [], {}
     for index, term in enumerate(islice(cycle(ordered), _text_count(terms, tokens))):
         templates = unspaced if starts_unspaced(term.text) else spaced
         other, third = (rng.choice([*dict(term.related), rng.choice(terms).text]) for _ in range(2))
         turn, rank = divmod(index, len(terms))
         template = templates[(turn + rank) % len(templates)]
         texts.append(template.format(term=term.text, other=other, third=third))
-        if frozen.view.is_masked and not any(map(has_unknown, term.forms)):
-            seeds[index] = Seed(term.text, other)
-    label = "Writing text for the terms"
-    if is_causal:
-        texts = _complete(frozen, texts, seed, distributed, label, _TERM_TEXT_TOKENS, show=show)
-    elif seeds:
-        written = write_around(list(seeds.values()), frozen, seed, distributed, label, show=show)
-        for index, text in zip(seeds, written, strict=True):
+        if view.is_masked and not any(map(has_unknown, term.forms)):
+            to_infill[index] = term.text, other
+
+    writer = _Writer(view, seed, distributed, "Generating text for the terms", show)
+    if view.is_causal:
+        texts = writer.complete(texts, _TERM_TEXT_TOKENS)
+    elif to_infill:
+        for index, text in zip(to_infill, writer.infill(list(to_infill.values())), strict=True):
             texts[index] = text
     explained = ((term.text, term.definition or term.full_form) for term in ordered[: len(texts)])
     texts += [f"{text}: {meaning[:_LONGEST_DEFINITION]}" for text, meaning in explained if meaning]
@@ -164,8 +163,15 @@ def write_for(
 
 
 def terms_without_text(terms: Sequence[Term], tokens: float) -> list[Term]:
-    """Return the terms whose turn never comes when `write_for` has only `tokens`."""
+    """Return the terms that get no text when `write_for` has only `tokens`."""
     return by_importance(terms)[_text_count(terms, tokens) :]
+
+
+def common_words(view: ModelView) -> list[int]:
+    """Return the base ids of whole words. Vocabularies list the common ones first."""
+    ids = sorted(set(range(view.token_count)) - set(view.tokenizer.all_special_ids))
+    texts = view.tokenizer.batch_decode([[i] for i in ids[:_COMMON_TOKENS]])
+    return [i for i, text in zip(ids, texts, strict=False) if text.strip().isalpha()] or ids
 
 
 def _text_count(terms: Sequence[Term], tokens: float) -> int:
@@ -179,88 +185,117 @@ def _common_pairs(texts: Sequence[str]) -> list[str]:
     return [pair for pair, _ in counts.most_common(_COMMON_PAIRS)]
 
 
-@torch.no_grad()
-def _neutral_prompts(frozen: FrozenModel, texts: Sequence[str], count: int) -> list[str]:
-    """Return word pairs that fix the language and hardly the topic.
-
-    They are common all over the corpus, and of those, the ones that the base expects most anyway.
-    """
-    pairs = sorted({pair[0].upper() + pair[1:] for pair in _common_pairs(texts)})
-    if not pairs:
-        return [""] * count
-    encoded = frozen.view.tokenizer(pairs, add_special_tokens=False).input_ids
-    hidden = frozen.states_before(list(map(torch.tensor, encoded))).final
-    nll = frozen.head.nll(hidden, torch.tensor(list(chain.from_iterable(encoded))))
-    pair_nll = torch.stack([part.sum() for part in nll.split(list(map(len, encoded)))])
-    likeliest = [pairs[index] for index in pair_nll.argsort()[:_DISTINCT_PROMPTS]]
-    return list(islice(cycle(likeliest), count))
-
-
-def _complete(
-    frozen: FrozenModel,
-    prompts: Sequence[str],
-    seed: int,
-    distributed: Distributed,
-    label: str,
-    new_tokens: int | None = None,
-    *,
-    show: bool,
-) -> list[str]:
-    """Return every prompt with a sampled continuation. Each process writes a share of them."""
-    own_prompts = distributed.share(prompts)
-    generator = torch.Generator().manual_seed(seed + distributed.rank)
-    texts: list[str] = []
-    with track(label, len(own_prompts), show=show) as advance:
-        for first in range(0, len(own_prompts), _TEXTS_AT_ONCE):
-            batch = own_prompts[first : first + _TEXTS_AT_ONCE]
-            texts += _sample(frozen, batch, generator, new_tokens)
-            advance(len(batch))
-    return distributed.join(texts)
-
-
-def _sample(
-    frozen: FrozenModel, prompts: list[str], generator: torch.Generator, new_tokens: int | None
-) -> list[str]:
-    tokenizer, start = frozen.view.tokenizer, start_token_id(frozen.view.tokenizer)
-    length = min(TEXT_TOKENS, frozen.view.context_length or TEXT_TOKENS)
-    encoded = tokenizer(prompts, add_special_tokens=False).input_ids
-    rows = [[start, *row][: length // 2] for row in encoded]
-    count = min(new_tokens, length // 2) if new_tokens else length - max(map(len, rows))
-    generated = sample_ids(frozen, rows, count, generator, tokenizer.all_special_ids)
-    texts = tokenizer.batch_decode(generated, skip_special_tokens=True)
-    return [text.replace("\ufffd", "") for text in texts]
-
-
-@torch.no_grad()
-def sample_ids(
-    frozen: FrozenModel,
-    prompts: Sequence[Sequence[int]],
-    tokens: int,
-    generator: torch.Generator,
-    suppressed: Sequence[int],
-    temperature: float = 1.0,
-    **model_kwargs: Any,
-) -> Tensor:
-    """Return the prompts, padded on the left, each with `tokens` ids that a causal base drew."""
-    start = start_token_id(frozen.view.tokenizer)
-    config = GenerationConfig(pad_token_id=start, max_new_tokens=tokens, disable_compile=True)
-    frozen.model.generation_config = config
-    suppressed = [id_ for id_ in suppressed if id_ < frozen.view.head_rows]
-
-    def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
-        """Leave one drawn token for greedy search, which is much quicker than `do_sample`."""
-        scores[:, suppressed] = -torch.inf
-        top = scores.topk(min(TOP_K, scores.shape[1]))
-        drawn = (top.values / temperature).softmax(-1).cpu().multinomial(1, generator=generator)
-        return scores.scatter_(1, top.indices.gather(1, drawn.to(scores.device)), torch.inf)
-
-    rows = list(map(torch.tensor, prompts))
-    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
-    ids = ids.to(frozen.device)
-    generated: Tensor = frozen.model.generate(
-        input_ids=ids.masked_fill(ids < 0, start),
-        attention_mask=(ids >= 0).long(),
-        logits_processor=LogitsProcessorList([draw_from_top_k]),
-        **model_kwargs,
+def _neutral_prompts(view: ModelView, pairs: Sequence[str]) -> list[str]:
+    """Return the `pairs` that the base finds likeliest. They set the language but not the topic."""
+    prompts = sorted({pair[0].upper() + pair[1:] for pair in pairs})
+    if not prompts:
+        return [""]
+    start = start_token_id(view.tokenizer)
+    rows = [[start, *ids] for ids in view.tokenizer(prompts, add_special_tokens=False).input_ids]
+    ids, mask = padded_inputs(rows, start, view.device).values()
+    logits = view.run(ids).logits[:, :-1].to(ids.device)  # Padding comes last, so it isn't seen.
+    nll = torch.stack(
+        [
+            functional.cross_entropy(row.float(), targets, reduction="none")
+            for row, targets in zip(logits, ids[:, 1:], strict=True)
+        ]
     )
-    return generated
+    return [prompts[index] for index in (nll * mask[:, 1:]).sum(1).argsort()[:_DISTINCT_PROMPTS]]
+
+
+@dataclass
+class _Infill:
+    """A text that grows outwards from `words`: `opening + masks + ids + masks + closing`."""
+
+    words: str
+    opening: list[int]
+    ids: list[int]
+    closing: list[int]
+
+    @classmethod
+    def around(cls, words: str, topic: str, tokenizer: PreTrainedTokenizerBase) -> "_Infill":
+        comma, space, stop = ("，", "", "。") if starts_unspaced(words) else (",", " ", ".")
+        frame = tokenizer.encode(f"{topic}{comma}{tokenizer.mask_token}{stop}")
+        at = frame.index(tokenizer.mask_token_id)
+        ids = tokenizer.encode(space + words, add_special_tokens=False)
+        return cls(words, frame[:at], ids, frame[at + 1 :])
+
+    def final_length(self) -> int:
+        added = 2 * (_INFILLED_ON_EACH_SIDE + _PENDING_MASKS)
+        return len(self.opening) + len(self.ids) + len(self.closing) + added
+
+    def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        """Return the finished text with `words` as they were given, which decoding may change."""
+        count = _INFILLED_ON_EACH_SIDE
+        sides = tokenizer.batch_decode([self.ids[:count], self.ids[-count:]])
+        left, right = (side.removeprefix("##").replace("\ufffd", "").strip() for side in sides)
+        if starts_unspaced(self.words):
+            return f"{left}{self.words}{right}".replace(" ", "")
+        return f"{left} {self.words}{' ' if right[:1].isalnum() else ''}{right}"
+
+
+class _Writer:
+    """Samples texts from a model. Each process generates a share of them, and gets them all."""
+
+    def __init__(
+        self, view: ModelView, seed: int, distributed: Distributed | None, label: str, show: bool
+    ) -> None:
+        self._view, self._tokenizer, self._label, self._show = view, view.tokenizer, label, show
+        self._distributed = distributed or Distributed(alone=True)
+        self._generator = torch.Generator().manual_seed(seed + self._distributed.rank)
+
+    def complete(self, prompts: Sequence[str], new_tokens: int | None = None) -> list[str]:
+        """Return each prompt with `new_tokens` more, or by default with `TEXT_TOKENS` in all."""
+        tokenizer, own, texts = self._tokenizer, self._distributed.share(prompts), []
+        start, special_ids = start_token_id(tokenizer), tokenizer.all_special_ids
+        length = min(TEXT_TOKENS, self._view.context_length or TEXT_TOKENS)
+        with track(self._label, len(own), show=self._show) as advance:
+            for first in range(0, len(own), _TEXTS_AT_ONCE):
+                encoded = tokenizer(own[first : first + _TEXTS_AT_ONCE], add_special_tokens=False)
+                rows = [[start, *row][: length // 2] for row in encoded.input_ids]
+                count = min(new_tokens, length // 2) if new_tokens else length - max(map(len, rows))
+                ids = sample_ids(self._view, rows, count, self._generator, special_ids)
+                texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
+                advance(len(rows))
+        return self._distributed.join([text.replace("\ufffd", "") for text in texts])
+
+    def infill(self, seeds: Sequence[tuple[str, str]]) -> list[str]:
+        """Return a short text for each pair of words for its middle and words for its topic."""
+        texts = [_Infill.around(*seed, self._tokenizer) for seed in self._distributed.share(seeds)]
+        with track(self._label, len(texts), show=self._show) as advance:
+            for batch in batch_by_length(texts, _Infill.final_length, _INFILL_BATCH_TOKENS):
+                for _ in range(_INFILLED_ON_EACH_SIDE):
+                    self._grow(batch)
+                advance(len(batch))
+        return self._distributed.join([text.text(self._tokenizer) for text in texts])
+
+    def _grow(self, texts: Sequence[_Infill]) -> None:
+        """Sample one more token on each side of every text."""
+        masks = [self._tokenizer.mask_token_id] * _PENDING_MASKS
+        rows = [text.opening + masks + text.ids + masks + text.closing for text in texts]
+        starts = torch.tensor([len(text.opening) + _PENDING_MASKS for text in texts])
+        stops = starts + torch.tensor([len(text.ids) for text in texts])
+        logits = self._logits_at(rows, torch.stack([starts - 1, stops], dim=1))
+        special_ids = [i for i in self._tokenizer.all_special_ids if i < logits.shape[2]]
+        logits[..., special_ids] = -torch.inf
+        for sides, text in zip(logits, texts, strict=True):
+            sides[:, text.ids] -= _INFILL_REPEAT_PENALTY
+        top = logits.flatten(0, 1).topk(min(_INFILL_TOP_K, logits.shape[2]))
+        probabilities = (top.values / _INFILL_TEMPERATURE).softmax(1)
+        drawn = top.indices.gather(1, probabilities.multinomial(1, generator=self._generator))
+        for text, (before, after) in zip(texts, drawn.view(-1, 2).tolist(), strict=True):
+            text.ids = [before, *text.ids, after]
+
+    @torch.no_grad()
+    def _logits_at(self, rows: Sequence[list[int]], positions: Tensor) -> Tensor:
+        """Run the head at a few positions alone: (rows, n) -> (rows, n, tokens), on the CPU."""
+        view = self._view
+        assert view.head
+
+        def select(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            return args[0].take_along_dim(positions[..., None].to(args[0].device), dim=1)
+
+        pad_id = min(self._tokenizer.pad_token_id or 0, view.token_count - 1)
+        with view.head.register_forward_pre_hook(select, prepend=True), evaluating(view.model):
+            logits: Tensor = view.model(**padded_inputs(rows, pad_id, view.device)).logits
+        return logits[..., : len(self._tokenizer)].float().cpu()

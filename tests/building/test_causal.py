@@ -14,17 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
 from scoring import TextScores
+from sidevocab.evaluation.frozen import FrozenModel
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
-from sidevocab.building import recipe, trainer
-from sidevocab.building.budget import ValidationResult, Validator, largest_within
-from sidevocab.building.causal import stages
-from sidevocab.building.causal.pointer_stage import PointerFit
+from sidevocab.building import recipe
+from sidevocab.building.merged import causal, trainer
+from sidevocab.building.merged.budget import Validation, largest_within
+from sidevocab.building.merged.copying import PointerFit
 from sidevocab.config import BuildConfig
 from sidevocab.errors import BudgetError, UnsupportedModelError
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.view import ModelView
 from sidevocab.pack.account import Outcome
 from sidevocab.readers.corpus import Corpus
@@ -103,29 +103,34 @@ def test_keywords_override_the_config(model, tokenizer, built):
 
 def test_validating_fewer_terms_leaves_the_student_as_it_was(model, tokenizer, monkeypatch):
     seen = []
-    monkeypatch.setattr(stages.HeadFit, "step", lambda self, _: seen.append(self))
+    monkeypatch.setattr(causal.HeadFit, "step", lambda self, _: seen.append(self))
     build(model, tokenizer)
-    stage = seen[0]
-    student, validator = stage.student, Validator(stage.data, stage.config, stage.distributed)
-    before = validator.validate(student).held_out
-    fewer = validator.validate(student.with_first(1))
+    student = seen[0].student
+    before = Validation(student).held_out
+    fewer = Validation(student.with_first(1))
     assert fewer.held_out.tokens_saved < before.tokens_saved
-    assert validator.validate(student).held_out == before
+    assert Validation(student).held_out == before
 
 
 def test_rounds_read_new_text_until_they_stop_helping(model, tokenizer, monkeypatch):
     gains, read = iter([1, 1, 1, 0, 1]), []
 
-    def keep_best(self, student, state):
-        state.best_cost -= next(gains)
+    def keep_best(self):
+        self._progress.best_cost -= next(gains)
 
     def step(stage, index):
         stage.loss = 1.0
         if index == 0:
-            read.append({window.index for window in stage.data.train})
+            read.append(
+                {
+                    w.teacher.index
+                    for w in stage._windows()
+                    if w.teacher.text is stage.side.text.train
+                }
+            )
 
     monkeypatch.setattr(trainer.Trainer, "_keep_best", keep_best)
-    monkeypatch.setattr(stages.JointTraining, "step", step)
+    monkeypatch.setattr(causal.JointTraining, "step", step)
     pack = build(model, tokenizer, tokens=1000, rounds=9, max_cost=1e3, fidelity=False)
     names = [name for name in pack.manifest.training.curves if "together" in name]
     assert [name.partition(", ")[2] for name in names] == ["", "round 2", "round 3"]
@@ -147,7 +152,7 @@ def test_accumulating_and_checkpointing_change_only_the_rounding(model, tokenize
 
 
 @pytest.mark.parametrize(
-    "stage", [stages.HeadFit, stages.Distillation, stages.JointTraining, PointerFit]
+    "stage", [causal.HeadFit, causal.Distillation, causal.JointTraining, PointerFit]
 )
 def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
     model, tokenizer, built, tmp_path, monkeypatch, stage
@@ -178,29 +183,28 @@ def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, dama
     def ruin(self, index):
         self.side.weights.bias.data += damage
 
-    for stage in (stages.HeadFit, stages.Distillation, stages.JointTraining):
+    for stage in (causal.HeadFit, causal.Distillation, causal.JointTraining):
         monkeypatch.setattr(stage, "step", ruin)
     pack = build(model, tokenizer)
     assert (pack.parts[0].stored["bias"] < 0).all() and pack.manifest.training.held_out.cost < 0
 
 
 def test_the_head_is_not_validated_before_the_terms_can_be_read(model, tokenizer, monkeypatch):
-    distil = stages.Distillation.step
+    distil = causal.Distillation.step
     fitted = []
 
     def step(self, index):
         fitted.append(bool(self.side.weights.outputs.table.any()))
         distil(self, index)
 
-    monkeypatch.setattr(stages.Distillation, "step", step)
-    measure, rising = ValidationResult._measure, itertools.count()
+    monkeypatch.setattr(causal.Distillation, "step", step)
+    measure, rising = Validation._measure, itertools.count()
 
     def ever_worse(self, *arguments):
-        measured = measure(self, *arguments)
-        worse = measured.figures.model_copy(update={"cost": next(rising)})
-        return measured._replace(figures=worse) if self.quick else measured
+        figures, harms = measure(self, *arguments)
+        return figures.model_copy(update={"cost": next(rising)} if self.quick else {}), harms
 
-    monkeypatch.setattr(ValidationResult, "_measure", ever_worse)
+    monkeypatch.setattr(Validation, "_measure", ever_worse)
     build(model, tokenizer, max_cost=100)
     assert fitted[0]
 
@@ -234,9 +238,9 @@ def test_a_corpus_with_nothing_to_mine_says_what_would_help(model, tokenizer):
 def test_when_nothing_fits_only_an_unfinished_build_keeps_its_state(
     model, tokenizer, tmp_path, monkeypatch, stop, advice
 ):
-    monkeypatch.setattr(ValidationResult, "excess", lambda *_: 1.0)
+    monkeypatch.setattr(Validation, "excess", lambda *_: 1.0)
     if stop:
-        monkeypatch.setattr(stages.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(causal.HeadFit, "step", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(BudgetError, match=advice):
         build(model, tokenizer, state_file=tmp_path / "state")
     assert (tmp_path / "state").exists() == stop
@@ -259,7 +263,7 @@ def test_bad_requests_are_refused_before_any_work(model, tokenizer, capsys):
     ]:
         with pytest.raises(SideVocabError, match=message):
             sidevocab.build(model, tokenizer, DOCUMENTS, merge_terms=True, **options)
-    assert "Reading" not in capsys.readouterr().err
+    assert "Generating" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("model_type", ["phi", "gemma2"])

@@ -6,13 +6,13 @@ from itertools import islice
 import pytest
 import torch
 from models import domain_documents, save_base, tiny_model, tiny_tokenizer
+from sidevocab.evaluation.frozen import FrozenModel
 
 import sidevocab
 from sidevocab import BuildConfig
 from sidevocab.building.recipe import precision_of
 from sidevocab.building.transcripts import domain_prompts, write_transcripts
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model.loading import load_model
 from sidevocab.model.view import ModelView, has_fast_bfloat16
 from sidevocab.readers.corpus import sample_documents

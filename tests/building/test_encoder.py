@@ -11,14 +11,13 @@ from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
 from sidevocab import BuildConfig, Pack, SideVocabError, Term
-from sidevocab.building.encoder import head_stage
-from sidevocab.building.encoder.data import NO_MASKS
-from sidevocab.building.encoder.head_stage import HeadStage
-from sidevocab.building.encoder.input_stage import InputStage
-from sidevocab.building.encoder.masked import MaskedStudent
+from sidevocab.building.merged import encoder
+from sidevocab.building.merged.encoder import HeadStage, InputStage
+from sidevocab.building.merged.encoder_data import MaskedStudent
 from sidevocab.building.recipe import resolve_config
 from sidevocab.errors import BudgetError
-from sidevocab.evaluation.masking import MEASURING_RATES, MaskRates, draw_masks
+from sidevocab.evaluation import losses
+from sidevocab.evaluation.predictor import MEASURING_RATES, MaskRates, draw_masks
 from sidevocab.generation.fill_mask import fill_masks
 from sidevocab.model.view import ModelView
 from sidevocab.readers.corpus import Corpus
@@ -58,7 +57,7 @@ def built():
 def unguarded():
     """Its head isn't held down outside the domain, which a random base can hardly tell apart."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(head_stage, "_OUT_OF_DOMAIN_MARGIN", -100)
+        patch.setattr(encoder, "_OUT_OF_DOMAIN_MARGIN", -100)
         return build(*masked_model())
 
 
@@ -110,13 +109,15 @@ def test_the_reported_losses_are_those_of_the_base_and_the_loaded_pack(
     model, tokenizer = masked_model(model_type, **changes)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    before, seen, score = copy.deepcopy(model.state_dict()), {}, MaskedStudent._score
+    before, seen, score = copy.deepcopy(model.state_dict()), {}, losses._score_masked
 
-    def spy(self, head, window, example, *states):
-        seen[window] = example
-        return score(self, head, window, example, *states)
+    def spy(predictor, passages):
+        for passage in passages:
+            ids, generator = predictor.encoder.encode(passage.text), losses._generator_for(passage)
+            seen[passage] = predictor.encoder.example(ids, MEASURING_RATES, generator)
+        return score(predictor, passages)
 
-    monkeypatch.setattr(MaskedStudent, "_score", spy)
+    monkeypatch.setattr(losses, "_score_masked", spy)
     pack = build(model, tokenizer, terms=TERMS, tokens=2000, keep_terms=True)
     assert all(torch.equal(before[key], value) for key, value in model.state_dict().items())
     held_out = " ".join(Corpus.split(DOCUMENTS).held_out)
@@ -131,8 +132,8 @@ def test_the_reported_losses_are_those_of_the_base_and_the_loaded_pack(
         base_logits = base(example.base_ids[None]).logits[0, example.base_places[at]]
         pack_logits = model(example.ids[None]).logits[0, at]
         weights += (window.weight * example.mask_weights[at]).tolist()
-        for losses, logits in ((base_losses, base_logits), (pack_losses, pack_logits)):
-            losses += (-logits.log_softmax(-1)).gather(1, example.labels[at, None])[:, 0].tolist()
+        for found, logits in ((base_losses, base_logits), (pack_losses, pack_logits)):
+            found += (-logits.log_softmax(-1)).gather(1, example.labels[at, None])[:, 0].tolist()
     figures = pack.manifest.training.held_out
     assert figures.masked_tokens == len(weights) > figures.neighbours.masked_tokens > 10
     assert figures.base_loss == pytest.approx(fmean(base_losses, weights), abs=2e-3)
@@ -152,13 +153,13 @@ def test_an_example_spells_the_base_tokens_and_masks_only_neighbours(monkeypatch
     seen = []
     monkeypatch.setattr(InputStage, "step", lambda self, _: seen.append(self))
     build(model, tokenizer, terms=TERMS, tokens=1000, keep_terms=True)
-    maker, windows = seen[0].student.maker, seen[0].data.train
+    maker, windows = seen[0].student.encoder, seen[0].student.data.train
     generator = torch.Generator().manual_seed(0)
     assert windows
     for window in windows:
-        unmasked = maker.example(maker.encode(window), NO_MASKS, generator)
+        unmasked = maker.example(maker.encode(window.text))
         assert unmasked.base_ids.tolist() == tokenizer.encode(window.text)
-        example = maker.example(maker.encode(window), MaskRates(0, 1, 0), generator)
+        example = maker.example(maker.encode(window.text), MaskRates(0, 1, 0), generator)
         is_term = (example.labels >= len(tokenizer)).tolist()
         inner = range(1, len(is_term) - 1)
         expected = [(is_term[i - 1] or is_term[i + 1]) and not is_term[i] for i in inner]
@@ -249,8 +250,8 @@ def test_a_cost_that_rests_on_a_few_masks_fits_no_budget():
 
 def test_half_precision_gives_much_the_same_figures(built):
     rounded = build(*masked_model(), precision="bfloat16")
-    losses = [pack.manifest.training.held_out.pack_loss for pack in (built, rounded)]
-    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.05)
+    both = [pack.manifest.training.held_out.pack_loss for pack in (built, rounded)]
+    assert both[0] != both[1] and both[0] == pytest.approx(both[1], rel=0.05)
 
 
 def test_byte_level_bpe_builds_too():

@@ -8,7 +8,7 @@ from scoring import bits
 
 import sidevocab
 from sidevocab import Fidelity, Pack, Rate, SideVocabError
-from sidevocab.building.causal import budget
+from sidevocab.building.merged import fidelity as budget
 from sidevocab.errors import BudgetError, ConfigError
 from sidevocab.evaluation import fidelity
 from sidevocab.readers.corpus import Corpus
@@ -38,7 +38,7 @@ def measuring(monkeypatch, rates_of):
     """Give the budget the rates that `rates_of` makes of a student. Return the students."""
     students = []
 
-    def measure(student, validator, data):
+    def measure(student):
         students.append(student)
         return Fidelity(**dict.fromkeys(Fidelity.model_fields, FINE) | rates_of(student))
 
@@ -107,7 +107,7 @@ def test_the_terms_that_are_not_recalled_go_first(model, tokenizer, monkeypatch)
 def test_a_pack_that_writes_terms_too_often_is_made_quieter(model, tokenizer, monkeypatch):
     biases = []
 
-    def term_rate(student, validator, data):
+    def term_rate(student):
         biases.append(student.side.weights.bias.detach().clone())
         return FINE if biases[1:] else Rate(base=2, pack=6, trials=1000)
 

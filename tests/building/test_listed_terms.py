@@ -8,11 +8,8 @@ from models import COMMON, masked_tokenizer, sentences, tiny_bert
 
 import sidevocab
 from sidevocab import Outcome, Pack
-from sidevocab.building.encoder import head_stage, recipe
-from sidevocab.building.encoder.masked import MaskedStudent
-from sidevocab.building.scores import Measurement
+from sidevocab.building.merged import budget, encoder
 from sidevocab.errors import BudgetError
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.synthetic import write_ordinary
 from sidevocab.model.view import ModelView
 
@@ -35,16 +32,16 @@ def build(base, **options):
 
 def with_harm(monkeypatch, harm_of):
     """Add to the measured cost, and to each use's, for as long as a term is kept."""
-    measure = MaskedStudent.measure
+    measure = budget.Validation._measure
 
-    def harmed(student, *arguments):
-        figures, uses = measure(student, *arguments)
-        harms = {i: harm_of.get(term.text, 0) for i, (term, _) in student.entries}
+    def harmed(result, kind):
+        figures, uses = measure(result, kind)
+        harms = {i: harm_of.get(term.text, 0) for i, (term, _) in result.student.entries}
         cost = figures.cost + 100 * sum(harms[i] for i in {use.token_id for use in uses})
         uses = [use._replace(cost=harms[use.token_id]) for use in uses]
-        return Measurement(figures.model_copy(update={"cost": cost}), uses)
+        return figures.model_copy(update={"cost": cost}), uses
 
-    monkeypatch.setattr(MaskedStudent, "measure", harmed)
+    monkeypatch.setattr(budget.Validation, "_measure", harmed)
 
 
 def test_the_dearest_term_stays_in_base_tokens_and_the_account_says_so(base, monkeypatch):
@@ -76,7 +73,7 @@ def test_eval_fails_an_untrained_pack_that_does_harm(base):
         optimizer.zero_grad()
     pack = Pack.from_terms(model, tokenizer, TERMS)
     report = sidevocab.evaluate(model, tokenizer, pack, DOCUMENTS[:1], progress=False)
-    assert "The domain within 2%" in [
+    assert "In-domain loss within 2%" in [
         check.label for check in report.checks if check.passed is False
     ]
     assert report.figures["neighbours"].pack > report.figures["neighbours"].base
@@ -94,15 +91,14 @@ def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypat
 
 
 def test_a_loud_head_is_lowered_before_any_term_is_left_out(base, monkeypatch):
-    monkeypatch.setattr(head_stage, "_OVERCONFIDENCE", -4.0)
+    monkeypatch.setattr(encoder, "_OVERCONFIDENCE", -4.0)
     pack = build(base, max_cost=2)
     assert len(pack.terms) == 3 and pack.manifest.training.held_out.cost < 2
-    monkeypatch.setattr(recipe, "_MAX_QUIETINGS", 0)
+    monkeypatch.setattr(budget, "_MAX_LOWERINGS", 0)
     with suppress(BudgetError):
         assert len(build(base, max_cost=2).terms) < 3
 
 
 def test_ordinary_text_is_not_written_around_what_the_base_cannot_read(base):
-    frozen = FrozenModel(ModelView(*base), torch.float32)
-    texts = write_ordinary(frozen, ["𬭊𬬻", "one day"] * 4, 12, show=False)
+    texts = write_ordinary(ModelView(*base), ["𬭊𬬻", "one day"] * 4, 12, show=False)
     assert all("one" in text and "𬭊" not in text for text in texts)

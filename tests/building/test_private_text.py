@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from models import COMMON, QUICK, domain_documents, masked_tokenizer, sentences, tiny_bert
+from sidevocab.building.causal.stages import HeadFit
 
 import sidevocab
-from sidevocab.building.causal.stages import HeadFit
+from sidevocab.building.merged.student import Student
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.student import Student
 from sidevocab.readers.corpus import sample_documents
 from sidevocab.readers.sources import recurring
 from sidevocab.tokenization.base_encoder import BaseEncoder

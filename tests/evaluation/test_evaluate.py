@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import pytest
 from models import (
@@ -19,8 +20,8 @@ from transformers import AutoModelForMaskedLM
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.building import recipe
-from sidevocab.building.budget import fit_budget
+from sidevocab.building.merged import encoder
+from sidevocab.building.merged.budget import Validation, fit_budget
 from sidevocab.evaluation.report import Report
 from sidevocab.model.router import Router
 from sidevocab.tokenization.backend import MergingBackend
@@ -104,9 +105,9 @@ def test_a_sample_shows_the_unknown_token_that_a_term_replaces():
 @pytest.mark.parametrize(
     ("texts", "ordinary", "label"),
     [
-        (ORDINARY, ORDINARY, "The domain within 2%"),
-        (DENSE[:3], ORDINARY, "The domain within 2%"),
-        (DENSE, ["one day"], "Ordinary text within 2%"),
+        (ORDINARY, ORDINARY, "In-domain loss within 2%"),
+        (DENSE[:3], ORDINARY, "In-domain loss within 2%"),
+        (DENSE, ["one day"], "Ordinary (out-of-domain) loss within 2%"),
     ],
 )
 def test_a_check_with_too_few_cases_has_not_passed(texts, ordinary, label):
@@ -122,7 +123,7 @@ def test_a_check_with_too_few_cases_has_not_passed(texts, ordinary, label):
 def test_ordinary_text_is_held_to_the_packs_own_limit(model, tokenizer, built):
     report = evaluate(model, tokenizer, built, ordinary=ORDINARY)
     (check,) = [check for check in report.checks if check.label.startswith("Ordinary")]
-    assert check.label == "Ordinary text within 50%" and check.passed
+    assert check.label == "Ordinary (out-of-domain) loss within 50%" and check.passed
     assert b"within the budget of 50%" in built.files()["README.md"]
 
 
@@ -154,16 +155,16 @@ def test_text_whose_terms_are_left_out_does_not_dilute_the_cost_of_embeddings(mo
     tokenizer = masked_tokenizer()
     model, measured = tiny_bert(tokenizer, pad_token_id=0).bert, []
 
-    def measure_the_first_term(student, validator):
+    def measure_the_first_term(student):
         first = student.with_first(1)
-        windows = validator.data.held_out
+        windows = student.held_out["held-out"]
         holding = [window for window in windows if "apixaban" in window.text]
         assert 0 < len(holding) < len(windows)
         for part in windows, holding:
-            measured.append(first.measure(part, 1024, validator.distributed).figures.cost)
-        return fit_budget(student, validator)
+            measured.append(Validation(replace(first, held_out={"held-out": part})).held_out.cost)
+        return fit_budget(student)
 
-    monkeypatch.setattr(recipe, "fit_budget", measure_the_first_term)
+    monkeypatch.setattr(encoder, "fit_budget", measure_the_first_term)
     terms = ["apixaban", "warfarin", "heparin", "zolpidem"]
     sidevocab.build(model, tokenizer, terms=terms, tokens=1000, keep_terms=True, progress=False)
     assert measured[0] == pytest.approx(measured[1], abs=0.011) and measured[0] > 0.1
@@ -175,7 +176,7 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     report = evaluate(model, tokenizer, pack, DENSE)
     assert [check.passed for check in report.checks] == [True] * 7
     assert report.passed and report.verdict == "The pack passed every check."
-    costs = ["The domain within 2%", "Ordinary text within 2%"]
+    costs = ["In-domain loss within 2%", "Ordinary (out-of-domain) loss within 2%"]
     assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == costs
 
     loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
@@ -186,7 +187,7 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     far = Pack.from_terms(model, tokenizer, terms, initializer=lambda _, s: -s.row("day"))
     assert failed(evaluate(model, tokenizer, far)) == ["Terms near related words"]
 
-    assert failed(evaluate(model, tokenizer, with_bias(pack, float("nan")))) == ["Finite rows"]
+    assert failed(evaluate(model, tokenizer, with_bias(pack, float("nan")))) == ["Finite weights"]
 
     after_head = Router.after_head
     monkeypatch.setattr(Router, "after_head", lambda *args: after_head(*args) * 1.0000002)

@@ -1,4 +1,4 @@
-"""The cost of a pack: how much higher its loss is than the base's on the same text."""
+"""Percentages, samples, and the rise in loss with its uncertainty."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from sidevocab.pack.manifest import Rate
+
 _BOOTSTRAP_DRAWS = 1000
 
 T = TypeVar("T")
+
+Trial = tuple[float, float]
+"""Whether, or with what probability, something happened with the base and with the pack."""
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
@@ -21,6 +26,12 @@ def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
 def percent(part: float, whole: float) -> float:
     """Return `part` as a percentage of `whole`, to two places, or 0 if `whole` is 0."""
     return round(100 * part / whole, 2) if whole else 0.0
+
+
+def rate_of(trials: Sequence[Trial]) -> Rate:
+    """Return the base's and the pack's mean over `trials`, in percent."""
+    base, pack = (percent(sum(trial[side] for trial in trials), len(trials)) for side in (0, 1))
+    return Rate(base=base, pack=pack, trials=len(trials))
 
 
 @dataclass(frozen=True)

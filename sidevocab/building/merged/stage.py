@@ -1,41 +1,64 @@
-"""What all stages of training share: batching, optimizers, the schedule and distillation."""
+"""What a recipe for a kind of model provides, and what all its stages of training share."""
 
 import random
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 from torch.optim import Optimizer
 
-from sidevocab.building.data import TrainingData, training_tokens
-from sidevocab.building.student import Student
-from sidevocab.config import BuildConfig
-from sidevocab.distributed import Distributed
-from sidevocab.model.adapter import COMPACT_TABLE_GAIN
+from sidevocab.building.drafter import TrainedDrafter
+from sidevocab.building.merged.budget import BudgetFit
+from sidevocab.building.merged.student import SideModel, Student
+from sidevocab.building.optimizers import adamw, muon, optimizer_step
+from sidevocab.model.network import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
+from sidevocab.terms import Term
 
 BATCH_TOKENS = 512
 
-_WARM_UP_STEPS = 8
-
 T = TypeVar("T")
 StudentT = TypeVar("StudentT", bound=Student)
-DataT = TypeVar("DataT", bound=TrainingData)
 
 
-class Stage(ABC, Generic[StudentT, DataT]):
+class Recipe(ABC, Generic[StudentT]):
+    """The steps that differ between causal models and encoders, in the order in which they run."""
+
+    default_size: ClassVar[int]
+
+    @abstractmethod
+    def mine(self, size: int) -> list[Term]:
+        """Return at most `size` new terms with their forms, the best first."""
+
+    @abstractmethod
+    def plan(self, side: SideModel) -> tuple[StudentT, list[type["Stage"]]]:
+        """Return the student that uses all the terms of `side`, and the stages that train it."""
+
+    @abstractmethod
+    def fit_budget(self, student: StudentT) -> BudgetFit:
+        """Find the terms of the trained `student` that fit the budget."""
+
+    def train_drafter(self, interrupt: threading.Event) -> TrainedDrafter | None:
+        """Return a drafter, if this kind of model has a use for one."""
+        return None
+
+
+class Stage(ABC, Generic[StudentT]):
     """Some steps of training on one objective.
 
     A step depends only on its index, the weights and `state_dict`, so a resumed build ends as an
     unbroken one does.
 
     Attributes:
-        label: What the stage does.
-        name: Names this run of it to the user and in a pack's curves. It seeds the batch order.
-        trims_first: Whether terms that are far beyond the budget are dropped before it starts.
+        label: What the stage does. It seeds random generators, so it is part of the pack format.
+        name: Names this round of it to the user and in a pack's curves.
+        trims_first: Whether terms that are far over the budget are dropped before it starts.
         is_validated: Whether its outcome is kept only if it does better on held-out text.
+        saved: The private attributes that resuming needs, by their names without the underscore.
         steps: How many steps it has. It is the same on every process.
         loss: The sum of the losses since the trainer last reset it.
     """
@@ -43,22 +66,19 @@ class Stage(ABC, Generic[StudentT, DataT]):
     label: ClassVar[str]
     trims_first: ClassVar[bool] = False
     is_validated: ClassVar[bool] = True
+    saved: ClassVar[Sequence[str]] = ()
 
-    def __init__(
-        self,
-        student: StudentT,
-        data: DataT,
-        config: BuildConfig,
-        distributed: Distributed,
-        round_number: int = 1,
-    ) -> None:
-        self.round_number = round_number
+    def __init__(self, student: StudentT, round_number: int = 1) -> None:
+        self.student, self.side, self.round_number = student, student.side, round_number
         self.name = self.label if round_number == 1 else f"{self.label}, round {round_number}"
-        self.student, self.side, self.data = student, student.side, data
-        self.config, self.distributed = config, distributed
+        self.config, self.distributed = self.side.job.config, self.side.job.distributed
         self.optimizers: list[Optimizer] = []
-        self.steps = 0
         self.loss = 0.0
+        self.steps = self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> int:
+        """Set up the data and the optimizers, and return the number of steps."""
 
     @abstractmethod
     def step(self, index: int) -> None:
@@ -66,10 +86,13 @@ class Stage(ABC, Generic[StudentT, DataT]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs, other than the side weights."""
-        return {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
+        own = {name: getattr(self, f"_{name}") for name in self.saved}
+        return own | {"optimizers": [optimizer.state_dict() for optimizer in self.optimizers]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned."""
+        for name in self.saved:
+            setattr(self, f"_{name}", state[name])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
 
@@ -87,7 +110,7 @@ class Stage(ABC, Generic[StudentT, DataT]):
         length: Callable[[T], int],
         share: float = 1,
     ) -> list[list[T]]:
-        """Return this process's batch for every step. Empty ones make up the longest's number.
+        """Return this process's batch for every step. Empty ones even out the processes.
 
         Args:
             make_epochs: Gives the batches of each epoch.
@@ -95,35 +118,18 @@ class Stage(ABC, Generic[StudentT, DataT]):
             share: How much to train on, as a share of `BuildConfig.tokens`.
         """
         rng = random.Random(f"{self.config.seed} {self.name}")
-        tokens = share * training_tokens(self.config) / self.distributed.size
-        batches = list(_shuffled(make_epochs(rng), length, tokens, rng))
+        tokens_left, batches = share * self.side.text.tokens / self.distributed.size, []
+        for batch in (b for epoch in make_epochs(rng) for b in rng.sample(epoch, len(epoch))):
+            if tokens_left <= 0:
+                break
+            batches.append(batch)
+            tokens_left -= sum(map(length, batch))
         steps = max(self.distributed.gather(len(batches)))
         return batches + [[]] * (steps - len(batches))
 
     def _generator(self, index: int) -> torch.Generator:
         seed = hash((self.config.seed, self.distributed.rank, index)) % 2**32
         return torch.Generator().manual_seed(seed)
-
-
-def optimizer_step(
-    optimizers: Sequence[Optimizer], lr_scale: float, distributed: Distributed
-) -> None:
-    """Step along the gradients of all processes, at `lr_scale` times each group's peak rate."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    distributed.average_gradients(parameters)
-    for group in groups:
-        group["lr"] = group.setdefault("peak_lr", group["lr"]) * lr_scale
-    if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-        for optimizer in optimizers:
-            optimizer.step()
-    for optimizer in optimizers:
-        optimizer.zero_grad()
-
-
-def linear_schedule(index: int, steps: int) -> float:
-    """Return the share of the peak learning rate at a step: a short warm-up, then linear decay."""
-    return min((index + 1) / _WARM_UP_STEPS, 1 - index / steps)
 
 
 def normalized_std(states: Tensor) -> Tensor:
@@ -143,7 +149,7 @@ def distillation_loss(student_states: Tensor, teacher_states: Tensor, std: Tenso
 
 
 def input_optimizers(weights: SideWeights, lr_scale: float = 1.0) -> list[Optimizer]:
-    """Return the optimizers of the network that makes input rows."""
+    """Return the optimizers of the network that makes input embeddings."""
     network = weights.inputs
     if network.is_compact:
         lr = 0.2 * lr_scale / COMPACT_TABLE_GAIN
@@ -160,7 +166,7 @@ def input_optimizers(weights: SideWeights, lr_scale: float = 1.0) -> list[Optimi
 
 
 def head_optimizer(weights: SideWeights) -> Optimizer:
-    """Return the optimizer of the network that makes output rows, and of the bias."""
+    """Return the optimizer of the network that makes output embeddings, and of the bias."""
     network = weights.outputs
     adapter = [*network.adapter_in.parameters(), *network.adapter_out.parameters()]
     lr, decay = (3e-2 / COMPACT_TABLE_GAIN, 0.0) if network.is_compact else (8e-3, 2.0)
@@ -172,32 +178,5 @@ def head_optimizer(weights: SideWeights) -> Optimizer:
     )
 
 
-def muon(matrices: Sequence[nn.Parameter], lr: float, weight_decay: float = 0) -> Optimizer:
-    """Return Muon. In only a few hundred steps, it takes a matrix much further than Adam does."""
-    return torch.optim.Muon(
-        matrices, lr=lr, weight_decay=weight_decay, momentum=0.9, adjust_lr_fn="match_rms_adamw"
-    )
-
-
-def adamw(*groups: dict[str, Any]) -> Optimizer:
-    """Return AdamW over parameter groups, with no weight decay unless a group asks for it."""
-    return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0)
-
-
 def _rms_norm(states: Tensor) -> Tensor:
-    return nn.functional.rms_norm(states.float(), states.shape[-1:])
-
-
-def _shuffled(
-    epochs: Iterable[Sequence[list[T]]],
-    length: Callable[[T], int],
-    tokens: float,
-    rng: random.Random,
-) -> Iterator[list[T]]:
-    """Yield each epoch's batches in a new order, until they have made up `tokens`."""
-    for epoch in epochs:
-        for batch in rng.sample(epoch, len(epoch)):
-            if tokens <= 0:
-                return
-            yield batch
-            tokens -= sum(map(length, batch))
+    return functional.rms_norm(states.float(), states.shape[-1:])

@@ -1,7 +1,6 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from sidevocab.evaluation.scoring import PairedLoss, percent
 
 LOSS = st.floats(min_value=1, max_value=100)

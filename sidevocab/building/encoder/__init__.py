@@ -1,1 +1,0 @@
-"""Training for an encoder: a masked model, a sentence encoder, or an encoder-decoder."""

@@ -1,0 +1,1 @@
+"""Training terms as single tokens. Start at `pipeline.py`, which runs the steps in order."""
