@@ -128,9 +128,8 @@ class CausalData:
             share(ordinary[:quarter] + continuations),
             ordinary[quarter:],
         )
-        self.held_out = self._held_out_passages() | {
-            "ordinary": list(map(Passage, checked_ordinary))
-        }
+        self.held_out = self._held_out_passages()
+        self.held_out["ordinary"] = list(map(Passage, checked_ordinary))
 
         self._order = self._window_order(reserved, rng)
         self._round_size = len(take_tokens(self._order, text.stream, text.tokens))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from sidevocab.building.merged.budget import BudgetFit, fit_budget, lower_bias
 from sidevocab.building.merged.causal_data import CausalStudent
 from sidevocab.building.merged.student import StudentPredictor
+from sidevocab.building.merged.text import HeldOut
 from sidevocab.evaluation import fidelity
 from sidevocab.evaluation.stats import rate_of
 from sidevocab.pack.manifest import MAX_TERM_RATE_RATIO, Fidelity, Rate
@@ -30,7 +31,8 @@ def fit_causal_budget(student: CausalStudent) -> BudgetFit:
     if fit.failure:
         return fit
     # The loss rises most just after the prompt, so short passages are the harder test.
-    kept, short_only = fit.result.student, student.held_out | {"long": [], "ordinary": []}
+    short_only: HeldOut = {"held-out": student.held_out["held-out"]}
+    kept = fit.result.student
     reader = replace(
         student, count=kept.count, dropped=kept.dropped, held_out=short_only, read_only=True
     )
