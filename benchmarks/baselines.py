@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
-from sidevocab.evaluation.cpu_attention import use_plain_attention
+from sidevocab.building.teacher import use_plain_attention
 
 _WINDOWS, _WINDOW_TOKENS = 4, 128
 _SNIPPETS, _SNIPPET_TOKENS, _SNIPPETS_PER_TERM = 16, 50, 100

@@ -16,11 +16,11 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.outputs import batch_by_length
-from sidevocab.building.stages import adamw, linear_schedule, muon, optimizer_step
+from sidevocab.building.optimizers import adamw, linear_schedule, muon, optimizer_step
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.building.transcripts import Transcript
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel
+from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.model.drafter import MAX_TOKENS, UNSEEN, Drafter, Places, match_lengths
 from sidevocab.model.view import same_draws
 from sidevocab.pack.manifest import Drafting

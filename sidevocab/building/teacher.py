@@ -14,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from sidevocab.evaluation.inference import TOP_K, end_ids
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.head import LinearHead
 from sidevocab.model.patches import as_one_matrix
-from sidevocab.model.rows import LinearHead
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.view import ModelView
 
 _DISTILLATION_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
 _ENCODER_LAYERS = 6  # An encoder is distilled at this many depths, up to its last.

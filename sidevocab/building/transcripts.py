@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, StaticCache
 
-from sidevocab.building.outputs import batch_by_length
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.distributed import Distributed
 from sidevocab.errors import SideVocabError
-from sidevocab.evaluation.frozen import FrozenModel
-from sidevocab.evaluation.synthetic import sample_ids
+from sidevocab.evaluation.inference import batch_by_length, sample_ids
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
 from sidevocab.progress import track

@@ -27,7 +27,9 @@ from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.manifest import Fidelity
 from sidevocab.progress import announce, track
-from sidevocab.readers.corpus import Documents, cut, sample_documents, source_numbers
+from sidevocab.readers.corpus import cut, sample_documents
+from sidevocab.readers.documents import Documents
+from sidevocab.readers.sources import source_numbers
 from sidevocab.tokenization.decoding import compare_tokens
 
 # The base has been checked, and phrases are measured on a tagger too.

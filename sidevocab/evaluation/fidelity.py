@@ -17,8 +17,8 @@ from sidevocab.evaluation.inference import TOP_K
 from sidevocab.evaluation.predictor import Predictor, TokenScores
 from sidevocab.evaluation.stats import Trial, evenly_spaced
 from sidevocab.evaluation.synthetic import OPENING_TOKENS
-from sidevocab.model.context import Context
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.pointer_features import Context
 from sidevocab.readers.corpus import cut
 from sidevocab.terms import Term
 

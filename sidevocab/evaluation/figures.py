@@ -15,8 +15,9 @@ from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.readouts import Pooling
 from sidevocab.evaluation.report import Check, Figure
 from sidevocab.evaluation.stats import PairedLoss, evenly_spaced, percent
+from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
-from sidevocab.model.view import ModelView, evaluating, same_draws, start_token_id
+from sidevocab.model.view import ModelView, evaluating, same_draws
 from sidevocab.pack.manifest import Rate
 from sidevocab.readers.corpus import cut
 from sidevocab.terms import Term

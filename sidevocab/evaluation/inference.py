@@ -14,7 +14,8 @@ from transformers import (
 )
 
 from sidevocab.errors import UnsupportedModelError
-from sidevocab.model.view import ModelView, evaluating, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView, evaluating
 
 TOP_K = 100
 """The `top_k` with which synthetic text is sampled."""

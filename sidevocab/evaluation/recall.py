@@ -14,7 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.evaluation.fidelity import can_be_asked_for
 from sidevocab.evaluation.inference import generate_ids
 from sidevocab.evaluation.stats import rate_of
-from sidevocab.model.view import ModelView, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView
 from sidevocab.pack.manifest import Rate
 from sidevocab.terms import Term, starts_word
 from sidevocab.wrapper import SideVocab

@@ -23,7 +23,8 @@ from sidevocab.evaluation.inference import (
     sample_ids,
     view_of,
 )
-from sidevocab.model.view import ModelView, evaluating, start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.model.view import ModelView, evaluating
 from sidevocab.progress import track
 from sidevocab.terms import Term, by_importance, has_unknown, starts_unspaced
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.evaluation.recall import measure_recall
 from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.model.router import MASKED

@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import COMMON, QUICK, domain_documents, sentences, tiny_model, tiny_tokenizer
 from scoring import TextScores
-from sidevocab.evaluation.frozen import FrozenModel
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
@@ -23,6 +22,7 @@ from sidevocab.building import recipe
 from sidevocab.building.merged import causal, trainer
 from sidevocab.building.merged.budget import Validation, largest_within
 from sidevocab.building.merged.copying import PointerFit
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.config import BuildConfig
 from sidevocab.errors import BudgetError, UnsupportedModelError
 from sidevocab.model.view import ModelView

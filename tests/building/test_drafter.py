@@ -6,11 +6,11 @@ from itertools import islice
 import pytest
 import torch
 from models import domain_documents, save_base, tiny_model, tiny_tokenizer
-from sidevocab.evaluation.frozen import FrozenModel
 
 import sidevocab
 from sidevocab import BuildConfig
 from sidevocab.building.recipe import precision_of
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.building.transcripts import domain_prompts, write_transcripts
 from sidevocab.distributed import Distributed
 from sidevocab.model.loading import load_model

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from models import COMMON, QUICK, domain_documents, masked_tokenizer, sentences, tiny_bert
-from sidevocab.building.causal.stages import HeadFit
 
 import sidevocab
+from sidevocab.building.merged.causal import HeadFit
 from sidevocab.building.merged.student import Student
 from sidevocab.building.mining.text import WindowedText
 from sidevocab.readers.corpus import sample_documents

@@ -7,7 +7,7 @@ from models import QUICK, domain_documents, masked_tokenizer, tiny_model, tiny_t
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
-from sidevocab.building import trainer
+from sidevocab.building.merged import trainer
 from sidevocab.readers.corpus import Corpus
 
 tokenizer = tiny_tokenizer("byte_level")

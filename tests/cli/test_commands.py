@@ -23,7 +23,7 @@ from transformers import AutoModelForMaskedLM
 import sidevocab
 from sidevocab import Pack, cli
 from sidevocab.building import drafter
-from sidevocab.building.causal.stages import Distillation
+from sidevocab.building.merged.causal import Distillation
 from sidevocab.cli import demo
 
 QUICKLY = ["--merge-terms", "--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]

@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sidevocab.evaluation.scoring import PairedLoss, percent
+
+from sidevocab.evaluation.stats import PairedLoss, percent
 
 LOSS = st.floats(min_value=1, max_value=100)
 PASSAGES = st.lists(st.tuples(LOSS, LOSS), min_size=2, max_size=20)

@@ -8,8 +8,8 @@ from architectures import Result, Status, check_architecture, render_page
 from shrinking import character_tokenizer, shrunk_model
 
 import sidevocab
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.errors import UnsupportedModelError
-from sidevocab.evaluation.frozen import FrozenModel
 from sidevocab.model import architectures
 from sidevocab.model.router import Router
 from sidevocab.model.view import ModelView

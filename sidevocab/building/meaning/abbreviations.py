@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from sidevocab.building.mining.candidates import unambiguous_full_forms, without_rare_forms
-from sidevocab.building.outputs import batch_by_length
-from sidevocab.evaluation.frozen import FrozenModel
+from sidevocab.building.teacher import FrozenModel
+from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.readers.sources import find_sources
 from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.building.out_of_domain import out_of_domain_states
-from sidevocab.building.outputs import batch_by_length
-from sidevocab.evaluation.frozen import FrozenModel
+from sidevocab.building.teacher import FrozenModel, out_of_domain_states
+from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.synthetic import common_words
 from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.head import NO_ANCHOR

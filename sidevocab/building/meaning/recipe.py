@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from sidevocab.borrowing import temporary_pack
-from sidevocab.building.job import Job
+from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.head import Head, train_head
 from sidevocab.building.meaning.teachers import EmbeddingTeacher, ReplyTeacher, Teacher, uses_in
-from sidevocab.building.outputs import batch_by_length
 from sidevocab.building.recipe import affordable_tokens
-from sidevocab.building.resume import deferred_interrupt
 from sidevocab.config import Table
+from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, summarize
 from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights

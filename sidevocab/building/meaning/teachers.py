@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.evaluation.frozen import FrozenModel
+from sidevocab.building.teacher import FrozenModel
+from sidevocab.evaluation.inference import as_prompt, check_context, greedy_replies
 from sidevocab.evaluation.readouts import Pooling
-from sidevocab.evaluation.replies import as_prompt, check_context, greedy_replies
 from sidevocab.evaluation.synthetic import common_words
 from sidevocab.pack.glossary import text_encoder, with_even_runs, with_key_words
 from sidevocab.terms import Term

@@ -19,15 +19,14 @@ from sidevocab.building.merged.text import (
     take_tokens,
     windows_holding,
 )
-from sidevocab.building.mining.cost_model import CostModel
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.usage import Usage
+from sidevocab.building.mining.selection import CostModel
+from sidevocab.building.mining.text import Usage, WindowedText
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.losses import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTES, Passage
 from sidevocab.evaluation.synthetic import write_continuations
 from sidevocab.progress import track
-from sidevocab.tokenization.stream import Ints
-from sidevocab.tokenization.trie import merge
+from sidevocab.tokenization.matching import merge
+from sidevocab.tokenization.tokens import Ints
 
 # Shares of `BuildConfig.tokens`, which come on top of it.
 _HELD_OUT_SHARE = 0.15

@@ -16,8 +16,8 @@ from sidevocab.building.merged.student import StudentPredictor
 from sidevocab.building.optimizers import adamw, linear_schedule
 from sidevocab.evaluation.fidelity import POSITIONS_AT_ONCE, read_after_start
 from sidevocab.evaluation.inference import batch_by_length
-from sidevocab.model.context import Candidates, Context
 from sidevocab.model.pointer import Pointer
+from sidevocab.model.pointer_features import Candidates, Context
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _PAIRS = 16

@@ -37,7 +37,8 @@ from sidevocab.building.merged.stage import (
 )
 from sidevocab.building.merged.student import SideModel, Student
 from sidevocab.building.merged.text import TextKind, TrainingText
-from sidevocab.building.mining.units import most_used, unit_terms, unknown_terms
+from sidevocab.building.mining.candidates import unit_terms, unknown_terms
+from sidevocab.building.mining.selection import most_used
 from sidevocab.building.optimizers import linear_schedule
 from sidevocab.building.teacher import out_of_domain_states
 from sidevocab.evaluation.inference import batch_by_length

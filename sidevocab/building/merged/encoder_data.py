@@ -38,7 +38,7 @@ from sidevocab.evaluation.predictor import (
 )
 from sidevocab.evaluation.readouts import Readout
 from sidevocab.evaluation.synthetic import common_words
-from sidevocab.pack.untrained import quiet_bias
+from sidevocab.pack.initializers import quiet_bias
 from sidevocab.terms import Term
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

@@ -17,7 +17,7 @@ from sidevocab.building.merged.stage import Recipe
 from sidevocab.building.merged.student import SideModel
 from sidevocab.building.merged.text import GivenTerms, TrainingText
 from sidevocab.building.merged.trainer import StateFile, Trainer
-from sidevocab.building.mining.usage import with_corpus, with_usage
+from sidevocab.building.mining.text import with_corpus, with_usage
 from sidevocab.building.recipe import resolve_config
 from sidevocab.errors import BudgetError, SideVocabError
 from sidevocab.evaluation.recall import measure_recall
@@ -29,12 +29,12 @@ from sidevocab.pack.account import (
     warn_of_surprises,
     with_outcome,
 )
-from sidevocab.pack.initializers.mixture import Mixture
-from sidevocab.pack.initializers.sources import Sources
+from sidevocab.pack.initializers import Sources
 from sidevocab.pack.manifest import Training
-from sidevocab.pack.untrained import initial_weights
+from sidevocab.pack.mixture import Mixture, initial_weights
 from sidevocab.progress import announce
-from sidevocab.readers.corpus import Corpus, Documents, sample_documents
+from sidevocab.readers.corpus import Corpus, sample_documents
+from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
 

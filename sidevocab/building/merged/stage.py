@@ -15,7 +15,7 @@ from sidevocab.building.drafter import TrainedDrafter
 from sidevocab.building.merged.budget import BudgetFit
 from sidevocab.building.merged.student import SideModel, Student
 from sidevocab.building.optimizers import adamw, muon, optimizer_step
-from sidevocab.model.network import COMPACT_TABLE_GAIN
+from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
 from sidevocab.terms import Term
 

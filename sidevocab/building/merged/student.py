@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.building.merged.text import HeldOut, TrainingText
-from sidevocab.building.mining.usage import in_few_sources, with_usage
+from sidevocab.building.mining.text import in_few_sources, with_usage
 from sidevocab.building.teacher import FrozenModel, HiddenStates
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.predictor import Predictor, TextEncoder, TokenScores
+from sidevocab.model.head import LinearHead, Rows, fold_anchors
+from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.router import MASKED
-from sidevocab.model.rows import LinearHead, Rows, fold_anchors
-from sidevocab.model.term_table import TermTable
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack
-from sidevocab.pack.part import Part, compress, expand
+from sidevocab.pack.weights import Part, compress, expand
 from sidevocab.terms import Form, Term, count_forms
-from sidevocab.tokenization.stream import Ints, TokenStream
+from sidevocab.tokenization.base_encoder import word_edges
+from sidevocab.tokenization.matching import Trie, merge, number_forms
 from sidevocab.tokenization.tokenizer import PackTokenizer
-from sidevocab.tokenization.trie import Trie, merge, number_forms
-from sidevocab.tokenization.word_edges import word_edges
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 _UNSEEN_USES = 0.05
 

@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 from sidevocab.building.job import Job
-from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.mining.usage import Usage, with_usage
+from sidevocab.building.mining.text import Usage, WindowedText, with_usage
 from sidevocab.evaluation.losses import Passage
 from sidevocab.evaluation.synthetic import (
     TEXT_TOKENS,
@@ -22,7 +21,7 @@ from sidevocab.pack.manifest import OrdinaryText
 from sidevocab.readers.corpus import Corpus
 from sidevocab.terms import Term, by_importance
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.stream import Ints, TokenStream
+from sidevocab.tokenization.tokens import Ints, TokenStream
 
 _CAUSAL_WINDOW_TOKENS = 256
 _ENCODER_WINDOW_TOKENS = 40  # Short, so that more of what is read lies near a term.
