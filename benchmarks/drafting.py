@@ -23,9 +23,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import sidevocab
 from sidevocab.cli.options import LocalModel, PackName, base_of, load_base
-from sidevocab.generation.drafting import decoding
-from sidevocab.generation.drafting.planner import Planner
-from sidevocab.generation.drafting.tree import Node, Tree
+from sidevocab.generation import speculative as decoding
+from sidevocab.generation.drafts import Node, Tree
+from sidevocab.generation.planner import Planner
 
 _PROMPT_TOKENS = 128
 _PASSAGE_BYTES = 900

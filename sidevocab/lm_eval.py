@@ -5,7 +5,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import torch
 from lm_eval.api.instance import Instance
@@ -13,14 +14,15 @@ from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch import Tensor
 from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
-from sidevocab.generation.likelihood import (
-    answer_likelihood,
+from sidevocab.generation.healing import (
+    UnfinishedTerm,
     path_log_probs,
     step_log_probs,
-    without_meanings,
+    unfinished_terms,
 )
 from sidevocab.loading import from_pretrained
 from sidevocab.model.architectures import start_token_id
@@ -100,22 +102,22 @@ class SideVocabLM(LM):
         vocab, total = self._vocab, 0.0
         ids = vocab.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         writes_terms = vocab.registry.active.logit_mask.spans
-        ids = without_meanings(vocab, ids) if writes_terms else vocab.expand(ids)
+        ids = _without_meanings(vocab, ids) if writes_terms else vocab.expand(ids)
         windows = get_rolling_token_windows(
             ids, start_token_id(vocab.tokenizer), self._max_length, 1
         )
         for context, scored in map(make_disjoint_window, windows):
             window = context + scored
-            log_probs = step_log_probs(vocab, window[:-1], len(context), GenerationConfig())
+            log_probs = step_log_probs(
+                vocab.registry, window[:-1], len(context), GenerationConfig()
+            )
             total += float(path_log_probs(window, log_probs, len(context), ())[0])
         return total
 
     def _generate(self, context: str, given: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(given))
-        stops, new_tokens = (
-            [stop for stop in options.pop("until") if stop],
-            options.pop("max_gen_toks"),
-        )
+        stops = [stop for stop in options.pop("until") if stop]
+        new_tokens = options.pop("max_gen_toks")
         if not options["do_sample"]:
             options.pop("temperature", None)
         if self._context_length:
@@ -137,6 +139,78 @@ class SideVocabLM(LM):
             ids = ids[excess:]
             context = self._vocab.tokenizer.decode(ids)
         return context, min(new_tokens, length - len(encode(context)))
+
+
+class Likelihood(NamedTuple):
+    """An answer's log-probability, and whether greedy search would write it."""
+
+    log_prob: float
+    is_greedy: bool
+
+
+def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: int) -> Likelihood:
+    """Score `answer` after `context` under the active packs, in at most `max_length` tokens.
+
+    A model that knows "atrial fibrillation" as one token gives little probability to "atrial". So
+    a text's probability is that of its tokens, plus that of each term that it ends inside. An
+    answer's is the whole text's over the context's.
+
+    White space at the end of the context counts as the answer's, since a word's token has it.
+    """
+    registry, tokenizer, text = vocab.registry, vocab.tokenizer, context + answer
+    ids, before = tokenizer.encode(text, verbose=False), context.rstrip()
+    prompt = tokenizer.encode(before, verbose=False)
+    if not prompt:
+        prompt = [start_token_id(tokenizer)]
+        ids = prompt + ids
+    subwords, known = vocab.expand(ids), vocab.expand(prompt)
+    explained = _after_meanings(vocab, prompt)
+    # If a base token or a term with a meaning spans the two, the answer is encoded by itself.
+    if subwords[: len(known)] != known or ids[:explained] != prompt[:explained]:
+        rest = tokenizer.encode(text[len(before) :], add_special_tokens=False, verbose=False)
+        ids, subwords = prompt + rest, known + vocab.expand(rest)
+    if not registry.active.logit_mask.spans:  # These packs generate no terms.
+        ids = prompt + subwords[len(known) :]
+    ids = ids[:explained] + _without_meanings(vocab, ids[explained:])
+    cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
+    ids, prompt = ids[cut:], prompt[cut:]
+
+    ends = [
+        unfinished_terms(registry.active, tokenizer.backend_tokenizer, sequence)
+        for sequence in (prompt, ids)
+    ]
+    shared = sum(takewhile(bool, map(int.__eq__, prompt, ids)))
+    first = max(1, min([shared, *(term.position for terms in ends for term in terms)]))
+    own = step_log_probs(registry, ids, first, GenerationConfig())
+    of_prompt = (
+        own
+        if shared == len(prompt)
+        else step_log_probs(registry, prompt, first, GenerationConfig())
+    )
+
+    def total(sequence: list[int], log_probs: Tensor, terms: list[UnfinishedTerm]) -> float:
+        whole, by_term = path_log_probs(sequence, log_probs, first, terms)
+        return float(torch.cat([whole[None], by_term]).logsumexp(0))
+
+    written = own.argmax(1).tolist()
+    steps = range(max(shared, first), len(ids))
+    wrong = next((at for at in steps if written[at - first] != ids[at]), None)
+    is_greedy = wrong is None or (wrong, written[wrong - first]) in ends[1]
+    return Likelihood(total(ids, own, ends[1]) - total(prompt, of_prompt, ends[0]), is_greedy)
+
+
+def _without_meanings(vocab: SideVocab, ids: Sequence[int]) -> list[int]:
+    """Return `ids` as the model would write them: without meaning ids, which spell nothing."""
+    return [token_id for token_id in ids if not _is_meaning(vocab, token_id)]
+
+
+def _after_meanings(vocab: SideVocab, ids: Sequence[int]) -> int:
+    """Return the position after the last meaning id, or 0 if there is none."""
+    return max((at for at, i in enumerate(ids, 1) if _is_meaning(vocab, i)), default=0)
+
+
+def _is_meaning(vocab: SideVocab, token_id: int) -> bool:
+    return not vocab.tokenizer.backend_tokenizer.expand([token_id])
 
 
 def _arguments(requests: Sequence[Instance]) -> Iterator[tuple[Any, ...]]:

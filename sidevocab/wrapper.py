@@ -19,9 +19,8 @@ from transformers import (
 
 from sidevocab.errors import SideVocabError
 from sidevocab.generation.prompts import PacksByRow, Prompt, open_batch
-from sidevocab.integrations.batching import BatchingIntegration
 from sidevocab.integrations.checkpoint import Checkpoints
-from sidevocab.integrations.generation import GenerationIntegration
+from sidevocab.integrations.generation import BatchingIntegration, GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
 from sidevocab.integrations.optimizer import parameter_groups
 from sidevocab.integrations.peft import PeftIntegration

@@ -62,7 +62,7 @@ def generate(
     """Continue a prompt with the pack active, printing the text as it comes."""
     import torch
 
-    from sidevocab.generation.generate import Continuation
+    from sidevocab.generation.prompts import Continuation
 
     vocab = load_wrapped(
         pack,
@@ -75,7 +75,7 @@ def generate(
     )
     continuation = Continuation(vocab, prompt, chat=chat, max_new_tokens=max_new_tokens)
     torch.manual_seed(torch.seed() if seed is None else seed)
-    if not (chat or continuation.is_encoder_decoder):
+    if not (chat or vocab.model.config.is_encoder_decoder):
         print(printable(prompt), end="", flush=True)
     continuation.stream(partial(print_piece, mark_terms=mark), temperature)
     print()
@@ -111,7 +111,7 @@ def nearest(
     merge_terms: MergeTerms = None,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
-    """List the tokens whose input rows are nearest to a term's. Other terms are shown in ⟦ ⟧."""
+    """List the tokens with the nearest embeddings to a term's. Other terms are shown in ⟦ ⟧."""
     vocab = load_wrapped(
         pack, model, merge_terms=merge_terms, allow_other_weights=allow_other_weights
     )

@@ -1,7 +1,6 @@
 """The `serve` command."""
 
 import re
-from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -19,8 +18,7 @@ from sidevocab.cli.options import (
     load_wrapped,
 )
 from sidevocab.errors import SideVocabError
-from sidevocab.serving.config import ServerConfig
-from sidevocab.serving.rules import name_of
+from sidevocab.serving.rules import ServerConfig, name_of
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -90,9 +88,9 @@ def serve(
     if pack_dir and not pack_dir.is_dir():
         raise SideVocabError(f"--pack-dir needs a folder, and {pack_dir} isn't one.")
     origins = tuple(_checked_origin(origin, api_key) for origin in allow_origin or ())
-    from sidevocab.serving import process
+    from sidevocab.serving import transport
 
-    with process.bind(host, port, api_key) as listener:
+    with transport.bind(host, port, api_key) as listener:
         flags = {"exact": exact, "read_only": read_only, "allow_other_weights": allow_other_weights}
         options = {name: True for name, is_given in flags.items() if is_given}
         if merge_terms is not None:
@@ -105,7 +103,9 @@ def serve(
 
             base = base_of(Pack.from_pretrained(packs[0]), model)
             launch(packs, base, (host, listener.getsockname()[1]), config, vllm_options)
-        process.serve(partial(_load, packs, model, config), listener)
+        from sidevocab.serving.engine import in_passing_thread
+
+        transport.serve(in_passing_thread(_load, packs, model, config).result(), listener)
 
 
 def _checked_origin(origin: str, api_key: str | None) -> str:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.view import ModelView
+from sidevocab.generation.prompts import Wrapped
 from sidevocab.tokenization.tokenizer import PackTokenizer
-from sidevocab.wrapper import SideVocab
 
 _ANY_MASK = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
 
@@ -24,7 +23,7 @@ class Guess(NamedTuple):
 
 
 def fill_masks(
-    vocab: SideVocab, text: str, top: int = 5, *, terms_only: bool = False
+    vocab: Wrapped, text: str, top: int = 5, *, terms_only: bool = False
 ) -> list[list[Guess]]:
     """Return the likeliest guesses for each mask in a text, best first.
 
@@ -35,10 +34,9 @@ def fill_masks(
         terms_only: Whether to leave out base tokens. The probabilities stay as they are.
 
     Raises:
-        SideVocabError: If the model isn't masked, or the text has no mask or is too long.
+        SideVocabError: The model isn't masked, or the text has no mask or is too long.
     """
-    tokenizer = vocab.tokenizer
-    view = ModelView(vocab.model, tokenizer)
+    view, tokenizer = vocab.registry.view, vocab.registry.tokenizer
     if not view.is_masked or tokenizer.mask_token is None:
         advice = " Use generate." if view.writes_in_order else ""
         raise SideVocabError(f"This pack's base isn't a masked language model.{advice}")

@@ -1,20 +1,30 @@
-"""Encoding a batch of prompts, each with its own packs, and generating from it."""
+"""From a prompt to text: encode, heal, generate, stop and decode.
 
-from collections.abc import Iterator, Sequence
+`vocab.generate` and `sidevocab generate` both run `PromptBatch.generate`. The server takes the same
+steps for each sequence of its batch, with `encode_prompt`, `TokenHealing` and `ReplyDecoder`.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from types import EllipsisType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchEncoding
+from transformers import BatchEncoding, GenerationConfig, LogitsProcessorList
+from transformers.generation import BaseStreamer
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.architectures import start_token_id
-from sidevocab.model.view import ModelView
-from sidevocab.pack.registry import PackRegistry
-from sidevocab.pack.selection import Selection
+from sidevocab.generation.healing import ForcedToken, TokenHealing, UnfinishedTerm, without_term
+from sidevocab.generation.runner import PREPACKING
+from sidevocab.model.logits_processors import PerRowProcessor
+from sidevocab.model.registry import PackRegistry
+from sidevocab.model.selection import Selection
+from sidevocab.model.view import start_token_id
 from sidevocab.tokenization.chat import Message, encode_chat
+from sidevocab.tokenization.decoding import TextPiece, TextPieces
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 Prompt = str | list[Message]
@@ -23,25 +33,17 @@ Prompt = str | list[Message]
 Stack = str | Sequence[str] | None
 """A pack's name, the names of several to stack, or None for no pack."""
 
-
 PacksByRow = Stack | Sequence[Stack] | EllipsisType
 """The packs for all prompts, or for each of them. `...` stands for the active ones."""
 
+_TOKENS_WORTH_PREPACKING = 256
 
-@contextmanager
-def open_batch(
-    registry: PackRegistry, prompts: str | Sequence[Prompt], packs: PacksByRow
-) -> Iterator["PromptBatch"]:
-    """Encode each prompt with its packs, and have the model follow them for a block."""
-    prompt_list = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not prompt_list:
-        raise SideVocabError("The batch is empty. Give at least one text.")
-    if packs is ...:
-        stacks = [tuple(registry.active.packs)] * len(prompt_list)
-    else:
-        stacks = _stacks_by_row(prompts, packs)
-    with registry.request(stacks) as rows:
-        yield PromptBatch(registry.view, registry.tokenizer, prompt_list, rows)
+
+class Wrapped(Protocol):
+    """What this package needs of a `SideVocab`."""
+
+    @property
+    def registry(self) -> PackRegistry: ...
 
 
 def encode_prompt(tokenizer: PackTokenizer, prompt: Prompt) -> list[int]:
@@ -53,87 +55,241 @@ def encode_prompt(tokenizer: PackTokenizer, prompt: Prompt) -> list[int]:
     return encode_chat(tokenizer, prompt) or [start_token_id(tokenizer)]
 
 
-def _stacks_by_row(
-    prompts: str | Sequence[Prompt], packs: Stack | Sequence[Stack]
-) -> list[tuple[str, ...]]:
-    """Return the names of the packs for each prompt, from `packs` as `generate` takes it."""
-    if isinstance(prompts, str):
-        return [_names_in(packs)]
-    if isinstance(packs, str | None):
-        return [_names_in(packs)] * len(prompts)
-    if not isinstance(packs, Sequence) or len(packs) != len(prompts):
-        raise SideVocabError(
-            f"packs must be one name, or a list with an entry for each of the {len(prompts)} "
-            "texts. An entry is a name, a tuple of names to stack, or None for no pack."
-        )
-    return [_names_in(stack) for stack in packs]
+def end_token_ids(settings: GenerationConfig | PackTokenizer) -> list[int]:
+    """Return the ids at which generation stops. `eos_token_id` may be one, several or None."""
+    if settings.eos_token_id is None:
+        return []
+    ids: list[int] = torch.as_tensor(settings.eos_token_id).flatten().tolist()
+    return ids
 
 
-class PromptBatch:
-    """Prompts that are encoded with the packs of their own rows.
+class ReplyDecoder:
+    """Decodes generated ids after their prompt, since a token's spacing depends on what it follows.
 
     Args:
-        view: The model that is to read them.
-        tokenizer: The tokenizer that has all loaded packs.
-        prompts: A prompt for each row.
-        rows: The packs for each row.
+        tokenizer: Any that has the reply's packs loaded.
+        prompt: The ids that the reply follows. For an encoder-decoder there are none.
+        healed: The term that token healing chose, if any. The prompt's part of it is left out.
+        end_ids: The ids that end a reply, and are no part of its text.
+        skip_special_tokens: Whether to leave out special tokens and control terms.
     """
 
     def __init__(
         self,
-        view: ModelView,
         tokenizer: PackTokenizer,
-        prompts: Sequence[Prompt],
-        rows: Sequence[Selection],
+        prompt: list[int],
+        healed: UnfinishedTerm | None,
+        end_ids: Collection[int],
+        skip_special_tokens: bool = True,
     ) -> None:
-        self._view = view
-        tokenizers = [tokenizer.with_active(row.term_indexes) for row in rows]
-        self._prompt_ids = list(map(encode_prompt, tokenizers, prompts))
+        self._pieces = TextPieces(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
+        self._before = without_term(prompt, healed)
+        self._end_ids, self._has_begun = end_ids, False
+
+    def append(self, token: int) -> TextPiece | None:
+        """Take the next id, and return any new text. It ends on a whole character."""
+        if token in self._end_ids:
+            return None
+        if self._has_begun:
+            return self._pieces.append(token)
+        self._has_begun = True
+        return self._pieces.rewrite([*self._before, token])
+
+    def finish(self) -> TextPiece | None:
+        """Return any bytes that never became a whole character."""
+        return self._pieces.finish()
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Return the text of a whole reply, in place of calls of `append`."""
+        ids = list(tokens)
+        while ids and ids[-1] in self._end_ids:
+            ids.pop()
+        pieces = self._pieces.rewrite([*self._before, *ids]), self.finish()
+        return "".join(piece.text for piece in pieces if piece)
+
+
+class TokenStreamer(BaseStreamer):
+    """Calls `on_token` with each new id of a single sequence."""
+
+    def __init__(self, on_token: Callable[[int], object]) -> None:
+        self._on_token = on_token
+
+    def put(self, value: Tensor) -> None:
+        if value.ndim == 1:  # The prompt comes first, with a batch dimension.
+            self._on_token(int(value))
+
+    def end(self) -> None:
+        pass
+
+
+class PromptBatch:
+    """Prompts that are each encoded with their own packs.
+
+    Args:
+        registry: The model and its packs.
+        prompts: A prompt for each row.
+        selections: The packs of each row, which the model must be using when it runs.
+
+    Attributes:
+        ids: The ids of each prompt.
+    """
+
+    def __init__(
+        self, registry: PackRegistry, prompts: Sequence[Prompt], selections: Sequence[Selection]
+    ) -> None:
+        self._registry, self._view, self._selections = registry, registry.view, selections
+        tokenizers = [registry.tokenizer.with_active(row.term_indexes) for row in selections]
+        self.ids = list(map(encode_prompt, tokenizers, prompts))
         self._tokenizer = tokenizers[0]  # Any of them decodes the ids of every pack.
-        self._pad_id = tokenizer.pad_token_id
+        self._pad_id = registry.tokenizer.pad_token_id
         if self._pad_id is None:
-            self._pad_id = start_token_id(tokenizer)
+            self._pad_id = start_token_id(registry.tokenizer)
 
     @property
     def inputs(self) -> BatchEncoding:
         """The padded `input_ids` and `attention_mask` (rows, length), on the model's device."""
-        rows = [torch.tensor(ids, dtype=torch.long) for ids in self._prompt_ids]
+        return self._padded(self.ids)
+
+    def generate(
+        self,
+        skip_special_tokens: bool,
+        on_piece: Callable[[TextPiece], object] | None = None,
+        /,
+        **options: Any,
+    ) -> list[str]:
+        """Return the new text of each sequence.
+
+        Args:
+            skip_special_tokens: Whether to leave out special tokens and control terms.
+            on_piece: For a single sequence. It is called with the text as it comes.
+            **options: Passed to `model.generate`. Prompts are healed only if all are fields of a
+                `GenerationConfig`, since a cache, a streamer or a processor relies on their ids.
+        """
+        view = self._view
+        if not view.writes_in_order:
+            raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
+        options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
+        config, others = view.model._prepare_generation_config(
+            **{"generation_config": None} | options
+        )
+        copies = config.num_return_sequences or 1
+        prompts = [ids for ids in self.ids for _ in range(copies)]
+        terms = (
+            list(self._heal(config)) if others.keys() <= {"tokenizer"} else [None] * len(prompts)
+        )
+
+        inputs = self.inputs
+        if any(terms):  # Each copy of a prompt has drawn for itself, so each gets its own row.
+            inputs = self._padded(list(map(without_term, prompts, terms)))
+            forcing = _forcing(terms, inputs.input_ids.shape[1])
+            options |= {"num_return_sequences": 1, "logits_processor": forcing}
+
+        def decoder(row: int) -> ReplyDecoder:
+            end_ids = {config.pad_token_id, *end_token_ids(config)}
+            after = prompts[row] if view.is_causal else []
+            return ReplyDecoder(self._tokenizer, after, terms[row], end_ids, skip_special_tokens)
+
+        if on_piece:
+            stream = decoder(0)
+            options["streamer"] = TokenStreamer(lambda i: (p := stream.append(i)) and on_piece(p))
+        output = view.generator.generate(**inputs, **options)
+        if on_piece and (rest := stream.finish()):
+            on_piece(rest)
+
+        first_new = inputs.input_ids.shape[1] if view.is_causal else 1
+        replies = getattr(output, "sequences", output)[:, first_new:].tolist()
+        return [decoder(row).decode(reply) for row, reply in enumerate(replies)]
+
+    def _heal(self, config: GenerationConfig) -> Iterator[UnfinishedTerm | None]:
+        """Yield the term that each returned sequence starts with, if its prompt is healed."""
+        for ids, selection in zip(self.ids, self._selections, strict=True):
+            healing = TokenHealing.of(self._registry, selection, ids, config)
+            for _ in range(config.num_return_sequences or 1):
+                yield healing.choose() if healing else None
+
+    def _padded(self, prompts: Sequence[list[int]]) -> BatchEncoding:
+        rows = [torch.tensor(ids, dtype=torch.long) for ids in prompts]
         side = "left" if self._view.is_causal else "right"
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
         ids = ids.to(self._view.device)
         padded = ids.masked_fill(ids < 0, self._pad_id)
         return BatchEncoding({"input_ids": padded, "attention_mask": (ids >= 0).long()})
 
-    def generate(self, skip_special_tokens: bool, **options: Any) -> list[str]:
-        """Return the new text of each sequence. `options` go to `model.generate`."""
-        if not self._view.writes_in_order:
-            raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
-        model, inputs = self._view.model, self.inputs
-        options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
-        output = self._view.generator.generate(**inputs, **options)
-        sequences = getattr(output, "sequences", output)
 
-        continues_prompt = not model.config.is_encoder_decoder
-        first_new = inputs.input_ids.shape[1] if continues_prompt else 1
-        eos = options.get("eos_token_id", model.generation_config.eos_token_id)
-        end_ids = {options["pad_token_id"], *(eos if isinstance(eos, list) else [eos])}
-        sequences_per_prompt = len(sequences) // len(self._prompt_ids)
+@contextmanager
+def open_batch(
+    registry: PackRegistry, prompts: str | Sequence[Prompt], packs: PacksByRow
+) -> Iterator[PromptBatch]:
+    """Encode each prompt with its packs, and have the model use them for a block."""
+    if isinstance(prompts, str):
+        prompts, packs = [prompts], packs if packs is ... else [packs]  # type: ignore[list-item]
+    prompts = list(prompts)
+    if not prompts:
+        raise SideVocabError("The batch is empty. Give at least one text.")
+    if packs is ...:
+        packs = [tuple(registry.active.packs)] * len(prompts)
+    elif isinstance(packs, str | None):
+        packs = [packs] * len(prompts)
+    elif not isinstance(packs, Sequence) or len(packs) != len(prompts):
+        raise SideVocabError(
+            f"packs must be one name, or a list with an entry for each of the {len(prompts)} "
+            "texts. An entry is a name, a tuple of names to stack, or None for no pack."
+        )
+    with registry.request(list(map(_names_in, packs))) as selections:
+        yield PromptBatch(registry, prompts, selections)
 
-        texts = []
-        for index, new_ids in enumerate(sequences[:, first_new:].tolist()):
-            while new_ids and new_ids[-1] in end_ids:
-                new_ids.pop()
-            # A token's spacing may depend on what it follows, so decode it after its prompt.
-            prompt_ids = self._prompt_ids[index // sequences_per_prompt] if continues_prompt else []
-            before, whole = self._tokenizer.batch_decode(
-                [prompt_ids, prompt_ids + new_ids], skip_special_tokens
+
+class Continuation:
+    """The one prompt of `sidevocab generate`, which is checked before anything is printed.
+
+    Args:
+        vocab: A wrapped causal or encoder-decoder model. Its active packs are used.
+        prompt: The text to continue.
+        chat: Whether to apply the chat template, with `prompt` as the user's message.
+        max_new_tokens: The most tokens to generate.
+
+    Raises:
+        SideVocabError: The model is masked, has no chat template for `chat`, or has too short a
+            context.
+    """
+
+    def __init__(
+        self, vocab: Wrapped, prompt: str, *, chat: bool = False, max_new_tokens: int = 100
+    ) -> None:
+        registry, view = vocab.registry, vocab.registry.view
+        if not view.writes_in_order:
+            raise SideVocabError("This pack's base is a masked language model. Use fill.")
+        messages = [{"role": "user", "content": prompt}]
+        self._batch = PromptBatch(registry, [messages if chat else prompt], [registry.active])
+        self._max_new_tokens = max_new_tokens
+
+        length = len(self._batch.ids[0])
+        needed = length + max_new_tokens if view.is_causal else max(length, max_new_tokens)
+        if view.context_length and needed > view.context_length:
+            raise SideVocabError(
+                f"The prompt's {length:,} tokens and {max_new_tokens:,} new ones exceed the "
+                f"model's context of {view.context_length:,}. Shorten the prompt, or lower "
+                "--max-new-tokens."
             )
-            texts.append(whole[len(before) :])
-        return texts
+
+    def stream(self, on_piece: Callable[[TextPiece], object], temperature: float = 0.0) -> None:
+        """Generate, and call `on_piece` with the text as it comes. A temperature of 0 is greedy."""
+        options: dict[str, object] = {"num_beams": 1, "do_sample": temperature > 0}
+        options |= {"temperature": float(temperature)} if temperature else {}
+        tokens, context = self._max_new_tokens, copy_context()
+        # No later call shares the cost of prepacking the weights.
+        context.run(PREPACKING.set, tokens >= _TOKENS_WORTH_PREPACKING)
+        context.run(self._batch.generate, True, on_piece, max_new_tokens=tokens, **options)
 
 
-def _names_in(stack: Any) -> tuple[str, ...]:
+def _names_in(stack: Stack) -> tuple[str, ...]:
     """Return a stack as a tuple. The registry checks that its entries are loaded names."""
     if isinstance(stack, list | tuple):
         return tuple(stack)
-    return (stack,) if stack else ()
+    return (stack,) if stack else ()  # type: ignore[return-value]
+
+
+def _forcing(terms: Sequence[UnfinishedTerm | None], position: int) -> LogitsProcessorList:
+    """Return the processors that put each row's term, if it has one, at `position`."""
+    rows = [[ForcedToken(position, term.token_id)] if term else [] for term in terms]
+    return LogitsProcessorList([PerRowProcessor(list(map(LogitsProcessorList, rows)))])

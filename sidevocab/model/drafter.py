@@ -1,10 +1,10 @@
-"""The drafter: a side table, an adapter and a side head that guess what the base will write next.
+"""The drafter: a side table, an adapter and a side head that predict the base's next tokens.
 
 From the base's last hidden state and the tokens chosen since, it scores the domain's frequent
 tokens, and each earlier place in the text as a place to copy from.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.nn import functional
 from sidevocab.model.adapter import Projection
 
 TEMPERATURE = 0.7
-"""It learns from replies that the base has sampled at this temperature."""
+"""The drafter is trained on replies that the base has sampled at this temperature."""
 
 MAX_TOKENS = 4096
 LONGEST_MATCH = 10
@@ -33,14 +33,21 @@ class Places(NamedTuple):
     """The earlier tokens of some texts, as places to copy from.
 
     Attributes:
-        rows: (..., places, width), each token's output row.
+        embeddings: (..., places, width), each token's output embedding.
         matches: (..., queries, places), from `match_lengths`, or `UNSEEN`.
         log_distances: (queries or 1, places), how far back each lies.
     """
 
-    rows: Tensor
+    embeddings: Tensor
     matches: Tensor
     log_distances: Tensor
+
+    @classmethod
+    def before_end(cls, ids: Tensor, embeddings: Tensor) -> Self:
+        """Return the places of `ids` (..., places), for one query that has read them all."""
+        size = ids.shape[-1]
+        log_distances = torch.arange(size, 0, -1, device=ids.device).log()[None]
+        return cls(embeddings, match_lengths(ids, ids.new_full((1,), size - 1)), log_distances)
 
 
 class Drafter(nn.Module):
@@ -54,10 +61,10 @@ class Drafter(nn.Module):
 
     Attributes:
         tokens: (token_count,), the ids of those base tokens, in ascending order.
-        table: What each of them has for itself. The last row serves all other tokens.
+        table: A small learned embedding for each of them, and a last one for all other tokens.
         bias: (token_count,), the bias of the head.
         hidden_mean: With `hidden_spread`, it standardises the base's hidden state.
-        embedding_mean: With `embedding_spread`, it standardises the base's input rows.
+        embedding_mean: With `embedding_spread`, it standardises the base's input embeddings.
     """
 
     tokens: Tensor
@@ -103,11 +110,17 @@ class Drafter(nn.Module):
         is_found = functional.pad(self.tokens, (0, 1), value=-1)[indices] == ids
         return indices.where(is_found, len(self.tokens))
 
-    def rows(self, ids: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows by which base ids are read and scored, given their rows in the base."""
-        standardised = (embeddings.float() - self.embedding_mean) / self.embedding_spread
-        own = functional.embedding(self.index_of(ids), self.table)
-        features = torch.cat([standardised, own], dim=-1)
+    def input_embeddings(self, ids: Tensor, base: Tensor) -> Tensor:
+        """Return the embeddings (..., width) of `ids` as inputs, given those in the `base`."""
+        return self.token_in(self._features(ids, base))
+
+    def output_embeddings(self, ids: Tensor, base: Tensor) -> Tensor:
+        """Return the embeddings (..., width) that score `ids`, given the `base`'s input ones."""
+        return self.token_out(self._features(ids, base))
+
+    def rows(self, ids: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `input_embeddings` and `output_embeddings` together."""
+        features = self._features(ids, base)
         return self.token_in(features), self.token_out(features)
 
     def first_state(self, hidden: Tensor) -> Tensor:
@@ -121,9 +134,9 @@ class Drafter(nn.Module):
 
         Args:
             state: (..., queries, width), from `first_state` or from the last call.
-            inputs: (..., queries, width), the input row of the token to read.
+            inputs: (..., queries, width), the input embedding of the token to read.
             places: The text before the next token.
-            head: (tokens, width), the output rows of `tokens`.
+            head: (tokens, width), the output embeddings of `tokens`.
 
         Returns:
             The new state, the logits of `tokens`, and those of the places. The last place has a
@@ -134,7 +147,9 @@ class Drafter(nn.Module):
         counts.scatter_add_(-1, buckets, counts.new_ones(()).expand(buckets.shape))
         copy_odds, echo_odds = (odds - counts.clamp(min=1).log() for odds in self._log_odds)
 
-        echo = (echo_odds.gather(-1, buckets) - places.log_distances / 2).softmax(-1) @ places.rows
+        echo = (echo_odds.gather(-1, buckets) - places.log_distances / 2).softmax(
+            -1
+        ) @ places.embeddings
         evidence = self.counts_in(counts[..., :-1].log1p()) + self.echo * echo
         state = _normalize(state + inputs + evidence)
         gate, values = self.adapter_in(state).chunk(2, -1)
@@ -145,33 +160,51 @@ class Drafter(nn.Module):
         token_gain, place_gain = self.head_gain * query.shape[-1] ** -0.5
         token_logits = functional.linear(query * token_gain, head, self.bias)
         place_logits = (
-            (query * place_gain) @ places.rows.mT
+            (query * place_gain) @ places.embeddings.mT
             + (copy_odds + gates[..., :-1]).gather(-1, buckets)
             + gates[..., -1:] * places.log_distances / 4
         )
         return state, token_logits, functional.pad(place_logits, (0, 1))
 
+    def _features(self, ids: Tensor, base: Tensor) -> Tensor:
+        standardised = (base.float() - self.embedding_mean) / self.embedding_spread
+        return torch.cat([standardised, functional.embedding(self.index_of(ids), self.table)], -1)
 
-def match_lengths(ids: Tensor, ends: Tensor) -> Tensor:
-    """Return how many tokens before each place match those up to each end, to `LONGEST_MATCH`.
+
+def match_lengths(ids: Tensor, ends: Tensor, longest: int = LONGEST_MATCH) -> Tensor:
+    """Return the length of the common suffix of the text before each place and that up to each end.
 
     Args:
         ids: (..., places), some texts.
-        ends: (queries,), the index of the last token that each query has read.
+        ends: (..., queries), the index of the last token that each query has read. Its leading
+            dimensions broadcast with those of `ids`.
+        longest: The most tokens to compare.
 
     Returns:
         (..., queries, places)
     """
-    size = ids.shape[-1]
-    padded = functional.pad(ids, (LONGEST_MATCH, 0), value=-1)
-    is_match = ids.new_ones((*ids.shape[:-1], len(ends), size), dtype=torch.bool)
+    size, padded = ids.shape[-1], functional.pad(ids, (longest, 0), value=-1)
+    batch = torch.broadcast_shapes(ids.shape[:-1], ends.shape[:-1])
+    places = (ends[..., None] + 1 + torch.arange(longest, device=ids.device)).expand(*batch, -1, -1)
+    suffixes = padded[..., None, :].expand(*places.shape[:-1], -1).gather(-1, places)
+    is_match = ids.new_ones((*places.shape[:-1], size), dtype=torch.bool)
     lengths = torch.zeros_like(is_match, dtype=torch.uint8)
-    for offset in reversed(range(LONGEST_MATCH)):
-        is_match &= (
-            padded[..., None, offset : offset + size] == padded[..., ends + offset + 1, None]
-        )
+    for offset in reversed(range(longest)):
+        is_match &= padded[..., None, offset : offset + size] == suffixes[..., offset, None]
         lengths += is_match
-    return lengths.long().minimum(ends[:, None] + 1)  # Padding matches itself.
+    return lengths.long().minimum(ends[..., None] + 1)  # Padding matches itself.
+
+
+def extend_matches(matches: Tensor, ids: Tensor, tokens: Tensor) -> Tensor:
+    """Return what `match_lengths` gives once each query has read one more token.
+
+    Args:
+        matches: (..., queries, places), the lengths so far.
+        ids: (..., places), the texts.
+        tokens: (..., queries), the token that each query has read.
+    """
+    longer = (matches + 1).clamp(max=LONGEST_MATCH) * (ids[..., None, :] == tokens[..., None])
+    return functional.pad(longer, (1, -1))
 
 
 def _normalize(values: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
-"""The routes of the HTTP API."""
+"""The routes of the HTTP API, and their responses in OpenAI's format."""
 
 import asyncio
 import base64
 import logging
+import time
+import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -12,23 +14,26 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 from torch import Tensor
 
-from sidevocab.errors import SideVocabError
-from sidevocab.generation.batching.batch import OneAtATime, worker_for
+from sidevocab.generation.batching import Job, OneAtATime, worker_for
 from sidevocab.pack import Pack
-from sidevocab.serving.catalog import Catalog
-from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.completions import Completion, Delta, TextJob
 from sidevocab.serving.embeddings import Embedder, EmbeddingJob, default_prompt
-from sidevocab.serving.errors import ApiError
-from sidevocab.serving.gate import HEALTH, Gate, error_response
-from sidevocab.serving.generation import text_jobs
-from sidevocab.serving.jobs import Delta
-from sidevocab.serving.replies import TextReply, stopping_on_disconnect
-from sidevocab.serving.rules import PackSources, check_may_change, hiding_paths
-from sidevocab.serving.scheduler import Scheduler, in_passing_thread
+from sidevocab.serving.engine import Catalog, Scheduler, in_passing_thread
+from sidevocab.serving.processors import Scored
+from sidevocab.serving.rules import (
+    ApiError,
+    PackSources,
+    ServerConfig,
+    check_may_change,
+    hiding_paths,
+    naming_pack,
+)
 from sidevocab.serving.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from sidevocab.serving.transport import HEALTH, Gate, error_response, event
 from sidevocab.wrapper import SideVocab
 
 logger = logging.getLogger(__name__)
@@ -70,6 +75,8 @@ def create_app(
 
 
 class _Api:
+    """The handlers. They run on the event loop, and leave all slow work to threads."""
+
     def __init__(
         self, vocab: SideVocab, sources: Sequence[str], config: ServerConfig, checkpoint: str | None
     ) -> None:
@@ -91,16 +98,12 @@ class _Api:
             logger.warning("This base, at this --max-context, answers one request at a time.")
         self._prefix = default_prompt(vocab)
         self._scheduler = Scheduler(worker, places, config.max_batch + config.max_queue)
-        self._catalog = catalog = Catalog(vocab, config, self._scheduler.call)
-        if checkpoint:
-            catalog.offer_only(checkpoint)
-        self._sources = PackSources(config.pack_dir)
-        for name in list(map(self._sources.add, sources)):
-            pack = Pack.from_pretrained(self._sources.find(name))
-            try:
-                catalog.put(name, pack)
-            except SideVocabError as error:
-                raise type(error)(f"{name}: {error}") from error
+        self._catalog = Catalog(vocab, config, self._scheduler, checkpoint)
+        self._sources = PackSources(sources, config.pack_dir)
+        for name, source in self._sources.given.items():
+            pack = Pack.from_pretrained(source)
+            with naming_pack(name):
+                self._catalog.put(name, pack)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -135,10 +138,10 @@ class _Api:
         return JSONResponse({"id": name, "object": "model", "deleted": True})
 
     async def complete(self, body: CompletionRequest) -> Response:
-        return await self._write(body, len(body.prompt))
+        return await self._generate(body, len(body.prompt))
 
     async def chat(self, body: ChatRequest) -> Response:
-        return await self._write(body, 1)
+        return await self._generate(body, 1)
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         model = self._catalog.get(body.model)
@@ -153,13 +156,13 @@ class _Api:
         arguments = model, body.input, self._prefix, context, truncate, on_finish
         job = await asyncio.to_thread(EmbeddingJob, *arguments)
         self._scheduler.submit([job])
-        async with stopping_on_disconnect([job], request.receive):
+        async with _stopping_on_disconnect([job], request.receive):
             await finished.wait()
         if job.error:
             raise ApiError.of(job.error)
-        return await asyncio.to_thread(_embedding_reply, job, body.encoding_format)
+        return await asyncio.to_thread(_embedding_response, job, body.encoding_format)
 
-    async def _write(self, body: CompletionRequest | ChatRequest, prompts: int) -> Response:
+    async def _generate(self, body: CompletionRequest | ChatRequest, prompts: int) -> Response:
         model = self._catalog.get(body.model)
         if not self._writes:
             raise ApiError(400, "This base is an encoder. Use /v1/embeddings.", param="model")
@@ -170,9 +173,11 @@ class _Api:
         def send(delta: Delta) -> None:
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        jobs = await asyncio.to_thread(text_jobs, body, model, self._registry, self._context, send)
+        jobs = await asyncio.to_thread(
+            lambda: Completion(body, model, self._registry, self._context).jobs(send)
+        )
         self._scheduler.submit(jobs)
-        return TextReply(body, jobs, deltas)
+        return _TextResponse(body, jobs, deltas)
 
     def _check_may_change(self) -> None:
         self._scheduler.check_running()
@@ -181,8 +186,149 @@ class _Api:
             raise ApiError(400, "This server runs a checkpoint, whose packs can't be changed.")
 
 
-def _embedding_reply(job: EmbeddingJob, encoding: str) -> Response:
-    def encoded(embedding: Tensor) -> Any:
+class _TextResponse(Response):
+    """The response to a completion or a chat: one JSON object, or a stream of events.
+
+    Args:
+        request: What the client asked for.
+        jobs: A submitted job for each choice.
+        deltas: Where the jobs put their text.
+    """
+
+    def __init__(
+        self,
+        request: CompletionRequest | ChatRequest,
+        jobs: Sequence[TextJob],
+        deltas: asyncio.Queue[Delta],
+    ) -> None:
+        super().__init__()
+        self._request, self._jobs, self._deltas = request, jobs, deltas
+        self._is_chat = isinstance(request, ChatRequest)
+        self._call_counts: dict[int, int] = {}  # For each choice that has begun.
+        chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._header = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_kind if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": request.model,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _stopping_on_disconnect(self._jobs, receive):
+            if self._request.stream:
+                headers = {"Cache-Control": "no-cache"}
+                events = StreamingResponse(self._events(), 200, headers, "text/event-stream")
+                await events.stream_response(send)
+            else:
+                await (await self._whole())(scope, receive, send)
+
+    async def _whole(self) -> Response:
+        try:  # Each job sends all that it has at once.
+            deltas = [delta async for delta in self._each_delta()]
+        except ApiError as error:
+            return error_response(error)
+        choices = list(map(self._choice, sorted(deltas, key=lambda delta: delta.choice)))
+        return JSONResponse(self._header | {"choices": choices, "usage": self._usage()})
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            async for delta in self._each_delta():
+                yield event(self._header | {"choices": [self._choice(delta)]})
+            if self._request.stream_options.include_usage:
+                yield event(self._header | {"choices": [], "usage": self._usage()})
+        except ApiError as error:
+            yield event(error.body)
+        yield "data: [DONE]\n\n"
+
+    async def _each_delta(self) -> AsyncIterator[Delta]:
+        unfinished = len(self._jobs)
+        while unfinished:
+            delta = await self._deltas.get()
+            if delta.error:
+                raise ApiError.of(delta.error)
+            unfinished -= delta.finish_reason is not None
+            yield delta
+
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        choice: dict[str, Any] = {
+            "index": delta.choice,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._request.alternatives is not None:
+            formatted = _chat_logprobs if self._is_chat else _completion_logprobs
+            choice["logprobs"] = formatted(delta.logprobs)
+        if not self._is_chat:
+            return choice | {"text": delta.parts.content}
+        return choice | {"delta" if self._request.stream else "message": self._message(delta)}
+
+    def _message(self, delta: Delta) -> dict[str, Any]:
+        parts, counts = delta.parts, self._call_counts
+        message: dict[str, Any] = {} if delta.choice in counts else {"role": "assistant"}
+        message["content"] = parts.content or (None if parts.calls else "")
+        if parts.reasoning:  # Clients look for it under one name or the other.
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        first = counts.get(delta.choice, 0)
+        counts[delta.choice] = first + len(parts.calls)
+        if parts.calls:
+            numbered = [call | {"index": index} for index, call in enumerate(parts.calls, first)]
+            message["tool_calls"] = numbered if self._request.stream else parts.calls
+        return message
+
+    def _usage(self) -> dict[str, int]:
+        read = sum(len(job.prompt) for job in self._jobs[:: self._request.n])
+        written = sum(len(job.tokens) for job in self._jobs)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+@asynccontextmanager
+async def _stopping_on_disconnect(jobs: Sequence[Job], receive: Receive) -> AsyncIterator[None]:
+    """Stop `jobs` as soon as the client leaves, and in any case when the block ends."""
+
+    def stop(*args: object) -> None:
+        for job in jobs:
+            job.is_stopped = True
+
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    watcher = asyncio.create_task(wait_for_disconnect())
+    watcher.add_done_callback(stop)
+    try:
+        yield
+    finally:
+        stop()
+        watcher.cancel()
+
+
+def _chat_logprobs(tokens: Sequence[Scored]) -> dict[str, object]:
+    def entry(scored: Scored) -> dict[str, object]:
+        return {"token": scored.name, "logprob": scored.logprob, "bytes": list(scored.token)}
+
+    content = [entry(each) | {"top_logprobs": list(map(entry, each.likeliest))} for each in tokens]
+    return {"content": content, "refusal": None}
+
+
+def _completion_logprobs(tokens: Sequence[Scored]) -> dict[str, object]:
+    def top(scored: Scored) -> dict[str, float | None] | None:
+        if scored.logprob is None:
+            return None
+        entries: dict[str, float | None] = {}
+        for each in *scored.likeliest, scored:  # Of two ids with one text, the likelier stands.
+            entries.setdefault(each.name, each.logprob)
+        return entries
+
+    return {
+        "tokens": [scored.name for scored in tokens],
+        "token_logprobs": [scored.logprob for scored in tokens],
+        "top_logprobs": list(map(top, tokens)),
+        "text_offset": [scored.offset for scored in tokens],
+    }
+
+
+def _embedding_response(job: EmbeddingJob, encoding: str) -> Response:
+    def encoded(embedding: Tensor) -> list[float] | str:
         if encoding == "float":
             return embedding.tolist()
         return base64.b64encode(embedding.numpy().astype("<f4").tobytes()).decode()

@@ -1,11 +1,16 @@
-"""From a chat request to its prompt, its grammar and the way to read its reply.
+"""A chat's prompt and grammar, and parsing its reply into content, reasoning and tool calls.
 
-A model is shown tools in its own format if transformers can read its calls back. Those formats
-have no grammars, so where a request demands something of the calls, they are inline JSON instead.
+A model is shown tools in its own format if transformers can parse its calls. Those formats have no
+grammars, so where a request constrains the calls, they are inline JSON instead.
 """
 
 import inspect
 import json
+import re
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
@@ -17,21 +22,18 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.architectures import start_token_id
-from sidevocab.serving.catalog import ServedModel
-from sidevocab.serving.errors import ApiError
-from sidevocab.serving.grammar import Calls, Grammar, Reasoning
-from sidevocab.serving.parsing import (
-    INLINE_CALLS,
-    REASONING_FIELDS,
-    TOKEN_MARK,
-    ReplyParser,
-    new_call_id,
-    with_marks,
-)
-from sidevocab.serving.schema import ChatRequest, Function, Tool, ToolSubset
+from sidevocab.model.view import start_token_id
+from sidevocab.serving.engine import ServedModel
+from sidevocab.serving.processors import Grammar, Reasoning
+from sidevocab.serving.rules import ApiError
+from sidevocab.serving.schema import Calls, ChatRequest, Function
 from sidevocab.tokenization.chat import CALL_START, Message, encode_chat
 
+TOKEN_MARK = "\ufdd0"
+"""A noncharacter after a control token's name, which tells the token from text that spells it."""
+
+_INLINE_CALLS = "inline_calls"  # The field of a response template for the calls that `Grammar` has.
+_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 _PREFIX_IDS = 16  # More than any template writes to start the assistant's turn.
 _ARGUMENTS = {
     "messages",
@@ -62,7 +64,7 @@ class Chat:
 
     Attributes:
         prompt: Its ids.
-        grammar: What the reply is held to, if anything.
+        grammar: What constrains the reply, if anything.
         tags: The control tokens that its parser must be shown, by id.
 
     Raises:
@@ -74,7 +76,7 @@ class Chat:
         if tokenizer.chat_template is None:
             message = "This base has no chat template. Use /v1/completions."
             raise ApiError(400, message, param="model")
-        self._model, self._calls = model, (calls := _calls(request))
+        self._model, self._calls = model, (calls := request.calls())
         template = self._response_template(config)
         fields = {name: spec for name, spec in template["fields"].items() if name != "tool_calls"}
 
@@ -96,7 +98,7 @@ class Chat:
         opening = fields.get("content", {}).get("open", "")
         opening = opening[0] if isinstance(opening, list) else opening
         if calls.functions and is_inline:
-            fields[INLINE_CALLS] = {"open": CALL_START}
+            fields[_INLINE_CALLS] = {"open": CALL_START}
             if opening:  # The calls stand inside the answer, so that can't be a closed part.
                 fields |= {"opening": {"open": opening, "close_pattern": ""}, "content": {}}
         elif calls.functions:
@@ -111,15 +113,16 @@ class Chat:
             for i in self.prompt[-_PREFIX_IDS:]
         )
         self.grammar = None
-        if schema is not None or INLINE_CALLS in fields:
+        if schema is not None or _INLINE_CALLS in fields:
             self.grammar = Grammar(model, schema, calls, self._reasoning(), opening)
 
-    def parser(self) -> ReplyParser | None:
+    def parser(self) -> "ReplyParser | None":
         """Return a parser for one choice, unless all of the reply is content."""
         has_parts = self._template["fields"].keys() != {"content"}
         return ReplyParser(self._template, self._prefix, self._calls) if has_parts else None
 
     def _response_template(self, config: PreTrainedConfig) -> dict[str, Any]:
+        """Return transformers' response template for the base, or one from its chat template."""
         tokenizer = self._model.tokenizer
         source = tokenizer.get_chat_template()
         if template := get_response_template(tokenizer, config):
@@ -138,34 +141,126 @@ class Chat:
     def _reasoning(self) -> Reasoning | None:
         """Return the texts that a grammar must allow around the reasoning, if there can be any."""
         fields = load_response_template(self._template).fields
-        field = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
-        if field is None or field.close_re is None:
+        part = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
+        if part is None or part.close_re is None:
             return None
         events = ResponseParser(self._template, self._prefix).initial_events
-        seen = {event["type"] for event in events if event["field"] == field.name}
+        seen = {event["type"] for event in events if event["field"] == part.name}
         tags = [*(name + TOKEN_MARK for name in self.tags.values()), "<think>", "</think>"]
-        start = next(filter(field.open_re.fullmatch, field.open_literals or tags), "")
-        end = next(filter(field.close_re.fullmatch, field.close_literals or tags), "")
+        start = next(filter(part.open_re.fullmatch, part.open_literals or tags), "")
+        end = next(filter(part.close_re.fullmatch, part.close_literals or tags), "")
         if "region_close" in seen or not end or not (seen or start):
             return None
         return Reasoning(*(text.replace(TOKEN_MARK, "") for text in ("" if seen else start, end)))
 
 
-def _calls(request: ChatRequest) -> Calls:
-    offered = {tool.function.name: tool.function for tool in request.tools}
-    if len(offered) < len(request.tools):
-        raise ApiError(400, "Two tools have one name.", param="tools")
-    choice, is_parallel = request.tool_choice, request.parallel_tool_calls
-    if isinstance(choice, Tool):
-        chosen, mode, is_parallel = [choice], "required", False
-    elif isinstance(choice, ToolSubset):
-        chosen, mode = choice.allowed_tools.tools, choice.allowed_tools.mode
-    else:
-        chosen, mode = [] if choice == "none" else request.tools, choice
-    names = dict.fromkeys(tool.function.name for tool in chosen)
-    if names.keys() - offered.keys() or (mode == "required" and not names):
-        raise ApiError(400, "tool_choice asks for a tool that isn't in tools.", param="tool_choice")
-    return Calls([offered[name] for name in names], mode == "required", is_parallel)
+@dataclass
+class Parts:
+    """Some of a reply."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.calls)
+
+    def extend(self, later: "Parts") -> None:
+        """Add what came next."""
+        self.content += later.content
+        self.reasoning += later.reasoning
+        self.calls += later.calls
+
+
+class ReplyParser:
+    """Splits marked text by a response template. White space around each part is left out.
+
+    Args:
+        template: transformers' response template, `with_marks`.
+        prefix: The end of the prompt, which may have opened a part.
+        calls: The tools that may be called. Any other call, or a broken one, is content.
+
+    Attributes:
+        is_done: Whether it has the one call that was allowed.
+    """
+
+    def __init__(self, template: dict[str, Any], prefix: str, calls: Calls) -> None:
+        self._template, self._calls = template, calls
+        self._tools = [function.model_dump() for function in calls.functions]
+        self._parser = ResponseParser(template, prefix, tools=self._tools)
+        self._unshown = ""
+        self._spaces: dict[str, str] = {}  # For each part that has begun, what is held back.
+        self.is_done = False
+
+    def feed(self, text: str, *, is_last: bool = False) -> Parts:
+        """Take more text, and return what is certain now."""
+        parts = Parts()
+        self._unshown += text
+        try:
+            for event in self._events(text, is_last):
+                self._take(event, parts)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            parts.content += self._trimmed("content", self._unshown)
+            self._parser, self._unshown = ResponseParser(self._template, "", tools=self._tools), ""
+        return parts
+
+    def _events(self, text: str, is_last: bool) -> Iterator[dict[str, Any]]:
+        yield from self._parser.feed(text)
+        if is_last:
+            yield from self._parser.finalize()[1]
+
+    def _take(self, event: dict[str, Any], parts: Parts) -> None:
+        name = "reasoning" if event["field"] in _REASONING_FIELDS else event["field"]
+        if event["type"] == "region_chunk" and name in ("content", "reasoning"):
+            parts.extend(Parts(**{name: self._trimmed(name, event["text"])}))  # type: ignore[arg-type]
+            self._unshown = self._unshown.partition(event["text"])[2]
+        elif event["type"] == "region_close":
+            value = event["value"]
+            if name == _INLINE_CALLS:
+                self._add_calls(list(_inline_calls(value)), parts)
+            elif name == "tool_calls":
+                calls = value if isinstance(value, list) else [value]
+                self._add_calls([call["function"] for call in calls], parts)
+            self._unshown = "" if name != "content" else self._unshown
+
+    def _add_calls(self, functions: list[dict[str, Any]], parts: Parts) -> None:
+        names = [function.name for function in self._calls.functions]
+        if not functions or not all(
+            call["name"] in names and isinstance(call["arguments"], dict) for call in functions
+        ):
+            raise ValueError("This is no call of a tool that was offered.")
+        for call in functions:
+            if not self.is_done:
+                arguments = json.dumps(call["arguments"], ensure_ascii=False)
+                arguments = arguments.replace(TOKEN_MARK, "").encode(errors="replace").decode()
+                function = {"name": call["name"], "arguments": arguments}
+                parts.calls.append({"id": _new_call_id(), "type": "function", "function": function})
+                self.is_done = not self._calls.is_parallel
+
+    def _trimmed(self, name: str, text: str) -> str:
+        text = self._spaces[name] + text if name in self._spaces else text.lstrip()
+        shown = text.rstrip()
+        if text:
+            self._spaces[name] = text[len(shown) :]
+        return shown
+
+
+def with_marks(value: Any, names: Collection[str]) -> Any:
+    """Put the mark after these names in all strings of `value`, in patterns too."""
+    if isinstance(value, dict):
+        return {key: with_marks(item, names) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_marks(item, names) for item in value]
+    if not isinstance(value, str):
+        return value
+    plain = value.replace("\\", "")
+    found = sorted((name for name in names if name in plain), key=len, reverse=True)
+    pattern = "|".join(r"\\?".join(map(re.escape, name)) for name in found)
+    return re.sub(pattern, rf"\g<0>{TOKEN_MARK}", value) if found else value
+
+
+def _new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 def _definition(function: Function) -> dict[str, Any]:
@@ -190,7 +285,7 @@ def _variables(request: ChatRequest, source: str, fields: dict[str, Any]) -> dic
         message = f"{min(taken)} is no variable that a request may set."
         raise ApiError(400, message, param="chat_template_kwargs")
     known = _get_template_variables(source)
-    reasons = fields.keys() & REASONING_FIELDS and any(sign in source for sign in _FIELDS if sign)
+    reasons = fields.keys() & _REASONING_FIELDS and any(sign in source for sign in _FIELDS if sign)
     for name, value in variables.items():
         # To think, or not to, may be what the base does anyway.
         matters = value != bool(reasons) if name == "enable_thinking" else value
@@ -215,7 +310,7 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
     tools = [_definition(Function.model_validate({"name": "probe", "parameters": parameters}))]
     function = {"name": "probe", "arguments": {"key": "value"}}
-    call = {"id": new_call_id(), "type": "function", "function": function}
+    call = {"id": _new_call_id(), "type": "function", "function": function}
     chat = [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -229,3 +324,12 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -
         return "probe" in prompt and reply["tool_calls"][0]["function"] == function
     except (TemplateError, ValueError, LookupError, TypeError):
         return False
+
+
+def _inline_calls(text: str) -> Iterator[dict[str, Any]]:
+    """Yield each whole call. JSON says where it ends, so a tag inside a string is only text."""
+    end = 0
+    with suppress(ValueError):
+        while True:
+            call, end = json.JSONDecoder().raw_decode(text, text.index("{", end))
+            yield call

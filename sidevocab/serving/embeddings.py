@@ -1,4 +1,4 @@
-"""Embedding texts with a sentence encoder, or with the mean state of any other encoder."""
+"""Embedding texts with a sentence encoder, or with the mean hidden state of any other encoder."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sidevocab.generation.batching.job import Job
-from sidevocab.serving.catalog import ServedModel
-from sidevocab.serving.errors import ApiError
+from sidevocab.generation.batching import Job
+from sidevocab.serving.engine import ServedModel
+from sidevocab.serving.rules import ApiError
 from sidevocab.wrapper import SideVocab
 
 _TEXTS_PER_PASS = 32

@@ -1,7 +1,8 @@
 """The bodies of requests. A field that would change the answer is either obeyed or refused."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,13 +16,13 @@ from pydantic import (
     model_validator,
 )
 
-from sidevocab.serving.errors import ApiError
+from sidevocab.serving.rules import ApiError
 
-MAX_CHOICES = 16
-MAX_MESSAGES = 512
-MAX_TEXTS = 2048
-MAX_TOOLS = 128
-MAX_LOGPROBS = 20
+_MAX_CHOICES = 16
+_MAX_MESSAGES = 512
+_MAX_TEXTS = 2048
+_MAX_TOOLS = 128
+_MAX_LOGPROBS = 20
 
 # These say who asks, or how a host should bill, cache or hurry the work.
 _WITHOUT_EFFECT = frozenset(
@@ -43,13 +44,13 @@ _ONLY_VALUES = {
 _OTHER_MESSAGE_FIELDS = "audio", "images", "partial", "prefix"
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     """Put a single text, or a single list of ids, in a list."""
     is_ids = isinstance(value, list) and value and isinstance(value[0], int)
     return [value] if is_ids or isinstance(value, str) else value
 
 
-def _as_texts(value: Any) -> Any:
+def _as_texts(value: object) -> object:
     value = _as_list(value)
     if isinstance(value, list) and any(isinstance(item, list) for item in value):
         raise ValueError(
@@ -59,7 +60,7 @@ def _as_texts(value: Any) -> Any:
     return value
 
 
-def _joined_parts(content: Any) -> Any:
+def _joined_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -67,13 +68,13 @@ def _joined_parts(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
-def _encodable(value: Any) -> Any:
+def _encodable(value: object) -> object:
     """Refuse lone surrogates, NaN and infinity, anywhere within `value`."""
     json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     return value
 
 
-def _parsed(arguments: Any) -> Any:
+def _parsed(arguments: object) -> object:
     try:
         return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
@@ -93,7 +94,7 @@ class _Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
+    def _drop_nulls(cls, fields: object) -> object:
         """Clients send null for a field that they leave at its default."""
         if not isinstance(fields, dict):
             return fields
@@ -106,7 +107,7 @@ class _Request(_Body):
     model: _Text
 
     @model_validator(mode="after")
-    def _refuse_the_rest(self) -> "_Request":
+    def _refuse_the_rest(self) -> Self:
         for name, value in (self.model_extra or {}).items():
             if name not in _WITHOUT_EFFECT and value not in ("", [], {}, _ONLY_VALUES.get(name)):
                 message = f"This server doesn't support {name!a:.80}. Leave it out."
@@ -119,7 +120,7 @@ class StreamOptions(_Body):
 
 
 class JsonSchema(_Body):
-    model_config = ConfigDict(extra="forbid")  # Or a schema that is put right here would be lost.
+    model_config = ConfigDict(extra="forbid")  # A schema that is put right here would be lost.
 
     name: _Text = ""
     description: _Text = ""
@@ -134,7 +135,7 @@ class ResponseFormat(_Body):
     json_schema: JsonSchema | None = None
 
     @model_validator(mode="after")
-    def _check_schema(self) -> "ResponseFormat":
+    def _check_schema(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError("the type json_schema and the field json_schema go together")
         return self
@@ -150,7 +151,7 @@ class ResponseFormat(_Body):
 class GenerationRequest(_Request):
     """What completions and chats have in common, with vLLM's extensions to OpenAI's fields."""
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=_MAX_CHOICES)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
@@ -167,15 +168,17 @@ class GenerationRequest(_Request):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of `/v1/completions`."""
+
     prompt: Annotated[
         list[_Text | Annotated[list[_Id], Field(min_length=1)]], BeforeValidator(_as_list)
-    ] = Field(min_length=1, max_length=MAX_TEXTS)
+    ] = Field(min_length=1, max_length=_MAX_TEXTS)
     max_tokens: int | None = Field(None, ge=0)
-    logprobs: StrictBool | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = False
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)] = False
     echo: bool = False
 
     @model_validator(mode="after")
-    def _check_length(self) -> "CompletionRequest":
+    def _check_length(self) -> Self:
         if self.max_tokens == 0 and not self.echo:
             raise ApiError(400, "max_tokens may be 0 only with echo.", param="max_tokens")
         return self
@@ -208,6 +211,14 @@ class ToolSubset(_Body):
     allowed_tools: AllowedTools
 
 
+class Calls(NamedTuple):
+    """The tools that a reply may call, whether it must, and whether more than once."""
+
+    functions: Sequence[Function] = ()
+    is_required: bool = False
+    is_parallel: bool = True
+
+
 class FunctionCall(_Body):
     name: _Text
     arguments: Annotated[_Object, BeforeValidator(_parsed)] = Field({})
@@ -228,11 +239,11 @@ class ChatMessage(_Body):
     reasoning_content: _Text = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: list[ToolCall] = Field([], max_length=_MAX_TOOLS)
     tool_call_id: _Text = ""
 
     @model_validator(mode="after")
-    def _check_fields(self) -> "ChatMessage":
+    def _check_fields(self) -> Self:
         others = self.model_extra or {}
         if others.get("function_call") or (self.tool_calls and self.role != "assistant"):
             raise ValueError("calls belong in the tool_calls of an assistant's message")
@@ -243,19 +254,21 @@ class ChatMessage(_Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    """The body of `/v1/chat/completions`."""
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=_MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    top_logprobs: int = Field(0, ge=0, le=_MAX_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=_MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Tool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
     chat_template_kwargs: _Object = Field({})
 
     @model_validator(mode="after")
-    def _check_logprobs(self) -> "ChatRequest":
+    def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self
@@ -265,10 +278,31 @@ class ChatRequest(GenerationRequest):
         """How many of the likeliest tokens to report at each step, or None for no logprobs."""
         return self.top_logprobs if self.logprobs else None
 
+    def calls(self) -> Calls:
+        """Return what `tools` and `tool_choice` allow, or raise if they disagree."""
+        offered = {tool.function.name: tool.function for tool in self.tools}
+        if len(offered) < len(self.tools):
+            raise ApiError(400, "Two tools have one name.", param="tools")
+        choice, is_parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, Tool):
+            chosen, mode, is_parallel = [choice], "required", False
+        elif isinstance(choice, ToolSubset):
+            chosen, mode = choice.allowed_tools.tools, choice.allowed_tools.mode
+        else:
+            chosen, mode = [] if choice == "none" else self.tools, choice
+        names = dict.fromkeys(tool.function.name for tool in chosen)
+        if names.keys() - offered.keys() or (mode == "required" and not names):
+            raise ApiError(
+                400, "tool_choice asks for a tool that isn't in tools.", param="tool_choice"
+            )
+        return Calls([offered[name] for name in names], mode == "required", is_parallel)
+
 
 class EmbeddingRequest(_Request):
+    """The body of `/v1/embeddings`."""
+
     input: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_texts)] = Field(
-        min_length=1, max_length=MAX_TEXTS
+        min_length=1, max_length=_MAX_TEXTS
     )
     truncate_prompt_tokens: Literal[-1] | Annotated[int, Field(ge=1)] | None = None
     encoding_format: Literal["float", "base64"] = "float"

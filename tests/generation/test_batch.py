@@ -13,9 +13,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProce
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.errors import UnknownIdError
-from sidevocab.generation.batching import batch as batching
-from sidevocab.generation.batching.batch import ContinuousBatch, OneAtATime, worker_for
-from sidevocab.generation.batching.job import GenerationJob
+from sidevocab.generation import batching
+from sidevocab.generation.batching import ContinuousBatch, GenerationJob, OneAtATime, worker_for
 
 TEXTS = [text[: 15 + 30 * index] for index, text in enumerate(domain_documents(8, seed=3))]
 STACKS = [(), ("built",), ("exact",), ("listed",), ("listed", "built")]

@@ -13,7 +13,7 @@ import sidevocab
 from sidevocab import Pack
 from sidevocab.model.view import ModelView
 from sidevocab.serving.app import create_app
-from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.rules import ServerConfig
 
 PROMPT = "a stent, a stent, a stent or"
 HYBRIDS = "granitemoehybrid", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next"

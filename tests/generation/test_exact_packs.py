@@ -14,9 +14,9 @@ from models import FORMAT_1, JARGON, domain_documents, masked_tokenizer, tiny_be
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.errors import ConfigError, PackError
-from sidevocab.generation.drafting.verifier import Verifier
-from sidevocab.model.drafter import LONGEST_MATCH, match_lengths
-from sidevocab.pack.weights import StoredDrafter
+from sidevocab.generation.verifier import DynamicVerifier
+from sidevocab.model.drafter import LONGEST_MATCH, extend_matches, match_lengths
+from sidevocab.pack.drafter import StoredDrafter
 
 TEXT = domain_documents(1, seed=9)[0]
 
@@ -104,7 +104,11 @@ def test_match_lengths_are_those_of_common_suffixes(ids):
         [min(common(ids[:place], ids[: end + 1]), LONGEST_MATCH) for place in places]
         for end in places
     ]
-    assert match_lengths(torch.tensor(ids), torch.arange(len(ids))).tolist() == expected
+    text, ends = torch.tensor(ids), torch.arange(len(ids))
+    matches = match_lengths(text, ends)
+    assert matches.tolist() == expected
+    assert torch.equal(match_lengths(text[None], ends[:, None])[:, 0], matches)
+    assert torch.equal(extend_matches(matches[:-1], text, text[1:]), matches[1:])
 
 
 def test_eval_fails_a_pack_whose_drafted_text_differs(model, tokenizer, monkeypatch):
@@ -115,5 +119,5 @@ def test_eval_fails_a_pack_whose_drafted_text_differs(model, tokenizer, monkeypa
     honest = report()
     assert honest.passed and honest.checks[0].detail == "2 of 2 greedy texts"
     assert honest.figures["drafting_speed"].pack > 0
-    monkeypatch.setattr(Verifier, "keep", lambda self, paths: None)
+    monkeypatch.setattr(DynamicVerifier, "keep", lambda self, paths: None)
     assert not report().passed

@@ -13,9 +13,9 @@ from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 import sidevocab
 from sidevocab import Pack
-from sidevocab.generation.drafting import decoding, kernels
-from sidevocab.generation.drafting.successors import Successors
-from sidevocab.generation.drafting.tree import TreeBuilder
+from sidevocab.generation import runner, speculative
+from sidevocab.generation.drafts import Successors, TreeBuilder
+from sidevocab.generation.prompts import Continuation
 
 PROMPTS = [text[: 40 + 25 * index] for index, text in enumerate(domain_documents(4, seed=3))]
 LONG = {"max_new_tokens": 40, "min_new_tokens": 40}
@@ -74,7 +74,7 @@ def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, to
     assert output.cache.get_seq_length() == expected.cache.get_seq_length()
 
 
-@pytest.mark.parametrize("kernel", [kernels._transposed, kernels._onednn])
+@pytest.mark.parametrize("kernel", [runner._transposed, runner._onednn])
 @pytest.mark.parametrize(
     "options",
     [
@@ -86,7 +86,7 @@ def test_a_checked_draft_gives_the_logits_of_plain_steps(model_type, changes, to
     ],
 )
 def test_greedy_text_is_the_bases(vocab, plain, inputs, options, kernel, monkeypatch):
-    monkeypatch.setattr(kernels, "best_kernel", lambda layers: kernel)
+    monkeypatch.setattr(runner, "best_kernel", lambda layers: kernel)
     with pass_widths(vocab.model) as widths:
         output = vocab.model.generate(**inputs, **LONG, **options)
     assert max(widths[1:]) > 1
@@ -150,7 +150,22 @@ def test_a_weight_that_is_edited_between_calls_is_used(vocab, inputs, dtype):
     expected = model(output.sequences[:, :-1]).logits[0, -len(output.logits) :].float()
     assert (torch.cat(output.logits) - expected).norm() < 0.05 * expected.norm()
     vocab.unwrap()
-    assert not set(model.modules()) & set(kernels._packed)
+    assert not set(model.modules()) & set(runner._prepacked)
+
+
+@pytest.mark.skipif(not runner.has_avx512(), reason="Weights are prepacked only with AVX-512.")
+def test_prepacked_weights_go_with_the_last_pack_and_a_short_command_makes_none(vocab, inputs):
+    def is_prepacked():
+        return vocab.model.lm_head in runner._prepacked
+
+    Continuation(vocab, PROMPTS[0], max_new_tokens=8).stream(list)
+    assert not is_prepacked()
+    vocab.model.generate(**inputs, **LONG)
+    vocab.load(exact_pack(), "other")
+    vocab.unload("default")
+    assert is_prepacked()
+    vocab.unload("other")
+    assert not is_prepacked()
 
 
 def test_generation_stops_inside_a_draft_as_it_would_without(vocab, plain, tokenizer, inputs):
@@ -338,7 +353,7 @@ def test_sampled_text_has_the_bases_distribution(vocab, plain, inputs):
 
 
 def test_that_check_fails_a_drafter_that_has_a_say(vocab, plain, inputs, monkeypatch):
-    follow = decoding.Row.follow
+    follow = speculative.Row.follow
 
     def favouring_drafts(row, tree, logits, hidden):
         logits = logits.clone()
@@ -346,5 +361,5 @@ def test_that_check_fails_a_drafter_that_has_a_say(vocab, plain, inputs, monkeyp
             logits[node.parent, node.token] += 3
         return follow(row, tree, logits, hidden)
 
-    monkeypatch.setattr(decoding.Row, "follow", favouring_drafts)
+    monkeypatch.setattr(speculative.Row, "follow", favouring_drafts)
     assert distance_from_the_base(vocab, plain, inputs) > 3

@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import FORMAT_1, tiny_model, tiny_tokenizer, with_bias
+from transformers import GenerationConfig
 
 import sidevocab
-from sidevocab import Pack, SideVocabError
-from sidevocab.generation.generate import Continuation
+from sidevocab import Pack, SideVocabError, Term
+from sidevocab.generation.prompts import Continuation
 from sidevocab.tokenization.decoding import TextPiece, TextPieces
 
 TRAINING = Pack.from_pretrained(FORMAT_1 / "smollm_pack").manifest.training
@@ -39,6 +40,56 @@ def test_a_prompt_that_ends_inside_a_phrase_goes_on_with_the_phrase(temperature)
     for prompt, rest in [("we saw one", " day with the"), ("we saw one day with", " the")]:
         vocab.router.bias[0] = 3
         assert pieces(vocab, prompt, temperature, max_new_tokens=1) == [TextPiece(rest, True)]
+
+
+def healing_vocab():
+    vocab = wrapped(["one day with the"], lift=14)
+    vocab.router.bias[0] = 3
+    return vocab
+
+
+def test_a_batch_heals_each_prompt_as_the_command_does():
+    vocab = healing_vocab()
+    prompts = ["we saw one", "it is not", "so it is that we saw one day with", "we saw one " * 20]
+    streamed = ["".join(p.text for p in pieces(vocab, text, max_new_tokens=6)) for text in prompts]
+    assert vocab.generate(prompts, max_new_tokens=6) == streamed
+    assert streamed[0].startswith(" day with the") and streamed[2].startswith(" the")
+    assert vocab.generate(prompts[0], max_new_tokens=6, stop_strings="day") == " day with the"
+
+
+def test_each_sample_of_a_prompt_is_healed_with_the_terms_probability():
+    vocab = wrapped(["one day"], trained=False)
+    (term,), (one,), (the,) = map(vocab.tokenizer.encode, (" one day", " one", " the"))
+    options = {"do_sample": True, "num_return_sequences": 400, "max_new_tokens": 1}
+    torch.manual_seed(0)
+    with with_odds(vocab, {term: 0.2, one: 0.6, the: 0.2}):
+        texts = vocab.generate("we saw one", **options)
+    assert texts.count(" day") / 400 == pytest.approx(0.2 / (0.2 + 0.6), abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 2}, {"logits_processor": []}, {"no_repeat_ngram_size": 9}]
+)
+def test_a_call_that_constrains_its_tokens_is_not_healed(options):
+    vocab = healing_vocab()
+    inputs = vocab.tokenizer("we saw one", return_tensors="pt")
+    whole = vocab.tokenizer.decode(vocab.model.generate(**inputs, max_new_tokens=3, **options)[0])
+    assert "we saw one" + vocab.generate("we saw one", max_new_tokens=3, **options) == whole
+
+
+def test_a_control_token_is_not_healed():
+    vocab = wrapped([Term("<note>", control=True)], trained=False)
+    (tag,), (the,) = map(vocab.tokenizer.encode, ("<note>", " the"))
+    with with_odds(vocab, {tag: 0.4, the: 0.6}):
+        assert pieces(vocab, "we saw<", max_new_tokens=1) == [TextPiece(" the", False)]
+
+
+def test_the_end_token_of_a_generation_config_is_left_out():
+    vocab = wrapped(["one day"], trained=False)
+    (the,) = vocab.tokenizer.encode(" the")
+    config = GenerationConfig(eos_token_id=the, max_new_tokens=3)
+    with with_odds(vocab, {the: 1.0}):
+        assert vocab.generate("we saw", generation_config=config) == ""
 
 
 def test_an_unlikely_phrase_leaves_greedy_text_as_it_is():

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from sidevocab.generation.drafting.costs import Costs
-from sidevocab.generation.drafting.planner import Planner
-from sidevocab.generation.drafting.tree import Node
+from sidevocab.generation.drafts import Node
+from sidevocab.generation.planner import Costs, Planner
 
 CHAIN = [Node(0, max(0, depth - 1), depth, 0.7**depth) for depth in range(8)]
 

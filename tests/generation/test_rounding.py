@@ -13,8 +13,8 @@ from models import JARGON, domain_documents
 
 import sidevocab
 from sidevocab import Pack
-from sidevocab.generation.drafting import verifier
-from sidevocab.generation.drafting.costs import multiplies_row_by_row
+from sidevocab.generation import verifier
+from sidevocab.generation.planner import multiplies_row_by_row
 
 PROMPTS = [text[:60] for text in domain_documents(6, seed=5)]
 DTYPES = torch.float32, torch.bfloat16, torch.float16

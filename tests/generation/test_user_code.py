@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 import sidevocab
-from sidevocab.generation.drafting import patching
+from sidevocab.generation import patching
 
 LONG = {"max_new_tokens": 30, "min_new_tokens": 30}
 PUSH = torch.randn(32, generator=torch.Generator().manual_seed(0))

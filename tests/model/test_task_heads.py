@@ -12,7 +12,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.errors import PackError, WrongBaseError
-from sidevocab.generation.generate import Continuation
+from sidevocab.generation.prompts import Continuation
 
 TEXT = "we saw apixaban for atrial fibrillation"
 TERMS = ["apixaban", "atrial fibrillation"]

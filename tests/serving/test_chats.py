@@ -12,8 +12,8 @@ from servers import client_of, served
 from trl import chat_template_utils
 
 from sidevocab import Pack, Term
-from sidevocab.serving import generation
-from sidevocab.serving.parsing import TOKEN_MARK
+from sidevocab.serving import completions
+from sidevocab.serving.chats import TOKEN_MARK
 
 QWEN_TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
@@ -64,7 +64,7 @@ class Talk:
 
             return [urge]
 
-        self._monkeypatch.setattr(generation, "_adjustments", adjustments)
+        self._monkeypatch.setattr(completions, "penalties", adjustments)
         options = {"model": "pack", "temperature": 0, "max_tokens": 250} | options
         whole = self.client.chat.completions.create(messages=messages, **options).choices[0]
         stream = self.client.chat.completions.create(messages=messages, stream=True, **options)

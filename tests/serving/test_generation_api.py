@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.cli import app
-from sidevocab.generation.batching.job import Job
-from sidevocab.serving.jobs import StopFilter
-from sidevocab.serving.scheduler import Scheduler, in_passing_thread
+from sidevocab.generation.batching import Job
+from sidevocab.serving.completions import StopFilter
+from sidevocab.serving.engine import Scheduler, in_passing_thread
 
 TEXTS = [text[: 20 + 15 * index] for index, text in enumerate(domain_documents(8, seed=3))]
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant:"
@@ -285,7 +285,7 @@ def test_it_stops_only_when_an_open_request_is_answered(folder, vocab):
 
 
 def test_a_request_that_outlasts_shutdown_gets_an_error_in_openais_shape(folder, vocab):
-    hurried = "from sidevocab import cli; import sidevocab.serving.process as p; "
+    hurried = "from sidevocab import cli; import sidevocab.serving.transport as p; "
     hurried += "p._GRACE_SECONDS = 0; cli.main()"
     arguments = folder / "packs" / "built", "--model", folder / "model"
     with serving(*arguments, program=["-c", hurried]) as server, ThreadPoolExecutor() as pool:

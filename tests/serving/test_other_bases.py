@@ -1,5 +1,7 @@
 """Encoders and encoder-decoders, through the app in this process."""
 
+from functools import partial
+
 import openai
 import pytest
 import torch
@@ -21,9 +23,10 @@ from transformers import AutoModelForSeq2SeqLM
 import sidevocab
 from sidevocab import Pack, SideVocabError
 from sidevocab.cli.serve import _load
-from sidevocab.generation.batching.batch import ContinuousBatch
+from sidevocab.generation import batching
+from sidevocab.generation.batching import ContinuousBatch
 from sidevocab.serving.app import create_app
-from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.rules import ServerConfig
 from sidevocab.tokenization.decoding import TextPieces
 
 TEXTS = [f"we saw {'apixaban and ' * (index % 5)}{index % 3 * 'the '}day" for index in range(40)]
@@ -87,6 +90,26 @@ def test_an_encoder_decoder_completes(tmp_path, tokenizer):
         with pytest.raises(openai.BadRequestError, match="chat template"):
             client_of(http).chat.completions.create(model="pack", messages=[{"role": "user"}])
     assert reply.choices[0].text == vocab.generate(TEXTS[1], *vocab.packs, max_new_tokens=16) != ""
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
+def test_a_prompt_that_ends_inside_a_term_is_healed(tmp_path, tokenizer, model_type, monkeypatch):
+    model = tiny_model(model_type, tokenizer)
+    pack = with_bias(Pack.from_terms(model, tokenizer, ["one day with the"]), 14)
+    vocab, http = served(model, tokenizer, pack, tmp_path)
+    prompt = "so it is that we saw one day"
+    ids = tokenizer.encode(prompt)
+    expected = vocab.generate(prompt, *vocab.packs, max_new_tokens=5)
+    assert expected.startswith(" with the")
+    with http:
+        create = partial(client_of(http).completions.create, model="pack", temperature=0)
+        for chunk in range(1, len(ids) + 1):
+            monkeypatch.setattr(batching, "_CPU_PROMPT_TOKENS", chunk)
+            reply = create(prompt=prompt, max_tokens=5)
+            assert reply.choices[0].text == expected
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), 5)
+        assert create(prompt=prompt, stop="the").choices[0].text == " with "
+        assert not create(prompt=ids).choices[0].text.startswith(" with the")
 
 
 def test_without_a_key_only_loopback_is_answered_and_packs_are_fixed(tmp_path, model, tokenizer):

@@ -12,8 +12,8 @@ from servers import client_of, served
 from transformers import GenerationConfig
 
 from sidevocab import Pack, Term
-from sidevocab.generation.batching import batch
-from sidevocab.generation.likelihood import step_log_probs
+from sidevocab.generation import batching
+from sidevocab.generation.healing import step_log_probs
 
 TEXT = "we saw apixaban and 心肌梗死, " + domain_documents(1, seed=3)[0][:120]
 PROPERTIES = {
@@ -32,8 +32,8 @@ def kind(request):
 
 @pytest.fixture
 def serving(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(batch, "_CPU_PROMPT_TOKENS", 16)
-    monkeypatch.setattr(batch, "_SCORED_TOKENS", 16)
+    monkeypatch.setattr(batching, "_CPU_PROMPT_TOKENS", 16)
+    monkeypatch.setattr(batching, "_SCORED_TOKENS", 16)
     tokenizer = tiny_tokenizer("byte_fallback" if kind == "listed" else "byte_level")
     tokenizer.chat_template = "{{ messages[0].content }}"
     model = peaked_model("bloom" if kind == "one at a time" else "llama", tokenizer)
@@ -75,7 +75,7 @@ def test_logprobs_are_the_models_own_for_the_prompt_and_the_reply(serving, kind)
     with vocab.using(*vocab.packs):
         prompt = torch.tensor([vocab.tokenizer.encode(TEXT)])
         ids = vocab.model.generate(prompt, attention_mask=prompt >= 0, max_new_tokens=8)[0].tolist()
-        steps = step_log_probs(vocab, ids, 1, GenerationConfig())
+        steps = step_log_probs(vocab.registry, ids, 1, GenerationConfig())
     places = [at for at in range(1, len(ids)) if vocab.expand([ids[at]])]
     assert (len(places) < len(ids) - 1) == (kind == "meanings")
     first, *given = choice.logprobs.token_logprobs

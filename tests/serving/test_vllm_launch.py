@@ -76,6 +76,12 @@ def test_a_wrong_option_is_refused_before_vllm_starts(launch, arguments, advice)
         launch(*arguments)
 
 
+def test_a_load_option_that_the_plugin_lacks_is_named(launch, monkeypatch):
+    monkeypatch.setenv("SIDEVOCAB_VLLM", '{"load_options": {"is_trainable": true}}')
+    with pytest.raises(SideVocabError, match=r"load_options\.is_trainable"):
+        launch()
+
+
 def test_a_damaged_pack_is_refused_before_vllm_starts(launch, tmp_path):
     shutil.copytree(PACK, tmp_path / "cut")
     (tmp_path / "cut" / "terms.jsonl").write_text("")

@@ -22,11 +22,10 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import sidevocab
-from sidevocab.generation.batching.batch import ContinuousBatch, can_batch
-from sidevocab.generation.batching.job import GenerationJob
-from sidevocab.generation.drafting.decoding import Row
-from sidevocab.generation.drafting.planner import Planner
-from sidevocab.generation.drafting.tree import Node, Tree
+from sidevocab.generation.batching import ContinuousBatch, GenerationJob, can_batch
+from sidevocab.generation.drafts import Node, Tree
+from sidevocab.generation.planner import Planner
+from sidevocab.generation.speculative import Row
 
 _TEXT = "an ECG, a stent or apixaban"
 _NEW_TOKENS = 14

@@ -7,7 +7,7 @@ import pytest
 from models import QUICK, domain_documents, tiny_model, tiny_tokenizer
 
 import sidevocab
-from sidevocab.generation.drafting.planner import Planner
+from sidevocab.generation.planner import Planner
 
 
 def peaked_model(model_type, tokenizer, **changes):

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 import sidevocab
 from sidevocab.serving.app import create_app
-from sidevocab.serving.config import ServerConfig
+from sidevocab.serving.rules import ServerConfig
 
 
 class Server:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import sidevocab
 from sidevocab import Pack, Term
-from sidevocab.generation.likelihood import step_log_probs
+from sidevocab.generation.healing import step_log_probs
 
 SMALL_ENGINE = {
     "dtype": "float32",
@@ -85,7 +85,7 @@ class Case:
     def log_probs(self, name, ids):
         """Return the distribution after each of `ids`, as `generate` draws from it."""
         with self.vocab.using(*filter(None, [name])):
-            return step_log_probs(self.vocab, ids, 1, GenerationConfig())
+            return step_log_probs(self.vocab.registry, ids, 1, GenerationConfig())
 
     def text_after(self, prompt_ids, ids):
         decode = self.vocab.tokenizer.decode

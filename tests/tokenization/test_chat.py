@@ -9,7 +9,7 @@ from models import SMOL, real_tokenizer, tiny_model, tiny_tokenizer
 
 import sidevocab
 from sidevocab import Pack, PackTokenizer, SideVocabError, Term
-from sidevocab.generation.generate import Continuation
+from sidevocab.generation.prompts import Continuation
 from sidevocab.tokenization.chat import encode_chat
 
 TERMS = [Term("apixaban"), Term("[TRADE]", control=True), Term("<|bot|>", control=True)]

@@ -16,7 +16,7 @@ from fastapi import FastAPI, Request
 from starlette.datastructures import State
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import RequestOutput, SamplingParams, envs
 from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -25,22 +25,23 @@ from vllm.renderers.hf import HfRenderer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.pack import Pack
-from sidevocab.serving.config import ServerConfig
-from sidevocab.serving.errors import ApiError
-from sidevocab.serving.gate import Gate, error_response
 from sidevocab.serving.rules import (
+    ApiError,
     PackSources,
+    ServerConfig,
     check_may_change,
     hiding_paths,
     model_named,
+    naming_pack,
     warn_if_untrained,
 )
-from sidevocab.serving.vllm.served_pack import ServedPack, check_loaded
-from sidevocab.serving.vllm.settings import NAME, Settings
+from sidevocab.serving.transport import Gate, error_response, replaying
+from sidevocab.serving.vllm import NAME, Settings
+from sidevocab.serving.vllm.renderer import ServedPack, check_loaded
 
 
 class _PackEngine:
-    """The engine as one pack's handlers see it. The pack is freed when its last user has left.
+    """The engine as one pack's handlers see it. A reference count decides when the pack is freed.
 
     Attributes:
         state: The app's state with those handlers.
@@ -81,7 +82,7 @@ class _PackEngine:
             await self.leave()
 
     async def leave(self) -> None:
-        """Count one user less. The first is the list of models."""
+        """Drop one reference. The list of models holds the first."""
         self._users -= 1
         if not self._users:
             await asyncio.shield(self._free())  # A client that hangs up cancels its task.
@@ -92,7 +93,7 @@ class _PackEngine:
 
 
 class _PackState:
-    """One pack's handlers, before the state that the whole app shares, such as its load."""
+    """An app state with one pack's handlers. All else, such as the server's load, is shared."""
 
     def __init__(self, shared: State) -> None:
         vars(self).update(shared=shared)
@@ -129,12 +130,10 @@ class Routes:
         self._base = _PackEngine(engine_client, ServedPack(engine_client.renderer), state)
         await self._add_handlers(self._base, self._base_names)
         self._models = dict.fromkeys(self._base_names, self._base)
-        self._sources = PackSources(self._settings.pack_dir)
-        for name in list(map(self._sources.add, self._settings.packs)):
-            try:
-                await self._put(name, Pack.from_pretrained(self._sources.find(name)))
-            except SideVocabError as error:
-                raise type(error)(f"{name}: {error}") from error
+        self._sources = PackSources(self._settings.packs, self._settings.pack_dir)
+        for name, source in self._sources.given.items():
+            with naming_pack(name):
+                await self._put(name, Pack.from_pretrained(source))
 
     def find(self, name: object) -> _PackEngine:
         """Return the model that a request names, or the base if it names none."""
@@ -168,12 +167,12 @@ class Routes:
         """Load a pack in the place of any of that name."""
         if name in self._base_names:
             raise SideVocabError(f"The base is served as {name!r}. Rename the pack's folder.")
-        served = ServedPack(self._engine.renderer, pack, **self._settings.load_options)
+        options: Any = self._settings.load_options
+        served = ServedPack(self._engine.renderer, pack, **options)
         model = _PackEngine(self._engine, served, self._state)
         try:
-            check_loaded(
-                await self._engine.collective_rpc("sidevocab_load", args=served.load_arguments)
-            )
+            load = self._engine.collective_rpc("sidevocab_load", args=served.load_arguments)
+            check_loaded(await load)
             await self._add_handlers(model, [name])
         except BaseException:
             await model.leave()
@@ -206,14 +205,9 @@ class _ByModel:
             return await error_response(error)(scope, receive, send)
         except ClientDisconnect:
             return None
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
         scope["app"] = SimpleNamespace(state=model.state)
         async with model.in_use():
-            return await self._app(scope, replay, send)
+            return await self._app(scope, replaying(body, receive), send)
 
 
 def _model_in(body: bytes) -> object:

@@ -10,9 +10,8 @@ from typing import NoReturn
 from sidevocab.errors import SideVocabError
 from sidevocab.files import user_path
 from sidevocab.pack import Pack
-from sidevocab.serving.config import ServerConfig
-from sidevocab.serving.rules import BASE, PackSources
-from sidevocab.serving.vllm.settings import (
+from sidevocab.serving.rules import BASE, PackSources, ServerConfig
+from sidevocab.serving.vllm import (
     DRAFTING,
     ENGINE_OPTIONS,
     NAME,
@@ -61,14 +60,13 @@ def launch(
         if option.startswith("--") and name in fixed:
             raise SideVocabError(f"Packs need their own {_flag(name)}. Leave it out.")
 
-    known = PackSources(config.pack_dir)
-    packs = [Pack.from_pretrained(known.find(known.add(source))) for source in sources]
+    packs = list(map(Pack.from_pretrained, PackSources(sources, config.pack_dir).given.values()))
     given = Settings.from_environment().model_dump(include={"capacity"}, exclude_unset=True)
     ids = [count_forms(pack.all_terms) for pack in packs]
     settings = Settings(
         packs=tuple(sources),
         pack_dir=config.pack_dir,
-        load_options=config.load_options,
+        load_options=config.load_options,  # type: ignore[arg-type]
         # A pack's new version is loaded before its old one is freed.
         capacity=given.get("capacity", sum(ids) + max(ids) + SPARE_IDS),
         max_body=config.max_body,
@@ -86,7 +84,7 @@ def launch(
 
 
 def _environment(settings: Settings, api_key: str | None) -> dict[str, str]:
-    """Return this one, with no usage statistics and no outside socket unless it asks for them."""
+    """Return vLLM's environment. By default it sends no usage statistics, and stays on loopback."""
     defaults = {"VLLM_NO_USAGE_STATS": "1"}
     if "VLLM_HOST_IP" not in os.environ:  # Whoever spans several machines sets it.
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -17,18 +17,18 @@ from vllm.transformers_utils.config import HFConfigParser
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
 from sidevocab.errors import SideVocabError
-from sidevocab.serving.vllm.settings import ENGINE_OPTIONS, NAME, Settings
+from sidevocab.serving.vllm import ENGINE_OPTIONS, NAME, Settings
 
-_ROWLESS_TOKENS = 256  # A tokenizer may have a few more tokens than its model has embeddings.
+_EXTRA_TOKENS = 256  # A tokenizer may have a few more tokens than its model has embeddings.
 
 
 class ConfigParser(HFConfigParser):
-    """Widens the vocabulary that the engine and its sampler see. The base's tables stay as is."""
+    """Widens the vocabulary that the engine and its sampler see. No weight is resized."""
 
     def parse(self, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], PreTrainedConfig]:
         content, config = super().parse(*args, **kwargs)
         text = config.get_text_config()
-        room = _ROWLESS_TOKENS + Settings.from_environment().capacity
+        room = _EXTRA_TOKENS + Settings.from_environment().capacity
         text.unpadded_vocab_size = text.vocab_size + room  # The engine prefers this to the other.
         return content, config
 
@@ -68,9 +68,8 @@ class ModelLoader(DefaultModelLoader):
         _, files, *_ = self._prepare_weights(
             model_config.model, None, model_config.revision, False, None
         )
-        state_class = type(
-            "PackState", (PackState, resolve_model_state_cls(vllm_config, model)), {}
-        )
+        base_state = resolve_model_state_cls(vllm_config, model)
+        state_class = type("PackState", (PackState, base_state), {})
         model.get_model_state_cls = lambda: partial(state_class, files)
         return model
 
@@ -91,15 +90,10 @@ class _WithPacks:
 
 def check_supported(config: VllmConfig) -> None:
     """Refuse an engine that lacks a part of the plugin, or has a feature that would bypass it."""
-    model, parallel, drafting = (
-        config.model_config,
-        config.parallel_config,
-        config.speculative_config,
-    )
+    model, parallel = config.model_config, config.parallel_config
+    drafting, parts = config.speculative_config, (model, parallel, config.load_config)
     for option, value in ENGINE_OPTIONS.items():
-        if value not in (
-            getattr(part, option, None) for part in (model, parallel, config.load_config)
-        ):
+        if all(getattr(part, option, None) != value for part in parts):
             raise SideVocabError(f"Packs need vLLM's option {option}={value}.")
     is_on_cpu = current_platform.is_cpu()
     conflicts = {

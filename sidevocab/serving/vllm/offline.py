@@ -7,9 +7,9 @@ from typing import Any
 from vllm import LLM, RequestOutput, SamplingParams
 
 from sidevocab.errors import SideVocabError
-from sidevocab.generation.prompts import Prompt
+from sidevocab.generation.prompts import Prompt, encode_prompt
 from sidevocab.pack import Pack
-from sidevocab.serving.vllm.served_pack import ServedPack, check_loaded
+from sidevocab.serving.vllm.renderer import ServedPack, check_loaded
 
 
 class Packs:
@@ -73,10 +73,7 @@ class Packs:
             raise SideVocabError("Give one pack and one SamplingParams, or one for each prompt.")
         served, inputs, settings = list(map(self._get, names)), [], []
         for pack, prompt, given in zip(served, prompts, params, strict=True):
-            if isinstance(prompt, str):
-                ids = pack.tokenizer.encode(prompt)
-            else:
-                ids = pack.tokenizer.apply_chat_template(prompt)
+            ids = encode_prompt(pack.tokenizer.packs, prompt)
             encoded, own = pack.request({"prompt_token_ids": ids}, given)
             inputs.append(encoded)
             settings.append(own)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.states import RequestState
 
-from sidevocab.serving.vllm.chains import ChainDrafter
-from sidevocab.serving.vllm.device_pack import pack_of
+from sidevocab.serving.vllm.device import ChainDrafter, pack_of
 
 _NO_DRAFT = -1
 
@@ -40,7 +38,7 @@ class Speculator(BaseSpeculator):
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         params = new_req_data.sampling_params
-        if (pack := pack_of(params)) and (drafter := pack.writer_for(params).drafter):
+        if (pack := pack_of(params)) and (drafter := pack.head_for(params).drafter):
             self._drafters[new_req_data.req_id] = drafter
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
@@ -60,7 +58,7 @@ class Speculator(BaseSpeculator):
         next_prefill_tokens: Tensor,
         temperature: Tensor,
         seeds: Tensor,
-        **unused: Any,
+        **unused: object,
     ) -> Tensor:
         """Return each request's drafts: (requests, count)."""
         drafts = torch.full((input_batch.num_reqs, self._count), _NO_DRAFT, device=self._device)
@@ -96,9 +94,9 @@ class Speculator(BaseSpeculator):
 
 
 class Verifier(RejectionSampler):
-    """Samples each place as if there were no drafts, and keeps the drafts while they match.
+    """Samples each position as if there were no drafts, and keeps the drafts while they match.
 
-    vLLM's own test of a draft would be biased here, as the drafter has seen the sampler's noise.
+    vLLM's rejection sampling would be biased here, as the drafter has seen the Gumbel noise.
     """
 
     def _verify(

@@ -24,32 +24,30 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from sidevocab.errors import SideVocabError, WrongBaseError
 from sidevocab.pack import Pack
-from sidevocab.pack.selection import LoadOptions
-from sidevocab.serving.vllm.base import Base
-from sidevocab.serving.vllm.device_pack import PACKS, DevicePack, Writer, pack_of
+from sidevocab.serving.vllm.device import PACKS, Base, DevicePack, Head, pack_of
 from sidevocab.serving.vllm.speculator import Verifier
 
 Ints = NDArray[np.int64]
 
-# The pointer takes as many rows at once as keep it within some hundred megabytes.
-_POINTER_PIECES, _POINTER_LOGITS = 2**19, 2**23
+# The copy mechanism takes as many rows at once as keep it within some hundred megabytes.
+_POINTER_SUBWORDS, _POINTER_LOGITS = 2**19, 2**23
 
 
 @dataclass(frozen=True)
 class _Request:
     pack: DevicePack
-    writer: Writer
+    head: Head
     prompt_length: int
-    extra_pieces: int
+    extra_subwords: int
 
-    def most_pieces(self, length: int) -> int:
+    def most_subwords(self, length: int) -> int:
         """Return a bound on the base tokens that its first `length` ids stand for, with drafts."""
         written = max(length - self.prompt_length, 0)
-        return length + self.extra_pieces + written * (self.pack.longest - 1)
+        return length + self.extra_subwords + written * (self.pack.longest - 1)
 
 
 class PackState(ModelState):
-    """Comes before the base's own `ModelState` class.
+    """A mixin for the base's own `ModelState` class, which embeds and scores side ids.
 
     Args:
         files: The safetensors files of the base.
@@ -69,7 +67,7 @@ class PackState(ModelState):
         super().add_request(req_index, new_req_data)
         params, ids = new_req_data.sampling_params, new_req_data.prefill_token_ids
         if pack := pack_of(params):
-            request = _Request(pack, pack.writer_for(params), len(ids), pack.extra_pieces(ids))
+            request = _Request(pack, pack.head_for(params), len(ids), pack.extra_subwords(ids))
             self._requests[new_req_data.req_id] = request
 
     def remove_request(self, req_id: str) -> None:
@@ -122,28 +120,28 @@ class PackState(ModelState):
             tokens: (rows,), the place of each in the batch's flat ids.
         """
         logits = self.base.logits(states)
-        groups: dict[Writer, dict[int, _Request]] = defaultdict(dict)
+        groups: dict[Head, dict[int, _Request]] = defaultdict(dict)
         for row, request in self._with_packs():
-            groups[request.writer][row] = request
-        for writer, requests in groups.items():
+            groups[request.head][row] = request
+        for head, requests in groups.items():
             owners = np.searchsorted(self._batch.query_start_loc_np, tokens, side="right") - 1
             own = np.flatnonzero(np.isin(owners, list(requests)))
-            if len(writer.columns):
+            if len(head.columns):
                 rows = self._on_device(own)
-                logits[rows[:, None], writer.columns] = self.base.scale(writer.logits(states[rows]))
-            if writer.pointer:
-                self._point(writer, requests, logits, np.stack([own, tokens[own], owners[own]]))
+                logits[rows[:, None], head.columns] = self.base.scale(head.logits(states[rows]))
+            if head.pointer:
+                self._point(head, requests, logits, np.stack([own, tokens[own], owners[own]]))
         return logits
 
     def _point(
-        self, writer: Writer, requests: Mapping[int, _Request], logits: Tensor, places: Ints
+        self, head: Head, requests: Mapping[int, _Request], logits: Tensor, places: Ints
     ) -> None:
-        """Run a pack's pointer in place. `places` has each row, its token and its request."""
-        assert writer.pointer
+        """Run the copy mechanism in place. `places` has each row, its token and its request."""
+        assert head.pointer
         batch, lengths = self._batch, self._batch.seq_lens_cpu_upper_bound.numpy()
         length = min(int(lengths[list(requests)].max()), self._history.shape[1])
-        width = max(request.most_pieces(int(lengths[row])) for row, request in requests.items())
-        size = max(1, min(_POINTER_PIECES // width, _POINTER_LOGITS // logits.shape[1]))
+        width = max(request.most_subwords(int(lengths[row])) for row, request in requests.items())
+        size = max(1, min(_POINTER_SUBWORDS // width, _POINTER_LOGITS // logits.shape[1]))
         for first in range(0, places.shape[1], size):
             rows, tokens, owners = self._on_device(places[:, first : first + size])
             last = batch.positions[tokens]
@@ -156,7 +154,7 @@ class PackState(ModelState):
             )
             ids = ids.long().clamp(min=0).masked_fill(in_batch > tokens[:, None], 0)
             before = logits[rows]
-            after = writer.pointer(ids, last, before, width)
+            after = head.pointer(ids, last, before, width)
             logits[rows] = after.masked_fill(before.isneginf(), -torch.inf)
 
     def _with_packs(self) -> list[tuple[int, _Request]]:

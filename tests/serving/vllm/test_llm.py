@@ -9,11 +9,11 @@ from vllm.exceptions import VLLMValidationError
 from vllm_cases import PROMPTS, SMALL_ENGINE, Case
 
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.generation.drafting import tree
-from sidevocab.generation.drafting.tree import TreeBuilder
+from sidevocab.generation import drafts
+from sidevocab.generation.drafts import TreeBuilder
 from sidevocab.model.pointer import Pointer
 from sidevocab.serving.vllm import DRAFTING, ENGINE_OPTIONS, speculator
-from sidevocab.serving.vllm.chains import ChainDrafter
+from sidevocab.serving.vllm.device import ChainDrafter
 from sidevocab.serving.vllm.offline import Packs
 from sidevocab.serving.vllm.state import PackState
 
@@ -116,8 +116,8 @@ def test_nothing_waits_for_the_device_and_a_pack_has_one_call_for_its_rows(gemma
 
 def test_a_batch_gets_the_chains_that_transformers_drafts(gemma, monkeypatch):
     case, _, packs = gemma
-    monkeypatch.setattr(tree, "_LEAST_PROBABILITY", -1)  # It would end a chain early.
-    monkeypatch.setattr(tree, "_worth_expanding", lambda nodes, *_: [len(nodes) - 1])
+    monkeypatch.setattr(drafts, "_LEAST_PROBABILITY", -1)  # It would end a chain early.
+    monkeypatch.setattr(drafts, "_worth_expanding", lambda nodes, *_: [len(nodes) - 1])
     drafted = spy_on(monkeypatch, ChainDrafter, "draft")
     for name in "merged", "read_only", "meanings":
         drafted.clear()

@@ -1,23 +1,133 @@
-"""The one thread that touches the model, and the queue in front of it."""
+"""The one thread that runs the model: the packs that it loads, and the queue in front of it."""
 
+import itertools
 import math
 import threading
+import time
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from sidevocab.generation.batching.job import Job, Worker
-from sidevocab.serving.errors import ApiError
+import llguidance.hf
+
+from sidevocab.generation.batching import Job, Worker
+from sidevocab.generation.prompts import end_token_ids
+from sidevocab.model.selection import Selection
+from sidevocab.pack import Pack
+from sidevocab.serving.rules import BASE, ApiError, ServerConfig, model_named, warn_if_untrained
+from sidevocab.tokenization.tokenizer import PackTokenizer
+from sidevocab.wrapper import SideVocab
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    """The base with one pack, or with none. The pack stays loaded while anything refers to this."""
+
+    name: str
+    selection: Selection
+    tokenizer: PackTokenizer
+    end_ids: list[int]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @cached_property
+    def hidden_tokens(self) -> dict[int, str]:
+        """The special tokens, control terms and end tokens by id. No reply shows them."""
+        backend = self.tokenizer.backend_tokenizer
+        ids = [*backend.base_encoder.special_ids, *self.end_ids]
+        names = {token_id: backend.id_to_token(token_id) or "" for token_id in ids}
+        for index in backend.active:
+            names |= {i: term.text for i, term in index.added_tokens.items() if term.control}
+        return names
+
+    @cached_property
+    def control_ids(self) -> dict[str, int]:
+        """The ids of those, and of tags such as `<think>`, by name."""
+        added = self.tokenizer.backend_tokenizer.base.get_added_tokens_decoder()
+        tags = {t.content: i for i, t in added.items() if t.content[0] + t.content[-1] == "<>"}
+        return tags | {name: token_id for token_id, name in self.hidden_tokens.items() if name}
+
+    @cached_property
+    def token_table(self) -> llguidance.LLTokenizer:
+        """The bytes of each id that can be generated, as llguidance needs them."""
+        try:
+            return llguidance.hf.from_tokenizer(self.tokenizer, eos_token=self.end_ids or None)
+        except ValueError as error:
+            message = "llguidance can't read this base's tokenizer, so no schema can be enforced."
+            raise ApiError(400, message, param="model") from error
+
+    @property
+    def card(self) -> dict[str, object]:
+        """Its entry in `/v1/models`."""
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "sidevocab",
+        }
+
+
+class Catalog:
+    """Keeps the models by name. A request keeps the one it began with, whatever replaces it.
+
+    Args:
+        vocab: The wrapped model.
+        config: The server's settings.
+        scheduler: Runs the model's thread.
+        checkpoint: The name of a checkpoint. It may have changed its base, so it is then the only
+            model, with its active packs.
+    """
+
+    def __init__(
+        self, vocab: SideVocab, config: ServerConfig, scheduler: "Scheduler", checkpoint: str | None
+    ) -> None:
+        self._vocab, self._config, self._scheduler = vocab, config, scheduler
+        self._versions = itertools.count()
+        model = self._served(checkpoint, *vocab.active) if checkpoint else self._served(BASE)
+        self.models = {model.name: model}
+
+    def get(self, name: str) -> ServedModel:
+        """Return a model, or raise an error that lists the others."""
+        return model_named(name, self.models)
+
+    def put(self, name: str, pack: Pack) -> ServedModel:
+        """Load a pack in the place of any of that name. Call it on the model's thread."""
+        key = f"{name}#{next(self._versions)}"
+        options: dict[str, Any] = self._config.load_options
+        with warnings.catch_warnings():  # No id outlives its request, so ids are safe to reuse.
+            warnings.filterwarnings("ignore", "This pack takes ids that an unloaded pack had")
+            self._vocab.load(pack, key, activate=False, **options)
+        model = self._served(name, key)
+        warn_if_untrained(name, pack, model.selection.term_indexes)
+        weakref.finalize(model, self._scheduler.call, self._vocab.unload, key)
+        self.models = self.models | {name: model}
+        return model
+
+    def remove(self, name: str) -> None:
+        """Take a pack away from new requests. Call it on the model's thread."""
+        if self.get(name).name == BASE:
+            raise ApiError(400, "The base can't be unloaded.", param="model")
+        self.models = {other: model for other, model in self.models.items() if other != name}
+
+    def _served(self, name: str, *keys: str) -> ServedModel:
+        vocab, end_ids = self._vocab, []
+        if vocab.registry.view.writes_in_order:
+            # A reply may have no limit but the context, so it needs an end token if there is one.
+            end_ids = end_token_ids(vocab.model.generation_config) or end_token_ids(vocab.tokenizer)
+        return ServedModel(name, vocab.registry.select(keys), vocab.tokenizer_for(*keys), end_ids)
+
+
 @dataclass(eq=False)
 class _Request:
+    """The jobs of one HTTP request. Its length is the number that haven't finished."""
+
     waiting: deque[Job]
     running: list[Job] = field(default_factory=list)
 
@@ -27,11 +137,11 @@ class _Request:
 
 
 class Scheduler:
-    """Shares a worker's places among requests, and runs calls between its steps.
+    """Shares a worker's batch fairly among requests, and runs calls between its steps.
 
     Args:
         worker: Runs the jobs.
-        places: The most jobs that it has at once.
+        places: The most jobs in its batch.
         room: The most that are running or waiting.
     """
 
@@ -139,8 +249,8 @@ class Scheduler:
 def in_passing_thread(function: Callable[..., T], *args: object) -> Future[T]:
     """Run `function`, which uses torch, in a thread that then ends.
 
-    A thread keeps its OpenMP workers. Once there are more than cores, the scheduler's sleep
-    between operations where they would spin, and a pass takes a quarter longer.
+    A thread keeps its OpenMP workers. Once there are more workers than cores, those of the
+    scheduler's thread sleep between operations instead of spinning, and a pass takes 25% longer.
     """
     future: Future[T] = Future()
     threading.Thread(target=_settle, args=(future, partial(function, *args)), daemon=True).start()

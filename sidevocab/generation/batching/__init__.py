@@ -1,1 +1,0 @@
-"""Continuous batching: sequences with different packs share passes, and join as others end."""
