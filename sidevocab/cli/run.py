@@ -54,9 +54,6 @@ def generate(
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
     ] = False,
-    restrain: Annotated[
-        bool, typer.Option(help="Hold back a format 1 pack's terms when sampling.")
-    ] = True,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
     """Continue a prompt with the pack active, printing the text as it comes."""
@@ -70,7 +67,6 @@ def generate(
         exact=exact or None,
         merge_terms=merge_terms,
         read_only=read_only or None,
-        restrain=None if restrain else False,
         allow_other_weights=allow_other_weights,
     )
     continuation = Continuation(vocab, prompt, chat=chat, max_new_tokens=max_new_tokens)

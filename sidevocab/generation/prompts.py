@@ -36,7 +36,7 @@ Stack = str | Sequence[str] | None
 PacksByRow = Stack | Sequence[Stack] | EllipsisType
 """The packs for all prompts, or for each of them. `...` stands for the active ones."""
 
-_TOKENS_WORTH_PREPACKING = 256
+_TOKENS_WORTH_PREPACKING = 200  # About where it breaks even on a 1.7B model.
 
 
 class Wrapped(Protocol):

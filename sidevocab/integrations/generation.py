@@ -22,7 +22,8 @@ from sidevocab.generation.runner import drop_prepacked_weights
 from sidevocab.generation.speculative import SpeculativeDecoding
 from sidevocab.model.patches import MethodOverrides
 from sidevocab.model.router import while_decoding
-from sidevocab.model.selection import Selection
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 from sidevocab.progress import track
 
 _DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE

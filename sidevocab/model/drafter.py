@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.model.adapter import Projection
+from sidevocab.model.pointer_features import suffix_match_lengths
 
 TEMPERATURE = 0.7
 """The drafter is trained on replies that the base has sampled at this temperature."""
@@ -171,28 +172,17 @@ class Drafter(nn.Module):
         return torch.cat([standardised, functional.embedding(self.index_of(ids), self.table)], -1)
 
 
-def match_lengths(ids: Tensor, ends: Tensor, longest: int = LONGEST_MATCH) -> Tensor:
-    """Return the length of the common suffix of the text before each place and that up to each end.
+def match_lengths(ids: Tensor, ends: Tensor) -> Tensor:
+    """Return how many tokens before each place match those up to each end, to `LONGEST_MATCH`.
 
     Args:
         ids: (..., places), some texts.
-        ends: (..., queries), the index of the last token that each query has read. Its leading
-            dimensions broadcast with those of `ids`.
-        longest: The most tokens to compare.
+        ends: (queries,), the index of the last token that each query has read.
 
     Returns:
         (..., queries, places)
     """
-    size, padded = ids.shape[-1], functional.pad(ids, (longest, 0), value=-1)
-    batch = torch.broadcast_shapes(ids.shape[:-1], ends.shape[:-1])
-    places = (ends[..., None] + 1 + torch.arange(longest, device=ids.device)).expand(*batch, -1, -1)
-    suffixes = padded[..., None, :].expand(*places.shape[:-1], -1).gather(-1, places)
-    is_match = ids.new_ones((*places.shape[:-1], size), dtype=torch.bool)
-    lengths = torch.zeros_like(is_match, dtype=torch.uint8)
-    for offset in reversed(range(longest)):
-        is_match &= padded[..., None, offset : offset + size] == suffixes[..., offset, None]
-        lengths += is_match
-    return lengths.long().minimum(ends[..., None] + 1)  # Padding matches itself.
+    return suffix_match_lengths(ids[..., None, :], ends + 1, LONGEST_MATCH)
 
 
 def extend_matches(matches: Tensor, ids: Tensor, tokens: Tensor) -> Tensor:

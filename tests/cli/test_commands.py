@@ -88,7 +88,7 @@ def test_from_a_corpus_to_generated_text(run):
     assert f"{held_out.base_bits_per_byte:.3f} -> {held_out.pack_bits_per_byte:.3f}" in report
 
     assert "renal artery stenosis" in run("inspect", "packs/new", "--terms", "30")[1]
-    options = "--model base --temperature 1 --seed 1 --no-restrain".split()
+    options = "--model base --temperature 1 --seed 1".split()
     sample = ["generate", "packs/new", "we saw", *options]
     code, text = run(*sample)
     assert code == 0 and text.startswith("we saw") and "⟦" in text

@@ -107,7 +107,6 @@ def test_match_lengths_are_those_of_common_suffixes(ids):
     text, ends = torch.tensor(ids), torch.arange(len(ids))
     matches = match_lengths(text, ends)
     assert matches.tolist() == expected
-    assert torch.equal(match_lengths(text[None], ends[:, None])[:, 0], matches)
     assert torch.equal(extend_matches(matches[:-1], text, text[1:]), matches[1:])
 
 

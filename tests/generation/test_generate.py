@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from hypothesis import given
@@ -15,16 +13,20 @@ from sidevocab.tokenization.decoding import TextPiece, TextPieces
 TRAINING = Pack.from_pretrained(FORMAT_1 / "smollm_pack").manifest.training
 
 
-def wrapped(terms, lift=0, family="byte_level", *, trained=True, lead=0.0, **options):
+def wrapped(
+    terms,
+    lift=0,
+    family="byte_level",
+    *,
+    trained=True,
+):
     tokenizer = tiny_tokenizer(family)
     model = tiny_model("llama", tokenizer)
     pack = Pack.from_terms(model, tokenizer, terms)
     vocab = sidevocab.wrap(model, tokenizer)
-    held_out = TRAINING.held_out.model_copy(update={"lead": lead})
-    training = TRAINING.model_copy(update={"held_out": held_out})
-    version = pack.versions[0].model_copy(update={"training": training if trained else None})
+    version = pack.versions[0].model_copy(update={"training": TRAINING if trained else None})
     manifest = pack.manifest.model_copy(update={"versions": (version,)})
-    vocab.load(with_bias(Pack(manifest, pack.parts), lift), merge_terms=True, **options)
+    vocab.load(with_bias(Pack(manifest, pack.parts), lift), merge_terms=True)
     return vocab
 
 
@@ -119,31 +121,14 @@ def steered(vocab, ids, odds, **options):
     return output.scores[0][0].exp()[list(odds)].tolist()
 
 
-@pytest.mark.parametrize("beams", [1, 2])
-def test_a_term_takes_its_probability_from_its_first_piece(beams):
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}])
+def test_a_term_takes_its_probability_from_its_first_piece(options):
     vocab = wrapped(["one day"])
     (term,), (one, _) = vocab.tokenizer.encode(" one day"), vocab.tokenizer.encode(" one the")
     odds = {term: 0.2, one: 0.4, 5: 0.4}
     # The base gives each of its two tokens a half, and the term shares the first one's.
-    assert steered(vocab, [7, 8], odds, num_beams=beams) == pytest.approx([0.25, 0.25, 0.5])
-    assert steered(vocab, [7, 8], {term: 0.0, one: 0.0, 5: 1.0}, num_beams=beams) == [0, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("sample", "lead", "restrain", "share"),
-    [
-        (True, 1, True, 0.065),
-        (False, 1, True, 0.25),
-        (True, 1, False, 0.25),
-        (True, -1, True, 0.25),
-    ],
-)
-def test_sampling_gives_back_the_lead_that_a_term_has_over_the_base(sample, lead, restrain, share):
-    vocab = wrapped(["one day with"], lead=lead * math.log(2), restrain=restrain)
-    (term,), (one,) = map(vocab.tokenizer.encode, (" one day with", " one"))
-    odds = steered(vocab, [7, 8], {term: 0.2, one: 0.4, 5: 0.4}, do_sample=sample)
-    assert odds[0] == pytest.approx(share, abs=1e-3)
-    assert odds == pytest.approx([share, 0.5 - share, 0.5], abs=0.02)
+    assert steered(vocab, [7, 8], odds, **options) == pytest.approx([0.25, 0.25, 0.5])
+    assert steered(vocab, [7, 8], {term: 0.0, one: 0.0, 5: 1.0}, **options) == [0, 0, 1]
 
 
 def test_a_prompt_that_could_open_a_term_is_steered_like_any_other():

@@ -210,7 +210,7 @@ class ChainDrafter:
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """What a pack does to the logits of one kind of request.
+    """What a pack does to the logits of a request, and how it drafts.
 
     Attributes:
         columns: (written,) The ids that it scores: side ids, and base tokens that it trained.
@@ -274,11 +274,11 @@ class DevicePack:
 
         selection = selected(options)
         drafter = ChainDrafter(base, selection, embed_all) if options.drafting else None
-        self._heads = self._read_only_heads = _heads(base, selection, rows, drafter)
+        self._head = self._read_only_head = _head(base, selection, rows, drafter)
         if selection.logit_mask.spans:
             selection = selected(options.model_copy(update={"read_only": True}))
             drafter = drafter and ChainDrafter(base, selection, embed_all, drafter.outputs)
-            self._read_only_heads = _heads(base, selection, rows, drafter)
+            self._read_only_head = _head(base, selection, rows, drafter)
 
     def extra_subwords(self, ids: list[int]) -> int:
         """Return how many more base tokens than ids there are in `ids`."""
@@ -287,7 +287,7 @@ class DevicePack:
     def head_for(self, params: SamplingParams) -> Head:
         """Return its head. Grammars and bad words know only base tokens, so they get those."""
         is_read_only = bool(params.structured_outputs or params.bad_words)
-        return (self._read_only_heads if is_read_only else self._heads)[params.temperature > 0]
+        return self._read_only_head if is_read_only else self._head
 
 
 PACKS: dict[str, DevicePack] = {}
@@ -331,10 +331,7 @@ def _embed(table: Tensor, slots: Tensor, ids: Tensor, of_base: Tensor) -> Tensor
     return torch.where(own[:, None] >= 0, table[own], of_base) if len(table) else of_base
 
 
-def _heads(
-    base: Base, selection: Selection, rows: Rows, drafter: ChainDrafter | None
-) -> tuple[Head, Head]:
-    """Return the heads for greedy and for sampled requests."""
+def _head(base: Base, selection: Selection, rows: Rows, drafter: ChainDrafter | None) -> Head:
     loaded = selection.packs[NAME]
     index, device = loaded.term_index, base.device
     slots = loaded.is_written.nonzero()[:, 0]
@@ -344,10 +341,5 @@ def _heads(
         base.head, LinearHead(rows.outputs[slots], rows.bias[slots]), rows.anchors[slots]
     )
     linear = LinearHead(linear.weight.to(device, base.dtype), linear.bias.to(device))
-
-    def head(do_sample: bool) -> Head:
-        pointer = TermLogitsProcessor(selection, device, do_sample) if selection.pointer else None
-        return Head(columns, linear, pointer.correct if pointer else None, drafter)
-
-    greedy = head(do_sample=False)
-    return greedy, greedy if selection.restraints() is None else head(do_sample=True)
+    pointer = TermLogitsProcessor(selection, device).correct if selection.pointer else None
+    return Head(columns, linear, pointer, drafter)

@@ -24,6 +24,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from sidevocab.errors import SideVocabError, WrongBaseError
 from sidevocab.pack import Pack
+from sidevocab.pack.selection import LoadOptions
 from sidevocab.serving.vllm.device import PACKS, Base, DevicePack, Head, pack_of
 from sidevocab.serving.vllm.speculator import Verifier
 
