@@ -174,9 +174,9 @@ class PromptBatch:
         )
         copies = config.num_return_sequences or 1
         prompts = [ids for ids in self.ids for _ in range(copies)]
-        terms = (
-            list(self._heal(config)) if others.keys() <= {"tokenizer"} else [None] * len(prompts)
-        )
+        terms: list[UnfinishedTerm | None] = [None] * len(prompts)
+        if others.keys() <= {"tokenizer"}:
+            terms = list(self._heal(config))
 
         inputs = self.inputs
         if any(terms):  # Each copy of a prompt has drawn for itself, so each gets its own row.
@@ -189,12 +189,16 @@ class PromptBatch:
             after = prompts[row] if view.is_causal else []
             return ReplyDecoder(self._tokenizer, after, terms[row], end_ids, skip_special_tokens)
 
+        def show(piece: TextPiece | None) -> None:
+            if piece and on_piece:
+                on_piece(piece)
+
         if on_piece:
             stream = decoder(0)
-            options["streamer"] = TokenStreamer(lambda i: (p := stream.append(i)) and on_piece(p))
+            options["streamer"] = TokenStreamer(lambda token: show(stream.append(token)))
         output = view.generator.generate(**inputs, **options)
-        if on_piece and (rest := stream.finish()):
-            on_piece(rest)
+        if on_piece:
+            show(stream.finish())
 
         first_new = inputs.input_ids.shape[1] if view.is_causal else 1
         replies = getattr(output, "sequences", output)[:, first_new:].tolist()

@@ -80,12 +80,7 @@ class Chat:
         template = self._response_template(config)
         fields = {name: spec for name, spec in template["fields"].items() if name != "tool_calls"}
 
-        is_strict = any(function.strict for function in calls.functions)
-        is_enforced = calls.is_required or is_strict or schema is not None
-        has_tools = calls.functions or any(
-            m.tool_calls or m.role == "tool" for m in request.messages
-        )
-        is_inline = bool(has_tools) and (is_enforced or not _round_trips(tokenizer, template))
+        is_inline = self._has_inline_calls(request, template)
         variables = _variables(request, tokenizer.get_chat_template(), fields)
         if calls.functions:
             variables["tools"] = list(map(_definition, calls.functions))
@@ -104,10 +99,8 @@ class Chat:
         elif calls.functions:
             fields = template["fields"]
         self._template = with_marks(template | {"fields": fields}, model.control_ids)
-        written = json.dumps(self._template, ensure_ascii=False).replace("\\", "")
-        self.tags = {
-            i: name for name, i in model.control_ids.items() if name + TOKEN_MARK in written
-        }
+        text = json.dumps(self._template, ensure_ascii=False).replace("\\", "")
+        self.tags = {i: name for name, i in model.control_ids.items() if name + TOKEN_MARK in text}
         self._prefix = "".join(
             self.tags[i] + TOKEN_MARK if i in self.tags else tokenizer.decode([i])
             for i in self.prompt[-_PREFIX_IDS:]
@@ -120,6 +113,15 @@ class Chat:
         """Return a parser for one choice, unless all of the reply is content."""
         has_parts = self._template["fields"].keys() != {"content"}
         return ReplyParser(self._template, self._prefix, self._calls) if has_parts else None
+
+    def _has_inline_calls(self, request: ChatRequest, template: dict[str, Any]) -> bool:
+        """Return whether tools and calls are JSON in the text, and not in the model's format."""
+        calls, messages = self._calls, request.messages
+        if not (calls.functions or any(m.tool_calls or m.role == "tool" for m in messages)):
+            return False
+        is_strict = any(function.strict for function in calls.functions)
+        is_enforced = calls.is_required or is_strict or request.response_format.wanted is not None
+        return is_enforced or not _round_trips(self._model.tokenizer, template)
 
     def _response_template(self, config: PreTrainedConfig) -> dict[str, Any]:
         """Return transformers' response template for the base, or one from its chat template."""

@@ -121,8 +121,8 @@ class Base:
 class ChainDrafter:
     """Drafts a chain for each of many sequences at once, and never waits for the device.
 
-    So it has tensors where `TreeBuilder` has dictionaries. It keeps nothing
-    about a sequence, so a prompt from the prefix cache drafts like any other.
+    So it has tensors where `TreeBuilder` has dictionaries. It keeps nothing about a sequence, so a
+    prompt from the prefix cache drafts like any other.
 
     Args:
         base: The model.
@@ -188,9 +188,8 @@ class ChainDrafter:
             by_slot = torch.cat(logits, dim=2).softmax(2)[:, 0, :-1]
             masses = by_slot.new_zeros(len(ids), self._width).scatter_add_(1, slot_ids, by_slot)
             chain.append(pick(masses.log_().mul_(scale[:, None]), level))
-            places = places._replace(
-                matches=extend_matches(places.matches, ids, chain[-1][:, None])
-            )
+            matches = extend_matches(places.matches, ids, chain[-1][:, None])
+            places = places._replace(matches=matches)
         return torch.stack(chain[1:], dim=1)
 
     def _as_written(self, ids: Tensor) -> Tensor:
@@ -255,14 +254,13 @@ class DevicePack:
         slots = torch.full((base.width,), -1, dtype=torch.int32)
         slots[index.ids.start : index.ids.stop] = torch.arange(len(index.ids))
         slots[list(index.aliases.values())] = slots[list(index.aliases)]
-        self.embed = embed = partial(
-            _embed, rows.inputs.to(base.device, base.dtype), slots.to(base.device)
-        )
-        self._extra_subwords = np.zeros(base.width, dtype=np.int32)
-        self._extra_subwords[list(index.entries)] = [
-            max(len(form) - 1, 0) for _, form in index.entries.values()
-        ]
+        # It is no method, since a cycle through the drafter would keep the memory after an unload.
+        embed = partial(_embed, rows.inputs.to(base.device, base.dtype), slots.to(base.device))
+        self.embed = embed
 
+        self._extra_subwords = np.zeros(base.width, dtype=np.int32)
+        for token_id, (_, form) in index.entries.items():
+            self._extra_subwords[token_id] = max(len(form) - 1, 0)
         self.longest = 1 + int(self._extra_subwords.max())
 
         def selected(use: LoadOptions) -> Selection:
@@ -337,9 +335,8 @@ def _head(base: Base, selection: Selection, rows: Rows, drafter: ChainDrafter | 
     slots = loaded.is_written.nonzero()[:, 0]
     ids = [index.ids[slot] for slot in slots.tolist()]
     columns = torch.tensor([index.aliases.get(i, i) for i in ids], dtype=torch.long, device=device)
-    linear = fold_anchors(
-        base.head, LinearHead(rows.outputs[slots], rows.bias[slots]), rows.anchors[slots]
-    )
+    own = LinearHead(rows.outputs[slots], rows.bias[slots])
+    linear = fold_anchors(base.head, own, rows.anchors[slots])
     linear = LinearHead(linear.weight.to(device, base.dtype), linear.bias.to(device))
     pointer = TermLogitsProcessor(selection, device).correct if selection.pointer else None
     return Head(columns, linear, pointer, drafter)
