@@ -29,10 +29,10 @@ from sidevocab.generation.prompts import TokenStreamer
 from sidevocab.generation.runner import Predictions, Runner, keeping_logits, using_packs
 from sidevocab.generation.speculative import Row, obstacle_in_model, step
 from sidevocab.generation.verifier import FULL, SLIDING, PagedVerifier, layer_types, takes_any_mask
-from sidevocab.model.registry import PackRegistry
 from sidevocab.model.router import while_decoding
-from sidevocab.model.selection import Selection
 from sidevocab.model.view import ModelView
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 
 JobT = TypeVar("JobT", bound="Job", contravariant=True)
 

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from sidevocab.generation.runner import Runner
 from sidevocab.model.drafter import Places, extend_matches
-from sidevocab.model.selection import LoadedPack, Selection
 from sidevocab.pack.card import most_saving
-from sidevocab.pack.drafter import blank_drafter
+from sidevocab.pack.selection import LoadedPack, Selection
+from sidevocab.pack.weights import blank_drafter
 from sidevocab.terms import has_unknown
 
 NOISE_WEIGHT = 0.65

@@ -23,9 +23,9 @@ from transformers import (
 from transformers.generation import GenerationMode
 
 from sidevocab.generation.runner import keeping_logits, using_packs
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.selection import Selection
 from sidevocab.model.view import ModelView, evaluating
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 from sidevocab.tokenization.backend import MergingBackend
 
 _MAX_TERM_TOKENS = 32  # How far back an unfinished term is looked for.

@@ -21,10 +21,10 @@ from transformers import Cache
 from transformers.utils import ModelOutput
 
 from sidevocab.generation.patching import EDITS, MUTED, Patch, hook_patches, run_patched
-from sidevocab.model.registry import PackRegistry
 from sidevocab.model.request import Request, open_requests
-from sidevocab.model.selection import Selection
 from sidevocab.model.view import ModelView, has_fast_bfloat16
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 
 T = TypeVar("T")
 

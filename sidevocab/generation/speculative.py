@@ -27,14 +27,10 @@ from sidevocab.generation.patching import package_of
 from sidevocab.generation.planner import Costs, Planner
 from sidevocab.generation.runner import Runner
 from sidevocab.generation.verifier import DynamicVerifier, Verifier, can_branch
-from sidevocab.model.logits_processors import (
-    BadWordsProcessor,
-    PerRowProcessor,
-    TermLogitsProcessor,
-)
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.selection import Selection
 from sidevocab.model.view import ModelView
+from sidevocab.pack.logits_processors import BadWordsProcessor, PerRowProcessor, TermLogitsProcessor
+from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.selection import Selection
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from transformers.utils.chat_template_utils import _get_template_variables
 
 from sidevocab.errors import SideVocabError
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
 from sidevocab.serving.engine import ServedModel
 from sidevocab.serving.processors import Grammar, Reasoning
 from sidevocab.serving.rules import ApiError

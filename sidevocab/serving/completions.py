@@ -10,9 +10,9 @@ from transformers import GenerationConfig
 from sidevocab.generation.batching import GenerationJob
 from sidevocab.generation.healing import TokenHealing
 from sidevocab.generation.prompts import ReplyDecoder, encode_prompt
-from sidevocab.model.logits_processors import build_processors
-from sidevocab.model.registry import PackRegistry
-from sidevocab.model.view import start_token_id
+from sidevocab.model.architectures import start_token_id
+from sidevocab.pack.logits_processors import build_processors
+from sidevocab.pack.registry import PackRegistry
 from sidevocab.serving.chats import TOKEN_MARK, Chat, Parts, with_marks
 from sidevocab.serving.engine import ServedModel
 from sidevocab.serving.processors import Grammar, Scored, Scorer, penalties

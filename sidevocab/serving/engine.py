@@ -18,8 +18,8 @@ import llguidance.hf
 
 from sidevocab.generation.batching import Job, Worker
 from sidevocab.generation.prompts import end_token_ids
-from sidevocab.model.selection import Selection
 from sidevocab.pack import Pack
+from sidevocab.pack.selection import Selection
 from sidevocab.serving.rules import BASE, ApiError, ServerConfig, model_named, warn_if_untrained
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab

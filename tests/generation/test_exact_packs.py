@@ -16,7 +16,7 @@ from sidevocab import Pack, SideVocabError
 from sidevocab.errors import ConfigError, PackError
 from sidevocab.generation.verifier import DynamicVerifier
 from sidevocab.model.drafter import LONGEST_MATCH, extend_matches, match_lengths
-from sidevocab.pack.drafter import StoredDrafter
+from sidevocab.pack.weights import StoredDrafter
 
 TEXT = domain_documents(1, seed=9)[0]
 

@@ -19,7 +19,7 @@ import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.errors import ExportError, PackError, TermError, UnknownIdError
 from sidevocab.lm_eval import SideVocabLM, answer_likelihood
-from sidevocab.pack.diff import PackDiff
+from sidevocab.pack.history import PackDiff
 
 FIRST = [Term("Kestrel", definition="the day we saw"), Term("CAN", full_form="one of a day")]
 SECOND = [Term("Kestrel", definition="what they had not")]

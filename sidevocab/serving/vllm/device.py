@@ -19,16 +19,16 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from sidevocab.errors import PackError, UnsupportedModelError
 from sidevocab.generation.drafts import NOISE_WEIGHT, DraftSource
+from sidevocab.model.architectures import id_readers
 from sidevocab.model.drafter import UNSEEN, Places, extend_matches
+from sidevocab.model.head import LinearHead, Rows, fold_anchors
 from sidevocab.model.hooks import cloned_rows
 from sidevocab.model.loading import load_config
-from sidevocab.model.logits_processors import TermLogitsProcessor
-from sidevocab.model.quirks import id_readers
-from sidevocab.model.rows import LinearHead, Rows, fold_anchors
-from sidevocab.model.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
+from sidevocab.pack.logits_processors import TermLogitsProcessor
+from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.serving.vllm import NAME
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer

@@ -18,9 +18,9 @@ from vllm.logprobs import Logprob
 from vllm.renderers.hf import HfRenderer
 
 from sidevocab.errors import SideVocabError, WrongBaseError
-from sidevocab.model.id_ranges import IdRanges
-from sidevocab.model.selection import LoadOptions
 from sidevocab.pack import Pack
+from sidevocab.pack.registry import IdRanges
+from sidevocab.pack.selection import LoadOptions
 from sidevocab.serving.vllm import NAME
 from sidevocab.serving.vllm.loader import check_supported
 from sidevocab.terms import count_forms
