@@ -1,35 +1,34 @@
-"""Loading a pack or a checkpoint together with its base model and tokenizer."""
+"""Getting a wrapped model: from a saved pack or checkpoint, or on loan for one job."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import transformers
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModel, AutoProcessor, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import PROCESSOR_NAME
 
 from sidevocab.errors import PackError, SideVocabError, first_line
-from sidevocab.integrations.checkpoint_index import (
-    INDEX,
-    CheckpointIndex,
-    locate_checkpoint,
-)
-from sidevocab.integrations.sentence_transformers import copy_later_modules, load_encoder
-from sidevocab.model.architectures import SENTENCE_MODULES, SentenceModule
+from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex, locate_checkpoint
+from sidevocab.model.architectures import SENTENCE_MODULES, SentenceModule, tokenizer_of
 from sidevocab.model.loading import (
     ACCESS_OPTIONS,
+    class_named,
+    load_base,
     load_config,
     load_model,
-    load_sentence_encoder,
+    load_saved_encoder,
     load_tokenizer,
 )
+from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.storage import MANIFEST
 from sidevocab.tokenization import saving
+from sidevocab.tokenization.settings import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab, wrap
 
@@ -37,17 +36,7 @@ if TYPE_CHECKING:
     from transformers import ProcessorMixin
     from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-_LOAD_OPTIONS = (
-    "name",
-    "activate",
-    "exact",
-    "merge_terms",
-    "read_only",
-    "drafting",
-    "phrases",
-    "restrain",
-    "allow_other_weights",
-)
+_PACK_OPTIONS = "name", "activate", "exact", "merge_terms", "read_only", "drafting", "phrases"
 _DOWNLOAD_OPTIONS = (*ACCESS_OPTIONS, "force_download")
 
 
@@ -80,11 +69,10 @@ def from_pretrained(
         revision: The branch, tag or commit of `source` on the Hub.
         capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
-        **options: `name`, `activate`, `exact`, `merge_terms`, `read_only`, `drafting`, `phrases`,
-            `restrain` and `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only
-            the last. `token`, `cache_dir`, `local_files_only` and `force_download` apply to
-            downloads. The rest, such as `dtype` and `device_map`, go to the base's
-            `from_pretrained`.
+        **options: `name`, `activate`, `exact`, `merge_terms`, `read_only`, `drafting`, `phrases`
+            and `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only the last.
+            `token`, `cache_dir`, `local_files_only` and `force_download` apply to downloads. The
+            rest, such as `dtype` and `device_map`, go to the base's `from_pretrained`.
 
     Returns:
         For a pack or a model, the wrapper, which has them as `model`, `peft_model`, `encoder`,
@@ -98,51 +86,41 @@ def from_pretrained(
         UnsupportedModelError: The base can't be wrapped.
         SideVocabError: The base can't be found, or an option doesn't apply.
     """
-    load_options = {key: options.pop(key) for key in _LOAD_OPTIONS if key in options}
-    download_options = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
-    folder = locate_checkpoint(source, revision=revision, **download_options)
+    allow_other_weights = options.pop("allow_other_weights", False)
+    pack_options = {key: options.pop(key) for key in _PACK_OPTIONS if key in options}
+    folder = _locate(source, revision, options)
 
-    if not (folder / INDEX).exists():
-        if (folder / saving.FOLDER).exists() and not (folder / MANIFEST).exists():
-            return (
-                _load_processor(folder)
-                if _has_processor(folder)
-                else _load_tokenizer(folder, options)
+    if (folder / INDEX).exists():
+        if pack_options:
+            raise SideVocabError(
+                f"A checkpoint brings its own options. Leave out {min(pack_options)}."
             )
-        pack = Pack.from_pretrained(folder)
-        if model_class is None and not isinstance(model, nn.Module):
-            encoder = load_sentence_encoder(*base_name(pack.manifest.base, model), **options)
-            if encoder:
-                model, tokenizer, options = encoder, tokenizer or encoder.tokenizer, {}
-        model, tokenizer = _load_base(pack.manifest.base, model, tokenizer, model_class, options)
-        load_options.setdefault("name", Path(source).absolute().name)
-        with _wrapped_unless_it_fails(model, tokenizer, capacity) as vocab:
-            vocab.load(pack, is_trainable=is_trainable, **load_options)
-        return vocab
+        return _load_checkpoint(
+            folder,
+            model,
+            tokenizer or saving.read_base(folder),
+            options,
+            model_class=model_class,
+            capacity=capacity,
+            is_trainable=is_trainable,
+            allow_other_weights=allow_other_weights,
+        )
+    if (folder / saving.FOLDER).exists() and not (folder / MANIFEST).exists():
+        return _load_processor(folder) or _load_pack_tokenizer(folder, options)
 
-    allow_other_weights = load_options.pop("allow_other_weights", False)
-    if load_options:
-        raise SideVocabError(f"A checkpoint brings its own options. Leave out {min(load_options)}.")
-    index = CheckpointIndex.read(folder)
-    # Whoever passes a transformers model asks for that alone.
-    has_encoder = (folder / SENTENCE_MODULES).exists() and not isinstance(model, PreTrainedModel)
-    tokenizer = tokenizer or saving.read_base(folder)
-    labels = _saved_labels(index, options)
-    model, tokenizer = _load_base(
-        index.base, model, tokenizer, model_class or _saved_class(index), options, labels
-    )
-    encoder = _in_saved_encoder(folder, model) if has_encoder else None
-    processor = _in_saved_processor(folder, tokenizer)
-    with _wrapped_unless_it_fails(encoder or model, processor, capacity or index.capacity) as vocab:
-        vocab.checkpoints.allow_other_weights = allow_other_weights
-        vocab.checkpoints.allow_other_head = model_class is not None
-        _restore_checkpoint(vocab, folder, index, is_trainable)
-    if is_trainable and type(vocab.model).__name__ == index.architecture:
-        for key, weight in vocab.model.named_parameters():
-            weight.requires_grad_(key in index.trainable)
-    if encoder and vocab.peft_model:
-        encoder[0].model = vocab.peft_model
-    return encoder or vocab
+    pack = Pack.from_pretrained(folder)
+    if _is_name(model):
+        base = base_name(pack.manifest.base, model)
+        model, tokenizer = load_base(*base, tokenizer=tokenizer, model_class=model_class, **options)
+    else:
+        _refuse_model_options(options)
+        tokenizer = tokenizer or _tokenizer_for(model, options)
+    pack_options.setdefault("name", Path(source).absolute().name)
+    with _unwrapping_on_error(wrap(model, tokenizer, capacity=capacity)) as vocab:
+        vocab.load(
+            pack, is_trainable=is_trainable, allow_other_weights=allow_other_weights, **pack_options
+        )
+    return vocab
 
 
 def load_for_auto_model(
@@ -159,41 +137,43 @@ def load_for_auto_model(
         config_changes: What the script has set on the checkpoint's config, for the base's.
         **options: For the base's `from_pretrained`.
     """
-    folder = _locate_for_auto_class(source, options)
+    subfolder = options.pop("subfolder", "")
+    folder = _locate(source, options.pop("revision", None), options) / subfolder
     index, tokenizer = CheckpointIndex.read(folder), saving.read_base(folder)
     name, revision = base_name(index.base, None)
     config = load_config(name, revision, **options)
-    saved = _saved_labels(index, options)
     changes = {
         key: value
         for key, value in config_changes.items()
         if hasattr(config, key) and value != index.task.labels.get(key)
     }
-    options = {"device_map": None, "dtype": "auto"} | saved | changes | options
+    defaults = {"device_map": None, "dtype": "auto"} | _saved_labels(index, options)
+    options = defaults | changes | options
     # `AutoModel` would add a decoder to the encoder of a T5 that was saved alone.
-    is_bare = auto_class is transformers.AutoModel and index.architecture.endswith("EncoderModel")
-    model_class = _saved_class(index) if is_bare else auto_class
+    is_bare = auto_class is AutoModel and index.architecture.endswith("EncoderModel")
+    model_class = class_named(index.architecture) if is_bare else auto_class
     model = load_model(name, revision, model_class=model_class, **options)
-    processor = _in_saved_processor(folder, tokenizer)
-    with _wrapped_unless_it_fails(model, processor, index.capacity) as vocab:
-        vocab.checkpoints.allow_other_head = True
-        _restore_checkpoint(vocab, folder, index, is_trainable=not index.adapters)
-    for key, value in options.items():  # The caller's settings outrank the checkpoint's.
+
+    vocab = wrap(model, _in_saved_processor(folder, tokenizer), capacity=index.capacity)
+    vocab.checkpoints.allow_other_head = True
+    _restore(vocab, folder, index, is_trainable=not index.adapters)
+    for key, value in options.items():  # The caller's settings override the checkpoint's.
         if key == "problem_type" or key.endswith("_token_id"):
             setattr(model.config, key, value)
-    return vocab.peft_model or vocab.model
+    return vocab.peft_model or model
 
 
 def load_for_auto_tokenizer(source: str | os.PathLike[str], **options: Any) -> PackTokenizer:
     """Load a saved tokenizer for `AutoTokenizer`, with settings such as `padding_side`."""
-    folder = _locate_for_auto_class(source, options)
-    return _load_tokenizer(folder, options)
+    subfolder = options.pop("subfolder", "")
+    folder = _locate(source, options.pop("revision", None), options) / subfolder
+    return _load_pack_tokenizer(folder, options)
 
 
 def base_name(
     base: BaseFingerprint, given: str | os.PathLike[str] | None
 ) -> tuple[str, str | None]:
-    """Return the name and revision of the base to load. A pack never chooses a local folder.
+    """Return the name and revision of the base to load. Only the user may name a local folder.
 
     Args:
         base: What a pack or checkpoint says of its base.
@@ -217,69 +197,92 @@ def base_name(
     return base.name, base.revision
 
 
-def _load_base(
-    base: BaseFingerprint,
-    model: PreTrainedModel | str | os.PathLike[str] | None,
-    tokenizer: PreTrainedTokenizerBase | None,
-    model_class: type | None,
-    options: dict[str, Any],
-    labels: dict[str, Any] | None = None,
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load whichever of the model and its tokenizer the caller hasn't loaded already."""
-    if model is None or isinstance(model, str | os.PathLike):
-        name, revision = base_name(base, model)
-        tokenizer = tokenizer or load_tokenizer(name, revision, **options)
-        model_options = (labels or {}) | options
-        return load_model(name, revision, model_class=model_class, **model_options), tokenizer
-    unused = options.keys() - set(_DOWNLOAD_OPTIONS)
-    if unused:
-        raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
-    if SentenceModule.find(model):
-        return model, tokenizer or model.tokenizer
-    return model, tokenizer or load_tokenizer(model.name_or_path, **options)
+def unwrapped(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    """Return `model` itself, or if it is wrapped, an unwrapped copy that shares its weights."""
+    vocab = getattr(ModelView(model, tokenizer).model, "sidevocab", None)
+    if vocab is None:
+        return model
+    memo: dict[int, Any] = {}
+    for weight in vocab.model.parameters():
+        # The copy gets new parameters on the same storage, since unwrapping unfreezes some.
+        is_plain = type(weight) is nn.Parameter
+        memo[id(weight)] = nn.Parameter(weight.data, weight.requires_grad) if is_plain else weight
+    copied = copy.deepcopy(model if SentenceModule.find(model) else vocab.model, memo)
+    ModelView(copied, tokenizer).model.sidevocab.unwrap()
+    return copied
 
 
-def _locate_for_auto_class(source: str | os.PathLike[str], options: dict[str, Any]) -> Path:
-    """Return the folder that an auto class was asked for. `options` loses those that name it."""
-    revision, subfolder = options.pop("revision", None), options.pop("subfolder", "")
-    download_options = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
-    return locate_checkpoint(source, revision=revision, **download_options) / subfolder
-
-
-def _has_processor(folder: Path) -> bool:
-    return (folder / PROCESSOR_NAME).exists()
-
-
-def _load_processor(folder: Path) -> "ProcessorMixin":
+@contextmanager
+def temporary_pack(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pack: Pack, **options: Any
+) -> Iterator[SideVocab]:
+    """Wrap `model` and load `pack` for a block. `options` go to `SideVocab.load`."""
+    vocab = wrap(model, tokenizer)
     try:
-        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise PackError(
-            f"The processor in {folder} can't be loaded: {first_line(error)}"
-        ) from error
+        vocab.load(pack, **options)
+        # Settings that name the pack's terms, such as a pad token, can be applied only now.
+        carry_over(tokenizer_of(tokenizer), vocab.tokenizer)
+        yield vocab
+    finally:
+        vocab.unwrap()
 
 
-def _in_saved_processor(folder: Path, tokenizer: PreTrainedTokenizerBase) -> Any:
-    """Return the base's `tokenizer` for `wrap`, inside the processor of `folder` if it has one."""
-    if not _has_processor(folder):
-        return tokenizer
-    processor = _load_processor(folder)
-    processor.tokenizer = tokenizer
-    return processor
+def _locate(source: str | os.PathLike[str], revision: str | None, options: dict[str, Any]) -> Path:
+    download_options = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
+    return locate_checkpoint(source, revision=revision, **download_options)
 
 
-def _load_tokenizer(folder: Path, options: dict[str, Any]) -> PackTokenizer:
-    settings = {key: value for key, value in options.items() if key not in _DOWNLOAD_OPTIONS}
-    return PackTokenizer.from_pretrained(folder, **settings)
+def _load_checkpoint(
+    folder: Path,
+    model: PreTrainedModel | str | os.PathLike[str] | None,
+    tokenizer: PreTrainedTokenizerBase,
+    options: dict[str, Any],
+    *,
+    model_class: type | None,
+    capacity: int | None,
+    is_trainable: bool,
+    allow_other_weights: bool,
+) -> nn.Module:
+    """Return the wrapper, or the sentence encoder, of a checkpoint. See `from_pretrained`."""
+    index = CheckpointIndex.read(folder)
+    # A caller who passes a transformers model wants no encoder around it.
+    has_encoder = (folder / SENTENCE_MODULES).exists() and not isinstance(model, PreTrainedModel)
+    if _is_name(model):
+        model = load_model(
+            *base_name(index.base, model),
+            model_class=model_class or class_named(index.architecture),
+            **_saved_labels(index, options) | options,
+        )
+    else:
+        _refuse_model_options(options)
+    encoder = load_saved_encoder(folder, model) if has_encoder else None
+
+    processor = _in_saved_processor(folder, tokenizer)
+    vocab = wrap(encoder or model, processor, capacity=capacity or index.capacity)
+    vocab.checkpoints.allow_other_weights = allow_other_weights
+    vocab.checkpoints.allow_other_head = model_class is not None
+    with _unwrapping_on_error(vocab):
+        _restore(vocab, folder, index, is_trainable=is_trainable)
+    if is_trainable and type(vocab.model).__name__ == index.architecture:
+        for key, weight in vocab.model.named_parameters():
+            weight.requires_grad_(key in index.trainable)
+    if encoder and vocab.peft_model:
+        encoder[0].model = vocab.peft_model
+    return encoder or vocab
 
 
-def _in_saved_encoder(folder: Path, model: PreTrainedModel) -> nn.Sequential:
-    """Return the sentence encoder of `folder`: `model` if it is one, or else one around it."""
-    given = SentenceModule.find(model)
-    saved = load_encoder(folder, given.model if given else model)
-    if given:
-        copy_later_modules(saved, given.encoder)
-    return given.encoder if given else saved
+def _restore(vocab: SideVocab, folder: Path, index: CheckpointIndex, *, is_trainable: bool) -> None:
+    """Load a checkpoint's packs, weights and adapter into a model that was just wrapped."""
+    if not index.adapters:
+        vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
+    elif isinstance(vocab.model, class_named(index.architecture) or object):
+        vocab.peft.load(folder, index.adapters[0], is_trainable=is_trainable)
+    else:  # peft would skip the weights whose names differ.
+        raise SideVocabError(
+            f"The adapter in {folder} is for a {index.architecture}, not a "
+            f"{type(vocab.model).__name__}. Load it with sidevocab.from_pretrained(folder). For "
+            "another head, merge it there with merge_and_unload(), and load what that saves."
+        )
 
 
 def _saved_labels(index: CheckpointIndex, options: dict[str, Any]) -> dict[str, Any]:
@@ -289,46 +292,49 @@ def _saved_labels(index: CheckpointIndex, options: dict[str, Any]) -> dict[str, 
     return {} if has_others else index.task.labels
 
 
-def _saved_class(index: CheckpointIndex) -> type[PreTrainedModel] | None:
-    """Return the class that the checkpoint names, provided it is one of transformers' models."""
-    found = getattr(transformers, index.architecture, None)
-    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
+def _is_name(model: object) -> bool:
+    """Return whether the base is yet to be loaded."""
+    return model is None or isinstance(model, str | os.PathLike)
 
 
-def _restore_checkpoint(
-    vocab: SideVocab, folder: Path, index: CheckpointIndex, is_trainable: bool
-) -> None:
-    if not index.adapters:
-        vocab.checkpoints.restore(folder, vocab.checkpoints.read(folder), is_trainable=is_trainable)
-    elif isinstance(vocab.model, _saved_class(index) or object):
-        _load_adapter(vocab, folder, index.adapters[0], is_trainable)
-    else:  # peft would skip the weights whose names differ.
-        raise SideVocabError(
-            f"The adapter in {folder} is for a {index.architecture}, not a "
-            f"{type(vocab.model).__name__}. Load it with sidevocab.from_pretrained(folder). For "
-            "another head, merge it there with merge_and_unload(), and load what that saves."
-        )
+def _refuse_model_options(options: dict[str, Any]) -> None:
+    if unused := options.keys() - set(_DOWNLOAD_OPTIONS):
+        raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
 
 
-def _load_adapter(vocab: SideVocab, folder: Path, name: str, is_trainable: bool) -> None:
-    """Load an adapter, and the packs through the `load_adapter` that `PeftIntegration` gives it."""
-    from peft import PeftModel  # Slow to import, and needed only here.
+def _tokenizer_for(model: PreTrainedModel, options: dict[str, Any]) -> PreTrainedTokenizerBase:
+    is_encoder = SentenceModule.find(model)
+    return model.tokenizer if is_encoder else load_tokenizer(model.name_or_path, **options)
 
-    folder = folder if name == "default" else folder / name
-    config = folder / "adapter_config.json"
-    is_prompt = config.is_file() and b'"num_virtual_tokens"' in config.read_bytes()
-    model = PeftModel.from_pretrained(vocab.model, folder, name, is_trainable and not is_prompt)
-    if is_trainable and is_prompt:  # peft loads one only for inference, but resumes it.
-        model.active_peft_config.inference_mode = False
-        model.load_adapter(os.fspath(folder), name, is_trainable=True)
-        model.prompt_encoder.requires_grad_(True)
+
+def _load_pack_tokenizer(folder: Path, options: dict[str, Any]) -> PackTokenizer:
+    settings = {key: value for key, value in options.items() if key not in _DOWNLOAD_OPTIONS}
+    return PackTokenizer.from_pretrained(folder, **settings)
+
+
+def _load_processor(folder: Path) -> "ProcessorMixin | None":
+    if not (folder / PROCESSOR_NAME).exists():
+        return None
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        message = f"The processor in {folder} can't be loaded: {first_line(error)}"
+        raise PackError(message) from error
+
+
+def _in_saved_processor(
+    folder: Path, tokenizer: PreTrainedTokenizerBase
+) -> "PreTrainedTokenizerBase | ProcessorMixin":
+    """Return the base's `tokenizer` for `wrap`, inside the processor of `folder` if it has one."""
+    processor = _load_processor(folder)
+    if processor is None:
+        return tokenizer
+    processor.tokenizer = tokenizer
+    return processor
 
 
 @contextmanager
-def _wrapped_unless_it_fails(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, capacity: int | None
-) -> Iterator[SideVocab]:
-    vocab = wrap(model, tokenizer, capacity=capacity)
+def _unwrapping_on_error(vocab: SideVocab) -> Iterator[SideVocab]:
     try:
         yield vocab
     except BaseException:

@@ -22,12 +22,9 @@ from sidevocab.generation.prompts import PacksByRow, Prompt, open_batch
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import BatchingIntegration, GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
-from sidevocab.integrations.optimizer import parameter_groups
+from sidevocab.integrations.patches import Patched
 from sidevocab.integrations.peft import PeftIntegration
-from sidevocab.integrations.pipelines import PipelineIntegration
-from sidevocab.integrations.sentence_transformers import SentenceIntegration
-from sidevocab.integrations.trainer import TrainerIntegration
-from sidevocab.integrations.trl import TrlIntegration
+from sidevocab.integrations.trainers import TrainerIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
 from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.hooks import RouterHooks, cloned_rows
@@ -61,7 +58,7 @@ def wrap(
     *,
     capacity: int | None = None,
 ) -> "SideVocab":
-    """Make a model ready for packs, in place. It stays a transformers model.
+    """Prepare a model for packs, in place. It stays a transformers model.
 
     >>> vocab = sidevocab.wrap(model, tokenizer)
     >>> vocab.load("packs/biomed")
@@ -78,7 +75,7 @@ def wrap(
         The wrapper, which is also `model.sidevocab`.
 
     Raises:
-        UnsupportedModelError: The model or tokenizer can't be served. The model is unchanged.
+        UnsupportedModelError: The model or tokenizer isn't supported. The model is unchanged.
         SideVocabError: The model is wrapped already, or an argument is of the wrong kind.
     """
     return SideVocab(model, tokenizer, capacity=capacity)
@@ -93,7 +90,7 @@ class _Part(Protocol):
 
 
 class SideVocab(nn.Module):
-    """The packs on one model, and the tokenizer that follows them. `wrap` makes it.
+    """The packs on one model, and the tokenizer that encodes with them. `wrap` returns it.
 
     It is a submodule of the model, and its `parameters()` are those of the trainable packs.
 
@@ -101,7 +98,7 @@ class SideVocab(nn.Module):
         tokenizer: Encodes with the active packs, and decodes the ids of all loaded ones.
         processor: A copy of the processor that `wrap` was given, with that tokenizer in it. If it
             was given a tokenizer, this is None.
-        router: Holds the rows of the loaded packs.
+        router: Holds the embeddings of the loaded packs.
     """
 
     def __init__(
@@ -138,8 +135,11 @@ class SideVocab(nn.Module):
         self.registry = PackRegistry(view, self.tokenizer, self.router, patches, scale, capacity)
         self._special_ids = SpecialIds(view.model)
         self.checkpoints = Checkpoints(self.registry)
-        self.head_access = HeadAccess(view, self.router)
         label_check = LabelCheck(self.registry)
+        head_access = HeadAccess(view, self.router)
+        self.peft = PeftIntegration(self.registry, self.checkpoints, label_check, head_access)
+        trainers = TrainerIntegration(self.registry, self.checkpoints, label_check)
+        self.patched = Patched(self.peft, trainers)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),
@@ -149,12 +149,9 @@ class SideVocab(nn.Module):
             WhisperIntegration(view),
             self.checkpoints,
             label_check,
-            PeftIntegration(view, self.router, self.checkpoints, label_check),
-            self.head_access,
-            TrainerIntegration(view.model, label_check),
-            TrlIntegration(self.registry),
-            SentenceIntegration(view, self.checkpoints, self),
-            PipelineIntegration(view.model),
+            head_access,
+            self.peft,
+            self.patched,
         ]
         with ExitStack() as undo_on_error:
             for part in self._parts:
@@ -162,6 +159,8 @@ class SideVocab(nn.Module):
                 undo_on_error.callback(part.detach)
             undo_on_error.pop_all()
         view.model.sidevocab = self.train(view.model.training)
+        if self.encoder is not None:  # Not as a submodule, which a `Sequential` would call.
+            vars(self.encoder)["sidevocab"] = self
 
     @property
     def model(self) -> PreTrainedModel:
@@ -213,7 +212,6 @@ class SideVocab(nn.Module):
         read_only: bool | None = None,
         drafting: bool = True,
         phrases: bool | None = None,
-        restrain: bool = True,
         is_trainable: bool = False,
         allow_other_weights: bool = False,
         **hub_options: Unpack[HubOptions],
@@ -225,23 +223,21 @@ class SideVocab(nn.Module):
             name: What to call it. By default it is the last part of the folder or Hub id, or
                 "default" for a `Pack`.
             activate: Whether to make it the only active pack.
-            exact: Whether it only drafts, so that ids and text are the base's own and come sooner.
-                By default it is as the pack was built.
+            exact: Whether to use it for speculative decoding alone, so that ids and text are the
+                base's own and only come sooner. By default it is as the pack was built.
             merge_terms: Whether the terms of a causal build become single tokens. That shortens
-                text, but the model gives them back less well. By default they do if the pack was
-                built with `merge_terms` or `read_only`, or is loaded with `read_only` or
+                text, but the model recalls merged terms less well. By default they do if the pack
+                was built with `merge_terms` or `read_only`, or is loaded with `read_only` or
                 `is_trainable`. Added tokens, tuned terms and those of `from_terms` or of an
                 encoder's build are always tokens.
-            read_only: Whether it only shortens prompts, so that the model writes base tokens. It
-                then merges just the terms that fit the budget in that use. By default it is as the
-                pack was built.
-            drafting: Whether `generate` drafts with it. That changes nothing but the time, the
-                rounding, and which text a seed gives.
+            read_only: Whether it only shortens prompts, while the model generates base tokens. It
+                then merges just the terms that keep the rise in loss within its limit in that use.
+                By default it is as the pack was built.
+            drafting: Whether `generate` uses its drafter for speculative decoding. That changes
+                nothing but the time, the rounding, and which text a seed gives.
             phrases: Whether terms of several words or of several Chinese characters are merged. By
                 default they are, except on a tagger: its pre-split training text never has them.
-            restrain: Whether sampling holds back the terms of a pack that was built in format 1,
-                to use them as often as the base would. Later packs need no such correction.
-            is_trainable: Whether its weights are to be among the model's parameters.
+            is_trainable: Whether its weights are among the model's parameters.
             allow_other_weights: Whether to accept a model that is a fine-tune of the pack's base.
             **hub_options: `revision`, `token`, `cache_dir`, `local_files_only` and
                 `force_download`, as the Hub takes them.
@@ -268,7 +264,6 @@ class SideVocab(nn.Module):
             read_only,
             drafting=drafting,
             phrases=not self._view.is_tagger if phrases is None else phrases,
-            restrain=restrain,
             is_trainable=is_trainable,
         )
         if phrases is None and not options.phrases and any(map(is_phrase, pack.terms)):
@@ -299,7 +294,8 @@ class SideVocab(nn.Module):
     def using(self, *names: str) -> Iterator[None]:
         """Make these packs active for a block, and then the earlier ones again.
 
-        This thread or task keeps them whatever others switch to. Those without a block follow it.
+        This thread or task keeps them whatever others switch to. Threads that are in no block
+        of their own get them too.
 
         Args:
             *names: Loaded packs, as `use` takes them.
@@ -338,6 +334,8 @@ class SideVocab(nn.Module):
         for part in reversed(self._parts):
             part.detach()
         del self.model.sidevocab
+        if self.encoder is not None:
+            del vars(self.encoder)["sidevocab"]
         return self.model
 
     @overload
@@ -353,7 +351,7 @@ class SideVocab(nn.Module):
             ids: A sequence of token ids, or a batch of them, as lists or a tensor.
 
         Returns:
-            A list of base ids, or for a batch one for each row. Rows may differ in length.
+            A list of base ids, or for a batch one for each sequence. Their lengths may differ.
 
         Raises:
             UnknownIdError: A side id belongs to no loaded pack.
@@ -365,7 +363,7 @@ class SideVocab(nn.Module):
         return self.tokenizer.backend_tokenizer.base_ids(ids)
 
     def nearest(self, term: str, count: int = 10) -> list[Neighbour]:
-        """List the tokens whose input rows are nearest to a term's.
+        """List the tokens whose input embeddings are nearest to a term's.
 
         Args:
             term: The text of a term of an active pack.
@@ -429,7 +427,7 @@ class SideVocab(nn.Module):
             The new text of each sequence: a string if one text gave one sequence, or else a list.
 
         Raises:
-            SideVocabError: The model doesn't write text, a prompt or `packs` is malformed, or a
+            SideVocabError: The model can't generate, a prompt or `packs` is malformed, or a
                 pack isn't loaded or is unloaded during the call.
         """
         if not isinstance(prompts, str) and not prompts:
@@ -445,7 +443,7 @@ class SideVocab(nn.Module):
     ) -> Iterator[BatchEncoding]:
         """Encode each text with its own packs, and have the model follow them for a block.
 
-        Only passes in this thread or asyncio task are affected.
+        Only forward passes in this thread or asyncio task are affected.
 
         >>> with vocab.request(texts, packs=["biomed", "legal"]) as inputs:
         ...     logits = model(**inputs).logits
@@ -455,7 +453,7 @@ class SideVocab(nn.Module):
             packs: The packs for each of them, as `generate` takes them.
 
         Yields:
-            The padded `input_ids` and `attention_mask`, on the model's device.
+            `input_ids` and `attention_mask`, of shape (batch, length), on the model's device.
 
         Raises:
             SideVocabError: The batch is empty, a text or `packs` is malformed, or a pack isn't
@@ -466,7 +464,7 @@ class SideVocab(nn.Module):
             yield batch.inputs
 
     def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
-        """Return the processors that `generate` runs first, for a decoding loop of your own.
+        """Return the logits processors that `generate` runs first, for a decoding loop of your own.
 
         Args:
             config: The loop's settings. `do_sample`, `bad_words_ids` and `suppress_tokens` count.
@@ -488,7 +486,16 @@ class SideVocab(nn.Module):
         Raises:
             SideVocabError: No pack is trainable.
         """
-        return parameter_groups(self._view, self, side_lr)
+        # A learned prompt, and a sentence encoder's later modules, are outside the model itself.
+        outermost = self.encoder or self.peft_model or self.model
+        own = set(self.parameters())
+        trainable = [weight for weight in outermost.parameters() if weight.requires_grad]
+        side_weights = [weight for weight in trainable if weight in own]
+        other_weights = [weight for weight in trainable if weight not in own]
+        if not side_weights:
+            raise SideVocabError("No pack is trainable. Load one with is_trainable=True.")
+        side_group = {"params": side_weights, "lr": side_lr, "weight_decay": 0}
+        return [{"params": other_weights}, side_group] if other_weights else [side_group]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze the trainable packs. They stay so when peft adds an adapter.

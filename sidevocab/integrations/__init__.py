@@ -1,1 +1,1 @@
-"""Making `Trainer` and peft save and load a wrapped model rightly, with no change to a script."""
+"""Making transformers, peft, trl and sentence-transformers work with a wrapped model."""

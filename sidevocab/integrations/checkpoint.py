@@ -3,7 +3,8 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,25 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from sidevocab import guards
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import check_destination, updating, user_path
+from sidevocab.integrations.auto import CheckpointConfig
 from sidevocab.integrations.checkpoint_index import (
     CHECKPOINT_FOLDER,
     INDEX,
     PACKS,
     WEIGHTS_NAMES,
     CheckpointIndex,
+    InjectedAdapter,
     SavedPack,
     Task,
 )
-from sidevocab.integrations.injected_adapters import inject, injected_adapters
 from sidevocab.integrations.weight_changes import WeightChanges, gather
 from sidevocab.model.patches import MethodOverrides
 from sidevocab.model.peft_layers import adapter_keys, plain_key, saved_key
 from sidevocab.pack import Pack
+from sidevocab.pack.erasing import erased_state
+from sidevocab.pack.manifest import CARD
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.weights import erased_state
 from sidevocab.terms import Key, keys_of
@@ -44,16 +47,14 @@ _SIDE_PREFIX = "sidevocab."
 _TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
 _IS_PARTIAL_KEY = "sidevocab.is_partial"
 
-_CARD = "README.md"
-
-# Seeds aren't trained, and a checkpoint's may be erased, so a loaded pack keeps its own.
+# Initial embeddings aren't trained, and a checkpoint's may be erased, so a pack keeps its own.
 _SEED_KEYS = "seeds", "seed_shares"
 
 
 class Checkpoints:
     """Replaces the model's `save_pretrained`, and reads back what that writes.
 
-    Make it before the model is trained, since it notes the weights as they are then.
+    Create it before training, since it samples the weights to tell later which have changed.
 
     Attributes:
         allow_other_weights: Whether `read` accepts a checkpoint from a fine-tune of this base.
@@ -105,7 +106,7 @@ class Checkpoints:
         folder: Path,
         gathered: Mapping[str, Tensor],
         adapters: Sequence[str] = (),
-        save_adapters: Callable[[str], None] | None = None,
+        save_adapters: Callable[[Path], None] | None = None,
     ) -> None:
         """Write a checkpoint. If that fails, an earlier one in the folder stays whole.
 
@@ -117,27 +118,27 @@ class Checkpoints:
         """
         folder = user_path(folder)
         check_destination(folder, CHECKPOINT_FOLDER, overwrite=True)
-        weights = self._weights_to_save(bool(adapters), gathered)
+        saved_by_peft = adapter_keys(self._model) if adapters else set()
+        changed = self._changes.of(self._model, gathered)
+        weights = {key: weight for key, weight in changed.items() if key not in saved_by_peft}
+        weights[_IS_PARTIAL_KEY] = torch.zeros(())
         index = self._make_index(adapters)
         packs = {}
         for saved in index.packs:
-            first_slot = saved.first_id - self._registry.ranges.start
-            trained = _as_trained(self._registry.get(saved.name).pack, first_slot, weights)
-            # Checkpoints get uploaded, and a term may have been removed because it is private.
-            packs[saved.name] = trained.erase_removed()
-            weights |= _erased_weights(packs[saved.name], first_slot, weights)
+            loaded = self._registry.get(saved.name).pack
+            packs[saved.folder], erased = _for_saving(loaded, self._first_slot(saved), weights)
+            weights |= erased
 
         # `Trainer` would resume from weights that an earlier save of the other kind left behind.
         replaced = [PACKS, saving.FOLDER, *WEIGHTS_NAMES]
         with updating(folder, whole_folders=replaced, index=INDEX) as staged:
-            _copy_what_is_updated(folder, staged)
+            _keep_edits(folder, staged, packs)
             if save_adapters:
-                save_adapters(os.fspath(staged))
-            config = guards.model_config(index.architecture, index.task.labels)
+                save_adapters(staged)
+            config = CheckpointConfig.file_contents(index.architecture, index.task.labels)
             (staged / CONFIG_NAME).write_text(config)
-            for saved in index.packs:
-                packs[saved.name].save_pretrained(staged / PACKS / saved.folder, overwrite=True)
-            _remove_stale_packs(folder, staged, index)
+            for name, pack in packs.items():
+                pack.save_pretrained(staged / PACKS / name, overwrite=True)
             saving.write(staged, folder, self._registry.tokenizer)
             save_file(weights, staged / index.weights_name, {"format": "pt"})
             (staged / INDEX).write_bytes(index.model_dump_json(indent=2).encode())
@@ -183,12 +184,12 @@ class Checkpoints:
                 then join the loaded ones, inactive, and nothing else changes.
         """
         registry, index = self._registry, CheckpointIndex.read(folder)
-        body = {key: weight for key, weight in weights.items() if not key.startswith(_SIDE_PREFIX)}
-        inject(self._model, index.injected_adapters)
+        own = {key: weight for key, weight in weights.items() if not key.startswith(_SIDE_PREFIX)}
+        index.inject_adapters(self._model)
         shapes = {key: weight.shape for key, weight in self._model.state_dict().items()}
         if self.allow_other_head and index.architecture != type(self._model).__name__:
-            body = _for_other_head(body, index.architecture, self._model)
-        for key, weight in body.items():
+            own = _for_other_head(own, index.architecture, self._model)
+        for key, weight in own.items():
             if extra_adapter or shapes.get(key) != weight.shape:
                 raise SideVocabError(
                     f"{folder} has trained a weight that this model lacks or shares ({key}). Load "
@@ -202,7 +203,7 @@ class Checkpoints:
         if extra_adapter:
             return
         registry.use([loaded_names[name] for name in index.active if name in loaded_names])
-        self._model.load_state_dict(body, strict=False)  # After the packs have read the embedding.
+        self._model.load_state_dict(own, strict=False)  # After the packs have read the embedding.
         saving.read_terms(folder).apply_settings(registry.tokenizer)
         moved_ids = {
             saved.first_id + offset: token_id
@@ -218,7 +219,7 @@ class Checkpoints:
             Whether they were swapped.
 
         Raises:
-            SideVocabError: An id is another term in the checkpoint. Nothing is changed.
+            SideVocabError: An id stands for another term in the checkpoint. Nothing is changed.
         """
         registry = self._registry
         names = {
@@ -247,16 +248,8 @@ class Checkpoints:
         self.restore(folder, weights, is_trainable=True)
         return True
 
-    def _weights_to_save(
-        self, has_adapters: bool, gathered: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
-        saved_by_peft = adapter_keys(self._model) if has_adapters else set()
-        weights = {
-            key: weight
-            for key, weight in self._changes.of(self._model, gathered).items()
-            if key not in saved_by_peft
-        }
-        return weights | {_IS_PARTIAL_KEY: torch.zeros(())}
+    def _first_slot(self, saved: SavedPack) -> int:
+        return saved.first_id - self._registry.ranges.start
 
     def _make_index(self, adapters: Sequence[str]) -> CheckpointIndex:
         registry = self._registry
@@ -272,7 +265,7 @@ class Checkpoints:
             active=list(registry.active.packs),
             trainable=_trainable_keys(self._model),
             adapters=list(adapters),
-            injected_adapters=[] if adapters else injected_adapters(self._model),
+            injected_adapters=[] if adapters else InjectedAdapter.all_in(self._model),
         )
 
     def _restore_pack(
@@ -287,7 +280,7 @@ class Checkpoints:
         registry = self._registry
         pack = Pack.from_pretrained(folder / PACKS / saved.folder)
         pack.manifest.base.check(registry.view, registry.base, allow_other_weights=True)
-        states = _exact_states(pack, saved.first_id - registry.ranges.start, weights)
+        states = list(_unrounded_states(pack, self._first_slot(saved), weights).values())
 
         name = None if extra_adapter else self._name_if_loaded(pack, saved.first_id)
         if name is not None:
@@ -319,6 +312,7 @@ class Checkpoints:
     def _before_load_state_dict(
         self, model: nn.Module, state: dict[str, Tensor], prefix: str, *unused: object
     ) -> None:
+        """Recognise a checkpoint's weights, which `Trainer` loads by itself when it resumes."""
         self._is_loading_partial = state.pop(prefix + _IS_PARTIAL_KEY, None) is not None
         for key, buffer in model.named_buffers() if self._is_loading_partial else ():
             if key.startswith(_TRAINABLE_PACKS_KEY) and key.endswith(_SEED_KEYS):
@@ -339,9 +333,8 @@ def _for_other_head(
     had_head = "For" in architecture or "Head" in architecture
     renamed = {}
     for key, weight in weights.items():
-        name = next(
-            (name for name in (key.removeprefix(prefix), prefix + key) if name in keys), key
-        )
+        spellings = key.removeprefix(prefix), prefix + key
+        name = next((name for name in spellings if name in keys), key)
         is_head = "pooler" in key or (had_head and not key.startswith(prefix))
         if name in keys or not is_head:
             renamed[name] = weight
@@ -365,60 +358,55 @@ def _shapes(pack: Pack) -> list[dict[str, torch.Size]]:
     return [{name: weight.shape for name, weight in blank.named_parameters()} for blank in blanks]
 
 
-def _exact_states(
+def _unrounded_states(
     pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
-) -> list[dict[str, Tensor]]:
-    """Return the unrounded state dict of each part of `pack`, or none if it wasn't trainable."""
-    states = [_state_under(prefix, weights) for prefix in _part_prefixes(pack, first_slot)]
-    return states if all(states) else []
+) -> dict[str, dict[str, Tensor]]:
+    """Return the state dict of each part of a trainable `pack`, by its prefix in `weights`.
+
+    The result is empty if the pack wasn't trainable.
+    """
+    starts = (first_slot + version.ids[0] for version in pack.versions if version.table)
+    prefixes = (f"{_TRAINABLE_PACKS_KEY}.{start}.weights." for start in starts)
+    states = {prefix: _under(prefix, weights) for prefix in prefixes}
+    return states if all(states.values()) else {}
 
 
-def _as_trained(pack: Pack, first_slot: int, weights: Mapping[str, Tensor]) -> Pack:
-    """Return `pack` with its share of `weights`. The model's own may be sharded."""
-    trained = []
-    for part, state in zip(pack.parts, _exact_states(pack, first_slot, weights), strict=False):
-        trained.append(part.weights(pack.manifest.base))
-        trained[-1].load_state_dict(state)
-    return pack.with_weights(trained) if trained else pack
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
 
 
-def _erased_weights(
+def _for_saving(
     pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Return those of `weights` that are `pack`'s, with zeros where it was erased."""
-    states = _exact_states(pack, first_slot, weights)
-    parts = zip(_part_prefixes(pack, first_slot), pack.parts, states, strict=False)
-    return {
+) -> tuple[Pack, dict[str, Tensor]]:
+    """Return `pack` as it was trained, and its entries of `weights`, with removed terms erased.
+
+    Checkpoints get uploaded, and a term may have been removed because it is private. The trained
+    values are taken from `weights`, since the model's own may be sharded.
+    """
+    states = _unrounded_states(pack, first_slot, weights)
+    if not states:
+        return pack.erase_removed(), {}
+    trained = [part.weights(pack.manifest.base) for part in pack.parts]
+    for module, state in zip(trained, states.values(), strict=True):
+        module.load_state_dict(state)
+    pack = pack.with_weights(trained).erase_removed()
+    return pack, {
         prefix + name: tensor
-        for prefix, part, state in parts
+        for part, (prefix, state) in zip(pack.parts, states.items(), strict=True)
         for name, tensor in erased_state(part, state).items()
     }
 
 
-def _part_prefixes(pack: Pack, first_slot: int) -> list[str]:
-    starts = (version.ids[0] for version in pack.versions if version.table)
-    return [f"{_TRAINABLE_PACKS_KEY}.{first_slot + start}.weights." for start in starts]
+def _keep_edits(folder: Path, staged: Path, pack_folders: Container[str]) -> None:
+    """Copy peft's model card and the earlier packs to `staged`: saving over them keeps edits.
 
-
-def _state_under(prefix: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
-
-
-def _copy_what_is_updated(folder: Path, staged: Path) -> None:
-    """Stage the earlier packs and peft's card, since saving over them keeps users' edits."""
+    Packs that the earlier checkpoint lists are dropped unless they are in `pack_folders`.
+    """
+    if (folder / CARD).is_file():
+        shutil.copy(folder / CARD, staged)
     if (folder / PACKS).is_dir():
         shutil.copytree(folder / PACKS, staged / PACKS, symlinks=True)
-    if (folder / _CARD).is_file():
-        shutil.copy(folder / _CARD, staged)
-
-
-def _remove_stale_packs(folder: Path, staged: Path, index: CheckpointIndex) -> None:
-    """Delete from `staged` the packs that the checkpoint in `folder` lists and `index` doesn't."""
-    try:
-        earlier = CheckpointIndex.read(folder)
-    except PackError:
-        return
-    kept = {saved.folder for saved in index.packs}
-    for saved in earlier.packs:
-        if saved.folder not in kept:
-            shutil.rmtree(staged / PACKS / saved.folder, ignore_errors=True)
+        with suppress(PackError):
+            for saved in CheckpointIndex.read(folder).packs:
+                if saved.folder not in pack_folders:
+                    shutil.rmtree(staged / PACKS / saved.folder, ignore_errors=True)

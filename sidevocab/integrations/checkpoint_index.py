@@ -1,4 +1,7 @@
-"""What a checkpoint says about itself, and where its parts lie."""
+"""The layout of a checkpoint's folder, and its index, sidevocab.json.
+
+The names of the records' fields are the file format.
+"""
 
 import json
 import os
@@ -8,15 +11,15 @@ from pathlib import Path
 from typing import Annotated, Any, Unpack
 
 from pydantic import Field, JsonValue, model_validator
+from pydantic_core import to_jsonable_python
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
-from sidevocab import guards
 from sidevocab.config import Record
-from sidevocab.errors import PackError, SideVocabError
+from sidevocab.errors import PackError, SideVocabError, first_line
 from sidevocab.files import OutputKind
-from sidevocab.integrations.injected_adapters import InjectedAdapter
 from sidevocab.model.architectures import SENTENCE_MODULES
+from sidevocab.model.peft_layers import adapter_keys
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.hub import HubOptions, locate
 from sidevocab.pack.selection import LoadedPack, LoadOptions
@@ -100,7 +103,7 @@ class Task(Record):
 
         Args:
             model: The model that the checkpoint is loaded into.
-            moved_ids: The present id of each saved side id, as other packs may hold those.
+            moved_ids: The present id of each saved side id, which another pack may have taken.
         """
         own = {"problem_type": self.problem_type, "pad_token_id": self.pad_token_id}
         names = {"eos_token_id": self.eos_token_id} | self.generation
@@ -122,6 +125,31 @@ def _moved(ids: Any, moved_ids: Mapping[int, int]) -> Any:
     return moved_ids.get(ids, ids)
 
 
+class InjectedAdapter(Record):
+    """An adapter in a model with no `PeftModel` to save it, as `model.add_adapter` makes.
+
+    Its weights are among the checkpoint's, and `config` is as peft would save it.
+    """
+
+    name: str
+    config: dict[str, JsonValue]
+    is_active: bool
+
+    @classmethod
+    def all_in(cls, model: PreTrainedModel) -> list["InjectedAdapter"]:
+        """Describe the adapters in `model`."""
+        if not adapter_keys(model):
+            return []
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        layers = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
+        active = {name for layer in layers for name in layer.active_adapters}
+        return [
+            cls(name=name, config=to_jsonable_python(config.to_dict()), is_active=name in active)
+            for name, config in getattr(model, "peft_config", {}).items()
+        ]
+
+
 class CheckpointIndex(Record):
     """The contents of `INDEX`.
 
@@ -131,7 +159,6 @@ class CheckpointIndex(Record):
         trainable: The keys of the parameters that required gradients.
         adapters: The names of peft's adapters, the active one first. peft keeps all but "default"
             in folders of their names.
-        injected_adapters: The adapters that peft didn't save, as the model had no `PeftModel`.
     """
 
     base: BaseFingerprint
@@ -157,6 +184,22 @@ class CheckpointIndex(Record):
         """The name of the file that has the trained weights."""
         return WEIGHTS_NAMES[bool(self.adapters)]
 
+    def inject_adapters(self, model: PreTrainedModel) -> None:
+        """Add to `model` the injected adapters that it lacks, ready for their weights."""
+        present = getattr(model, "peft_config", {})
+        missing = [saved for saved in self.injected_adapters if saved.name not in present]
+        if not missing:
+            return
+        from peft import PeftConfig
+
+        try:
+            for saved in missing:
+                model.add_adapter(PeftConfig.from_peft_type(**saved.config), saved.name)
+        except (KeyError, TypeError, ValueError) as error:
+            message = f"A saved adapter doesn't fit this model: {first_line(error)}"
+            raise PackError(message) from error
+        model.set_adapter([saved.name for saved in self.injected_adapters if saved.is_active])
+
     @model_validator(mode="after")
     def _check_limits(self) -> "CheckpointIndex":
         slots = [saved.first_id - self.base.vocabulary_size for saved in self.packs]
@@ -168,7 +211,10 @@ class CheckpointIndex(Record):
 
 
 def locate_checkpoint(source: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Path:
-    """Return the folder of a pack, checkpoint or tokenizer, fetching it but never a whole model."""
+    """Return the folder of a pack, checkpoint or tokenizer, downloading it if need be.
+
+    The weights of an ordinary model are never downloaded.
+    """
     patterns = [*FILES, INDEX, f"{saving.FOLDER}/*", "tokenizer_config.json", *_PROCESSOR_FILES]
     folder = locate(source, patterns, **options)
     if not (folder / INDEX).exists():
@@ -181,7 +227,7 @@ def _find_conflict(folder: Path) -> str | None:
     """Name what `folder` holds that a checkpoint must not be written over, if anything."""
     if (folder / MANIFEST).exists():
         return "a pack"
-    is_ours = guards.is_guard(folder / CONFIG_NAME)
+    is_ours = saving.is_guard(folder / CONFIG_NAME)
     has_model = any(any(folder.glob(name)) for name in _OTHER_MODEL_FILES)
     return "a whole model" if has_model and not is_ours else None
 

@@ -1,4 +1,4 @@
-"""Which of a model's weights its base checkpoint can't give back."""
+"""Finding the weights that a checkpoint must hold, since the base's files don't."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +22,7 @@ class WeightChanges:
             if _is_plain(weight)
         }
         self._quantised_samples = _quantised_samples(model)
-        # transformers marks what it has read from a checkpoint. The rest it drew at random.
+        # transformers marks the weights that it loaded. The others were initialised at random.
         parameters = dict(model.named_parameters())
         random_keys = [
             key for key, weight in parameters.items() if not hasattr(weight, "_is_hf_initialized")

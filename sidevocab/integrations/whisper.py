@@ -12,7 +12,7 @@ from transformers import LogitsProcessor, WhisperTimeStampLogitsProcessor
 from sidevocab.model.patches import MethodOverrides
 from sidevocab.model.view import ModelView
 
-_TEXT_ID = 0  # Any id of text will do to stand in for a side id.
+_TEXT_ID = 0  # Stands in for a side id. Any text token's id would do.
 
 Segment = dict[str, Any]
 
@@ -61,12 +61,12 @@ class WhisperIntegration:
     ) -> tuple[Tensor, dict[str, Any]]:
         """Keep the last token of an earlier segment, which Whisper drops after a timestamp."""
 
-        def guarded(segment: Segment) -> Segment:
+        def padded(segment: Segment) -> Segment:
             ids = segment["tokens"]
             follows_a_term = len(ids) > 2 and ids[-2] >= self._side_start
             return segment | {"tokens": torch.cat([ids, ids[-1:]])} if follows_a_term else segment
 
-        segments = [list(map(guarded, row)) for row in current_segments]
+        segments = [list(map(padded, row)) for row in current_segments]
         return type(self._model)._prepare_decoder_input_ids(current_segments=segments, **options)
 
 
@@ -87,8 +87,9 @@ class TimestampRules(LogitsProcessor):
         self._rules.set_begin_index(begin_index)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """Return `scores`, of shape (batch, vocab_size), with what the rules forbid at -inf."""
         base, side = scores[:, : self._side_start].clone(), scores[:, self._side_start :]
-        # The rules weigh the best text against the timestamps, so one id bids for all side ids.
+        # The rules compare the best text token with the timestamps, so give it the best side score.
         base[:, _TEXT_ID] = torch.cat([base[:, _TEXT_ID, None], side], dim=1).amax(1)
         base = self._rules(input_ids.masked_fill(input_ids >= self._side_start, _TEXT_ID), base)
         bans_text = base[:, _TEXT_ID].isneginf()

@@ -1,4 +1,8 @@
-"""A pack tokenizer on disk, laid out so that nothing can load it without its terms."""
+"""Saving a pack tokenizer so that nothing can load it without its terms.
+
+The base tokenizer and the terms go in a subfolder. The usual files are guards: they have a message
+where transformers expects a version, so that it stops and quotes the message.
+"""
 
 import gzip
 import json
@@ -13,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 from pydantic import JsonValue, TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from sidevocab import guards
 from sidevocab.errors import SideVocabError
 from sidevocab.files import OutputKind
 from sidevocab.terms import Term
@@ -23,6 +26,25 @@ if TYPE_CHECKING:
     from sidevocab.tokenization.tokenizer import PackTokenizer
 
 FOLDER = "sidevocab_tokenizer"
+
+ADVICE = "This folder has sidevocab packs. Load it with sidevocab.from_pretrained(folder)"
+"""What every guard says, in checkpoints too. Saved guards are recognised by it."""
+
+AUTO_ADVICE = f"{ADVICE}, or with an auto class after: import sidevocab.integrations.auto"
+
+# Finding neither file, transformers would make an empty tokenizer.
+_GUARDS = {
+    "tokenizer.json": {"version": ADVICE},
+    "tokenizer_config.json": {
+        "tokenizer_class": "AutoPackTokenizer",
+        "processor_class": "AutoTokenizer",  # Or `AutoProcessor` would swallow the message.
+        "fast_tokenizer_files": [f"tokenizer.{AUTO_ADVICE}.json"],
+    },
+}
+_FORMAT_1_GUARDS = (
+    '{"model_type": "sidevocab", "transformers_weights": "Use sidevocab.from_pretrained(folder)"}',
+    '{"version": "sidevocab: use sidevocab.PackTokenizer.from_pretrained"}',
+)
 
 _PACKS = "packs.json"
 _BACKEND = "tokenizer.json"
@@ -47,7 +69,7 @@ class SavedPacks:
         loaded: The loaded packs.
         active: The indices in `loaded` of the active packs, in order.
         settings: What was set on the pack tokenizer, and not on its base. A setting that names a
-            term is here alone, since from the base's files it would load as a new base token.
+            term is saved only here: in the base's files it would load as a new base token.
         special_terms: The terms that serve as special tokens, by role. Only format 1 has them here.
     """
 
@@ -69,7 +91,9 @@ _SAVED = TypeAdapter(SavedPacks)
 
 
 def _find_conflict(folder: Path) -> str | None:
-    return "a tokenizer that knows no packs" if _has_plain_tokenizer(folder) else None
+    paths = (folder / name for name in _GUARDS)
+    is_plain = any(path.exists() and not is_guard(path) for path in paths)
+    return "a tokenizer without packs" if is_plain else None
 
 
 TOKENIZER_FOLDER = OutputKind(
@@ -91,7 +115,7 @@ def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
     """
     backend, loaded = tokenizer.backend_tokenizer, []
     for term_index in backend.loaded:
-        # A removed term stays behind only in the pack, where its owner can erase it.
+        # Only the pack itself keeps a removed term, so that erasing it there is enough.
         terms = tuple(term.erased() if term.removed else term for term in term_index.terms)
         loaded.append(SavedTermIndex(term_index.ids.start, terms))
     active = [backend.loaded.index(term_index) for term_index in backend.active]
@@ -102,9 +126,9 @@ def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
     base.save_pretrained(staged / FOLDER)
     _compress_backend(staged / FOLDER)
     (staged / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
-    if not _has_plain_tokenizer(folder):
-        for name, guard in guards.TOKENIZER_FILES.items():
-            (staged / name).write_text(guard)
+    if not _find_conflict(folder):
+        for name, guard in _GUARDS.items():
+            (staged / name).write_text(json.dumps(guard))
 
 
 def read_terms(folder: Path) -> SavedPacks:
@@ -130,6 +154,12 @@ def read_base(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
     return base
 
 
+def is_guard(path: Path) -> bool:
+    """Return whether the file at `path` is a guard, and so may be replaced."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return ADVICE in text or text in _FORMAT_1_GUARDS
+
+
 def _compress_backend(folder: Path) -> None:
     compact = json.dumps(
         json.loads((folder / _BACKEND).read_bytes()), ensure_ascii=False, separators=(",", ":")
@@ -140,8 +170,3 @@ def _compress_backend(folder: Path) -> None:
 
 def _not_whole(folder: Path) -> SideVocabError:
     return SideVocabError(f"{folder} holds no whole pack tokenizer. Save one there again.")
-
-
-def _has_plain_tokenizer(folder: Path) -> bool:
-    paths = (folder / name for name in guards.TOKENIZER_FILES)
-    return any(path.exists() and not guards.is_guard(path) for path in paths)

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
 from sidevocab.errors import UnsupportedModelError, WrongBaseError
-from sidevocab.integrations.trainer import _apply_liger_kernel
+from sidevocab.integrations.patches import _apply_liger_kernel
 
 TERMS = ["apixaban", Term("[TRADE]", control=True)]
 TEXTS = ["we saw apixaban[TRADE]", "they had one day", "one day with apixaban[TRADE]", "it is not"]
@@ -270,6 +270,8 @@ def test_named_and_further_adapters_keep_their_own_packs(base, tmp_path):
         vocab.use(pack)
         columns = [*range(vocab.ids("desk").start), *vocab.ids(pack)]
         torch.testing.assert_close(logits(vocab)[..., columns], expected[adapter])
+    vocab.peft_model.load_adapter(tmp_path / "second" / "second", "third", is_trainable=True)
+    assert all(p.requires_grad for n, p in vocab.model.named_parameters() if ".third." in n)
     with pytest.raises(SideVocabError, match="private=True"):
         vocab.peft_model.push_to_hub("ward/desk")
 
@@ -443,6 +445,17 @@ def test_a_learned_prompt_trains_with_a_pack_and_comes_back(base, tmp_path, kind
     )
 
 
+def test_a_further_prompt_leaves_the_pack_trainable(base):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    vocab = with_pack(*frozen(base))
+    width = vocab.model.config.vocab_size
+    tuned = get_peft_model(vocab.model, config)
+    tuned.add_adapter("second", copy.deepcopy(config))
+    assert tuned.word_embeddings is vocab.model.get_input_embeddings()
+    assert all(weight.requires_grad for weight in vocab.parameters())
+    assert vocab.model.config.vocab_size == width
+
+
 def test_an_adapter_that_is_saved_over_a_checkpoint_leaves_none_of_its_weights(base, tmp_path):
     model = with_pack(*frozen(base)).model
     model.save_pretrained(tmp_path / "out")
@@ -509,9 +522,12 @@ def test_the_loss_ignores_the_ids_of_a_read_only_pack(base, has_lora):
 
 def test_ligers_fused_loss_is_turned_off_or_refused(base, tmp_path):
     model, configs = with_pack(*frozen(base)).model, []
-    for given in model, frozen(base)[0]:
-        _apply_liger_kernel(lambda model, config: configs.append(config), given, None)
-    assert configs == [{"fused_linear_cross_entropy": False}, None]
+    _apply_liger_kernel(
+        model.sidevocab.patched, lambda _, given: configs.append(given), model, None
+    )
+    assert configs == [{"fused_linear_cross_entropy": False}]
     fused = {"use_liger_kernel": True, "liger_kernel_config": {"fused_linear_cross_entropy": True}}
     with pytest.raises(SideVocabError, match="liger_kernel_config"):
         trainer(model, tmp_path, **fused).train()
+    with pytest.raises(ImportError, match="liger"):  # Any other model gets as far as Liger.
+        transformers.trainer.apply_liger_kernel(frozen(base)[0], fused["liger_kernel_config"])

@@ -2,13 +2,14 @@
 
 import copy
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import trl
 from datasets import Dataset
 from models import save_base, tiny_model, with_bias
-from peft import LoraConfig, PromptTuningConfig
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn import functional
 from trl.kernels import ChunkedLogProbFunction
 
@@ -217,6 +218,41 @@ def test_a_loss_from_the_returned_hidden_states_is_stopped_too(vocab):
     states = model(ids, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
     with pytest.raises(SideVocabError, match="Call the head"):
         functional.linear(states, model.get_output_embeddings().weight)
+
+
+def test_the_guarded_weight_can_still_be_managed(vocab, tmp_path):
+    model, ids = vocab.model, vocab.tokenizer(TEXTS[0], return_tensors="pt").input_ids
+    weight = model.lm_head.weight
+    with torch.no_grad():
+        expected = model(ids).logits
+        model.model(ids)
+    assert model.lm_head.weight is not weight
+    model.get_parameter("lm_head.weight").requires_grad = True
+    assert weight.requires_grad
+    model.lm_head.weight.requires_grad_(False)
+    model.lm_head.weight.data = values = weight.clone()
+    assert not weight.requires_grad and weight.data_ptr() == values.data_ptr()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: model.lm_head.weight).result() is weight
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    twin = copy.deepcopy(model)
+    for each in get_peft_model(model, ADAPTERS["lora"]()), twin.double():
+        torch.testing.assert_close(each(ids).logits.float(), expected)
+
+
+def test_a_peft_model_that_wrap_never_saw_has_the_same_fused_loss(model, tokenizer, make):
+    tuned = get_peft_model(model, ADAPTERS["lora"]())
+    with_pack(model, tokenizer)
+    trainer = make("SFT", tuned, {"text": TEXTS})
+    batch = first_batch(trainer)
+    torch.testing.assert_close(trainer.compute_loss(tuned, dict(batch)), tuned(**batch).loss)
+
+
+def test_a_fused_loss_that_is_not_recognised_is_stopped(vocab, make, monkeypatch):
+    monkeypatch.setattr("sidevocab.integrations.head._TRL_FUSED_LOSS", "an_earlier_name")
+    with pytest.raises(SideVocabError, match="turn the fused loss off"):
+        make("SFT", vocab.model, {"text": TEXTS}, {"max_steps": 1}).train()
 
 
 def test_other_uses_of_the_body_and_the_weight_go_on(vocab):

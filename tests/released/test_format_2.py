@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import sidevocab
-from sidevocab import Pack, Term
+from sidevocab import Pack, Term, loading
 from sidevocab.model.pointer_features import Context, TermTable
 
 FORMAT_2 = FORMAT_1.with_name("format_2")
@@ -84,6 +84,13 @@ def test_the_script_that_saved_the_checkpoint_resumes_it(tmp_path):
     trainer = Trainer(model, settings, train_dataset=[{"input_ids": ids, "labels": ids}])
     trainer.train(str(FORMAT_2 / "checkpoint"))
     assert_logits(model.eval(), torch.tensor([ids]), "finished")
+
+
+def test_the_auto_classes_get_past_the_checkpoints_guards(monkeypatch):
+    monkeypatch.setattr(loading, "base_name", lambda *unused: (str(FORMAT_1 / "causal_base"), None))
+    model = AutoModelForCausalLM.from_pretrained(FORMAT_2 / "checkpoint")
+    ids = AutoTokenizer.from_pretrained(FORMAT_2 / "checkpoint").encode(TEXT)
+    assert_logits(model, torch.tensor([ids]), "checkpoint")
 
 
 def test_a_tokenizer_gives_the_same_ids_and_keeps_its_settings():
