@@ -8,7 +8,6 @@ from typing import Unpack
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.borrowing import unwrapped
 from sidevocab.building.drafter import train_drafter
 from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.abbreviations import unknown_abbreviations
@@ -20,6 +19,7 @@ from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
 from sidevocab.files import user_path
+from sidevocab.loading import unwrapped
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import AccountEntry, Outcome, check_any_added, warn_of_surprises

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.borrowing import temporary_pack, unwrapped
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation import checks, fidelity, figures
 from sidevocab.evaluation.losses import (
@@ -23,6 +22,7 @@ from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.stats import evenly_spaced, rate_of
 from sidevocab.evaluation.synthetic import write_continuations, write_ordinary
 from sidevocab.evaluation.terms import report_terms
+from sidevocab.loading import temporary_pack, unwrapped
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.manifest import Fidelity

@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.borrowing import temporary_pack, unwrapped
 from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison, Samples, compare_export
 from sidevocab.exporting.gguf import GGUF_FILE, check_convertible, write_gguf
@@ -26,6 +25,7 @@ from sidevocab.files import (
     user_path,
 )
 from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIndex
+from sidevocab.loading import temporary_pack, unwrapped
 from sidevocab.model.peft_layers import adapter_keys, merge_adapters
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack

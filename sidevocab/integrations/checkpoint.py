@@ -33,9 +33,8 @@ from sidevocab.integrations.weight_changes import WeightChanges, gather
 from sidevocab.model.patches import MethodOverrides
 from sidevocab.model.peft_layers import adapter_keys, plain_key, saved_key
 from sidevocab.pack import Pack
-from sidevocab.pack.erasing import erased_state
-from sidevocab.pack.manifest import CARD
 from sidevocab.pack.registry import PackRegistry
+from sidevocab.pack.storage import CARD
 from sidevocab.pack.weights import erased_state
 from sidevocab.terms import Key, keys_of
 from sidevocab.tokenization import saving

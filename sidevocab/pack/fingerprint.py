@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 
 from sidevocab.config import Record
 from sidevocab.errors import WrongBaseError
-from sidevocab.model.hub import COMMIT_HASH, HUB_ID, hub_origin
+from sidevocab.model.loading import COMMIT_HASH, HUB_ID, hub_origin
 from sidevocab.model.peft_layers import adapter_keys, plain_key
 from sidevocab.model.view import ModelView
 

@@ -14,7 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from sidevocab.errors import PackError, first_line
 from sidevocab.files import user_path
-from sidevocab.model.hub import HUB_ID, hub_trouble
+from sidevocab.model.loading import HUB_ID, hub_trouble
 from sidevocab.pack import card
 from sidevocab.pack.storage import CARD, FILES, MANIFEST
 

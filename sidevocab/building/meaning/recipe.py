@@ -10,7 +10,6 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from sidevocab.borrowing import temporary_pack
 from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.head import Head, train_head
 from sidevocab.building.meaning.teachers import EmbeddingTeacher, ReplyTeacher, Teacher, uses_in
@@ -18,6 +17,7 @@ from sidevocab.building.recipe import affordable_tokens
 from sidevocab.config import Table
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, summarize
+from sidevocab.loading import temporary_pack
 from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import Pack, glossary

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from sidevocab.borrowing import temporary_pack
 from sidevocab.building.drafter import TrainedDrafter
 from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.merged.budget import BudgetFit
@@ -21,6 +20,7 @@ from sidevocab.building.mining.text import with_corpus, with_usage
 from sidevocab.building.recipe import resolve_config
 from sidevocab.errors import BudgetError, SideVocabError
 from sidevocab.evaluation.recall import measure_recall
+from sidevocab.loading import temporary_pack
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
     AccountEntry,
