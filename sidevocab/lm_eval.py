@@ -175,18 +175,12 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
     cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
     ids, prompt = ids[cut:], prompt[cut:]
 
-    ends = [
-        unfinished_terms(registry.active, tokenizer.backend_tokenizer, sequence)
-        for sequence in (prompt, ids)
-    ]
+    backend, config = tokenizer.backend_tokenizer, GenerationConfig()
+    ends = [unfinished_terms(registry.active, backend, sequence) for sequence in (prompt, ids)]
     shared = sum(takewhile(bool, map(int.__eq__, prompt, ids)))
     first = max(1, min([shared, *(term.position for terms in ends for term in terms)]))
-    own = step_log_probs(registry, ids, first, GenerationConfig())
-    of_prompt = (
-        own
-        if shared == len(prompt)
-        else step_log_probs(registry, prompt, first, GenerationConfig())
-    )
+    own = step_log_probs(registry, ids, first, config)
+    of_prompt = own if shared == len(prompt) else step_log_probs(registry, prompt, first, config)
 
     def total(sequence: list[int], log_probs: Tensor, terms: list[UnfinishedTerm]) -> float:
         whole, by_term = path_log_probs(sequence, log_probs, first, terms)
@@ -200,7 +194,7 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
 
 
 def _without_meanings(vocab: SideVocab, ids: Sequence[int]) -> list[int]:
-    """Return `ids` as the model would write them: without meaning ids, which spell nothing."""
+    """Return `ids` as the model would generate them: without meaning ids, which have no text."""
     return [token_id for token_id in ids if not _is_meaning(vocab, token_id)]
 
 

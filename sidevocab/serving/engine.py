@@ -20,7 +20,8 @@ from sidevocab.generation.batching import Job, Worker
 from sidevocab.generation.prompts import end_token_ids
 from sidevocab.pack import Pack
 from sidevocab.pack.selection import Selection
-from sidevocab.serving.rules import BASE, ApiError, ServerConfig, model_named, warn_if_untrained
+from sidevocab.pack.untrained import warn_of_untrained
+from sidevocab.serving.rules import BASE, ApiError, ServerConfig, model_named
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab
 
@@ -105,7 +106,8 @@ class Catalog:
             warnings.filterwarnings("ignore", "This pack takes ids that an unloaded pack had")
             self._vocab.load(pack, key, activate=False, **options)
         model = self._served(name, key)
-        warn_if_untrained(name, pack, model.selection.term_indexes)
+        (index,) = model.selection.term_indexes
+        warn_of_untrained(name, pack, (term for term, _ in index.in_use.values()))
         weakref.finalize(model, self._scheduler.call, self._vocab.unload, key)
         self.models = self.models | {name: model}
         return model

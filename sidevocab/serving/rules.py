@@ -11,13 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from sidevocab.errors import SideVocabError, WrongBaseError
-
-if TYPE_CHECKING:
-    from sidevocab.pack import Pack
-    from sidevocab.tokenization.term_index import TermIndex
 
 logger = logging.getLogger(__name__)
 
@@ -186,10 +182,3 @@ def hiding_paths(name: str) -> Iterator[None]:
         logger.warning("The pack %s wasn't loaded: %s", name, error)
         why = "is for another base" if isinstance(error, WrongBaseError) else "can't be used"
         raise ApiError(400, f"That pack {why}. The server's log says more.") from error
-
-
-def warn_if_untrained(name: str, pack: "Pack", term_indexes: Iterable["TermIndex"]) -> None:
-    """Log a warning if a term that is in use was never trained."""
-    terms = (term for index in term_indexes for term, _ in index.in_use.values())
-    if not all(term.meaning or term in pack.trained_terms for term in terms):
-        logger.warning("The pack %s has untrained terms: reading them costs accuracy.", name)

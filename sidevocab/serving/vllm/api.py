@@ -25,6 +25,7 @@ from vllm.renderers.hf import HfRenderer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.pack import Pack
+from sidevocab.pack.untrained import warn_of_untrained
 from sidevocab.serving.rules import (
     ApiError,
     PackSources,
@@ -33,7 +34,6 @@ from sidevocab.serving.rules import (
     hiding_paths,
     model_named,
     naming_pack,
-    warn_if_untrained,
 )
 from sidevocab.serving.transport import Gate, error_response, replaying
 from sidevocab.serving.vllm import NAME, Settings
@@ -177,7 +177,8 @@ class Routes:
         except BaseException:
             await model.leave()
             raise
-        warn_if_untrained(name, pack, served.indexes)
+        (index,) = served.indexes
+        warn_of_untrained(name, pack, (term for term, _ in index.in_use.values()))
         old, self._models[name] = self._models.get(name), model
         if old:
             await old.leave()
