@@ -6,7 +6,7 @@ All of it is measured in the distribution that `generate` samples from. Only a b
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, cycle
 from typing import NamedTuple
 
@@ -164,7 +164,7 @@ def trials_at(is_counted: Tensor, base: Tensor, pack: Tensor) -> list[Trial]:
 
 def read_after_start(
     predictor: Predictor, sequences: Sequence[Sequence[int]], *, with_pack: bool
-) -> "zip[tuple[Tensor, Tensor]]":
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Give each sequence with the start token before it, and the outputs that predict its ids."""
     start = start_token_id(predictor.view.tokenizer)
     rows = [torch.tensor([start, *ids]) for ids in sequences]

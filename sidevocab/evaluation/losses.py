@@ -197,7 +197,7 @@ def cloze_trials(predictor: Predictor, passages: Sequence[Passage]) -> list[Tria
 def run_examples(
     predictor: Predictor, examples: Sequence[Example]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield an encoder's outputs for each example: in base tokens, and with the pack."""
+    """Give an encoder's outputs for each example: in base tokens, and with the pack."""
     base = predictor.run([example.base_ids for example in examples], with_pack=False)
     own = predictor.run([example.ids for example in examples], with_pack=True)
     return zip(base, own, strict=True)

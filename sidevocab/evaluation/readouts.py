@@ -28,12 +28,10 @@ class Readout(ABC):
     Attributes:
         prompts: What may stand before a text, such as a task's name.
         kind: What the model gives.
-        max_harm: The most that one use of a term may add to the loss on a sentence.
     """
 
     prompts: Sequence[str] = ("",)
     kind: ClassVar[Literal["embedding", "text"]]
-    max_harm: ClassVar[float]
 
     @abstractmethod
     def losses(self, base: Sequence[Tensor], own: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -47,7 +45,6 @@ class Pooling(Readout):
     """
 
     kind = "embedding"
-    max_harm = 0.1
 
     def __init__(self, view: ModelView) -> None:
         later = list(view.sentence_module.encoder)[1:] if view.sentence_module else []
@@ -76,7 +73,6 @@ class Decoding(Readout):
     """
 
     kind = "text"
-    max_harm = 2.0
 
     def __init__(self, view: ModelView) -> None:
         self._model, self._size = view.model, view.token_count

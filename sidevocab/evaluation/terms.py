@@ -5,22 +5,27 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from sidevocab.evaluation.losses import TermUse
-from sidevocab.evaluation.readouts import readout_of
 from sidevocab.evaluation.report import MAX_TERM_NATS, TermReport
+from sidevocab.model.nearest import centred_directions
 from sidevocab.model.view import ModelView
 from sidevocab.pack.initializers import Sources, blend
 from sidevocab.terms import Term
 from sidevocab.wrapper import SideVocab
 
+_MAX_TERM_COSINE_DROP = 0.1
 _NEIGHBOURS = 5
 _BATCH_SIZE = 512
 _BASE_TOKENS_ON_MAP = 60
 _NEAR_SHARE = 0.1  # A term is near a word if at most this share of the base's tokens is nearer.
 
 Point = tuple[float, float]
+
+
+def max_term_cost(view: ModelView) -> float:
+    """Return the most that one use of a term should add to the loss, in that loss's units."""
+    return MAX_TERM_NATS if view.head else _MAX_TERM_COSINE_DROP
 
 
 def related_row(term: Term, sources: Sources) -> Tensor | None:
@@ -56,7 +61,7 @@ def report_terms(
         costs_by_id[token_id].append(cost)
 
     def directions(embeddings: Tensor) -> Tensor:
-        return functional.normalize(embeddings - sources.table_mean, dim=-1)
+        return centred_directions(embeddings, sources.table_mean)
 
     base_size = min(len(view.tokenizer), view.embedding.num_embeddings)
     base = directions(view.embed(torch.arange(base_size)))
@@ -74,7 +79,7 @@ def report_terms(
     def token_text(base_id: int) -> str:
         return str(backend.base_encoder.bare.decode([base_id], skip_special_tokens=False)).strip()
 
-    reports, max_cost = [], MAX_TERM_NATS if view.head else readout_of(view).max_harm
+    reports, max_cost = [], max_term_cost(view)
     for index, (term, ids) in enumerate(ids_by_term.items()):
         savings = {i: len(backend.base_ids([i])) - 1 for i in ids}
         costs = [cost for i in ids for cost in costs_by_id[i]]

@@ -5,15 +5,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from statistics import fmean, stdev
 
 from sidevocab.building.merged.student import Student, StudentPredictor
 from sidevocab.building.merged.text import TextKind
 from sidevocab.config import BuildConfig
 from sidevocab.evaluation.losses import TermUse, cloze_trials, score_passages, summarize
-from sidevocab.evaluation.report import MAX_TERM_NATS
 from sidevocab.evaluation.stats import rate_of
+from sidevocab.evaluation.terms import max_term_cost
 from sidevocab.pack.manifest import AnyMeasure, Fidelity, ReadoutMeasure, dilution
 from sidevocab.terms import has_unknown
 
@@ -23,7 +23,7 @@ _MARGIN = 2.0
 """In standard errors. It covers the noise of our sample, and of whoever checks on another."""
 
 _SYNTHETIC_TEXT_MARGIN = 1.25
-"""Real text is more varied than synthetic text, whose like the pack has also trained on."""
+"""Real text is more varied than synthetic text, which also resembles what the pack trained on."""
 
 _LISTED_MARGIN = 0.25
 """The most margin for listed terms, as a share of the limit. A small sample shouldn't drop them."""
@@ -55,10 +55,6 @@ class Validation:
         self._has_mined_terms = student.count > student.side.fixed_count
         self._measured: dict[TextKind, tuple[AnyMeasure, list[TermUse]]] = {}
 
-    @cached_property
-    def predictor(self) -> StudentPredictor:
-        return StudentPredictor(self.student)
-
     @property
     def held_out(self) -> AnyMeasure:
         """The figures on short passages from the domain."""
@@ -75,10 +71,12 @@ class Validation:
 
     def held_out_with_cloze(self) -> AnyMeasure:
         """Return `held_out`, with how often a masked model predicts a masked term."""
-        if not self.predictor.view.is_masked:
+        if not self.student.side.job.view.is_masked:
             return self.held_out
         passages = self._distributed.share(self.student.held_out["held-out"])
-        rate = rate_of(self._distributed.join(cloze_trials(self.predictor, passages)))
+        rate = rate_of(
+            self._distributed.join(cloze_trials(StudentPredictor(self.student), passages))
+        )
         update = {"masked_terms": rate.trials, "term_accuracy": rate.pack}
         return self.held_out.model_copy(update=update)
 
@@ -116,8 +114,9 @@ class Validation:
         if kind not in self._measured:
             stride = _QUICK_STRIDE if self.quick and kind == "held-out" else 1
             passages = self._distributed.share(self.student.held_out[kind][::stride])
-            scores = self._distributed.join(score_passages(self.predictor, passages))
-            measure = summarize(self.predictor, scores, in_domain=kind != "ordinary")
+            predictor = StudentPredictor(self.student)
+            scores = self._distributed.join(score_passages(predictor, passages))
+            measure = summarize(predictor, scores, in_domain=kind != "ordinary")
             logger.info(
                 "With %d new terms, on %s text: %s", len(self.student.new_indices), kind, measure
             )
@@ -233,7 +232,7 @@ def largest_within(
 
 def _without_harmful(result: Validation) -> Validation:
     """Leave out any listed term that does great harm, and then the costliest until the rest fit."""
-    student, view, uses = result.student, result.predictor.view, result.harms()
+    student, view, uses = result.student, result.student.side.frozen.view, result.harms()
     owners, harms = student.side.pieces.terms.tolist(), defaultdict(list)
     for token_id, cost in uses:
         harms[owners[token_id - student.side.side_start]].append(cost)
@@ -246,10 +245,8 @@ def _without_harmful(result: Validation) -> Validation:
     spellable = [
         i for i in student.new_indices if not any(map(has_unknown, student.terms[i].forms))
     ]
-    harmful = set()
-    if not view.is_causal:
-        most = MAX_TERM_NATS if view.is_masked else result.predictor.readout.max_harm
-        harmful = {index for index in spellable if _lower_bound(harms[index]) > most}
+    most = math.inf if view.is_causal else max_term_cost(view)
+    harmful = {index for index in spellable if _lower_bound(harms[index]) > most}
     ranked = sorted(sorted(set(spellable) - harmful), key=harm_for_each_token_saved)
 
     @cache

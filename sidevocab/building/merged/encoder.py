@@ -43,14 +43,13 @@ from sidevocab.building.optimizers import linear_schedule
 from sidevocab.building.teacher import out_of_domain_states
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.predictor import Example, MaskRates
-from sidevocab.evaluation.readouts import readout_of
 from sidevocab.terms import Term
 
 _FEWEST_USES = 8
 _HEAD_SHARE_OF_RISE = 0.25  # Above this, a broken limit is put down to the side logits.
 
 _USES_PER_STEP = 32
-_OTHER_TOKENS = 7  # Of an example beyond its reach: the term's pieces, and special tokens.
+_OTHER_TOKENS = 7  # Of an example beyond its reach: the term's subwords, and special tokens.
 _FREQUENCY_POWER = 0.25  # A rare term needs nearly as many examples as a frequent one.
 _LOSS_MEMORY = 0.7
 
@@ -90,16 +89,10 @@ class EncoderRecipe(Recipe[EncoderStudent]):
         return (unknown + most_used(given.fixed, units, train.stream, min_uses))[:size]
 
     def plan(self, side: SideModel) -> tuple[EncoderStudent, list[type[Stage]]]:
-        data, count = EncoderData(self._text, side.terms), len(side.terms)
+        data, count = EncoderData(side), len(side.terms)
         if not self._view.is_masked:
-            kind, readout = (
-                DecodingStudent if self._view.is_seq2seq else ReadoutStudent,
-                readout_of(self._view),
-            )
-            reader = kind(
-                side=side, held_out=data.held_out, count=count, data=data, readout=readout
-            )
-            return reader, [InputStage]
+            kind = DecodingStudent if self._view.is_seq2seq else ReadoutStudent
+            return kind(side=side, held_out=data.held_out, count=count, data=data), [InputStage]
         side.weights.set_head_units(data.sample_final)
         student = MaskedStudent(side=side, held_out=data.held_out, count=count, data=data)
         student.tie_head()
@@ -166,13 +159,9 @@ class InputStage(Stage[EncoderStudent]):
         return [[next(turns[term]) for term in terms_of_a_step()] for _ in range(steps)]
 
     def _uses_by_term(self) -> dict[int, list[Use]]:
-        owners, start, data = (
-            self.side.pieces.terms.tolist(),
-            self.side.side_start,
-            self.student.data,
-        )
+        owners, start = self.side.pieces.terms.tolist(), self.side.side_start
         uses = defaultdict(list)
-        for window in data.train + data.synthetic:
+        for window in self.student.data.train + self.student.data.synthetic:
             ids = self.student.encoder.encode_to_fit(window.text)
             for at, token_id in enumerate(ids):
                 term = owners[token_id - start] if token_id >= start else -1

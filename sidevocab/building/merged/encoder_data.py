@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.building.merged.stage import normalized_std
-from sidevocab.building.merged.student import Student
+from sidevocab.building.merged.student import SideModel, Student
 from sidevocab.building.merged.text import (
     HeldOut,
-    TrainingText,
     choose_windows,
     take_tokens,
     window_lengths,
@@ -34,13 +33,11 @@ from sidevocab.evaluation.predictor import (
     NO_MASKS,
     Example,
     MaskRates,
-    TextEncoder,
 )
-from sidevocab.evaluation.readouts import Readout
+from sidevocab.evaluation.readouts import Readout, readout_of
 from sidevocab.evaluation.synthetic import common_words
 from sidevocab.pack.initializers import quiet_bias
 from sidevocab.terms import Term
-from sidevocab.tokenization.tokenizer import PackTokenizer
 
 TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
 
@@ -71,7 +68,7 @@ class TextWindow(NamedTuple):
 
 
 class EncoderData:
-    """Divides the text among its uses, given all the `terms` that may be kept.
+    """Divides the text among its uses, given all the terms that may be kept.
 
     Attributes:
         train: This process's windows of the domain's text and of out-of-domain text.
@@ -81,10 +78,11 @@ class EncoderData:
         middle_std: (width,), the `normalized_std` of the teacher's middle states.
     """
 
-    def __init__(self, text: TrainingText, terms: Sequence[Term]) -> None:
-        self._text, rng = text, random.Random(text.job.config.seed)
+    def __init__(self, side: SideModel) -> None:
+        text, terms, rng = side.text, side.terms, random.Random(side.job.config.seed)
+        self._side, self._text = side, text
         stream, tokens = text.stream, TOKENS_SEARCHED_PER_TOKEN_READ * text.tokens
-        holding = windows_holding(terms[len(text.given.inherited) :], stream)
+        holding = windows_holding(terms[side.inherited_count :], stream)
         chosen = take_tokens(holding, stream, tokens) or choose_windows(stream, tokens, rng)
         domain = _windows(text.train, chosen, is_synthetic=not text.has_corpus)
 
@@ -134,9 +132,11 @@ class EncoderData:
     @torch.no_grad()
     def _sample_states(self, windows: Sequence[TextWindow]) -> tuple[Tensor, Tensor]:
         """Return the base's middle states at all tokens, and its final states at masks."""
-        frozen, config = self._text.job.frozen, self._text.job.config
-        tokenizer = PackTokenizer.over(frozen.view.tokenizer, frozen.view.side_start)
-        encoder = TextEncoder(tokenizer, frozen.max_window_tokens)
+        frozen, config, encoder = (
+            self._side.frozen,
+            self._side.job.config,
+            self._side.encoder_for(0),
+        )
         rates = MEASURING_RATES if frozen.view.is_masked else NO_MASKS
         generator = torch.Generator().manual_seed(config.seed)
         examples = [
@@ -232,14 +232,15 @@ class MaskedStudent(EncoderStudent):
         return np.log(_INPUT_ONLY_PROBABILITY * shares / shares.sum())[: len(uses)]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ReadoutStudent(EncoderStudent):
     """A student whose `readout` is to give what the base's does. Its side logits stay low."""
 
     reach = 8
     settled_loss = 0.3
 
-    readout: Readout
+    @cached_property
+    def readout(self) -> Readout:
+        return readout_of(self.side.frozen.view)
 
     def training_example(self, use: Use, rng: random.Random) -> Example:
         ids = [use.ids[use.at]] if rng.random() < _BARE_SHARE else self._crop(use, rng)

@@ -73,10 +73,23 @@ class SideModel:
         self.uncounted = in_few_sources(counted, text.train, text.stream) if counted else set()
         self.base_scores: dict[tuple[int, ...], TokenScores] = {}
         self.base_states: dict[tuple[int, ...], Tensor] = {}
+        tokenizer = PackTokenizer.over(view.tokenizer, self.side_start)
+        self._encoder = TextEncoder(tokenizer, self.frozen.max_window_tokens)
+        self._encoded_terms: tuple[int, frozenset[int]] = 0, frozenset()
         self._inherited: Rows | None = None
         if given.extended and given.inherited:
             _copy_input_adapter(given.extended, weights)
             self._inherited = _finished_embeddings(given.extended, given.inherited, self.frozen)
+
+    def encoder_for(self, count: int, dropped: frozenset[int] = frozenset()) -> TextEncoder:
+        """Switch the one tokenizer to the first `count` terms. A copy would be slow and large."""
+        if (count, dropped) != self._encoded_terms:
+            terms = [
+                replace(t, removed=i >= count or i in dropped) for i, t in enumerate(self.terms)
+            ]
+            self._encoder.tokenizer.backend_tokenizer.use_only(terms)
+            self._encoded_terms = count, dropped
+        return self._encoder
 
     def states(self, windows: Sequence[Tensor]) -> HiddenStates:
         """Return the hidden states at each of the base and side ids of `windows`."""
@@ -197,15 +210,10 @@ class Student(ABC):
     def trie(self) -> Trie:
         return Trie.over(self.entries)
 
-    @cached_property
+    @property
     def encoder(self) -> TextEncoder:
-        """Encodes text as the finished pack's tokenizer will."""
-        frozen = self.side.frozen
-        tokenizer = PackTokenizer.over(frozen.view.tokenizer, self.side.side_start)
-        terms = [replace(term, removed=i in self.dropped) for i, term in enumerate(self.terms)]
-        if terms:
-            tokenizer.backend_tokenizer.use_only(terms)
-        return TextEncoder(tokenizer, frozen.max_window_tokens)
+        """Encodes text as the finished pack's tokenizer will, until another student's is used."""
+        return self.side.encoder_for(self.count, self.dropped)
 
     @cached_property
     def counts(self) -> TokenCounts:
@@ -228,7 +236,7 @@ class Student(ABC):
 
     def to_part(self) -> Part:
         """Return the terms in use that aren't inherited, with their weights as a pack has them."""
-        terms = list(self.terms)
+        terms = list(self.side.terms)
         if self.side.text.has_corpus:
             in_use = [index for index in range(self.count) if index not in self.dropped]
             counted = with_usage([terms[index] for index in in_use], self.stream)
@@ -236,7 +244,8 @@ class Student(ABC):
                 if terms[index] not in self.side.uncounted:
                     terms[index] = term
         state = self.side.weights.state_dict()
-        state["bias"] = state["bias"][: len(self.starting_bias)] + self.starting_bias
+        unused = len(state["bias"]) - len(self.starting_bias)
+        state["bias"] = state["bias"] + functional.pad(self.starting_bias, (0, unused))
         return Part.of(terms, self.side.job.config.table, state).only(self.new_indices)
 
     @abstractmethod
@@ -245,15 +254,15 @@ class Student(ABC):
 
 
 class StudentPredictor(Predictor):
-    """Lets the measures of `sidevocab.evaluation` run on a student, with its present weights."""
+    """Lets the measures of `sidevocab.evaluation` run on a student, with its present weights.
+
+    Make a new one after the weights change, or another student has been measured.
+    """
 
     def __init__(self, student: Student) -> None:
         side = self._side = student.side
-        self.view, self.encoder, self.read_only = (
-            side.frozen.view,
-            student.encoder,
-            student.read_only,
-        )
+        self.view, self.read_only = side.frozen.view, student.read_only
+        self.encoder = student.encoder
         self.base_scores, self.batch_tokens = side.base_scores, side.job.config.micro_batch_tokens
         terms = {token_id: term for token_id, (term, _) in student.entries}
         if self.view.is_causal:
