@@ -6,8 +6,8 @@
 >>> model.generate(**vocab.tokenizer(text, return_tensors="pt"))
 """
 
-import importlib
 import sys
+from pathlib import Path
 
 import lazy_loader
 
@@ -15,20 +15,10 @@ from sidevocab import errors as errors
 
 __version__ = "0.3.0"
 
-# Public names are imported on first use: torch takes seconds, and inference needs no training code.
-_import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# Public names are imported on first use, since inference needs no training code.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-
-def __getattr__(name: str) -> object:
-    value = _import_name(name)
-    _register_with_auto_classes()
-    return value
-
-
-def _register_with_auto_classes() -> None:
-    # The auto classes import torch, so this waits until something else needs transformers.
-    if "transformers" in sys.modules:
-        importlib.import_module("sidevocab.integrations.auto")
-
-
-_register_with_auto_classes()
+# Registering with the auto classes imports torch, which the command's --help must not wait for.
+_program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else Path(sys.argv[0]).stem
+if _program != "sidevocab":
+    from sidevocab.integrations import auto as auto

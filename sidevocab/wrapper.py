@@ -18,10 +18,12 @@ from transformers import (
 )
 
 from sidevocab.errors import SideVocabError
+from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.prompts import PacksByRow, Prompt, open_batch
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import BatchingIntegration, GenerationIntegration
 from sidevocab.integrations.head import HeadAccess
+from sidevocab.integrations.labels import LabelCheck
 from sidevocab.integrations.patches import Patched
 from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.integrations.trainers import TrainerIntegration
@@ -34,7 +36,6 @@ from sidevocab.model.router import Router
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
-from sidevocab.pack.labels import LabelCheck
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import LoadOptions, is_phrase
 from sidevocab.tokenization.settings import carry_over
@@ -472,7 +473,7 @@ class SideVocab(nn.Module):
         Returns:
             The processors for the open `request`, or outside one for the active packs.
         """
-        return self.registry.logits_processors(config)
+        return build_processors(self.registry, config)
 
     def parameter_groups(self, side_lr: float) -> list[dict[str, Any]]:
         """Return parameter groups for an optimiser, giving the packs their own learning rate.

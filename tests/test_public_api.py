@@ -1,8 +1,6 @@
 """What `sidevocab` exports is typed, documented and complete."""
 
 import ast
-import subprocess
-import sys
 from importlib.resources import files
 from typing import get_type_hints
 
@@ -32,12 +30,6 @@ def annotations():
         for node in function.signatures:
             yield from ((function, name, hint) for name, hint in parameters(node).items())
             yield function, "return", node.returns
-
-
-def test_importing_the_package_does_not_import_torch():
-    code = "import sys, sidevocab; sidevocab.BuildConfig, sidevocab.Term; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "sidevocab.config" in modules and not {"torch", "transformers"} & set(modules)
 
 
 def test_type_checkers_see_the_names_that_are_exported():

@@ -270,8 +270,9 @@ class _Loss:
         positions = torch.arange(ids.shape[1], device=ids.device)
         distances = positions[:, None] - positions
         matches, log_distances = match_lengths(ids, positions), distances.clamp(min=0).log1p()
-        inputs, rows = drafter.rows(ids, view.embed(ids))
-        _, head = drafter.rows(drafter.tokens, self._embeddings)
+        base = view.embed(ids)
+        inputs, outputs = drafter.input_embeddings(ids, base), drafter.output_embeddings(ids, base)
+        head = drafter.output_embeddings(drafter.tokens, self._embeddings)
 
         # A token's copy probabilities are summed at its first position, or past the end if absent.
         first_places = (ids[:, :, None] == ids[:, None]).byte().argmax(2)
@@ -286,7 +287,7 @@ class _Loss:
         for depth in range(_DEPTH):
             read, asked = slice(depth, -1), slice(depth + 1, None)
             seen = matches[:, read].masked_fill(distances[read] < depth, UNSEEN)  # Not the drafts.
-            places = Places(rows, seen, log_distances[read])
+            places = Places(outputs, seen, log_distances[read])
             state, token_logits, place_logits = drafter(
                 state[:, :-1], inputs[:, read], places, head
             )

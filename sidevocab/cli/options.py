@@ -142,13 +142,10 @@ def load_base(
     name: str, revision: str | None = None, **options: Any
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     """Load a model or a sentence encoder, and its tokenizer, from a Hub id or a folder."""
-    from sidevocab.model.loading import load_model, load_sentence_encoder, load_tokenizer
+    from sidevocab.model import loading
 
     _hide_loading_bars()
-    if encoder := load_sentence_encoder(name, revision, **options):
-        return encoder, encoder.tokenizer
-    tokenizer = load_tokenizer(name, revision)
-    return load_model(name, revision, **options), tokenizer
+    return loading.load_base(name, revision, **options)
 
 
 def load_wrapped(source: str, model: str | None, **options: Any) -> "sidevocab.SideVocab":

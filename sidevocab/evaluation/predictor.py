@@ -17,10 +17,10 @@ from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.readouts import Readout, readout_of
+from sidevocab.generation.logits_processors import TermLogitsProcessor
 from sidevocab.model.pointer import Pointer
 from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.view import ModelView, evaluating
-from sidevocab.pack.logits_processors import TermLogitsProcessor
 from sidevocab.terms import has_unknown
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab

@@ -22,6 +22,7 @@ from transformers import (
 )
 from transformers.generation import GenerationMode
 
+from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.runner import keeping_logits, using_packs
 from sidevocab.model.view import ModelView, evaluating
 from sidevocab.pack.registry import PackRegistry
@@ -180,7 +181,7 @@ def _processed(
 ) -> Tensor:
     """Turn the logits at the last positions of `ids` into log-probabilities on the CPU."""
     inputs, first = torch.tensor([ids], device=logits.device), len(ids) - len(logits) + 1
-    process, log_probs = registry.logits_processors(config), torch.empty(logits.shape)
+    process, log_probs = build_processors(registry, config), torch.empty(logits.shape)
     for step, row in enumerate(logits):
         log_probs[step] = process(inputs[:, : first + step], row[None].float())[0].log_softmax(0)
     return log_probs

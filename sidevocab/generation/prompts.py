@@ -18,9 +18,9 @@ from transformers.generation import BaseStreamer
 
 from sidevocab.errors import SideVocabError
 from sidevocab.generation.healing import ForcedToken, TokenHealing, UnfinishedTerm, without_term
+from sidevocab.generation.logits_processors import PerRowProcessor
 from sidevocab.generation.runner import PREPACKING
 from sidevocab.model.architectures import start_token_id
-from sidevocab.pack.logits_processors import PerRowProcessor
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import Selection
 from sidevocab.tokenization.chat import Message, encode_chat

@@ -23,12 +23,16 @@ from sidevocab.generation.drafts import (
     Tree,
     TreeBuilder,
 )
+from sidevocab.generation.logits_processors import (
+    BadWordsProcessor,
+    PerRowProcessor,
+    TermLogitsProcessor,
+)
 from sidevocab.generation.patching import package_of
 from sidevocab.generation.planner import Costs, Planner
 from sidevocab.generation.runner import Runner
 from sidevocab.generation.verifier import DynamicVerifier, Verifier, can_branch
 from sidevocab.model.view import ModelView
-from sidevocab.pack.logits_processors import BadWordsProcessor, PerRowProcessor, TermLogitsProcessor
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import Selection
 

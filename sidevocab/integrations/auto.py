@@ -1,8 +1,4 @@
-"""Importing this lets the auto classes, and so `pipeline`, load the folders that sidevocab saves.
-
-`import sidevocab` imports it if transformers came first, and so does the first use of a model or a
-tokenizer of ours. A script that does neither needs `import sidevocab.integrations.auto`.
-"""
+"""Registering checkpoints and tokenizers with the auto classes, on `import sidevocab`."""
 
 import json
 import os

@@ -17,6 +17,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from sidevocab.errors import SideVocabError
 from sidevocab.generation.batching import GenerationJob, worker_for
+from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.patching import remove_patches
 from sidevocab.generation.runner import drop_prepacked_weights
 from sidevocab.generation.speculative import SpeculativeDecoding
@@ -73,7 +74,7 @@ class GenerationIntegration:
         if self._has_own_loop and self._drafts():
             self._drafting.warn_once("the model has a generate method of its own")
         theirs = type(self._model)._get_logits_processor(self._model, generation_config, **kwargs)
-        return LogitsProcessorList([*self._registry.logits_processors(generation_config), *theirs])
+        return LogitsProcessorList([*build_processors(self._registry, generation_config), *theirs])
 
     def _generate(
         self,

@@ -15,6 +15,7 @@ from sidevocab.files import user_path
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex, locate_checkpoint
 from sidevocab.integrations.head import HeadAccess
+from sidevocab.integrations.labels import LabelCheck
 from sidevocab.integrations.weight_changes import gather
 from sidevocab.model.loading import ACCESS_OPTIONS
 from sidevocab.model.patches import MethodOverrides
@@ -24,7 +25,6 @@ from sidevocab.model.peft_layers import (
     is_peft_model,
     saved_key,
 )
-from sidevocab.pack.labels import LabelCheck
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.tokenization.saving import ADVICE
 

@@ -16,9 +16,9 @@ from transformers import PreTrainedModel
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex
+from sidevocab.integrations.labels import LabelCheck
 from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.loading import load_saved_encoder
-from sidevocab.pack.labels import LabelCheck
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

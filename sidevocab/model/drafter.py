@@ -119,11 +119,6 @@ class Drafter(nn.Module):
         """Return the embeddings (..., width) that score `ids`, given the `base`'s input ones."""
         return self.token_out(self._features(ids, base))
 
-    def rows(self, ids: Tensor, base: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `input_embeddings` and `output_embeddings` together."""
-        features = self._features(ids, base)
-        return self.token_in(features), self.token_out(features)
-
     def first_state(self, hidden: Tensor) -> Tensor:
         """Return the state to start from, given the input of the base's head."""
         return self.state_in((hidden.float() - self.hidden_mean) / self.hidden_spread)

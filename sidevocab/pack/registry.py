@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
 
 from sidevocab.errors import PackError, SideVocabError
 from sidevocab.model.adapter import Pieces
@@ -20,7 +19,6 @@ from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.model.weights import SideWeights, TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.logits_processors import build_processors
 from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection, Switches
 from sidevocab.terms import has_base_rows, key_of
 from sidevocab.tokenization.term_index import TermIndex
@@ -283,10 +281,6 @@ class PackRegistry:
                     raise SideVocabError(
                         f"The pack {name!r} was unloaded during this call. Repeat it."
                     )
-
-    def logits_processors(self, config: GenerationConfig) -> LogitsProcessorList:
-        """Return the processors for the caller's `rows`."""
-        return build_processors(self.rows, self.router, self.tokenizer.backend_tokenizer, config)
 
     def _select_loaded(self, names: Sequence[str]) -> Selection:
         return self.select([name for name in names if name in self.loaded])

@@ -225,10 +225,6 @@ class Selection:
             self._term_tables[device] = TermTable(*self.spellings(), device, terms, edges)
         return self._term_tables[device]
 
-    def restraints(self) -> object:
-        """Return None, since sampling lowers no logit."""
-        return None
-
 
 _Switch = Request[Selection]
 

@@ -9,9 +9,9 @@ from transformers import GenerationConfig
 
 from sidevocab.generation.batching import GenerationJob
 from sidevocab.generation.healing import TokenHealing
+from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.prompts import ReplyDecoder, encode_prompt
 from sidevocab.model.architectures import start_token_id
-from sidevocab.pack.logits_processors import build_processors
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.serving.chats import TOKEN_MARK, Chat, Parts, with_marks
 from sidevocab.serving.engine import ServedModel
@@ -150,8 +150,7 @@ class Completion:
         job.scorer = scorer
         job.processors.append(scorer)
         if self._echoes:
-            router, backend = self._registry.router, self.model.tokenizer.backend_tokenizer
-            of_packs = build_processors([job.selection], router, backend, job.config)
+            of_packs = build_processors(self._registry, job.config, [job.selection])
             job.score_prompt = partial(scorer.read, of_packs)
 
     def _check_scorable(self) -> None:

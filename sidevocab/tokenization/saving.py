@@ -30,7 +30,7 @@ FOLDER = "sidevocab_tokenizer"
 ADVICE = "This folder has sidevocab packs. Load it with sidevocab.from_pretrained(folder)"
 """What every guard says, in checkpoints too. Saved guards are recognised by it."""
 
-AUTO_ADVICE = f"{ADVICE}, or with an auto class after: import sidevocab.integrations.auto"
+AUTO_ADVICE = f"{ADVICE}, or with an auto class after: import sidevocab"
 
 # Finding neither file, transformers would make an empty tokenizer.
 _GUARDS = {

@@ -151,7 +151,7 @@ for kind in ["plain", "lora", "tokenizer"]:
             load(f"{sys.argv[1]}/{kind}")
         except Exception as error:
             assert "sidevocab.from_pretrained" in str(error) and "upgrade" not in str(error), error
-            assert "import sidevocab.integrations.auto" in str(error), error
+            assert "import sidevocab" in str(error), error
         else:
             sys.exit(f"{load} loaded {kind}")
 

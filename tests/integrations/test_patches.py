@@ -102,19 +102,10 @@ def test_a_version_out_of_bounds_is_refused(model, changed_library):
 ONLY_WHILE_WRAPPED = """
 import sys
 
-finders = list(sys.meta_path)
 import sidevocab
-
-assert sys.meta_path == finders and not {"torch", "transformers"} & sys.modules.keys()
 from transformers import AutoConfig
 
-try:
-    AutoConfig.from_pretrained(sys.argv[1])
-except Exception as error:
-    assert "import sidevocab.integrations.auto" in str(error), error
-else:
-    sys.exit("It loaded without being registered.")
-sidevocab.PackTokenizer
+assert not [finder for finder in sys.meta_path if "sidevocab" in repr(finder)]
 assert AutoConfig.from_pretrained(sys.argv[1]).model_type == "sidevocab"
 
 from sidevocab.integrations.patches import installer

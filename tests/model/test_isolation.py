@@ -16,7 +16,6 @@ import sys
 import sidevocab
 import transformers
 
-assert "torch" not in sys.modules
 pack, base = f"{sys.argv[1]}/causal_pack", f"{sys.argv[1]}/causal_base"
 vocab = sidevocab.from_pretrained(pack, base, merge_terms=True)
 assert max(vocab.tokenizer.encode("we saw apixaban")) in vocab.ids("causal_pack")

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import transformers
 from accelerate import init_empty_weights
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -19,15 +18,15 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from sidevocab.errors import PackError, UnsupportedModelError
 from sidevocab.generation.drafts import NOISE_WEIGHT, DraftSource
+from sidevocab.generation.logits_processors import TermLogitsProcessor
 from sidevocab.model.architectures import id_readers
 from sidevocab.model.drafter import UNSEEN, Places, extend_matches
 from sidevocab.model.head import LinearHead, Rows, fold_anchors
 from sidevocab.model.hooks import cloned_rows
-from sidevocab.model.loading import load_config
+from sidevocab.model.loading import class_named, load_config
 from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.logits_processors import TermLogitsProcessor
 from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection
 from sidevocab.serving.vllm import NAME
 from sidevocab.tokenization.term_index import TermIndex
@@ -300,7 +299,7 @@ def pack_of(params: SamplingParams | None) -> DevicePack | None:
 
 def _mapped(config: PreTrainedConfig, files: Iterable[str]) -> PreTrainedModel:
     """Return a model with the weights that the files hold unchanged. The rest stay on `meta`."""
-    model_class = getattr(transformers, (config.architectures or ["?"])[0], None)
+    model_class = class_named((config.architectures or ["?"])[0])
     if model_class is None:
         raise UnsupportedModelError(f"transformers has no class for {config.architectures}.")
     with init_empty_weights(include_buffers=False):

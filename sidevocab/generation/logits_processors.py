@@ -11,10 +11,9 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from sidevocab.errors import SideVocabError
 from sidevocab.model.pointer import Pointer
-from sidevocab.model.router import Router
+from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import Selection
 from sidevocab.terms import Form
-from sidevocab.tokenization.backend import MergingBackend
 
 _LEAST_GRAPHED_LENGTH = 256
 _MOST_GRAPHED_SUBWORDS = 2**20  # Beyond this, padding costs more than launches do.
@@ -24,31 +23,32 @@ Expand = Callable[[Sequence[int]], list[int | str]]
 
 
 def build_processors(
-    rows: Sequence[Selection], router: Router, backend: MergingBackend, config: GenerationConfig
+    registry: PackRegistry, config: GenerationConfig, rows: Sequence[Selection] = ()
 ) -> LogitsProcessorList:
     """Return the processors for one call of `generate`.
 
     Args:
-        rows: The packs of each row of the batch, or a single selection for all rows.
-        router: The model's router.
-        backend: The tokenizer's backend, which expands side ids.
+        registry: The model's loaded packs.
         config: The call's settings.
+        rows: The packs of each row of the batch, or a single selection for all rows. By default
+            they are those of the open request, or else the active ones.
     """
-    processors = {row: _processors_of(row, router, backend, config) for row in set(rows)}
+    rows = rows or registry.rows
+    processors = {row: _processors_of(row, registry, config) for row in set(rows)}
     if len(rows) == 1:
         return processors[rows[0]]
     return LogitsProcessorList([PerRowProcessor([processors[row] for row in rows])])
 
 
 def _processors_of(
-    selection: Selection, router: Router, backend: MergingBackend, config: GenerationConfig
+    selection: Selection, registry: PackRegistry, config: GenerationConfig
 ) -> LogitsProcessorList:
     processors = LogitsProcessorList()
     if not any(loaded.ids for loaded in selection.packs.values()):
         return processors
 
     if selection.pointer:
-        processors.append(TermLogitsProcessor(selection, router.device))
+        processors.append(TermLogitsProcessor(selection, registry.router.device))
 
     banned = list(config.bad_words_ids or [])
     banned += [[token_id] for token_id in config.suppress_tokens or []]
@@ -58,7 +58,8 @@ def _processors_of(
             for term_index in selection.term_indexes
             for token_id, (_, form) in term_index.in_use.items()
         }
-        processors.append(BadWordsProcessor(banned, forms, backend.expand))
+        expand = registry.tokenizer.backend_tokenizer.expand
+        processors.append(BadWordsProcessor(banned, forms, expand))
     return processors
 
 
@@ -80,13 +81,12 @@ class TermLogitsProcessor(LogitsProcessor):
     Args:
         selection: The packs in use. One of them has a pointer.
         device: Where it runs.
-        do_sample: Has no effect, since sampling and greedy search get the same correction.
 
     Attributes:
         correct: `Pointer.correct_logits` for these packs' terms.
     """
 
-    def __init__(self, selection: Selection, device: torch.device, do_sample: bool = False) -> None:
+    def __init__(self, selection: Selection, device: torch.device) -> None:
         assert selection.pointer
         self.table = selection.term_table(device)
         self.pointer = Pointer(*(matrix.to(device) for matrix in selection.pointer))
