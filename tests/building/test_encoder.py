@@ -10,7 +10,7 @@ from models import COMMON, masked_tokenizer, sentences, tiny_model, tiny_tokeniz
 from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
-from sidevocab import BuildConfig, Pack, SideVocabError, Term
+from sidevocab import BuildConfig, Outcome, Pack, SideVocabError, Term
 from sidevocab.building.merged import encoder
 from sidevocab.building.merged.encoder import HeadStage, InputStage
 from sidevocab.building.merged.encoder_data import MaskedStudent
@@ -303,7 +303,7 @@ def test_a_new_script_fits_the_context_and_passed_over_terms_are_named():
         *masked_model(), texts, terms=[*"ሰላም", *unseen], **QUICK | {"tokens": 1000}
     )
     assert pack.manifest.training.held_out.pack_unknowns == 0
-    passed_over = [entry.term for entry in pack.account if "no room" in entry.outcome]
+    passed_over = [entry.term for entry in pack.account if entry.outcome is Outcome.NO_TEXT]
     assert passed_over == [term.text for term in unseen[:10]]
 
 

@@ -123,18 +123,15 @@ class CausalData:
         ordinary = text.sample(text.ordinary, text.causal_ordinary_tokens, rng)
         checked_ordinary, ordinary = _first_third(ordinary)
         quarter = len(ordinary) // 4
-        self.synthetic_reserved, ordinary = (
-            share(ordinary[:quarter] + continuations),
-            ordinary[quarter:],
-        )
+        self.synthetic_reserved = share(ordinary[:quarter] + continuations)
+        ordinary = ordinary[quarter:]
         self.held_out = self._held_out_passages()
         self.held_out["ordinary"] = list(map(Passage, checked_ordinary))
 
         self._order = self._window_order(reserved, rng)
         self._round_size = len(take_tokens(self._order, text.stream, text.tokens))
-        splits: list[tuple[WindowedText, Sequence[int]]] = [
-            (text.train, self._order[: self._round_size])
-        ]
+        first_round: Sequence[int] = self._order[: self._round_size]
+        splits = [(text.train, first_round)]
         for documents in ordinary, text.synthetic:
             cut = text.cut(documents) if documents else text.train
             splits.append((cut, range(len(cut.windows) if documents else 0)))
@@ -184,9 +181,8 @@ class CausalData:
     def _held_out_passages(self) -> HeldOut:
         """Return short passages, and long ones unless the model's context has no room for them."""
         text, rng = self._text, random.Random(self._job.config.seed)
-        short_tokens, long_tokens = map(
-            self._passage_tokens, (SHORT_PASSAGE_BYTES, LONG_PASSAGE_BYTES)
-        )
+        short_tokens = self._passage_tokens(SHORT_PASSAGE_BYTES)
+        long_tokens = self._passage_tokens(LONG_PASSAGE_BYTES)
         tokens = max(_HELD_OUT_SHARE * text.tokens, _MIN_HELD_OUT_TOKENS)
         short, long = text.sample(text.held_out, tokens, rng, short_tokens), []
         if long_tokens > short_tokens and text.has_corpus:
