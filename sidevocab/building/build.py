@@ -169,7 +169,7 @@ def _start_job(
         raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
     if extend:
         extend.manifest.base.check(view)
-        history.check_can_follow(extend.contents, view.writes_in_order, _MAX_NEW_PARTS)
+        history.check_can_follow(extend, view.writes_in_order, _MAX_NEW_PARTS)
 
     config = (config or BuildConfig()).replace(**options)
     if not view.is_causal:
@@ -212,7 +212,7 @@ def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
         terms, _ = spell_meanings((term for term in found if term.text not in taught), job.view)
         if not terms:
             return pack
-        return Pack(*with_untrained(pack.contents, terms, job.view, Meanings()))
+        return with_untrained(pack, terms, job.view, Meanings())
 
 
 def _warn_of_unused(config: BuildConfig, merging: MergingOptions) -> None:

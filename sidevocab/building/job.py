@@ -57,8 +57,8 @@ class Job:
         weights, record = drafter or (None, None)
         versions = (version.model_copy(update={"drafting": record}),)
         manifest = Manifest(base=self.base, anchored=self.view.writes_in_order, versions=versions)
-        new = history.Contents(manifest, parts, weights)
-        return Pack(*(history.merged(self.extend.contents, new) if self.extend else new))
+        new = Pack(manifest, parts, weights)
+        return history.merged(self.extend, new) if self.extend else new
 
 
 @contextmanager

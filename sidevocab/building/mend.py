@@ -92,11 +92,11 @@ def mend(
     if how == "prune" and len(poor_terms) == len(pack.terms):
         raise SideVocabError("Every term scores badly, so none would be left. Retrain them.")
 
-    pruned = Pack(*history.without(pack.contents, poor_terms))
+    pruned = history.without(pack, poor_terms)
     if how == "prune":
         return pruned
     if how == "retrain":
-        if not merging.could_merge(pack.contents):
+        if not merging.could_merge(pack):
             options["merge_terms"] = True
         return build(model, tokenizer, documents, terms=poor_terms, extend=pruned, **options)
     view = ModelView(model, tokenizer)
@@ -109,7 +109,7 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
     """Yield a pack for each version that added poor terms, so that they keep its record."""
     poor_identities = {id(term) for term in poor_terms}  # Merged packs can hold equal terms.
     tuned_terms = {i for v in pack.versions if v.change == "tuned" for i in range(*v.terms)}
-    for version, part in history.additions(pack.contents):
+    for version, part in history.additions(pack):
         indices = [index for index, term in enumerate(part.terms) if id(term) in poor_identities]
         if not indices:
             continue
@@ -118,10 +118,8 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
             [], pulled.terms, initializer="pulled", table=part.table, training=version.training
         )
         manifest = pack.manifest.model_copy(update={"versions": (addition,)})
-        contents = history.Contents(manifest, (pulled,))
-        if version.terms[0] in tuned_terms:
-            contents = history.tuned(contents, contents.parts)
-        yield Pack(*contents)
+        new = Pack(manifest, (pulled,))
+        yield history.tuned(new, new.parts) if version.terms[0] in tuned_terms else new
 
 
 def _pull_embeddings(part: Part, pack: Pack, sources: Sources) -> Part:

@@ -106,7 +106,7 @@ def evaluate(
 
     if len(taught) < len(pack.terms):
         defined = [term for term in pack.all_terms if term.meaning]
-        tokens = Pack(*history.without(pack.contents, defined)) if taught else pack
+        tokens = history.without(pack, defined) if taught else pack
         evaluation = _TokenEvaluation(view, tokens, texts, ordinary, passages, progress)
         with temporary_pack(model, tokenizer, tokens, **_AS_CHECKED) as vocab:
             report = evaluation.run(WrappedPredictor(vocab), report)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from sidevocab.building.teacher import FrozenModel
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.recall import measure_recall
 from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
@@ -285,13 +284,12 @@ def _texts_for_fitting(
     The side biases are fitted into its weights, and that must hold on every kind of input. Template
     passages are too uniform to test it, so the base generates what wasn't given.
     """
-    frozen = FrozenModel(base, base.model.dtype)
     tokens = _SYNTHETIC_TOKENS_PER_DIMENSION * base.head_width
     in_domain = list(passages)
     if len(in_domain) < _MIN_FITTING_TEXTS:
-        in_domain += write_for(terms, frozen, tokens, 0, Distributed(), show=progress)
+        in_domain += write_for(terms, base, tokens, 0, Distributed(), show=progress)
     count = max(_MIN_FITTING_TEXTS, tokens // TEXT_TOKENS)
-    out_of_domain = write_ordinary(frozen, in_domain, count, show=progress)
+    out_of_domain = write_ordinary(base, in_domain, count, show=progress)
     if base.tokenizer.chat_template is None:
         return [in_domain, out_of_domain]
 

@@ -158,16 +158,6 @@ def with_untrained(
     return history.with_part(pack, part, meanings=record)
 
 
-def with_part(
-    old: "Pack | None", part: Part, view: ModelView, record: Meanings | None = None
-) -> "Pack":
-    """Return `old`, or a new pack, with `part` as one more version."""
-    from sidevocab.pack.pack import Pack
-    from sidevocab.pack.untrained import empty_manifest
-
-    return history.with_part(old or Pack(empty_manifest(view)), part, meanings=record)
-
-
 def _with_runs(term: Term, runs: Sequence[tuple[int, ...]]) -> Term:
     spellings = tuple(filter(None, term.forms))
     followers = ((),) * (len(runs) - bool(spellings))

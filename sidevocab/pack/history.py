@@ -301,10 +301,3 @@ def _stored_terms(pack: "Pack") -> dict[str, tuple[range, Part, object]]:
         for term, weights in zip(part.terms, part.own_weights(), strict=True):
             stored.setdefault(term, (part, weights))  # Of two equal terms, the first is in use.
     return {term.text: (pack.slots(term), *stored[term]) for term in pack.terms}
-
-
-def Contents(*fields: Any) -> "Pack":
-    """Return `Pack(*fields)`."""
-    from sidevocab.pack.pack import Pack
-
-    return Pack(*fields)

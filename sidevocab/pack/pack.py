@@ -1,10 +1,10 @@
 """The immutable `Pack`. Its methods are the public face of the other modules here."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, reduce
-from typing import Any, Unpack
+from typing import Unpack
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -410,14 +410,6 @@ class Pack:
         return tokenizer
 
     # What follows is for sidevocab's own modules.
-
-    @property
-    def contents(self) -> "Pack":
-        """The pack itself."""
-        return self
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.manifest, self.parts, self.drafter, self.edited_card))
 
     def as_loaded(self, merge_terms: bool | None) -> "Pack":
         """Return the pack without the terms that stay as subwords under this option."""

@@ -56,7 +56,7 @@ class LoadOptions(Record):
         Raises:
             SideVocabError: The options contradict each other, or the way that the pack was built.
         """
-        contents, is_trainable = pack.contents, others["is_trainable"]
+        is_trainable = others["is_trainable"]
         needs_terms = merge_terms or read_only or is_trainable
         if pack.exact and (exact is False or needs_terms):
             raise SideVocabError(merging.NO_TERMS)
@@ -66,13 +66,13 @@ class LoadOptions(Record):
             )
         if exact or pack.exact:
             return cls(exact=True, merge_terms=False, **others)
-        if needs_terms and merge_terms is False and merging.optional_terms(contents):
+        if needs_terms and merge_terms is False and merging.optional_terms(pack):
             raise SideVocabError(
                 "read_only and is_trainable need the pack's terms merged. Leave out "
                 "merge_terms=False, or the other option."
             )
-        merge_terms = bool(needs_terms) or merging.resolve(contents, merge_terms)
-        if not merge_terms and all(term.removed for term in merging.terms_in_use(contents, False)):
+        merge_terms = bool(needs_terms) or merging.resolve(pack, merge_terms)
+        if not merge_terms and all(term.removed for term in merging.terms_in_use(pack, False)):
             return cls(exact=True, merge_terms=False, **others)
         if pack.read_only and read_only is False and not is_trainable:
             raise SideVocabError(
@@ -84,7 +84,7 @@ class LoadOptions(Record):
 
     def terms_of(self, pack: Pack) -> list[Term]:
         """Return all of a pack's terms, with those that don't fit this use marked as removed."""
-        terms = [] if self.exact else merging.terms_in_use(pack.contents, self.merge_terms)
+        terms = [] if self.exact else merging.terms_in_use(pack, self.merge_terms)
         for version in pack.versions if self.read_only and not self.is_trainable else ():
             if version.training and version.training.read_only_terms is not None:
                 start, stop = version.terms

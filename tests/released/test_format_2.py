@@ -55,7 +55,7 @@ def test_a_built_causal_pack_merges_nothing_by_default():
 @pytest.mark.parametrize("name", PACKS)
 def test_a_pack_opens_whole_and_loses_nothing_when_it_is_saved_again(name, tmp_path):
     old, pack = FORMAT_2 / name, Pack.from_pretrained(FORMAT_2 / name)
-    assert (pack.contents.drafter is None) == (name in ("listed_pack", "masked_pack"))
+    assert (pack.drafter is None) == (name in ("listed_pack", "masked_pack"))
     pack.save_pretrained(tmp_path)
     weights = (load_file(folder / "weights.safetensors") for folder in (tmp_path, old))
     torch.testing.assert_close(*weights, atol=0, rtol=0)

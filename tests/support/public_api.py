@@ -27,7 +27,6 @@ INTERNAL = {
         "drafter",
         "edited_card",
         "state_files",
-        "contents",
         "slots",
         "unpack",
         "rows",

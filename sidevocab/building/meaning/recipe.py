@@ -20,8 +20,9 @@ from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, 
 from sidevocab.loading import temporary_pack
 from sidevocab.model.adapter import COMPACT_TABLE_GAIN
 from sidevocab.model.weights import SideWeights
-from sidevocab.pack import Pack, glossary
+from sidevocab.pack import Pack, glossary, history
 from sidevocab.pack.manifest import Meanings
+from sidevocab.pack.untrained import empty_manifest
 from sidevocab.pack.weights import Part
 from sidevocab.progress import announce, track
 from sidevocab.readers.term_fields import SENSE_SEPARATOR
@@ -49,14 +50,13 @@ def teach_meanings(
         terms: Terms with one id for each token of their meanings.
         documents: The corpus, which may be empty.
     """
-    contents = earlier.contents if earlier else None
+    pack = earlier or Pack(empty_manifest(job.view))
     with deferred_interrupt() as interrupt:
         if earlier and earlier is not job.extend and earlier.interrupted:
             interrupt.set()
         for part, record in MeaningRecipe(job, interrupt).teach(terms, documents):
-            contents = glossary.with_part(contents, part, job.view, record)
-    assert contents
-    return Pack(*contents, state_files=earlier.state_files if earlier else ())
+            pack = history.with_part(pack, part, meanings=record)
+    return pack
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class MeaningRecipe:
         announce("Checking meanings", show=self.job.show)
         view, scores = self.job.frozen.view, []
         if self.job.distributed.is_main:
-            pack = Pack(*glossary.with_part(None, part, view))
+            pack = history.with_part(Pack(empty_manifest(view)), part)
             options = {"allow_other_weights": True, "drafting": False, "phrases": True}
             with temporary_pack(view.model, view.tokenizer, pack, **options) as vocab:
                 scores = score_meanings(view, vocab.tokenizer, terms, BUILD_WORDINGS)
