@@ -233,7 +233,7 @@ def print_survey(survey: "Survey", out: Path) -> None:
         }
     )
     best = survey.findings[:_TERMS_SHOWN]
-    rows = ((term.text, "|".join(pieces), term.uses, term.tokens_saved) for term, pieces, _ in best)
+    rows = ((t.text, "|".join(subwords), t.uses, t.tokens_saved) for t, subwords, _ in best)
     _print_table(["Term", "Subwords", "Count", "Tokens saved"], rows)
 
 

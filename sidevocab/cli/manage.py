@@ -40,8 +40,8 @@ from sidevocab.cli.options import (
     check_output,
     check_outputs,
     expand_user,
+    hide_loading_bars,
     load_base,
-    load_wrapped,
     read_optional_documents,
 )
 from sidevocab.config import Precision
@@ -283,37 +283,23 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Merge a pack or a checkpoint into its base, as a model that loads without sidevocab."""
-    import torch
-
-    from sidevocab.exporting.export import EXPORT_FOLDER, export_checkpoint
-    from sidevocab.integrations.checkpoint_index import INDEX, locate_checkpoint
+    from sidevocab.exporting.export import EXPORT_FOLDER, export_saved
+    from sidevocab.integrations.checkpoint_index import locate_checkpoint
 
     check_output(out, EXPORT_FOLDER, [pack, model, *(text or ())], overwrite=overwrite)
-    source = locate_checkpoint(pack)
-    documents = read_optional_documents(text, column, encoding)
-    options = {"gguf": gguf, "allow_lost_terms": allow_lost_terms, "overwrite": overwrite}
-    if (source / INDEX).exists():
-        # Merging in bf16 rounds small updates away, before anything is compared.
-        vocab = load_wrapped(
-            str(source),
-            model,
-            dtype=dtype or (None if torch.accelerator.is_available() else "float32"),
-            merge_terms=merge_terms,
-            allow_other_weights=allow_other_weights,
-        )
-        packs = [vocab.packs[name] for name in vocab.active]
-        comparison = export_checkpoint(vocab, source, out, documents, **options)
-    else:
-        packs = [sidevocab.Pack.from_pretrained(source)]
-        comparison = sidevocab.export(
-            *load_base(*base_of(packs[0], model), **{"dtype": dtype} if dtype else {}),
-            packs[0],
-            out,
-            documents,
-            merge_terms=merge_terms,
-            allow_other_weights=allow_other_weights,
-            **options,
-        )
+    hide_loading_bars()
+    comparison, packs = export_saved(
+        locate_checkpoint(pack),
+        out,
+        read_optional_documents(text, column, encoding),
+        model=model,
+        dtype=dtype,
+        merge_terms=merge_terms,
+        allow_other_weights=allow_other_weights,
+        gguf=gguf,
+        allow_lost_terms=allow_lost_terms,
+        overwrite=overwrite,
+    )
     verdict = f"is {'equal' if comparison.is_exact else 'close'} to the wrapped model"
     verdict = "LOSES its terms" if comparison.loses_terms else verdict
     print(f"Wrote {out}. {'. '.join(map(str, packs))}.")

@@ -139,13 +139,13 @@ def base_of(pack: "sidevocab.Pack", model: str | None) -> tuple[str, str | None]
 
 
 def load_base(
-    name: str, revision: str | None = None, **options: Any
+    name: str, revision: str | None = None
 ) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
     """Load a model or a sentence encoder, and its tokenizer, from a Hub id or a folder."""
     from sidevocab.model import loading
 
-    _hide_loading_bars()
-    return loading.load_base(name, revision, **options)
+    hide_loading_bars()
+    return loading.load_base(name, revision)
 
 
 def load_wrapped(source: str, model: str | None, **options: Any) -> "sidevocab.SideVocab":
@@ -158,7 +158,7 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "sidevocab.S
     """
     from sidevocab.pack.untrained import warn_of_untrained
 
-    _hide_loading_bars()
+    hide_loading_bars()
     given = {name: value for name, value in options.items() if value is not None}
     loaded = sidevocab.from_pretrained(source, model, **given)
     vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
@@ -169,7 +169,8 @@ def load_wrapped(source: str, model: str | None, **options: Any) -> "sidevocab.S
     return vocab
 
 
-def _hide_loading_bars() -> None:
+def hide_loading_bars() -> None:
+    """Turn off transformers' progress bars, which would clutter a command's output."""
     from transformers.utils import logging
 
     logging.disable_progress_bar()

@@ -8,9 +8,12 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sidevocab.config import Precision
 from sidevocab.errors import ExportError
 from sidevocab.exporting.comparison import Comparison, Samples, compare_export
 from sidevocab.exporting.gguf import GGUF_FILE, check_convertible, write_gguf
@@ -24,11 +27,13 @@ from sidevocab.files import (
     replacing,
     user_path,
 )
-from sidevocab.integrations.checkpoint_index import SENTENCE_FILES, CheckpointIndex
-from sidevocab.loading import temporary_pack, unwrapped
+from sidevocab.integrations.checkpoint_index import INDEX, SENTENCE_FILES, CheckpointIndex
+from sidevocab.loading import base_name, from_pretrained, temporary_pack, unwrapped
+from sidevocab.model.loading import load_base
 from sidevocab.model.peft_layers import adapter_keys, merge_adapters
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
+from sidevocab.pack.untrained import warn_of_untrained
 from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term
 from sidevocab.tokenization.tokenizer import is_whisper
@@ -126,22 +131,64 @@ def export(
             return writer.write(vocab, view, samples, Path(modules))
 
 
-def export_checkpoint(
-    vocab: SideVocab,
-    checkpoint: Path,
+def export_saved(
+    source: Path,
     folder: Path,
-    documents: Documents | None = None,
+    documents: Documents | None,
     *,
-    gguf: bool = False,
-    allow_lost_terms: bool = False,
-    overwrite: bool = False,
-) -> Comparison:
-    """Export all that a checkpoint trained, with its active packs. The rest is as in `export`.
+    model: str | None,
+    dtype: Precision | None,
+    merge_terms: bool | None,
+    allow_other_weights: bool,
+    **writing: bool,
+) -> tuple[Comparison, list[Pack]]:
+    """Load a saved pack or checkpoint with its base, and export it.
 
     Args:
-        vocab: What was loaded from the checkpoint. Its adapters are merged into its model.
-        checkpoint: Its folder. A sentence encoder's other modules are copied from it.
+        source: The folder of the pack or checkpoint.
+        folder: Where to write the export.
+        documents: As in `export`, like `merge_terms` and `allow_other_weights`.
+        model: The base's folder or Hub id, if it isn't the one that `source` names.
+        dtype: The dtype to load the base in, and so to export in.
+        **writing: `gguf`, `allow_lost_terms` and `overwrite`, as in `export`.
+
+    Returns:
+        The comparison, and the packs that the export holds.
     """
+    is_checkpoint = (source / INDEX).exists()
+    if is_checkpoint and not torch.accelerator.is_available():
+        dtype = dtype or "float32"  # Merging in bf16 would round small updates away, unnoticed.
+    loading: dict[str, Any] = {"dtype": dtype} if dtype else {}
+    if is_checkpoint:
+        if merge_terms is not None:
+            loading["merge_terms"] = merge_terms  # Refused, since a checkpoint has its own.
+        loaded = from_pretrained(source, model, allow_other_weights=allow_other_weights, **loading)
+        vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
+        packs = {name: vocab.packs[name] for name in vocab.active}
+        for name, pack in packs.items():
+            warn_of_untrained(name, pack, pack.terms)
+        comparison = _export_checkpoint(vocab, source, _Writer(folder, **writing), documents)
+        return comparison, list(packs.values())
+
+    pack = Pack.from_pretrained(source)
+    name, _ = base_name(pack.manifest.base, model)
+    revision = pack.manifest.base.revision if name == pack.manifest.base.name else None
+    comparison = export(
+        *load_base(name, revision, **loading),
+        pack,
+        folder,
+        documents,
+        merge_terms=merge_terms,
+        allow_other_weights=allow_other_weights,
+        **writing,
+    )
+    return comparison, [pack]
+
+
+def _export_checkpoint(
+    vocab: SideVocab, checkpoint: Path, writer: "_Writer", documents: Documents | None
+) -> Comparison:
+    """Merge the adapters of `vocab`, which was loaded from `checkpoint`, and write its model."""
     if not vocab.active:
         raise ExportError("This checkpoint has no active pack. Save it with one, or unwrap it.")
     saved = CheckpointIndex.read(checkpoint).packs
@@ -153,7 +200,6 @@ def export_checkpoint(
         raise ExportError("A learned prompt can't be merged into a model. Serve it with sidevocab.")
     merge_adapters(vocab.model)
     view = ModelView(vocab.model, vocab.tokenizer)
-    writer = _Writer(folder, gguf, allow_lost_terms, overwrite)
     writer.check(view)
 
     base = ModelView(unwrapped(vocab.model, vocab.tokenizer), vocab.tokenizer)

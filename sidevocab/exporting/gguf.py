@@ -42,7 +42,7 @@ def check_convertible(view: ModelView) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     is_known = {
         f"the architecture {config.model_type}": config.model_type in _ARCHITECTURES,
-        "a model that doesn't write text": view.is_causal and not view.sentence_module,
+        "a model that doesn't generate text": view.is_causal and not view.sentence_module,
         "a sliding window": not getattr(config, "sliding_window", None),
         "this activation": getattr(config, "hidden_act", None) == "silu",
         "this scaling of RoPE": rope.get("rope_type") == "default"

@@ -84,7 +84,11 @@ def save_plain_tokenizer(
 def plain_tokenizer(tokenizer: PackTokenizer) -> TokenizersBackend:
     """Return an ordinary tokenizer that gives the ids of the active packs, as far as one can."""
     active, encoder = tokenizer.backend_tokenizer.active, tokenizer.backend_tokenizer.base_encoder
-    added = {token_id: term for index in active for token_id, term in index.added_tokens.items()}
+    by_text: dict[str, tuple[int, Term]] = {}
+    for index in active:  # A token that several packs have is the first's.
+        for token_id, term in index.added_tokens.items():
+            by_text.setdefault(term.text, (token_id, term))
+    added = dict(by_text.values())
     terms = _BracketedTerms(active, encoder)
 
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.base.to_str())
@@ -156,9 +160,7 @@ class _BracketedTerms:
         """Return the base's decoder, with steps that remove placeholders and brackets."""
         steps = [base.decoder] if base.decoder else []
         remove_brackets = decoders.Replace(Regex(ANY_BRACKET), "")
-        if (
-            is_sentencepiece
-        ):  # A term becomes a token like the base's, whose first space may be cut.
+        if is_sentencepiece:  # A term's leading space must be cut where a base token's would be.
             steps = [decoders.Replace(f"{OPEN} ", _SPACE), remove_brackets, *steps]
         elif self._base_encoder.continuation:
             as_listed = [
@@ -214,8 +216,8 @@ class _BracketedTerms:
         """Return a form's surface, or None if it continues a word, as an added token can't."""
         encoder, base = self._base_encoder, self._base_encoder.bare
         if encoder.continuation:  # WordPiece
-            first_piece = base.id_to_token(form[0]) if isinstance(form[0], int) else form[0]
-            if first_piece.startswith(encoder.continuation):
+            first = base.id_to_token(form[0]) if isinstance(form[0], int) else form[0]
+            if first.startswith(encoder.continuation):
                 return None
             words = base.pre_tokenizer.pre_tokenize_str(encoder.normalized(term.text))
             return " ".join(word for word, _ in words)
@@ -335,6 +337,11 @@ def _added_tokens(
         tokens[token_id] = AddedToken(OPEN + surface + CLOSE, normalized=True)
     own = base.get_added_tokens_decoder()
     for token_id, term in added.items():
+        if base.token_to_id(term.text) not in (None, token_id):  # Later ids would all shift.
+            raise ExportError(
+                f"A plain tokenizer can't add {term.text!r}, since the base has another token of "
+                "that name. Remove that term, or serve the pack with sidevocab."
+            )
         if token_id not in own:  # One that is in the base's vocabulary keeps its id there.
             tokens[token_id] = as_added_token(term)
         elif term.control:

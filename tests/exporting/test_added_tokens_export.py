@@ -1,4 +1,4 @@
-"""Tags, white space and base tokens with side rows, in an export."""
+"""Tags, white space and base tokens with side embeddings, in an export."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from transformers import AddedToken, AutoModelForCausalLM, AutoTokenizer
 
 import sidevocab
 from sidevocab import Pack, Term
+from sidevocab.errors import ExportError
 
 KINDS = [
     "<think>",
@@ -47,7 +48,7 @@ def test_every_kind_of_token_is_exported_as_it_is(family, words, tokenizer, tmp_
         assert plain.decode(ids, skip) == merging.decode(ids, skip)
 
 
-def test_without_a_head_bias_a_base_token_still_gets_its_trained_rows(tokenizer, tmp_path):
+def test_without_a_head_bias_a_base_token_still_gets_its_trained_embeddings(tokenizer, tmp_path):
     model = tiny_model("gpt2", tokenizer)
     model.transformer.ln_f.bias.data.uniform_(0.1, 0.5)
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
@@ -60,6 +61,13 @@ def test_without_a_head_bias_a_base_token_still_gets_its_trained_rows(tokenizer,
     sidevocab.wrap(model, tokenizer).load(pack)
     torch.testing.assert_close(exported.softmax(-1), model(ids).logits.softmax(-1))
     assert not torch.allclose(exported[..., : before.shape[-1]], before, atol=1e-2)
+
+
+def test_a_token_with_the_name_of_a_byte_is_refused(tokenizer, tmp_path):
+    model = tiny_model("phi", tokenizer)
+    pack = Pack.from_terms(model, tokenizer, [Term("é", anywhere=True), "heparin"])
+    with pytest.raises(ExportError, match="can't add 'é'"):
+        sidevocab.export(model, tokenizer, pack, tmp_path / "out")
 
 
 @pytest.mark.parametrize("text", ["\n", "<b>"])

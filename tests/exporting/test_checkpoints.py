@@ -61,6 +61,22 @@ def test_the_export_has_all_that_was_trained(tokenizer, tmp_path, adapter):
     torch.testing.assert_close(*odds, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("order", [("a", "b"), ("b", "a")])
+def test_a_tag_that_two_packs_share_moves_no_other_id(tokenizer, tmp_path, order):
+    model = tiny_model("phi", tokenizer)
+    save_base(model, tokenizer, tmp_path / "base")
+    vocab = sidevocab.wrap(model, tokenizer)
+    for name, term in ("a", "heparin"), ("b", "apixaban"):
+        vocab.load(Pack.from_terms(model, tokenizer, ["<think>", term]), name)
+    vocab.use(*order)
+    model.save_pretrained(tmp_path / "tuned")
+    (tmp_path / "text.txt").write_text("we saw that it is not one day")
+    export(tmp_path, "--text", str(tmp_path / "text.txt"))
+    text = "<think>heparin and apixaban"
+    plain_tokenizer = AutoTokenizer.from_pretrained(tmp_path / "plain")
+    assert plain_tokenizer.encode(text) == vocab.tokenizer.encode(text)
+
+
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="There the base's dtype is kept.")
 def test_a_small_update_to_a_bf16_base_is_not_rounded_away(tokenizer, tmp_path):
     model = tiny_model("phi", tokenizer).bfloat16()

@@ -94,7 +94,7 @@ def test_gguf_is_refused_for_what_it_would_get_wrong(model_type, family, word, t
 
 def test_gguf_is_refused_for_a_classifier(tokenizer, tmp_path):
     model = tiny_model("llama", tokenizer, auto=AutoModelForSequenceClassification)
-    with pytest.raises(ExportError, match="doesn't write text"):
+    with pytest.raises(ExportError, match="doesn't generate text"):
         save_all(model, tokenizer, tmp_path, 0, gguf=True)
 
 
