@@ -85,7 +85,7 @@ def spell_listed(
     base_encoder: BaseEncoder,
     present: Sequence[Term] = (),
     documents: Sequence[str] = (),
-    rows: int | None = None,
+    token_count: int | None = None,
     *,
     may_add_none: bool = False,
 ) -> tuple[list[Term], tuple[AccountEntry, ...]]:
@@ -96,7 +96,7 @@ def spell_listed(
         base_encoder: Splits a term into subwords.
         present: The terms that the pack has already.
         documents: The corpus, if there is one. The terms take its Unicode form of accents.
-        rows: How many ids have embeddings in the model. With it, an added token that the base has
+        token_count: How many ids the model embeds. With it, an added token that the base has
             gets side embeddings under its existing id, and without it is left out.
         may_add_none: Whether to accept a list that leaves nothing to add.
 
@@ -110,7 +110,7 @@ def spell_listed(
     taken = {key: (term.text, Outcome.IN_THE_PACK) for term in present for key in keys_of(term)}
     spelled, account = [], []
     for listed in as_in_running_text(clean_terms(terms), documents):
-        term = base_encoder.spelled(listed, rows)
+        term = base_encoder.spelled(listed, token_count)
         new_forms = tuple(form for form in term.forms if key_of(term, form) not in taken)
         if new_forms:
             for form in new_forms:

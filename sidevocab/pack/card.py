@@ -21,7 +21,7 @@ from sidevocab.pack.manifest import (
     Training,
     dilution,
 )
-from sidevocab.pack.storage import read_card
+from sidevocab.pack.storage import read_base, read_card
 from sidevocab.terms import Term, count_forms
 
 if TYPE_CHECKING:
@@ -126,6 +126,18 @@ def edits_in(folder: Path, base: BaseFingerprint) -> EditedCard | None:
     """Return the model card in `folder`, if somebody has edited it."""
     text = read_card(folder)
     return EditedCard(text, folder.resolve()) if is_edited(text, base) else None
+
+
+def inherited_edits(folder: Path, base: BaseFingerprint) -> EditedCard | None:
+    """Return the edited card that a pack for `base` takes over from the pack that it replaces."""
+    old_base = read_base(folder) or base
+    edited = edits_in(folder, old_base)
+    if edited and old_base.name and not base.name:  # No new line would replace the old base's.
+        lines = (
+            line for kind, line in _classified(edited.text) if kind not in ("base", "relation")
+        )
+        return edited._replace(text="\n".join(lines))
+    return edited
 
 
 def is_edited(text: str, base: BaseFingerprint) -> bool:

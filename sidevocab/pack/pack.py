@@ -16,10 +16,10 @@ from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.head import Rows
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
-from sidevocab.pack import card, history, hub, merging, storage, untrained
+from sidevocab.pack import card, history, hub, merged_terms, storage, untrained
 from sidevocab.pack.account import AccountEntry
+from sidevocab.pack.initializers import Initializer
 from sidevocab.pack.manifest import Manifest, Version
-from sidevocab.pack.mixture import Initializer
 from sidevocab.pack.weights import Part, StoredDrafter
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
@@ -162,7 +162,8 @@ class Pack:
         if not packs or not all(isinstance(pack, Pack) for pack in packs):
             raise PackError("Pass merge a list of packs, as Pack.from_pretrained gives them.")
         mixes_read_only = len({pack.read_only for pack in packs if not pack.exact}) > 1
-        mixes_merging = any(p.merge_terms for p in packs) and any(map(merging.could_merge, packs))
+        any_merges = any(pack.merge_terms for pack in packs)
+        mixes_merging = any_merges and any(map(merged_terms.could_merge, packs))
         if mixes_read_only or mixes_merging:
             raise PackError(
                 "Only some of these packs were built with "
@@ -327,7 +328,7 @@ class Pack:
         pack = self
         # The folder's card may have been edited again since the pack was read from it.
         if (not self.edited_card or self.edited_card.folder == place) and storage.read_card(folder):
-            pack = replace(self, edited_card=card.edits_in(folder, self.manifest.base))
+            pack = replace(self, edited_card=card.inherited_edits(folder, self.manifest.base))
         states = frozenset(path.name for path, _ in self.state_files if path.parent == place)
         write_folder(folder, pack.files(), storage.pack_folder(states), overwrite=overwrite)
         self._delete_state_files()
@@ -413,7 +414,8 @@ class Pack:
 
     def as_loaded(self, merge_terms: bool | None) -> "Pack":
         """Return the pack without the terms that stay as subwords under this option."""
-        unmerged = () if merging.resolve(self, merge_terms) else merging.optional_terms(self)
+        is_merged = merged_terms.resolve(self, merge_terms)
+        unmerged = () if is_merged else merged_terms.optional_terms(self)
         return history.without_indices(self, unmerged) if unmerged else self
 
     def slots(self, term: Term) -> range:

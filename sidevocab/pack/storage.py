@@ -140,6 +140,14 @@ def read_pack(folder: Path) -> tuple[Manifest, tuple[Part, ...], StoredDrafter |
         raise _damaged(folder / file, str(error)) from error
 
 
+def read_base(folder: Path) -> BaseFingerprint | None:
+    """Return the base of the pack in `folder`, or None if that can't be read."""
+    try:
+        return BaseFingerprint.model_validate(json.loads(_read(folder, MANIFEST))["base"])
+    except (OSError, RuntimeError, ValueError, LookupError, TypeError):
+        return None
+
+
 def read_card(folder: Path) -> str:
     """Return the model card in `folder`, or "" if there is none that is safe to read."""
     try:
@@ -263,10 +271,10 @@ def _check_term(term: Term, vocabulary_size: int) -> None:
 
 def _is_valid(form: Form, vocabulary_size: int) -> bool:
     return 0 < len(form) <= _MAX_SUBWORDS and all(
-        len(piece.removeprefix(INNER)) == 1
-        if isinstance(piece, str)
-        else 0 <= piece < vocabulary_size
-        for piece in form
+        len(subword.removeprefix(INNER)) == 1
+        if isinstance(subword, str)
+        else 0 <= subword < vocabulary_size
+        for subword in form
     )
 
 

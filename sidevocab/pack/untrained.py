@@ -1,17 +1,25 @@
-"""Adding listed terms to a pack with initial weights, and no training."""
+"""Initial weights for new tokens, and adding listed terms to a pack with no training.
+
+Embeddings initialised from a term's subwords are recomputed on load, so they aren't stored. The
+other initialisers are blended into one stored embedding, which the pack format calls a seed.
+"""
 
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.config import Table
-from sidevocab.errors import TermError
+from sidevocab.errors import SideVocabError, TermError
 from sidevocab.files import user_path
+from sidevocab.model.adapter import Start
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights, nearest_cluster
 from sidevocab.pack import glossary, history
@@ -23,14 +31,25 @@ from sidevocab.pack.account import (
     warn_of_surprises,
 )
 from sidevocab.pack.fingerprint import BaseFingerprint
-from sidevocab.pack.initializers import Sources, quiet_bias
+from sidevocab.pack.initializers import (
+    FROM_SUBWORDS,
+    NEEDS,
+    Embedder,
+    Initializer,
+    Mixture,
+    Sources,
+    blend,
+    noise,
+    parse,
+    quiet_bias,
+    run_initializer,
+)
 from sidevocab.pack.manifest import Manifest
-from sidevocab.pack.mixture import Initializer, Mixture, initial_weights, parse
 from sidevocab.pack.weights import Part
 from sidevocab.readers.corpus import sample_documents
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
-from sidevocab.terms import Term, count_forms, has_base_rows
+from sidevocab.terms import Term, count_forms, has_base_rows, has_unknown
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 if TYPE_CHECKING:
@@ -39,6 +58,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_COMPACT_TERMS = 64
+
+# What "auto" mixes. A masked model's predictions beat the subwords, and a causal model's don't.
+_DEFAULT: Mixture = {"weighted_pieces": 1, "full_form": 1, "similar": 0.3, "unicode_name": 1}
+_DEFAULT_MASKED: Mixture = _DEFAULT | {"similar": 1, "definition": 4, "context": 4}
+_DEFAULT_BASE_TOKEN: Mixture = {"weighted_pieces": 1, "full_form": 4, "similar": 4}
+_DEFAULT_UNKNOWN: Mixture = {
+    **_DEFAULT_BASE_TOKEN,
+    "definition": 2,
+    "context": 2,
+    "components": 1,
+    "unicode_name": 1,
+}
+_ENOUGH_USES = 8  # A term that training will see this often needs no prediction from the model.
 
 
 def empty_manifest(view: ModelView) -> Manifest:
@@ -118,14 +150,69 @@ def warn_of_untrained(name: str, pack: "Pack", terms: Iterable[Term]) -> None:
         logger.warning("The pack %s has untrained terms, which lower the model's accuracy.", name)
 
 
+def initial_weights(
+    terms: Sequence[Term],
+    mixture: Mixture | None,
+    sources: Sources,
+    table: Table,
+    seed: int = 0,
+    skipped: int = 0,
+    *,
+    copying: bool = False,
+    compact: bool = False,
+) -> tuple[SideWeights, str]:
+    """Run the initialisers, and create side weights that give their embeddings.
+
+    An initialiser that doesn't apply to a term is left out of that term's mixture. If none applies,
+    the term is initialised from its subwords.
+
+    Args:
+        terms: The terms, with their forms.
+        mixture: The user's mixture, or None to give each term its default.
+        sources: What the initialisers can use.
+        table: The kind of side table.
+        seed: Seeds the clustering and the random initialisation.
+        skipped: How many of the first terms need no initialiser, because they are trained already.
+        copying: Whether the weights include the copy mechanism.
+        compact: Whether each term has full-width embeddings of its own, beside narrow adapters.
+
+    Returns:
+        The weights, and a description such as "weighted_pieces (40), similar (3)", which counts the
+        terms that each initialiser applied to.
+
+    Raises:
+        SideVocabError: If no initialiser in `mixture` applies, or one gives a bad embedding.
+    """
+    start, counts = _initial_embeddings(terms[skipped:], mixture, sources)
+    start = replace(start, shares=torch.nn.functional.pad(start.shares, (skipped, 0)))
+    view = sources.view
+    weights = SideWeights.starting(
+        terms,
+        start,
+        sources.table,
+        view.embed,
+        view.head_width,
+        table,
+        seed,
+        copying=copying,
+        compact=compact,
+    )
+    entries = []
+    for name, count in counts.most_common():
+        weight = f"={mixture[name]:.3f}" if mixture and len(mixture) > 1 and name in mixture else ""
+        entries.append(f"{name}{weight} ({count})")
+    return weights, ", ".join(entries)
+
+
 def _in_last_part(
     pack: "Pack", terms: Sequence[Term], mixture: Mixture | None, sources: Sources
 ) -> "Pack":
     last, view = pack.parts[-1], sources.view
-    # The part's adapter mixes a term's subwords in its own way, whichever way was asked for.
     weights, description = initial_weights(
-        terms, mixture, sources, last.table, pieces_label="adapter", compact=last.is_compact
+        terms, mixture, sources, last.table, compact=last.is_compact
     )
+    # The part's adapter mixes a term's subwords in its own way, whichever way was asked for.
+    description = re.sub("|".join(FROM_SUBWORDS), "adapter", description)
     if last.table == "clusters":  # Each term joins the nearest cluster that the part has.
         old = last.weights(pack.manifest.base)
         members = old.pieces(last.terms, view.embed, anchored=False).by_term()
@@ -141,3 +228,96 @@ def _with_low_bias(terms: Sequence[Term], table: Table, weights: SideWeights, bi
     """Return a part whose new tokens have `bias`. A token of the base keeps its logit."""
     biases = [0.0 if has_base_rows(term) else bias for term in terms for _ in term.forms]
     return Part.of(terms, table, weights.state_dict() | {"bias": torch.tensor(biases).float()})
+
+
+def _initial_embeddings(
+    terms: Sequence[Term], mixture: Mixture | None, sources: Sources
+) -> tuple[Start, Counter[str]]:
+    """Return the initial embeddings, and how many terms each initialiser applied to."""
+    is_masked = sources.view.is_masked
+    mixtures = [mixture or _default_mixture(term, is_masked) for term in terms]
+    found, counts = _run_initializers(terms, mixtures, sources)
+    if mixture:
+        _check_applied(mixture, counts)
+    subword_weights = _subword_weights(mixture or _DEFAULT) or {"weighted_pieces": 1}
+
+    seeds, shares = [], []
+    for term, embeddings, term_mixture in zip(terms, found, mixtures, strict=True):
+        # Beside unknown characters, a form may have only Unigram's mark for a space.
+        has_unknowns = any(map(has_unknown, term.forms))
+        is_known = not has_unknowns or sources.base_encoder.known_ids(term.text)
+        if not (embeddings or is_known or mixture):
+            embeddings.append((noise(term, sources), 1))
+            counts["noise"] += 1
+        share = 0.0
+        if (seed := blend(embeddings)) is not None:
+            seed_weight = sum(weight for _, weight in embeddings)
+            subword_weight = sum(_subword_weights(term_mixture).values()) if is_known else 0
+            share = seed_weight / (seed_weight + subword_weight)
+            seeds.append(seed)
+        shares.append(share)
+        if share < 1:
+            counts.update(subword_weights.keys())
+
+    mix = blend((torch.tensor(FROM_SUBWORDS[name]), w) for name, w in subword_weights.items())
+    assert mix is not None
+    stacked = torch.stack(seeds) if seeds else sources.table[:0]
+    return Start(stacked.cpu(), torch.tensor(shares, dtype=torch.float32), mix.tolist()), counts
+
+
+def _default_mixture(term: Term, is_masked: bool) -> Mixture:
+    if has_base_rows(term):  # Its one subword is itself, whose embedding may well be trained.
+        return _DEFAULT_BASE_TOKEN
+    if any(map(has_unknown, term.forms)):
+        return _DEFAULT_UNKNOWN
+    return _DEFAULT_MASKED if is_masked and term.uses < _ENOUGH_USES else _DEFAULT
+
+
+def _subword_weights(mixture: Mixture) -> dict[str, float]:
+    return {name: mixture[name] for name in FROM_SUBWORDS if name in mixture}
+
+
+def _run_initializers(
+    terms: Sequence[Term], mixtures: Sequence[Mixture], sources: Sources
+) -> tuple[list[list[tuple[Tensor, float]]], Counter[str]]:
+    """Return each term's embeddings with their weights, and how many each initialiser gave."""
+    found: list[list[tuple[Tensor, float]]] = [[] for _ in terms]
+    counts = Counter[str]()
+    for name in dict.fromkeys(name for mixture in mixtures for name in mixture):
+        if name in FROM_SUBWORDS:
+            continue
+        indices = [index for index, mixture in enumerate(mixtures) if name in mixture]
+        embeddings = run_initializer(name, [terms[index] for index in indices], sources)
+        for index, embedding in zip(indices, embeddings, strict=True):
+            if embedding is not None:
+                checked = _checked(embedding, terms[index], sources.table_mean)
+                found[index].append((checked, mixtures[index][name]))
+                counts[_label(name)] += 1
+    return found, counts
+
+
+def _checked(result: object, term: Term, like: Tensor) -> Tensor:
+    if not (isinstance(result, Tensor) and result.shape == like.shape and result.isfinite().all()):
+        raise SideVocabError(
+            f"An initializer must give None or a tensor of {len(like)} finite values, and for "
+            f"{term.text!r} it gave {result!r:.60}."
+        )
+    return result.detach().to(like)
+
+
+def _check_applied(mixture: Mixture, counts: Counter[str]) -> None:
+    """Warn of each initialiser that applied to no term, or raise if none applied."""
+    messages = [
+        f"The initializer {label!r} gave no embedding. "
+        f"It needs {NEEDS.get(label, 'terms that it applies to')}."
+        for label in map(_label, mixture)
+        if not (label in FROM_SUBWORDS or counts[label])
+    ]
+    if len(messages) == len(mixture):
+        raise SideVocabError(" ".join(messages))
+    for message in messages:
+        logger.warning(message)
+
+
+def _label(name: str | Embedder) -> str:
+    return name if isinstance(name, str) else "function"

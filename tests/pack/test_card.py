@@ -77,6 +77,25 @@ def test_an_edited_card_never_describes_the_pack_that_was_replaced(folder):
     assert "A note." in text and "apixaban" not in text and "one token" not in text
 
 
+def test_a_card_names_no_base_but_that_of_its_pack(folder):
+    local = Pack.from_pretrained(folder)
+    base = local.manifest.base.model_copy(update={"name": "acme/base"})
+    on_hub = replace(local, manifest=local.manifest.model_copy(update={"base": base}))
+    for pack in (on_hub, local, on_hub):
+        pack.save_pretrained(folder, overwrite=True)
+        assert (folder / "README.md").read_bytes() == pack.files()["README.md"]
+    edit_card(folder, "## Use", "A note.\n## Use")
+    local.save_pretrained(folder, overwrite=True)
+    text = (folder / "README.md").read_text(encoding="utf-8")
+    assert "A note." in text and "acme/base" not in text and "base_model" not in text
+
+
+def test_a_base_that_was_named_by_hand_stays(folder):
+    edit_card(folder, "library_name", 'base_model: "acme/base"\nlibrary_name')
+    Pack.from_pretrained(folder).save_pretrained(folder, overwrite=True)
+    assert ModelCard.load(folder / "README.md").data.base_model == "acme/base"
+
+
 def test_a_card_that_was_written_anew_is_left_alone(folder):
     (folder / "README.md").write_bytes(b"---\n: not YAML [\n---\nCaf\xe9")
     assert Pack.from_pretrained(folder).files()["README.md"] == b"---\n: not YAML [\n---\nCaf\xe9"
