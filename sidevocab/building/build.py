@@ -24,8 +24,8 @@ from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import AccountEntry, Outcome, check_any_added, warn_of_surprises
 from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
+from sidevocab.pack.initializers import Initializer, parse
 from sidevocab.pack.manifest import Meanings, Version
-from sidevocab.pack.mixture import Initializer, parse
 from sidevocab.readers.corpus import Corpus, sample_documents
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms

@@ -14,9 +14,9 @@ from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.report import MendMethod, Report
 from sidevocab.evaluation.terms import related_row
 from sidevocab.model.view import ModelView
-from sidevocab.pack import Pack, history, merging
-from sidevocab.pack.initializers import Sources
-from sidevocab.pack.mixture import Initializer
+from sidevocab.pack import Pack, history
+from sidevocab.pack import merged_terms as merging
+from sidevocab.pack.initializers import Initializer, Sources
 from sidevocab.pack.weights import Part
 from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term

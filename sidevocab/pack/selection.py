@@ -15,7 +15,8 @@ from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.request import LogitMask, Request, open_requests
 from sidevocab.model.router import Router
 from sidevocab.model.weights import TrainablePack
-from sidevocab.pack import Pack, merging
+from sidevocab.pack import Pack
+from sidevocab.pack import merged_terms as merging
 from sidevocab.pack.manifest import CausalMeasure
 from sidevocab.terms import Term, has_unknown, starts_unspaced
 from sidevocab.tokenization.base_encoder import word_edges

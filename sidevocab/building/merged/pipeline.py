@@ -29,9 +29,9 @@ from sidevocab.pack.account import (
     warn_of_surprises,
     with_outcome,
 )
-from sidevocab.pack.initializers import Sources
+from sidevocab.pack.initializers import Mixture, Sources
 from sidevocab.pack.manifest import Training
-from sidevocab.pack.mixture import Mixture, initial_weights
+from sidevocab.pack.untrained import initial_weights
 from sidevocab.progress import announce
 from sidevocab.readers.corpus import Corpus, sample_documents
 from sidevocab.readers.documents import Documents
