@@ -19,6 +19,7 @@ __version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # Registering with the auto classes imports torch, which the command's --help must not wait for.
-_program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else Path(sys.argv[0]).stem
+_script = sys.argv[0] if sys.argv else ""
+_program = sys.orig_argv[-len(sys.argv)] if _script == "-m" else Path(_script).stem
 if _program != "sidevocab":
     from sidevocab.integrations import auto as auto

@@ -28,7 +28,7 @@ from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.storage import MANIFEST
 from sidevocab.tokenization import saving
-from sidevocab.tokenization.settings import carry_over
+from sidevocab.tokenization.saving import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 from sidevocab.wrapper import SideVocab, wrap
 

@@ -22,8 +22,7 @@ from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.prompts import PacksByRow, Prompt, open_batch
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.generation import BatchingIntegration, GenerationIntegration
-from sidevocab.integrations.head import HeadAccess
-from sidevocab.integrations.labels import LabelCheck
+from sidevocab.integrations.losses import HeadAccess, LabelCheck
 from sidevocab.integrations.patches import Patched
 from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.integrations.trainers import TrainerIntegration
@@ -38,7 +37,7 @@ from sidevocab.pack import Pack
 from sidevocab.pack.hub import HubOptions
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import LoadOptions, is_phrase
-from sidevocab.tokenization.settings import carry_over
+from sidevocab.tokenization.saving import carry_over
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
 if TYPE_CHECKING:
@@ -139,8 +138,8 @@ class SideVocab(nn.Module):
         label_check = LabelCheck(self.registry)
         head_access = HeadAccess(view, self.router)
         self.peft = PeftIntegration(self.registry, self.checkpoints, label_check, head_access)
-        trainers = TrainerIntegration(self.registry, self.checkpoints, label_check)
-        self.patched = Patched(self.peft, trainers)
+        trainers = TrainerIntegration(self.registry, self.checkpoints)
+        self.patched = Patched(self.peft, trainers, label_check)
         self._parts: list[_Part] = [  # A part relies only on those before it.
             patches,
             RouterHooks(view, self.router, scale),

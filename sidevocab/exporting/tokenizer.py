@@ -38,7 +38,7 @@ from sidevocab.terms import Form, Term, has_unknown
 from sidevocab.tokenization.added_tokens import as_added_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.matching import VERSIONED, Glossary
-from sidevocab.tokenization.settings import PLAIN_SETTINGS
+from sidevocab.tokenization.saving import PLAIN_SETTINGS
 from sidevocab.tokenization.term_index import TermIndex, glossary_of, literal_token
 from sidevocab.tokenization.tokenizer import PackTokenizer
 

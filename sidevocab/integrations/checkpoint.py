@@ -12,7 +12,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
@@ -30,7 +29,7 @@ from sidevocab.integrations.checkpoint_index import (
     Task,
 )
 from sidevocab.integrations.weight_changes import WeightChanges, gather
-from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.patches import Attachment
 from sidevocab.model.peft_layers import adapter_keys, plain_key, saved_key
 from sidevocab.pack import Pack
 from sidevocab.pack.registry import PackRegistry
@@ -50,7 +49,7 @@ _IS_PARTIAL_KEY = "sidevocab.is_partial"
 _SEED_KEYS = "seeds", "seed_shares"
 
 
-class Checkpoints:
+class Checkpoints(Attachment):
     """Replaces the model's `save_pretrained`, and reads back what that writes.
 
     Create it before training, since it samples the weights to tell later which have changed.
@@ -61,13 +60,12 @@ class Checkpoints:
     """
 
     def __init__(self, registry: PackRegistry) -> None:
+        super().__init__()
         self.allow_other_weights = False
         self.allow_other_head = False
         self._registry = registry
         self._model = registry.view.model
         self._changes = WeightChanges(self._model)
-        self._overrides = MethodOverrides()
-        self._hooks: list[RemovableHandle] = []
         self._is_loading_partial = False
 
     def attach(self) -> None:
@@ -77,12 +75,6 @@ class Checkpoints:
             self._model.register_load_state_dict_pre_hook(self._before_load_state_dict),
             self._model.register_load_state_dict_post_hook(self._after_load_state_dict),
         ]
-
-    def detach(self) -> None:
-        """Let the model save and load as it did before."""
-        self._overrides.restore()
-        for hook in self._hooks:
-            hook.remove()
 
     def save_pretrained(
         self,

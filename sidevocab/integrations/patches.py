@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
     from transformers import Pipeline, Trainer
 
+    from sidevocab.integrations.losses import LabelCheck
     from sidevocab.integrations.peft import PeftIntegration
     from sidevocab.integrations.trainers import TrainerIntegration
 
@@ -48,9 +49,12 @@ _policy: ContextVar["Patched | None"] = ContextVar("policy", default=None)
 class Patched:
     """One wrapped model as the patches see it. They stay installed while any is attached."""
 
-    def __init__(self, peft: "PeftIntegration", trainers: "TrainerIntegration") -> None:
+    def __init__(
+        self, peft: "PeftIntegration", trainers: "TrainerIntegration", labels: "LabelCheck"
+    ) -> None:
         self.peft = peft
         self.trainers = trainers
+        self.labels = labels
         self._is_attached = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -151,14 +155,14 @@ def _count_labels(
 ) -> Any:
     """The loss is a mean over this count, which must leave out the ids that it ignores."""
     for batch in batch_samples:
-        patched.trainers.mask_labels(batch)
+        patched.labels.mask(batch)
     return original(trainer, batch_samples, *args, **kwargs)
 
 
 def _prepare_inputs(patched: Patched, original: Function, trainer: "Trainer", inputs: Any) -> Any:
     """With label smoothing or a `compute_loss_func`, the model's hooks never see the labels."""
     inputs = original(trainer, inputs)
-    patched.trainers.mask_labels(inputs)
+    patched.labels.mask(inputs)
     return inputs
 
 

@@ -14,11 +14,10 @@ from sidevocab.errors import PackError, SideVocabError
 from sidevocab.files import user_path
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex, locate_checkpoint
-from sidevocab.integrations.head import HeadAccess
-from sidevocab.integrations.labels import LabelCheck
+from sidevocab.integrations.losses import HeadAccess, LabelCheck
 from sidevocab.integrations.weight_changes import gather
 from sidevocab.model.loading import ACCESS_OPTIONS
-from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.patches import Attachment
 from sidevocab.model.peft_layers import (
     check_config_spares_ends,
     check_ends_are_plain,
@@ -36,7 +35,7 @@ _CONFIG = "adapter_config.json"
 _GUARD = f". {ADVICE}"
 
 
-class PeftIntegration:
+class PeftIntegration(Attachment):
     """Overrides methods of the `PeftModel` around a wrapped model, made before or after `wrap`."""
 
     def __init__(
@@ -46,21 +45,17 @@ class PeftIntegration:
         label_check: LabelCheck,
         head_access: HeadAccess,
     ) -> None:
+        super().__init__()
         self._view = registry.view
         self._router = registry.router
         self._checkpoints = checkpoints
         self._label_check = label_check
         self._head_access = head_access
-        self._overrides = MethodOverrides()
 
     def attach(self) -> None:
         """Adopt the present `PeftModel`, if any. `patches.py` reports later ones."""
         if self._view.peft_model is not None:
             self.adopt(self._view.peft_model)
-
-    def detach(self) -> None:
-        """Give peft's objects their own methods back."""
-        self._overrides.restore()
 
     def adopt(self, peft_model: "PeftModel") -> None:
         """Have `peft_model` save and load the packs with its adapters."""

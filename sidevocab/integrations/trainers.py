@@ -4,7 +4,7 @@
 """
 
 import copy
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from sidevocab.errors import SideVocabError
 from sidevocab.integrations.checkpoint import Checkpoints
 from sidevocab.integrations.checkpoint_index import INDEX, CheckpointIndex
-from sidevocab.integrations.labels import LabelCheck
 from sidevocab.model.architectures import tokenizer_of
 from sidevocab.model.loading import load_saved_encoder
 from sidevocab.pack.registry import PackRegistry
@@ -26,24 +25,16 @@ from sidevocab.tokenization.tokenizer import PackTokenizer
 class TrainerIntegration:
     """Resumes a run with its packs, and gives trl a tokenizer and a reference that have them."""
 
-    def __init__(
-        self, registry: PackRegistry, checkpoints: Checkpoints, label_check: LabelCheck
-    ) -> None:
+    def __init__(self, registry: PackRegistry, checkpoints: Checkpoints) -> None:
         self._registry = registry
         self._model = registry.view.model
         self._checkpoints = checkpoints
-        self._label_check = label_check
         self._initial_packs: nn.ModuleDict | None = None
 
     @property
     def model_name(self) -> str:
         """The Hub id or folder that the model was loaded from."""
         return str(self._model.config.name_or_path)
-
-    def mask_labels(self, batch: object) -> None:
-        """Put -100 in a batch's labels for the ids that are never generated."""
-        if isinstance(batch, MutableMapping):
-            self._label_check.ignore_unwritten(batch)
 
     def prepare_to_resume(self, folder: Path, optimizer: Optimizer | None) -> None:
         """Swap in the checkpoint's packs where they differ, in the user's optimiser too.

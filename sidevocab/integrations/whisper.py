@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, WhisperTimeStampLogitsProcessor
 
-from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.patches import Attachment
 from sidevocab.model.view import ModelView
 
 _TEXT_ID = 0  # Stands in for a side id. Any text token's id would do.
@@ -17,13 +17,13 @@ _TEXT_ID = 0  # Stands in for a side id. Any text token's id would do.
 Segment = dict[str, Any]
 
 
-class WhisperIntegration:
+class WhisperIntegration(Attachment):
     """Overrides the private methods in which Whisper tells timestamps from text."""
 
     def __init__(self, view: ModelView) -> None:
+        super().__init__()
         self._model = view.model
         self._side_start = view.side_start
-        self._overrides = MethodOverrides()
 
     def attach(self) -> None:
         """Override the methods, if the model is Whisper."""
@@ -31,10 +31,6 @@ class WhisperIntegration:
             names = "_retrieve_logit_processors", "_retrieve_segment", "_prepare_decoder_input_ids"
             for name in names:
                 self._overrides.set(self._model, name, getattr(self, name))
-
-    def detach(self) -> None:
-        """Give the model its own methods back."""
-        self._overrides.restore()
 
     def _retrieve_logit_processors(self, **options: Any) -> list[LogitsProcessor] | None:
         processors = type(self._model)._retrieve_logit_processors(self._model, **options)

@@ -45,9 +45,9 @@ _CONTRAST_RANK = 512
 _OFFSET_WIDTH = 8  # Of a term's offset from the table entry of its cluster.
 
 
-def end_views(pieces: Sequence[T]) -> tuple[T, ...]:
+def end_views(subwords: Sequence[T]) -> tuple[T, ...]:
     """Return the first, second, next to last and last subword. A lone subword is all four."""
-    return pieces[0], pieces[:2][-1], pieces[-2:][0], pieces[-1]
+    return subwords[0], subwords[:2][-1], subwords[-2:][0], subwords[-1]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Pieces(nn.Module):
 
     Attributes:
         terms: (forms,) The index of each form's term.
-        table_rows: (forms,) The index of each form's entry in the input side table.
+        table_indices: (forms,) The index of each form's entry in the input side table.
         anchors: (forms,) As in `Rows`.
         stand_ins: (forms,) As in `Rows`. Each is the form's last subword.
     """
@@ -108,7 +108,7 @@ class Pieces(nn.Module):
         self.terms = _buffer(indices([i for i, term in enumerate(terms) for _ in term.forms]))
         counts = indices([count_embeddings(term) for term in terms])
         within = indices([index for term in terms for index in embedding_indices(term)])
-        self.table_rows = _buffer((counts.cumsum(0) - counts)[self.terms] + within)
+        self.table_indices = _buffer((counts.cumsum(0) - counts)[self.terms] + within)
         anchors = [_anchor(term, form, anchored) for term in terms for form in term.forms]
         self.anchors = _buffer(indices(anchors))
         self.stand_ins = _buffer(indices([ids[-1] if ids else 0 for ids in subwords]))
@@ -170,7 +170,7 @@ class Contrast(nn.Module):
         return self.up(self.down(first - last))
 
 
-class RowNetwork(nn.Module):
+class EmbeddingNetwork(nn.Module):
     """Computes embeddings: a mix of a form's views, plus an MLP over them, plus a table entry.
 
     All terms share the MLP (the adapter), so rare terms learn from frequent ones, and the side
@@ -244,7 +244,7 @@ class RowNetwork(nn.Module):
             nn.init.orthogonal_(self.contrast.down.weight, generator=generator)
 
     @torch.no_grad()
-    def copy_from(self, other: "RowNetwork", scale: Tensor) -> None:
+    def copy_from(self, other: "EmbeddingNetwork", scale: Tensor) -> None:
         """Give the output of `other`, times `scale` (out width,). Its tables may be narrower."""
         self.mix.copy_(other.mix * scale)
         self.adapter_in.load_state_dict(other.adapter_in.state_dict())

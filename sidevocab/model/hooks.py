@@ -1,4 +1,4 @@
-"""Hooking a router into a model, and the self-check that the model then treats side ids rightly."""
+"""Hooking a router into a model, and the self-check that side ids then work as tokens do."""
 
 from collections import OrderedDict
 from contextlib import suppress
@@ -8,27 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.hooks import RemovableHandle
 
 from sidevocab.model.architectures import id_readers
 from sidevocab.model.head import Rows
-from sidevocab.model.patches import ModelPatches
+from sidevocab.model.patches import Attachment, ModelPatches
 from sidevocab.model.request import LogitMask
 from sidevocab.model.router import Router
 from sidevocab.model.view import PROBE_TOKENS, LogitScale, ModelView, quietly, same_draws
 
 
-class RouterHooks:
+class RouterHooks(Attachment):
     """Registers the router's methods as forward hooks on the embedding and the head.
 
     They are bound methods, which survive pickling and follow a deep copy as closures would not.
     """
 
     def __init__(self, view: ModelView, router: Router, logit_scale: LogitScale) -> None:
+        super().__init__()
         self._view = view
         self._router = router
         self._has_capped_logits = bool(logit_scale.cap)
-        self._hooks: list[RemovableHandle] = []
         self._hooked_modules: list[nn.Module] = []
 
     def attach(self) -> None:
@@ -56,8 +55,7 @@ class RouterHooks:
 
     def detach(self) -> None:
         """Remove the hooks, and what they left on the model."""
-        for hook in self._hooks:
-            hook.remove()
+        super().detach()
         self._set_dict_type(dict)
         if self._view.outside_bias:
             self._view.outside_bias.restore()

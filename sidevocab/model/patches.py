@@ -57,7 +57,21 @@ class MethodOverrides:
             self._overrides.pop().undo()
 
 
-class ModelPatches:
+class Attachment:
+    """Hooks and overridden methods that a subclass's `attach` puts on a model."""
+
+    def __init__(self) -> None:
+        self._hooks: list[RemovableHandle] = []
+        self._overrides = MethodOverrides()
+
+    def detach(self) -> None:
+        """Remove the hooks, and restore the methods."""
+        self._overrides.restore()
+        for hook in self._hooks:
+            hook.remove()
+
+
+class ModelPatches(Attachment):
     """Freezes the embedding and head, and keeps the model's `vocab_size` at the logits' width.
 
     Args:
@@ -66,11 +80,10 @@ class ModelPatches:
     """
 
     def __init__(self, view: ModelView, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__()
         self._view = view
         self._tokenizer = tokenizer
         self._is_quantized = getattr(view.model, "is_quantized", False)
-        self._overrides = MethodOverrides()
-        self._hooks: list[RemovableHandle] = []
         self._weights_to_unfreeze: list[Tensor] = []
         self._original_configs: list[tuple[nn.Module, PreTrainedConfig]] = []
         self._original_sizes: list[tuple[object, str, int]] = []
@@ -97,11 +110,9 @@ class ModelPatches:
             delattr(view.head, BASE_HEAD_SIZE)
         if view.sentence_module:
             view.sentence_module.swap_tokenizer(self._original_tokenizer)
-        self._overrides.restore()
+        super().detach()
         for module, config in self._original_configs:
             module.config = config
-        for hook in self._hooks:
-            hook.remove()
         for weight in self._weights_to_unfreeze:
             weight.requires_grad_(True)
 

@@ -43,7 +43,7 @@ class TermTable:
 
     Args:
         forms: The base ids of each side id that may be read. Each has at least two.
-        written: Those among them that may be generated.
+        generated: Those among them that may be generated.
         device: Where the tables go.
         terms: The term of each id in `forms`.
         word_edges: Three arrays by base token: its id without a leading space, whether it
@@ -52,14 +52,14 @@ class TermTable:
     Attributes:
         size: One more than the highest id in `forms`.
         longest: The most subwords that an id has.
-        written_ids: (written,) The ids that may be generated.
+        written_ids: (generated,) The ids that may be generated.
         continues_word: (size + 1,) Whether an id starts with a letter or digit, and no space.
     """
 
     def __init__(
         self,
         forms: Mapping[int, Sequence[int]],
-        written: Collection[int],
+        generated: Collection[int],
         device: torch.device,
         terms: Mapping[int, Term],
         word_edges: Sequence[ArrayLike],
@@ -78,8 +78,8 @@ class TermTable:
         self._lengths = (blank + 1).index_put((ids,), lengths)
         self._starts = blank.index_put((ids,), lengths.cumsum(0) - lengths)
 
-        self.written_ids = tensor(written)
-        self._is_written = blank.bool().index_fill(0, self.written_ids, True)
+        self.written_ids = tensor(generated)
+        self._is_generated = blank.bool().index_fill(0, self.written_ids, True)
         # Terms with one first subword form a group. Group 0 is empty, and is that of all other ids.
         first_subwords, groups = self.piece(self.written_ids, 0).unique(return_inverse=True)
         self._groups, self._group_count = groups + 1, len(first_subwords) + 1
@@ -110,7 +110,7 @@ class TermTable:
 
     def is_written(self, ids: Tensor) -> Tensor:
         """Return which of `ids` are terms that may be generated."""
-        return self._is_written[ids.clamp(0, self.size)]
+        return self._is_generated[ids.clamp(0, self.size)]
 
     def respelled(self, ids: Tensor) -> Tensor:
         """Return each term with a leading space if it has none, or else without. Others stay."""
@@ -268,9 +268,9 @@ class Context:
         ]
 
         logs = [own, first, echo, log_probs.amax(1, keepdim=True), term_share.log()]
-        can_write = is_term.new_full((), len(table.written_ids) > 0)
+        can_generate = is_term.new_full((), len(table.written_ids) > 0)
         counts = [lengths, uses, subword_uses, continues[..., 0]]
-        flags = [is_term, uses > 0, can_write]
+        flags = [is_term, uses > 0, can_generate]
         scalars = [value.clamp(min=_LOG_FLOOR) / 4 for value in logs]
         scalars += [value.log1p() for value in counts] + [flag.float() for flag in flags]
         by_length = [token_matches, merged_matches, same_subword @ evidence.matches]

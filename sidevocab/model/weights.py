@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.config import Table
-from sidevocab.model.adapter import Contrast, Embed, Pieces, RowNetwork, Start
+from sidevocab.model.adapter import Contrast, Embed, EmbeddingNetwork, Pieces, Start
 from sidevocab.model.head import LinearHead, Rows, with_side_embeddings
 from sidevocab.model.pointer import Pointer
 from sidevocab.terms import Term, count_embeddings, count_forms
@@ -36,7 +36,7 @@ class Sizes:
         seeds: How many terms have a seed, as in `Start`.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
         copying: Whether there is a `Contrast` and a `Pointer`, which a causal build trains.
-        compact: Whether the networks are compact, as in `RowNetwork`. It needs a "full" table.
+        compact: As in `EmbeddingNetwork`. It needs a "full" table.
     """
 
     width: int
@@ -73,7 +73,7 @@ class SideWeights(nn.Module):
         super().__init__()
         has_meanings = any(term.meaning for term in terms)
         shape, compact = (sizes.clusters, sizes.table, sizes.width), sizes.compact or has_meanings
-        self.inputs = RowNetwork(
+        self.inputs = EmbeddingNetwork(
             sum(map(count_embeddings, terms)),
             *shape,
             _INPUT_TABLE_WIDTH,
@@ -83,7 +83,7 @@ class SideWeights(nn.Module):
             if has_meanings and sizes.table == "full"
             else None,
         )
-        self.outputs = RowNetwork(
+        self.outputs = EmbeddingNetwork(
             len(terms), *shape, _OUTPUT_TABLE_WIDTH, sizes.head_width, compact=compact
         )
         self.bias = nn.Parameter(torch.zeros(count_forms(terms)))
@@ -186,7 +186,7 @@ class SideWeights(nn.Module):
     def input_rows(self, pieces: Pieces, forms: Tensor) -> Tensor:
         """Return the input embeddings of the forms at these indices: (forms,) -> (forms, width)."""
         clusters = self.clusters[pieces.terms[forms]]
-        standardised = self.inputs(pieces.views(forms), pieces.table_rows[forms], clusters)
+        standardised = self.inputs(pieces.views(forms), pieces.table_indices[forms], clusters)
         return self.embedding_mean + self.embedding_spread * standardised
 
     def output_rows(self, views: Tensor, terms: Tensor) -> Tensor:
@@ -235,8 +235,8 @@ class TrainablePack(nn.Module):
         pieces: Their input.
         first_slot: The slot of the part's first side id.
         logit_factor: What the model multiplies its logits by after the head.
-        writes: Whether the model may generate these ids. If not, the side head's parameters become
-            buffers, so that nothing can unfreeze them.
+        trains_head: Whether the model may generate these ids. If not, the side head's parameters
+            become buffers, so that nothing can unfreeze them.
     """
 
     def __init__(
@@ -246,14 +246,14 @@ class TrainablePack(nn.Module):
         first_slot: int,
         logit_factor: float,
         *,
-        writes: bool,
+        trains_head: bool,
     ) -> None:
         super().__init__()
         self.weights = weights
         self.pieces = pieces
         self.first_slot = first_slot
         self._logit_factor = logit_factor
-        if not writes:
+        if not trains_head:
             _turn_head_into_buffers(weights)
 
     def put_embeddings(self, embeddings: Tensor, slots: Tensor) -> Tensor:

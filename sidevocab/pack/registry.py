@@ -178,8 +178,8 @@ class PackRegistry:
             weights.load_state_dict(state)
         rows = self._fold(parts)
         self._keep_untrained_embeddings(pack, rows)
-        writes = bool(self.view.head) and not options.read_only
-        for weights, _ in parts if options.is_trainable and writes else ():
+        trains_head = bool(self.view.head) and not options.read_only
+        for weights, _ in parts if options.is_trainable and trains_head else ():
             if not weights.projected.any():  # An untrained head can be standardised in any way.
                 weights.set_head_units(self.view.sample_states())
             weights.projected.fill_(1)
@@ -187,7 +187,9 @@ class PackRegistry:
         with self._lock:
             self._check_new_name(name)
             ids = self.ranges.claim(name, len(rows.bias), first_id)
-            trainable = self._make_trainable(parts, ids, writes) if options.is_trainable else []
+            trainable = (
+                self._make_trainable(parts, ids, trains_head) if options.is_trainable else []
+            )
             term_index = backend.add(options.terms_of(pack), ids.start)
             loaded = LoadedPack(pack, term_index, options, trainable)
             self.router.resize(self.ranges.stop)
@@ -324,12 +326,14 @@ class PackRegistry:
             rows.inputs[slots] = old.where(is_unchanged[:, None], new)
 
     def _make_trainable(
-        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, writes: bool
+        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, trains_head: bool
     ) -> list[TrainablePack]:
         modules = []
         slot = self.router.slots(ids).start
         for weights, pieces in parts:
-            modules.append(TrainablePack(weights, pieces, slot, self._logit_factor, writes=writes))
+            modules.append(
+                TrainablePack(weights, pieces, slot, self._logit_factor, trains_head=trains_head)
+            )
             slot += len(pieces)
         return modules
 

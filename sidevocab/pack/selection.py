@@ -206,16 +206,16 @@ class Selection:
 
     def spellings(self) -> tuple[dict[int, list[int]], list[int]]:
         """Return the subwords of each merged id, and those built ids that may be generated."""
-        forms, written = {}, []
+        forms, generated = {}, []
         for loaded in self.packs.values():
             start = loaded.ids.start - self._side_start
-            is_written = (loaded.is_built & self._mask_on_cpu[start:][: len(loaded.ids)]).tolist()
+            allowed = (loaded.is_built & self._mask_on_cpu[start:][: len(loaded.ids)]).tolist()
             for token_id, (term, form) in loaded.term_index.entries.items():
                 if not (term.control or has_unknown(form)) and len(form) > 1:
                     forms[token_id] = list(map(int, form))
-                    if is_written[token_id - loaded.ids.start]:
-                        written.append(token_id)
-        return forms, written
+                    if allowed[token_id - loaded.ids.start]:
+                        generated.append(token_id)
+        return forms, generated
 
     def term_table(self, device: torch.device) -> TermTable:
         """Return the pointer's table of these packs' terms. It is made on first use."""

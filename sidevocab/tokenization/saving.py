@@ -1,4 +1,4 @@
-"""Saving a pack tokenizer so that nothing can load it without its terms.
+"""Saving a pack tokenizer and its settings, so that nothing can load it without its terms.
 
 The base tokenizer and the terms go in a subfolder. The usual files are guards: they have a message
 where transformers expects a version, so that it stops and quotes the message.
@@ -9,10 +9,10 @@ import json
 import shutil
 import tempfile
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import JsonValue, TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -20,10 +20,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from sidevocab.errors import SideVocabError
 from sidevocab.files import OutputKind
 from sidevocab.terms import Term
-from sidevocab.tokenization import settings
-
-if TYPE_CHECKING:
-    from sidevocab.tokenization.tokenizer import PackTokenizer
 
 FOLDER = "sidevocab_tokenizer"
 
@@ -50,6 +46,27 @@ _PACKS = "packs.json"
 _BACKEND = "tokenizer.json"
 _COMPRESSED_BACKEND = f"{_BACKEND}.gz"  # It would be most of a small checkpoint.
 _MAX_BACKEND_BYTES = 2**28
+
+PLAIN_SETTINGS = (
+    "chat_template",
+    "chat_control_tokens",
+    "sanitize_control_tokens",
+    "response_template",
+    "model_max_length",
+    "model_input_names",
+    "padding_side",
+    "truncation_side",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+)
+"""The attributes that every tokenizer has, and also takes as arguments."""
+
+LANGUAGES = "src_lang", "tgt_lang"
+"""The attributes in which a tokenizer for translation names a language's token."""
+
+_EXTRA = "extra_special_tokens"
+_WHISPER_PREFIX = "language", "task", "predict_timestamps"
+_ADDED_ENDS = "add_bos_token", "add_eos_token"
 
 
 @dataclass(frozen=True)
@@ -84,7 +101,7 @@ class SavedPacks:
     ) -> None:
         """Set up a pack tokenizer, which has these packs loaded, as the saved one was."""
         saved = self.special_terms | self.settings
-        settings.apply(tokenizer, {name: saved[name] for name in saved if name not in except_for})
+        _apply_settings(tokenizer, {name: saved[name] for name in saved if name not in except_for})
 
 
 _SAVED = TypeAdapter(SavedPacks)
@@ -105,7 +122,7 @@ TOKENIZER_FOLDER = OutputKind(
 )
 
 
-def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
+def write(staged: Path, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write the files of a pack tokenizer.
 
     Args:
@@ -119,10 +136,10 @@ def write(staged: Path, folder: Path, tokenizer: "PackTokenizer") -> None:
         terms = tuple(term.erased() if term.removed else term for term in term_index.terms)
         loaded.append(SavedTermIndex(term_index.ids.start, terms))
     active = [backend.loaded.index(term_index) for term_index in backend.active]
-    saved = SavedPacks(backend.side_start, loaded, active, settings.changes(tokenizer))
+    saved = SavedPacks(backend.side_start, loaded, active, _changed_settings(tokenizer))
 
     base = tokenizer.without_packs()
-    settings.prepare_for_saving(base)
+    _prepare_for_saving(base)
     base.save_pretrained(staged / FOLDER)
     _compress_backend(staged / FOLDER)
     (staged / FOLDER / _PACKS).write_bytes(_SAVED.dump_json(saved, exclude_defaults=True))
@@ -158,6 +175,78 @@ def is_guard(path: Path) -> bool:
     """Return whether the file at `path` is a guard, and so may be replaced."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     return ADVICE in text or text in _FORMAT_1_GUARDS
+
+
+def carry_over(source: PreTrainedTokenizerBase, target: PreTrainedTokenizerBase) -> None:
+    """If `source` is a pack tokenizer, give `target` its changes, as far as it has their tokens."""
+    if hasattr(source, "base_tokenizer"):
+        _apply_settings(target, _without_unknown_tokens(_changed_settings(source), target))
+
+
+def _changed_settings(tokenizer: PreTrainedTokenizerBase) -> dict[str, JsonValue]:
+    """Return the settings of a pack tokenizer that aren't those of its base.
+
+    A token whose pack was unloaded is left out, as it would make a saved folder unloadable.
+    """
+    changed = {
+        name: value
+        for name in _setting_names(tokenizer)
+        if (value := getattr(tokenizer, name, None))
+        != getattr(tokenizer.base_tokenizer, name, None)
+    }
+    return _without_unknown_tokens(changed, tokenizer)
+
+
+def _apply_settings(tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, JsonValue]) -> None:
+    """Give a pack tokenizer, whose packs are loaded, what `_changed_settings` returned."""
+    for name in _setting_names(tokenizer):  # A file can set nothing else, and the order matters.
+        if name in settings:
+            setattr(tokenizer, name, settings[name])
+    if settings.keys() & _WHISPER_PREFIX and hasattr(tokenizer, "set_prefix_tokens"):
+        tokenizer.set_prefix_tokens()
+
+
+def _without_unknown_tokens(
+    settings: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
+) -> dict[str, JsonValue]:
+    def is_known(token: str | None) -> bool:
+        return token is None or tokenizer.backend_tokenizer.token_to_id(token) is not None
+
+    roles = {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *LANGUAGES}
+    return {
+        name: [token for token in value if is_known(token)] if name == _EXTRA else value
+        for name, value in settings.items()
+        if name not in roles or is_known(value)
+    }
+
+
+def _setting_names(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    roles = tokenizer.SPECIAL_TOKENS_ATTRIBUTES
+    return [*PLAIN_SETTINGS, *roles, _EXTRA, *_ADDED_ENDS, *_WHISPER_PREFIX, *LANGUAGES]
+
+
+def _prepare_for_saving(plain: PreTrainedTokenizerBase) -> None:
+    """Have `save_pretrained` write all settings of `plain`, but none that names a term.
+
+    A term would load from those files as a new base token.
+
+    Args:
+        plain: What `PackTokenizer.without_packs` returned. It is a shallow copy, so its
+            collections are replaced and not edited.
+    """
+
+    def is_term(token: object) -> bool:
+        return token is not None and plain.backend_tokenizer.token_to_id(str(token)) is None
+
+    plain._special_tokens_map = {
+        role: None if is_term(token) else token for role, token in plain._special_tokens_map.items()
+    }
+    plain._extra_special_tokens = [t for t in plain._extra_special_tokens if not is_term(t)]
+    # transformers saves the present value of each argument that the tokenizer was made with.
+    arguments = dict.fromkeys(name for name in PLAIN_SETTINGS if getattr(plain, name) is not None)
+    terms = [name for name in LANGUAGES if is_term(getattr(plain, name, None))]
+    kept = {name: value for name, value in plain.init_kwargs.items() if name not in terms}
+    plain.init_kwargs = arguments | kept
 
 
 def _compress_backend(folder: Path) -> None:

@@ -16,7 +16,7 @@ from sidevocab.terms import Term
 from sidevocab.tokenization import saving
 from sidevocab.tokenization.backend import IS_TARGET, MergingBackend
 from sidevocab.tokenization.base_encoder import BaseEncoder
-from sidevocab.tokenization.settings import LANGUAGES
+from sidevocab.tokenization.saving import LANGUAGES
 from sidevocab.tokenization.term_index import TermIndex
 
 

@@ -2,15 +2,18 @@
 
 import copy
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import trl
+from accelerate.utils import set_module_tensor_to_device
 from datasets import Dataset
 from models import save_base, tiny_model, with_bias
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from trl.kernels import ChunkedLogProbFunction
 
 import sidevocab
@@ -250,7 +253,7 @@ def test_a_peft_model_that_wrap_never_saw_has_the_same_fused_loss(model, tokeniz
 
 
 def test_a_fused_loss_that_is_not_recognised_is_stopped(vocab, make, monkeypatch):
-    monkeypatch.setattr("sidevocab.integrations.head._TRL_FUSED_LOSS", "an_earlier_name")
+    monkeypatch.setattr("sidevocab.integrations.losses._TRL_FUSED_LOSS", "an_earlier_name")
     with pytest.raises(SideVocabError, match="turn the fused loss off"):
         make("SFT", vocab.model, {"text": TEXTS}, {"max_steps": 1}).train()
 
@@ -267,3 +270,67 @@ def test_other_uses_of_the_body_and_the_weight_go_on(vocab):
         logits = model.model(ids[:, :2]).last_hidden_state @ model.lm_head.weight.T
     torch.testing.assert_close(logits, expected[:, :2, : len(weight)])
     assert type(vocab.unwrap().lm_head) is torch.nn.Linear
+
+
+@pytest.fixture
+def guarded(vocab):
+    """The model, ids and logits, after a pass through the backbone alone."""
+    model, ids = vocab.model, vocab.tokenizer(TEXTS[0], return_tensors="pt").input_ids
+    with torch.no_grad():
+        expected = model(ids).logits
+        model.model(ids)
+    return model, ids, expected
+
+
+REPLACEMENTS = {
+    "itself": lambda head: setattr(head, "weight", head.weight),
+    "a clone": lambda head: setattr(head, "weight", torch.nn.Parameter(head.weight.clone())),
+    "a deep copy": lambda head: setattr(head, "weight", copy.deepcopy(head.weight)),
+    "unpickled": lambda head: setattr(head, "weight", pickle.loads(pickle.dumps(head.weight))),
+    "parametrized": lambda head: parametrize.register_parametrization(
+        head, "weight", torch.nn.Identity()
+    ),
+    "by accelerate": lambda head: set_module_tensor_to_device(
+        head, "weight", "cpu", head.weight.clone()
+    ),
+}
+
+
+@pytest.mark.parametrize("replacement", REPLACEMENTS)
+def test_a_weight_that_is_made_from_the_guarded_one_is_plain(guarded, replacement):
+    model, ids, expected = guarded
+    REPLACEMENTS[replacement](model.lm_head)
+    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
+    torch.testing.assert_close(model(ids).logits, expected)
+
+
+def test_the_embedding_can_be_tied_to_the_guarded_weight(guarded):
+    model, ids, _ = guarded
+    model.model.embed_tokens.weight = model.lm_head.weight
+    assert type(model(ids).logits) is torch.Tensor
+    assert model.model.embed_tokens.weight is model.lm_head.weight
+
+
+def test_states_that_were_cast_or_steered_by_the_weight_go_through_the_head(guarded):
+    model, ids, expected = guarded
+    states = model.model(ids).last_hidden_state.to(model.lm_head.weight)
+    assert torch.equal(model.lm_head(states + 0 * model.lm_head.weight[5]), expected)
+
+
+@pytest.mark.parametrize("place", ["backbone", "loss"])
+def test_the_head_is_itself_after_a_fused_loss_is_interrupted(vocab, make, monkeypatch, place):
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    model = vocab.model
+    trainer = make("SFT", model, {"text": TEXTS})
+    batch = first_batch(trainer)
+    with monkeypatch.context() as change, pytest.raises(KeyboardInterrupt):
+        if place == "backbone":
+            change.setattr(model.model.norm, "forward", interrupt)
+        else:
+            change.setattr(ChunkedLogProbFunction, "apply", interrupt)
+        trainer.compute_loss(model, dict(batch))
+    assert model.get_output_embeddings() is model.lm_head
+    model(**batch)
+    assert model.get_output_embeddings() is model.lm_head
