@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import (
     GenerationConfig,
     LogitsProcessor,
+    LogitsProcessorList,
     MinPLogitsWarper,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -32,7 +33,10 @@ from sidevocab.tokenization.backend import MergingBackend
 _MAX_TERM_TOKENS = 32  # How far back an unfinished term is looked for.
 _MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 # These settings decide about the first token too, and a healed term would override them.
-_CONSTRAINTS = "begin_suppress_tokens", "guidance_scale", "no_repeat_ngram_size", "sequence_bias"
+_CONSTRAINTS = (
+    *("begin_suppress_tokens", "guidance_scale", "sequence_bias", "token_healing"),
+    *("encoder_no_repeat_ngram_size", "no_repeat_ngram_size"),
+)
 
 
 class UnfinishedTerm(NamedTuple):
@@ -51,8 +55,13 @@ class TokenHealing:
     """The choice between continuing a prompt as it is and completing a term. `of` makes one.
 
     Attributes:
+        terms: Those that the prompt may end inside.
         steps: How many of the prompt's last positions the choice needs the logits of.
+        log_probs: (vocabulary + terms,), set by `choose`. Given the prompt's text, these are the
+            log-probabilities of each ordinary next token, and then of completing each term.
     """
+
+    log_probs: Tensor
 
     def __init__(
         self,
@@ -63,7 +72,7 @@ class TokenHealing:
         terms: Sequence[UnfinishedTerm],
     ) -> None:
         self._registry, self._selection, self._config = registry, selection, config
-        self._ids, self._terms = ids, terms
+        self._ids, self.terms = ids, terms
         self._first = min(term.position for term in terms)
         self.steps = len(ids) - self._first + 1
 
@@ -72,10 +81,14 @@ class TokenHealing:
         cls, registry: PackRegistry, selection: Selection, ids: list[int], config: GenerationConfig
     ) -> Self | None:
         """Return None if `ids` end inside no term of `selection`, or `config` rules healing out."""
-        terms = unfinished_terms(selection, registry.tokenizer.backend_tokenizer, ids)
-        if not (terms and registry.view.is_causal and config.get_generation_mode() in _MODES):
-            return None
-        if any(getattr(config, name) for name in _CONSTRAINTS):
+        backend = registry.tokenizer.backend_tokenizer
+        terms = unfinished_terms(selection, backend, ids) if registry.view.is_causal else []
+        if stops := config.stop_strings:  # One in the prompt's part of a term would end the reply.
+            stops = [stops] if isinstance(stops, str) else stops
+            typed = {term: backend.decode(ids[term.position :]) for term in terms}
+            terms = [term for term in terms if not any(stop in typed[term] for stop in stops)]
+        is_constrained = any(getattr(config, name, None) for name in _CONSTRAINTS)
+        if not terms or is_constrained or config.get_generation_mode() not in _MODES:
             return None
         return cls(registry, selection, ids, config, terms)
 
@@ -90,18 +103,20 @@ class TokenHealing:
         """
         with using_packs(self._registry, [self._selection]):
             logits = self._logits if logits is None else logits
-            log_probs = _processed(self._registry, self._ids, logits, self._config)
-        of_prompt, of_terms = path_log_probs(self._ids, log_probs, self._first, self._terms)
-        scores = torch.cat([of_terms, of_prompt + log_probs[-1]])[None]
+            steps = _processed(self._registry, self._ids, logits, self._config)
+        of_prompt, of_terms = path_log_probs(self._ids, steps, self._first, self.terms)
+        # The prompt's own path may be impossible, as with a bad word in it. That favours no term.
+        of_terms = (of_terms - of_prompt).where(of_prompt.isfinite(), -torch.inf)
+        self.log_probs = torch.cat([steps[-1], of_terms]).log_softmax(0)
+
         if self._config.do_sample:
-            for warper in _warpers(self._config):
-                scores = warper(None, scores)
+            scores = LogitsProcessorList(_warpers(self._config))(None, self.log_probs[None])
             # Python's generator, so that this draw is independent of torch's with the same seed.
             draw = random.Random(int(torch.randint(2**62, ())) if seed is None else seed).random()
             choice = int((scores.softmax(1).cumsum(1) <= draw).sum())
         else:
-            choice = int(scores.argmax())
-        return self._terms[choice] if choice < len(self._terms) else None
+            choice = int(self.log_probs.argmax())
+        return dict(enumerate(self.terms, steps.shape[1])).get(choice)
 
     @cached_property
     def _logits(self) -> Tensor:

@@ -1,7 +1,7 @@
 """From a prompt to text: encode, heal, generate, stop and decode.
 
-`vocab.generate` and `sidevocab generate` both run `PromptBatch.generate`. The server takes the same
-steps for each sequence of its batch, with `encode_prompt`, `TokenHealing` and `ReplyDecoder`.
+`vocab.generate` and `sidevocab generate` both run a `PromptBatch`. The server takes the same steps
+for each sequence of its batch, with `encode_prompt`, `TokenHealing` and `ReplyDecoder`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -64,14 +64,15 @@ def end_token_ids(settings: GenerationConfig | PackTokenizer) -> list[int]:
 
 
 class ReplyDecoder:
-    """Decodes generated ids after their prompt, since a token's spacing depends on what it follows.
+    """Decodes a stream of ids after their prompt, since a token's spacing depends on its context.
+
+    Special tokens and control terms are left out.
 
     Args:
         tokenizer: Any that has the reply's packs loaded.
         prompt: The ids that the reply follows. For an encoder-decoder there are none.
         healed: The term that token healing chose, if any. The prompt's part of it is left out.
         end_ids: The ids that end a reply, and are no part of its text.
-        skip_special_tokens: Whether to leave out special tokens and control terms.
     """
 
     def __init__(
@@ -80,32 +81,22 @@ class ReplyDecoder:
         prompt: list[int],
         healed: UnfinishedTerm | None,
         end_ids: Collection[int],
-        skip_special_tokens: bool = True,
     ) -> None:
-        self._pieces = TextPieces(tokenizer, prompt, skip_special_tokens=skip_special_tokens)
-        self._before = without_term(prompt, healed)
-        self._end_ids, self._has_begun = end_ids, False
+        self._pieces = TextPieces(tokenizer, prompt, skip_special_tokens=True)
+        self._prompt, self._healed, self._end_ids = prompt, healed, end_ids
 
     def append(self, token: int) -> TextPiece | None:
         """Take the next id, and return any new text. It ends on a whole character."""
         if token in self._end_ids:
             return None
-        if self._has_begun:
-            return self._pieces.append(token)
-        self._has_begun = True
-        return self._pieces.rewrite([*self._before, token])
+        healed, self._healed = self._healed, None
+        if healed:
+            return self._pieces.rewrite([*without_term(self._prompt, healed), token])
+        return self._pieces.append(token)
 
     def finish(self) -> TextPiece | None:
         """Return any bytes that never became a whole character."""
         return self._pieces.finish()
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Return the text of a whole reply, in place of calls of `append`."""
-        ids = list(tokens)
-        while ids and ids[-1] in self._end_ids:
-            ids.pop()
-        pieces = self._pieces.rewrite([*self._before, *ids]), self.finish()
-        return "".join(piece.text for piece in pieces if piece)
 
 
 class TokenStreamer(BaseStreamer):
@@ -150,72 +141,73 @@ class PromptBatch:
         """The padded `input_ids` and `attention_mask` (rows, length), on the model's device."""
         return self._padded(self.ids)
 
-    def generate(
-        self,
-        skip_special_tokens: bool,
-        on_piece: Callable[[TextPiece], object] | None = None,
-        /,
-        **options: Any,
-    ) -> list[str]:
-        """Return the new text of each sequence.
+    def generate(self, skip_special_tokens: bool, /, **options: Any) -> list[str]:
+        """Return the new text of each sequence. `options` go to `model.generate`."""
+        arguments, config, terms = self._prepare(options)
+        output = self._view.generator.generate(**arguments)
+        first_new = arguments["input_ids"].shape[1] if self._view.is_causal else 1
+        replies = getattr(output, "sequences", output)[:, first_new:].tolist()
 
-        Args:
-            skip_special_tokens: Whether to leave out special tokens and control terms.
-            on_piece: For a single sequence. It is called with the text as it comes.
-            **options: Passed to `model.generate`. Prompts are healed only if all are fields of a
-                `GenerationConfig`, since a cache, a streamer or a processor relies on their ids.
-        """
-        view = self._view
-        if not view.writes_in_order:
-            raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
-        options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
-        config, others = view.model._prepare_generation_config(
-            **{"generation_config": None} | options
-        )
-        copies = config.num_return_sequences or 1
-        prompts = [ids for ids in self.ids for _ in range(copies)]
-        terms: list[UnfinishedTerm | None] = [None] * len(prompts)
-        if others.keys() <= {"tokenizer"}:
-            terms = list(self._heal(config))
+        texts, end_ids = [], {config.pad_token_id, *end_token_ids(config)}
+        for row, reply in enumerate(replies):
+            while reply and reply[-1] in end_ids:
+                reply.pop()
+            # A token's spacing depends on its context, so it is decoded after its prompt.
+            prompt = self.ids[row * len(self.ids) // len(replies)] if self._view.is_causal else []
+            whole = without_term(prompt, terms.get(row)) + reply
+            before, text = self._tokenizer.batch_decode([prompt, whole], skip_special_tokens)
+            texts.append(text[len(before) :])
+        return texts
 
-        inputs = self.inputs
-        if any(terms):  # Each copy of a prompt has drawn for itself, so each gets its own row.
-            inputs = self._padded(list(map(without_term, prompts, terms)))
-            forcing = _forcing(terms, inputs.input_ids.shape[1])
-            options |= {"num_return_sequences": 1, "logits_processor": forcing}
-
-        def decoder(row: int) -> ReplyDecoder:
-            end_ids = {config.pad_token_id, *end_token_ids(config)}
-            after = prompts[row] if view.is_causal else []
-            return ReplyDecoder(self._tokenizer, after, terms[row], end_ids, skip_special_tokens)
+    def stream(self, on_piece: Callable[[TextPiece], object], /, **options: Any) -> None:
+        """Generate a single sequence, and call `on_piece` with its text as it comes."""
+        arguments, config, terms = self._prepare(options)
+        prompt = self.ids[0] if self._view.is_causal else []
+        decoder = ReplyDecoder(self._tokenizer, prompt, terms.get(0), end_token_ids(config))
 
         def show(piece: TextPiece | None) -> None:
-            if piece and on_piece:
+            if piece:
                 on_piece(piece)
 
-        if on_piece:
-            stream = decoder(0)
-            options["streamer"] = TokenStreamer(lambda token: show(stream.append(token)))
-        output = view.generator.generate(**inputs, **options)
-        if on_piece:
-            show(stream.finish())
+        streamer = TokenStreamer(lambda token: show(decoder.append(token)))
+        self._view.generator.generate(**arguments, streamer=streamer)
+        show(decoder.finish())
 
-        first_new = inputs.input_ids.shape[1] if view.is_causal else 1
-        replies = getattr(output, "sequences", output)[:, first_new:].tolist()
-        return [decoder(row).decode(reply) for row, reply in enumerate(replies)]
+    def _prepare(
+        self, options: dict[str, Any]
+    ) -> tuple[dict[str, Any], GenerationConfig, dict[int, UnfinishedTerm]]:
+        """Return the arguments of `generate`, its settings, and each healed sequence's term."""
+        if not self._view.writes_in_order:
+            raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
+        options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
+        config, others = self._view.model._prepare_generation_config(
+            **{"generation_config": None} | options
+        )
+        inputs, copies = self.inputs, config.num_return_sequences or 1
+        # Any other option, such as a cache, a streamer or a processor, relies on the prompts' ids.
+        terms = self._heal(config, copies) if others.keys() <= {"tokenizer"} else []
+        if any(terms):  # Each copy of a prompt has drawn for itself, so each gets its own row.
+            prompts = [without_term(self.ids[row // copies], t) for row, t in enumerate(terms)]
+            # `max_length` counts padding, so a batch keeps its width for the other prompts' sake.
+            inputs = self._padded(prompts, max(map(len, self.ids)) if len(self.ids) > 1 else 0)
+            forcing = _forcing(terms, inputs.input_ids.shape[1])
+            options |= {"num_return_sequences": 1, "logits_processor": forcing}
+        healed = {row: term for row, term in enumerate(terms) if term}
+        return dict(**inputs, **options), config, healed
 
-    def _heal(self, config: GenerationConfig) -> Iterator[UnfinishedTerm | None]:
-        """Yield the term that each returned sequence starts with, if its prompt is healed."""
-        for ids, selection in zip(self.ids, self._selections, strict=True):
-            healing = TokenHealing.of(self._registry, selection, ids, config)
-            for _ in range(config.num_return_sequences or 1):
-                yield healing.choose() if healing else None
+    def _heal(self, config: GenerationConfig, copies: int) -> list[UnfinishedTerm | None]:
+        """Return the term that each copy of each prompt starts with, if it is healed."""
+        healings = (
+            TokenHealing.of(self._registry, selection, ids, config)
+            for ids, selection in zip(self.ids, self._selections, strict=True)
+        )
+        return [each.choose() if each else None for each in healings for _ in range(copies)]
 
-    def _padded(self, prompts: Sequence[list[int]]) -> BatchEncoding:
-        rows = [torch.tensor(ids, dtype=torch.long) for ids in prompts]
+    def _padded(self, prompts: Sequence[list[int]], least_width: int = 0) -> BatchEncoding:
+        rows = [torch.tensor(ids, dtype=torch.long) for ids in ([-1] * least_width, *prompts)]
         side = "left" if self._view.is_causal else "right"
         ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
-        ids = ids.to(self._view.device)
+        ids = ids[1:].to(self._view.device)
         padded = ids.masked_fill(ids < 0, self._pad_id)
         return BatchEncoding({"input_ids": padded, "attention_mask": (ids >= 0).long()})
 
@@ -283,7 +275,7 @@ class Continuation:
         tokens, context = self._max_new_tokens, copy_context()
         # No later call shares the cost of prepacking the weights.
         context.run(PREPACKING.set, tokens >= _TOKENS_WORTH_PREPACKING)
-        context.run(self._batch.generate, True, on_piece, max_new_tokens=tokens, **options)
+        context.run(self._batch.stream, on_piece, max_new_tokens=tokens, **options)
 
 
 def _names_in(stack: Stack) -> tuple[str, ...]:

@@ -44,7 +44,7 @@ _MAX_ROWS = 8  # A larger batch is bound by compute, and here its rows are proce
 _PLAIN_INPUTS = frozenset(
     {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep", "tokenizer"}
 )
-# The sweep over architectures, in benchmarks/, finds these.
+# The sweep in tests/support/drafted_architectures.py finds these.
 _ONE_TOKEN_AT_A_TIME = (
     *("cpmant", "dory", "kosmos_2_5_text_model", "openai-gpt", "prophetnet"),
     *("recurrent_gemma", "zamba", "zaya"),

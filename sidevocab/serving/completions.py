@@ -87,7 +87,10 @@ class Completion:
         for prompt, given in self._prompts:
             text = self.model.tokenizer.decode(prompt) if given is None else given
             config.max_new_tokens = self._new_tokens(len(prompt))
-            healing = None if given is None else self._healing(prompt, config)
+            healing = None
+            # A healed term would override a bias or a grammar, and ids are taken as they are.
+            if config.max_new_tokens and not (given is None or request.logit_bias or self._grammar):
+                healing = TokenHealing.of(self._registry, self.model.selection, prompt, config)
             after = prompt if self._view.is_causal else []
             for index in range(request.n):
                 first = Delta(len(jobs), Parts(text if self._echoes else ""))
@@ -95,8 +98,8 @@ class Completion:
                 job.healing = healing
                 job.seed = None if request.seed is None else (request.seed + index) % 2**63
                 if request.alternatives is not None:
-                    self._add_scorer(job, Scorer(self.model, request.alternatives, prompt, text))
-                job.processors += penalties(request, penalty, len(after) or 1)
+                    self._add_scorer(job, request.alternatives, text)
+                job.processors += penalties(request, penalty)
                 job.processors += [self._grammar.processor()] if self._grammar else []
                 jobs.append(job)
         return jobs
@@ -138,16 +141,8 @@ class Completion:
             return self._max_tokens
         return room if self.chat else min(_COMPLETION_TOKENS, room)
 
-    def _healing(self, prompt: list[int], config: GenerationConfig) -> TokenHealing | None:
-        """Heal no request that scores, constrains or counts the tokens after the prompt's own."""
-        request = self.request
-        is_biased = request.logit_bias or request.presence_penalty or request.frequency_penalty
-        if is_biased or self._grammar or request.alternatives is not None:
-            return None
-        return TokenHealing.of(self._registry, self.model.selection, prompt, config)
-
-    def _add_scorer(self, job: "TextJob", scorer: Scorer) -> None:
-        job.scorer = scorer
+    def _add_scorer(self, job: "TextJob", alternatives: int, text: str) -> None:
+        job.scorer = scorer = Scorer(self.model, alternatives, job.prompt, text, job.healing)
         job.processors.append(scorer)
         if self._echoes:
             of_packs = build_processors(self._registry, job.config, [job.selection])
@@ -200,7 +195,8 @@ class TextJob(GenerationJob):
         model, chat, stops = completion.model, completion.chat, completion.request.stop
         super().__init__(prompt, model.selection, config)
         self.scorer: Scorer | None = None
-        self._writes, config.max_new_tokens = config.max_new_tokens > 0, config.max_new_tokens or 1
+        self._only_prefills = not config.max_new_tokens
+        config.max_new_tokens = config.max_new_tokens or 1
         self._model, self._after, self._unsent, self._send = model, after, first, send
         self._streams, self._scores_the_end = completion.request.stream, chat is None
         self._parser = chat.parser() if chat else None
@@ -216,12 +212,12 @@ class TextJob(GenerationJob):
         return ReplyDecoder(self._model.tokenizer, self._after, self.healed, self._model.end_ids)
 
     def append(self, token: int) -> None:
-        if not self._writes:
+        if self._only_prefills:
             return
         super().append(token)
         is_end = token in self._model.end_ids
         if self.scorer and (self._scores_the_end or not is_end):
-            self.scorer.append(token)
+            self.scorer.append(token, self.healed)
         text = _text_of(self._decoder.append(token))
         if name := self._names.get(token):
             is_hidden = token in self._model.hidden_tokens

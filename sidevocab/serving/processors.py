@@ -20,6 +20,7 @@ from transformers import (
 )
 
 from sidevocab.errors import first_line
+from sidevocab.generation.healing import TokenHealing, UnfinishedTerm
 from sidevocab.serving.engine import ServedModel
 from sidevocab.serving.rules import ApiError
 from sidevocab.serving.schema import Calls, Function, GenerationRequest
@@ -56,13 +57,22 @@ class Scorer(LogitsProcessor):
         count: How many of the likeliest tokens to report at each step.
         prompt: The prompt's ids.
         text: Their text.
+        healing: That of the prompt, if it ends inside a term. The rest of each such term is then
+            scored as one more token that may come first.
 
     Attributes:
         scored: The tokens that haven't been sent yet.
     """
 
-    def __init__(self, model: ServedModel, count: int, prompt: list[int], text: str) -> None:
-        self._model, self._count, self._prompt = model, count, prompt
+    def __init__(
+        self,
+        model: ServedModel,
+        count: int,
+        prompt: list[int],
+        text: str,
+        healing: TokenHealing | None,
+    ) -> None:
+        self._model, self._count, self._prompt, self._healing = model, count, prompt, healing
         self._steps: deque[Tensor] = deque()
         self._spellings: dict[int, bytes] = {}
         self._anchor = model.tokenizer.backend_tokenizer.base_encoder.bare.encode("a").ids[:1]
@@ -74,9 +84,16 @@ class Scorer(LogitsProcessor):
         self._steps.append(scores[0].log_softmax(0))
         return scores
 
-    def append(self, token: int) -> None:
-        """Score the token that was chosen at the next step."""
-        self.scored.append(self._score(token, self._steps.popleft(), self._offset))
+    def append(self, token: int, healed: UnfinishedTerm | None) -> None:
+        """Score the token that was chosen at the next step. `healed` is what healing chose."""
+        log_probs, healing, self._healing = self._steps.popleft(), self._healing, None
+        if healing:
+            log_probs = healing.log_probs
+            for index, term in enumerate(healing.terms, len(log_probs) - len(healing.terms)):
+                typed = b"".join(map(self._spelling, self._prompt[term.position :]))
+                self._spellings[index] = self._spelling(term.token_id)[len(typed) :]
+                token = index if term == healed else token
+        self.scored.append(self._score(token, log_probs, self._offset))
         self._offset += _characters(self.scored[-1].token)
 
     def read(self, processors: LogitsProcessorList, logits: Tensor) -> None:
@@ -97,9 +114,9 @@ class Scorer(LogitsProcessor):
     def _offset_of(self, token: bytes) -> int:
         """Return where a token of the prompt starts. The tokenizer may have added to the text."""
         offset = self._prompt_offset
-        written = next(filter(self._unread.startswith, [token, token.lstrip(), b""]))
-        self._unread = self._unread[len(written) :]
-        self._prompt_offset += _characters(written)
+        typed = next(filter(self._unread.startswith, [token, token.lstrip(), b""]))
+        self._unread = self._unread[len(typed) :]
+        self._prompt_offset += _characters(typed)
         return offset
 
     def _score(self, token: int, log_probs: Tensor, offset: int) -> Scored:
@@ -119,32 +136,31 @@ class Scorer(LogitsProcessor):
         return self._spellings[token]
 
 
-def penalties(
-    request: GenerationRequest, repetition_penalty: float, start: int
-) -> Iterator[LogitsProcessor]:
-    """Yield the request's biases and penalties, for a reply that begins at position `start`."""
+def penalties(request: GenerationRequest, repetition_penalty: float) -> Iterator[LogitsProcessor]:
+    """Yield the request's biases and penalties, for one sequence."""
     if request.logit_bias:
         yield SequenceBiasLogitsProcessor({(i,): bias for i, bias in request.logit_bias.items()})
     if repetition_penalty != 1:
         yield RepetitionPenaltyLogitsProcessor(repetition_penalty)
     if request.presence_penalty or request.frequency_penalty:
-        yield _CountPenalties(start, request.presence_penalty, request.frequency_penalty)
+        yield _CountPenalties(request.presence_penalty, request.frequency_penalty)
 
 
 class _CountPenalties(LogitsProcessor):
-    """OpenAI's presence and frequency penalties, on the ids from position `start` on."""
+    """OpenAI's presence and frequency penalties, on the ids that follow its first call."""
 
-    def __init__(self, start: int, presence: float, frequency: float) -> None:
-        self._start, self._presence, self._frequency = start, presence, frequency
+    def __init__(self, presence: float, frequency: float) -> None:
+        self._presence, self._frequency, self._start = presence, frequency, 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        written = input_ids[:, self._start :]
-        counts = torch.zeros_like(scores).scatter_add_(1, written, scores.new_ones(written.shape))
+        self._start = self._start or input_ids.shape[1]
+        reply = input_ids[:, self._start :]
+        counts = torch.zeros_like(scores).scatter_add_(1, reply, scores.new_ones(reply.shape))
         return scores - self._frequency * counts - self._presence * (counts > 0)
 
 
 class Reasoning(NamedTuple):
-    """What stands around a reply's reasoning. `start` is empty if the prompt has written it."""
+    """What stands around a reply's reasoning. `start` is empty if the prompt ends after it."""
 
     start: str
     end: str

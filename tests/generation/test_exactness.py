@@ -1,13 +1,14 @@
 """Drafting changes nothing but the time."""
 
 import copy
+import gc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from drafted_architectures import drafts_of
-from drafts import always_drafting, exact_pack, pass_widths, peaked_model
+from drafts import always_drafting, built_pack, exact_pack, pass_widths, peaked_model
 from models import JARGON, QUICK, domain_documents, with_bias
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
@@ -166,6 +167,21 @@ def test_prepacked_weights_go_with_the_last_pack_and_a_short_command_makes_none(
     assert is_prepacked()
     vocab.unload("other")
     assert not is_prepacked()
+
+
+@pytest.mark.skipif(not runner.has_avx512(), reason="Weights are prepacked only with AVX-512.")
+def test_prepacked_weights_go_with_a_pack_that_has_run_in_every_way(model, tokenizer, inputs):
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(built_pack(), merge_terms=True)
+    gc.disable()  # Gigabytes must not wait for the collector.
+    try:
+        vocab.generate(PROMPTS, **LONG)
+        model.generate_batch(inputs.input_ids.tolist(), max_new_tokens=8)
+        assert model.lm_head in runner._prepacked
+        vocab.unload("default")
+        assert model.lm_head not in runner._prepacked
+    finally:
+        gc.enable()
 
 
 def test_generation_stops_inside_a_draft_as_it_would_without(vocab, plain, tokenizer, inputs):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import FORMAT_1, tiny_model, tiny_tokenizer, with_bias
+from models import FORMAT_1, tiny_model, tiny_tokenizer, unigram_tokenizer, with_bias
 from transformers import GenerationConfig
 
 import sidevocab
@@ -77,6 +77,45 @@ def test_a_call_that_constrains_its_tokens_is_not_healed(options):
     inputs = vocab.tokenizer("we saw one", return_tensors="pt")
     whole = vocab.tokenizer.decode(vocab.model.generate(**inputs, max_new_tokens=3, **options)[0])
     assert "we saw one" + vocab.generate("we saw one", max_new_tokens=3, **options) == whole
+
+
+def test_healing_one_prompt_leaves_the_length_limit_of_the_others():
+    vocab, prompts = healing_vocab(), ["so it is that we saw one day with", "it is not"]
+    with vocab.request(prompts) as inputs:
+        width = inputs.input_ids.shape[1]
+        expected = vocab.model.generate(**inputs, max_length=width + 3)[1, width:]
+    healed, other = vocab.generate(prompts, max_length=width + 3)
+    assert healed.startswith(" the") and other == vocab.tokenizer.decode(expected)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_bad_word_in_the_prompt_forces_no_term(do_sample):
+    vocab = wrapped(["one day with the"], lift=-30)
+    options = {"bad_words_ids": [vocab.tokenizer.encode(" one day")], "do_sample": do_sample}
+    assert vocab.generate("we saw one day", max_new_tokens=1, **options) != " with the"
+
+
+def test_a_stop_string_in_the_prompt_does_not_end_a_healed_reply():
+    vocab = healing_vocab()
+    with with_odds(vocab, {vocab.tokenizer.encode(" one day with the")[0]: 0.9, 5: 0.1}):
+        assert "one" in vocab.generate("we saw one", max_new_tokens=3, stop_strings="one")
+
+
+def test_a_reply_is_decoded_as_the_tokenizer_decodes():
+    tokenizer = unigram_tokenizer()
+    tokenizer.clean_up_tokenization_spaces = True
+    model = tiny_model("llama", tokenizer)
+    vocab = sidevocab.wrap(model, tokenizer)
+    vocab.load(Pack.from_terms(model, tokenizer, ["<lang>"]))
+    vocab.tokenizer.add_special_tokens({"extra_special_tokens": ["<lang>"]})
+    reply = vocab.tokenizer.encode("the day , <lang> the")
+    prompt = vocab.tokenizer.encode("saw")
+    options = {
+        "prefix_allowed_tokens_fn": lambda _, ids: [reply[len(ids) - len(prompt)]],
+        "max_new_tokens": len(reply),
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    assert vocab.generate("saw", **options).split() == ["the", "day,", "the"]
 
 
 def test_a_control_token_is_not_healed():

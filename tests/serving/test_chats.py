@@ -55,11 +55,13 @@ class Talk:
         ids = [i for text in urged for i in self.tokenizer.encode(text, add_special_tokens=False)]
         ids.append(self.tokenizer.eos_token_id)
 
-        def adjustments(request, penalty, start):
+        def adjustments(request, penalty):
+            prompt = []
+
             def urge(input_ids, scores):
-                self.prompt = input_ids[0, :start].tolist()
+                prompt[:] = self.prompt = prompt or input_ids[0].tolist()
                 scores = scores.clone()
-                scores[0, ids[min(input_ids.shape[1] - start, len(ids) - 1)]] += 100
+                scores[0, ids[min(input_ids.shape[1] - len(prompt), len(ids) - 1)]] += 100
                 return scores
 
             return [urge]

@@ -25,6 +25,7 @@ from sidevocab import Pack, SideVocabError
 from sidevocab.cli.serve import _load
 from sidevocab.generation import batching
 from sidevocab.generation.batching import ContinuousBatch
+from sidevocab.lm_eval import answer_likelihood
 from sidevocab.serving.app import create_app
 from sidevocab.serving.rules import ServerConfig
 from sidevocab.tokenization.decoding import TextPieces
@@ -110,6 +111,18 @@ def test_a_prompt_that_ends_inside_a_term_is_healed(tmp_path, tokenizer, model_t
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(ids), 5)
         assert create(prompt=prompt, stop="the").choices[0].text == " with "
         assert not create(prompt=ids).choices[0].text.startswith(" with the")
+        assert create(prompt=prompt, frequency_penalty=0.1).choices[0].text.startswith(" with the")
+
+        (scored,) = create(prompt=prompt, max_tokens=5, logprobs=2, echo=True).choices
+        assert scored.text == prompt + expected
+        tokens, first = scored.logprobs.tokens, len(ids)
+        assert "".join(tokens[: first + 1]) == prompt + " with the" and len(tokens) == first + 5
+        assert scored.logprobs.text_offset[first] == len(prompt)
+        likeliest = scored.logprobs.top_logprobs[first]
+        assert max(likeliest, key=likeliest.get) == " with the"
+    with vocab.using(*vocab.packs):
+        whole = answer_likelihood(vocab, prompt, " with the", 64).log_prob
+    assert scored.logprobs.token_logprobs[first] == pytest.approx(whole, abs=1e-4)
 
 
 def test_without_a_key_only_loopback_is_answered_and_packs_are_fixed(tmp_path, model, tokenizer):

@@ -15,7 +15,7 @@ from sidevocab import Pack, Term
 from sidevocab.generation import batching
 from sidevocab.generation.healing import step_log_probs
 
-# It ends inside no term, since a request for logprobs isn't healed and any other would be.
+# It ends inside no term, so the reply is that of `model.generate`.
 TEXT = "we saw apixaban and 心肌梗死, " + domain_documents(1, seed=3)[0][:120] + "gren;"
 PROPERTIES = {
     "term": {"enum": JARGON},
