@@ -2,9 +2,8 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +43,10 @@ WORD_CHARACTER = f"[\\w\\p{{N}}\u200c\u200d&&[^{UNSPACED_LETTER}\ufe0f]]"
 The pattern means the same to `regex.V1` and to Oniguruma, which runs an export's tokenizer.
 """
 
+TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+"""An ANSI escape code, such as a colour, left in text that was saved from a terminal."""
+
+_CONTROL = regex.compile(r"[\p{Cc}\p{Cs}]")  # Or a lone surrogate, which no tokenizer takes.
 _WORD_START = regex.compile(WORD_CHARACTER, regex.V1)
 _UNSPACED_START = regex.compile(rf"(?=\p{{L}}){UNSPACED_LETTER}")
 _WORD = regex.compile(rf"{WORD_CHARACTER}+|\p{{L}}", regex.V1)
@@ -231,7 +234,7 @@ def words_in(text: str) -> list[str]:
 
 
 def checked(term: Term) -> Term:
-    """Return a user's term with tidy white space, and without the fields that a pack fills in.
+    """Return a user's term as tidy, plain text, and without the fields that a pack fills in.
 
     Raises:
         TermError: If a field has the wrong type, or is out of range.
@@ -240,28 +243,27 @@ def checked(term: Term) -> Term:
     if not all(isinstance(text, str) for text in texts):
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
     text, anywhere = _text_and_anywhere(term)
-    term = replace(term, definition=_tidy(term.definition), full_form=_tidy(term.full_form))
     check_text(text, anywhere=bool(anywhere))
-    for words, _ in term.related:
-        check_text(words)
     if term.frequency is not None and not _is_amount(term.frequency):
         raise TermError(f"The frequency of {text!r} must be a number, and not negative.")
     if len(term.similar) > MAX_SIMILAR:
         raise TermError(f"{text!r} has over {MAX_SIMILAR} similar words. Keep the best.")
-    frequency = None if term.frequency is None else float(term.frequency)
-    return Term(
+    term = Term(
         text,
-        bool(term.control),
-        term.definition,
-        term.similar,
-        term.full_form,
-        frequency,
+        control=bool(term.control),
+        definition=_plain(term.definition),
+        similar=term.similar,
+        full_form=_plain(term.full_form),
+        frequency=None if term.frequency is None else float(term.frequency),
         anywhere=anywhere,
         single_word=bool(term.single_word),
         lstrip=bool(term.lstrip),
         rstrip=bool(term.rstrip),
         normalized=bool(term.normalized),
     )
+    for words, _ in term.related:
+        check_text(words)
+    return term
 
 
 def check_text(text: str, *, anywhere: bool = False) -> None:
@@ -275,7 +277,7 @@ def check_text(text: str, *, anywhere: bool = False) -> None:
             f"has {len(text)}. Change or remove it."
         )
     rest = _WHITE_SPACE_CONTROLS.sub("", text) if anywhere else text
-    if not rest.isprintable() and any(map(_is_control_or_surrogate, rest)):
+    if _CONTROL.search(rest):
         raise TermError(
             f"The term {text!r} holds a tab, line break or other unprintable character. "
             "List each term alone, as plain text."
@@ -315,8 +317,11 @@ def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:
     )
 
 
-def _is_control_or_surrogate(character: str) -> bool:
-    return unicodedata.category(character) in ("Cc", "Cs")
+def _plain(meaning: str) -> str:
+    """Return a definition or a full form without terminal codes and control characters."""
+    if not meaning.isprintable():
+        meaning = _CONTROL.sub(" ", TERMINAL_CODE.sub("", meaning))
+    return _tidy(meaning)
 
 
 def _tidy(text: str) -> str:

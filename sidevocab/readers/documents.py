@@ -80,7 +80,7 @@ def read_documents(
 def texts_in(documents: Documents) -> Iterator[str]:
     """Yield the text of each document, from any shape of `Documents`."""
     if isinstance(documents, DataFrame):
-        documents = documents.fillna("").to_dict("records")
+        documents = documents.to_dict("records")
     if isinstance(documents, os.PathLike):
         yield from read_documents(documents)
     elif isinstance(documents, io.TextIOBase):
@@ -226,7 +226,7 @@ class _Reader:
             name = table.schema_arrow.names[self._text_column(table.schema_arrow.names, file)]
             for batch in table.iter_batches(1000, columns=[name]):
                 yield from ((name, value) for value in batch[name].to_pylist())
-        except (ArrowException, OSError) as error:
+        except (ArrowException, OSError, UnicodeError) as error:
             raise CorpusError("It isn't a whole Parquet file. Get a fresh copy.") from error
 
     def _is_wanted(self, cell: str) -> bool:
@@ -287,7 +287,7 @@ def _texts(cells: Iterable[Cell], place: object) -> Iterator[str]:
         if column is None:
             yield _text_of(value)
             continue
-        name, text = column, "" if value is None else _text_of(value)
+        name, text = column, "" if tables.is_empty(value) else _text_of(value)
         record_count += 1
         empty_count += not text.strip()
         yield text

@@ -47,7 +47,8 @@ class DataFrame(Protocol):
     @property
     def columns(self) -> Iterable[object]: ...
 
-    def fillna(self, value: str, /) -> "DataFrame": ...
+    @property
+    def iloc(self) -> object: ...
 
     def to_dict(self, orient: Literal["records"], /) -> Sequence[Mapping[Any, object]]: ...
 
@@ -118,13 +119,14 @@ def _split_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     """
     mark = re.escape(delimiter)
     # Its groups are a quoted cell, a plain cell, and the rest of a row from a quote that is amiss.
-    cell = re.compile(rf'(?s) *+(?:(?:"({_IN_QUOTES})" *+|(?!")([^{mark}\n]*+))[{mark}\n]|(.+))')
+    cell = re.compile(rf'(?s) *+(?:(?:"({_IN_QUOTES})" *?|(?!")([^{mark}\n]*+))[{mark}\n]|(.+))')
     left_open = re.compile(f'"{_IN_QUOTES}')
 
     def split(text: str) -> list[tuple[str, str, str]]:
         return cell.findall(text if text.endswith("\n") else f"{text}\n")
 
     lines, number, width = iter(lines), 1, 0
+    may_be_unquoted = delimiter == "\t"  # Until a cell has an escaped quote or a line break.
     for line in lines:
         taken, found = [line], split(line)
         while left_open.fullmatch(found[-1][2]) and (following := next(lines, "")):
@@ -133,8 +135,12 @@ def _split_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
         source = "".join(taken)
         found = split(source) if len(taken) > 1 else found
         cells = [quoted.replace('""', '"') or plain for quoted, plain, _ in found]
-        if found[-1][2] or _joins_rows(cells, taken, delimiter, width):
+        if found[-1][2] or _pairs_dittos(cells, taken[-1], delimiter, width):
             break
+        may_be_unquoted = may_be_unquoted and not any('""' in quoted for quoted, _, _ in found)
+        if may_be_unquoted and _pairs_stray_quotes(cells, taken, width):
+            break
+        may_be_unquoted &= len(taken) == 1
         if filled(cells):
             yield Row(number, cells, source, delimiter)
             width = len(cells)
@@ -148,13 +154,16 @@ def _split_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
             yield Row(at, [unquoted(cell) for cell in line.rstrip("\n").split("\t")], "", "\t")
 
 
-def _joins_rows(cells: list[str], lines: list[str], delimiter: str, width: int) -> bool:
-    """Return whether two stray quotes, such as ditto marks, have paired up across cells."""
-    if len(lines) > 1 and any(cell[:1] == "\n" and cell[-1] == delimiter for cell in cells):
-        return True
+def _pairs_dittos(cells: list[str], last_line: str, delimiter: str, width: int) -> bool:
+    """Return whether ditto marks at the ends of two rows were read as the quotes of one cell."""
+    is_bracketed = any(cell[:1] == "\n" and cell[-1] == delimiter for cell in cells)
+    return is_bracketed and last_line.count(delimiter) < max(width, len(cells))
+
+
+def _pairs_stray_quotes(cells: list[str], lines: list[str], width: int) -> bool:
+    """Return whether a quoted cell of a TSV holds a tab, and its outer lines are whole rows."""
     return (
-        delimiter == "\t"
-        and "\t" in "".join(cells)
+        "\t" in "".join(cells)
         and lines[0].count("\t") == lines[-1].count("\t")
         and width in (0, lines[0].count("\t") + 1)
         and not lines[-1][0].isspace()
@@ -245,6 +254,11 @@ def rows_under(header: list[str], rows: Iterable[Row]) -> Iterator[Row]:
             yield Row(row.line, [row.source.strip()], "", row.delimiter)
         elif row.cells != header or filled(header) == 1:
             yield row
+
+
+def is_empty(value: object) -> bool:
+    """Return whether a record's value is empty, which a data frame marks with NaN."""
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
 
 
 def filled(cells: Iterable[str]) -> int:

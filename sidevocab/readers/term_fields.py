@@ -11,7 +11,7 @@ import regex
 from tokenizers import AddedToken
 
 from sidevocab.errors import TermError
-from sidevocab.readers.tables import NumberCell
+from sidevocab.readers.tables import NumberCell, is_empty
 from sidevocab.terms import MAX_TERM_CHARACTERS, Term
 
 Entry = tuple[str, object]
@@ -94,7 +94,7 @@ def term_of(entry: object) -> Term:
     fields = {
         field: _parsed(field, values[at])
         for field, at in field_indices(*entry).items()
-        if not _is_empty(values[at])
+        if not is_empty(values[at])
     }
     if "text" not in fields:
         raise TermError(f"There is no term in it. Fill in a field named 'term', or {PICK_COLUMN}.")
@@ -110,11 +110,6 @@ def _as_fields(known: object) -> Mapping[Any, object]:
     if isinstance(known, str):
         return {"definition": known}
     return {"similar" if isinstance(known, Iterable) else "frequency": known}
-
-
-def _is_empty(value: object) -> bool:
-    """Return whether a cell is empty, which a data frame marks with NaN."""
-    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
 
 
 def _parsed(field: str, value: Any) -> Any:

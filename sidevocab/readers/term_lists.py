@@ -34,12 +34,18 @@ from sidevocab.readers.term_fields import (
 )
 from sidevocab.readers.term_markdown import markdown_entries
 from sidevocab.readers.term_tables import csv_entries, line_entries, text_entries, workbook_entries
-from sidevocab.terms import MAX_SIMILAR, MAX_TERM_CHARACTERS, MAX_TERMS, Term, checked
+from sidevocab.terms import (
+    MAX_SIMILAR,
+    MAX_TERM_CHARACTERS,
+    MAX_TERMS,
+    TERMINAL_CODE,
+    Term,
+    checked,
+)
 
 MAX_FILE_CHARACTERS = 200_000_000
 _MAX_LINES = 5 * MAX_TERMS  # Not every line is a term.
 
-_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")  # Left in text that was saved from a terminal.
 _MARKDOWN_TABLE = re.compile(r"(?m)^\|? *:?-+:? *\|[-|: ]*$")
 _LIST_KEYS = "terms", "glossary", "keywords", "words", "phrases", "tokens", "vocabulary", "vocab"
 _LAYOUT = f'Write a list such as [{{"term": "AF", "definition": "..."}}], or {PICK_COLUMN}.'
@@ -182,7 +188,7 @@ def _file_entries(path: Path, column: Column, encoding: str) -> Iterable[Entry]:
         text = stream.read(MAX_FILE_CHARACTERS + 1)
     if len(text) > MAX_FILE_CHARACTERS or (kind != ".json" and text.count("\n") > _MAX_LINES):
         raise TermError(f"It is too large: a pack holds at most {MAX_TERMS:,} terms. Split it.")
-    text = _COLOUR_CODE.sub("", text)
+    text = TERMINAL_CODE.sub("", text)
     if kind == ".txt" and _MARKDOWN_TABLE.search(text):
         kind = ".md"
     return _PARSERS[kind](text, path, column) if text.strip() else []

@@ -46,7 +46,7 @@ _LAYOUT = f"Start the table with a header such as 'term,definition', or {PICK_CO
 _TERM = re.compile(r"(?i)\s*(terms?|preferred term|术语|術語)\s*")  # Always a header.
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"  # `Survey.save` writes these too.
 # Unlike a column's name, it has an article, a sentence's punctuation or a sentence's length.
-_PROSE = re.compile(r"(?i)^(an?|the|to) |[,;] |\w{4}\.$|[，。]|(\S+ ){5}|[\u4e00-\u9fff]{8}")
+_PROSE = re.compile(r"(?i)^(an?|the|to) |[,;] |\w{4}\.$|[，。]|\S( \S+){4} |[\u4e00-\u9fff]{8}")
 _CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?|\W")  # As I48 or C-0042 is.
 _TOTAL = re.compile(r"((Grand |GRAND )?(Total|TOTAL)|Grand total|Sum|SUM|[合总總][计計])[:：]?")
 _FENCE = re.compile(r"(?m)^```\w*$")

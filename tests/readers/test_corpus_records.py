@@ -4,6 +4,7 @@ import csv
 import json
 
 import openpyxl
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -136,3 +137,36 @@ def test_a_large_table_beside_a_page_is_not_passed_over(tmp_path):
 def test_one_column_loses_no_row_and_no_space(read, header):
     notes = [*NOTES, "One, two and three."]
     assert read("a.csv", header + "\n".join(notes)) == notes
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ('id,text\r\n1,"a\r\nb\rc"\r\n', "a\nb\nc"),
+        ('id,text\n1,"\nOne, two,"\n', "\nOne, two,"),
+        ('text,id\n"\nDear all,",1\n', "\nDear all,"),
+        ('sep= \ntext id\n"a b" 1\n', "a b"),
+    ],
+)
+def test_a_quoted_cell_is_read_as_csv_reads_it(read, content, text):
+    assert read("a.csv", content) == [text]
+
+
+@pytest.mark.parametrize("rows", ['1,"\n2,"\n', '1,"\n2,a\n3,"\n', '1,"a\n2,b\n'])
+def test_ditto_marks_or_an_open_quote_are_refused(read, rows):
+    with pytest.raises(CorpusError, match="Line 2 opens a quote"):
+        read("a.csv", f"id,text\n{rows}")
+
+
+@pytest.mark.parametrize("dtype", ["category", "Int64", "boolean", "float64"])
+def test_a_data_frame_may_have_gaps_in_columns_of_any_type(dtype):
+    other = pandas.Series([1, None, 0], dtype=dtype)
+    frame = pandas.DataFrame({"text": ["One.", float("nan"), "Two."], "other": other})
+    assert sample_documents(frame) == ["One.", "Two."]
+
+
+@pytest.mark.parametrize("texts", [['A "b"\nc\td'], ['"A" b', "c\nd\te"], ["a\nb", "c\nd\te"]])
+def test_a_tsv_that_has_shown_its_quoting_may_hold_tabs_in_a_cell(tmp_path, texts):
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([("id", "text"), *enumerate(texts)])
+    assert list(read_documents(tmp_path / "a.tsv")) == texts

@@ -350,3 +350,10 @@ def test_a_table_without_its_terms_is_refused(read, content):
 def test_a_terminals_colour_codes_are_dropped(read, name, lines):
     terms = read(name, "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in lines))
     assert terms == [Term("AF", definition="a beat"), Term("MI", definition="a death")]
+
+
+def test_a_meaning_keeps_no_control_character(read):
+    meaning = r"\u001b[2Ja \u001b[1;31mfast\u001b[0m\u0000beat\u0007\u009b \ud83d"
+    content = f'[{{"term": "AF", "definition": "{meaning}", "full form": "{meaning}"}}]'
+    expected = Term("AF", definition="a fast beat", full_form="a fast beat")
+    assert read("a.json", content) == [expected]
