@@ -16,7 +16,7 @@ MAX_TERM_CHARACTERS = 200
 MAX_SIMILAR = 32
 MAX_MEANING_TOKENS = 128
 
-Piece = int | str
+Subword = int | str
 """A base token id, or one character that the base turns into its unknown token.
 
 The prefix `INNER` marks a character in the middle of a word, which WordPiece writes differently.
@@ -24,7 +24,7 @@ The prefix `INNER` marks a character in the middle of a word, which WordPiece wr
 
 INNER = "##"
 
-Form = tuple[Piece, ...]
+Form = tuple[Subword, ...]
 """One way in which the base spells a term, such as with or without a leading space."""
 
 Key = Form | str

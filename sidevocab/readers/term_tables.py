@@ -259,8 +259,8 @@ def line_entries(text: str, path: Path, column: Column) -> list[Entry]:
         return _whole_words(lines, _SENTENCEPIECE_WORD, path)
     if column is not None:
         return [(f"Line {at}", unquoted(line)) for at, line in lines.items()]
-    has_pieces = "vocab" in path.name.lower() and regex.search(r"(?m)^##\w", text)
-    if has_pieces or {"[UNK]", "[PAD]"} <= {*lines.values()}:
+    has_subwords = "vocab" in path.name.lower() and regex.search(r"(?m)^##\w", text)
+    if has_subwords or {"[UNK]", "[PAD]"} <= {*lines.values()}:
         return _whole_words(lines, _WORDPIECE_WORD, path)
     if kind_of(path) == ".dict" or _is_jieba(lines):
         return _matched(lines, _JIEBA_LINE)
@@ -314,10 +314,10 @@ def _matched(lines: Lines, fields: regex.Pattern[str]) -> list[Entry]:
 
 def _whole_words(lines: Lines, word: regex.Pattern[str], path: Path) -> list[Entry]:
     """Return the tokens of a vocabulary that are whole words."""
-    pieces = {line.split("\t")[0]: at for at, line in lines.items()}
-    kept = {piece: at for piece, at in pieces.items() if word.match(piece) and piece.isprintable()}
-    log_skipped(path, "special tokens and subwords:", [p for p in pieces if p not in kept])
-    words = {piece.replace("▁", " ").strip(): at for piece, at in kept.items()}
+    tokens = {line.split("\t")[0]: at for at, line in lines.items()}
+    kept = {token: at for token, at in tokens.items() if word.match(token) and token.isprintable()}
+    log_skipped(path, "special tokens and subwords:", [one for one in tokens if one not in kept])
+    words = {token.replace("▁", " ").strip(): at for token, at in kept.items()}
     return [(f"Line {at}", text) for text, at in words.items()]
 
 

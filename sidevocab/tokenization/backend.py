@@ -132,17 +132,17 @@ class MergingBackend:
 
     def expand(self, ids: Iterable[int]) -> list[int | str]:
         """Return the base ids that spell `ids`. A term that the base can't spell gives a string."""
-        pieces: list[int | str] = []
+        subwords: list[int | str] = []
         for token_id in _as_ints(ids):
             if 0 <= token_id < self.side_start:
-                pieces.append(token_id)
+                subwords.append(token_id)
                 continue
             term, form = self.entry(token_id)
             if has_unknown(form):
-                pieces.append(literal_token(term, form, self.base_encoder))
+                subwords.append(literal_token(term, form, self.base_encoder))
             else:
-                pieces += form
-        return pieces
+                subwords += form
+        return subwords
 
     def base_tokens(self, ids: Iterable[int]) -> list[str | Term]:
         """Return the base's token strings for `ids`. An added token stays a term, for `join`."""
@@ -151,8 +151,8 @@ class MergingBackend:
             if token_id >= self.side_start and (term := self.entry(token_id)[0]).is_added_token:
                 tokens.append(term)
                 continue
-            for piece in self.expand([token_id]):
-                if token := piece if isinstance(piece, str) else self.base.id_to_token(piece):
+            for subword in self.expand([token_id]):
+                if token := subword if isinstance(subword, str) else self.base.id_to_token(subword):
                     tokens.append(token)
         return tokens
 

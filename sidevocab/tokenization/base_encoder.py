@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import chain
 
 import numpy as np
 import regex
@@ -76,7 +77,7 @@ class BaseEncoder:
         special_ids: The ids of the base's special tokens.
         added_tokens: The strings of its added tokens, special or not.
         unknown_id: The id of its unknown token, if it has one.
-        continuation: WordPiece's prefix for a piece inside a word ("##"), or else "".
+        continuation: WordPiece's prefix for a subword inside a word ("##"), or else "".
         spacing: How it treats white space.
         tags_as_text: What `reading_as_text` was given.
         settings_lock: Guards `bare` and the pack tokenizer's Rust tokenizer, as each keeps the
@@ -191,7 +192,7 @@ class BaseEncoder:
                 respelled[index] = tokens
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
-        unknown = (token for row in respelled.values() for token in row if token.symbol < END)
+        unknown = (token for token in chain(*respelled.values()) if token.symbol < END)
         return EncodedTexts(
             TokenStream.join(texts, symbols, offsets),
             lambda index: respelled.get(index) or tokens_of(encodings[index]),
@@ -273,8 +274,9 @@ class BaseEncoder:
         for term in terms:
             if term.base_id not in (None, self.bare.token_to_id(term.text)):
                 raise PackError(f"The pack gives {term.text!r} another's id. Build it again.")
-        pieces = {piece for term in terms for form in term.forms + term.meaning for piece in form}
-        if any(isinstance(piece, int) and self.bare.id_to_token(piece) is None for piece in pieces):
+        forms = (form for term in terms for form in term.forms + term.meaning)
+        ids = {subword for form in forms for subword in form if isinstance(subword, int)}
+        if None in map(self.bare.id_to_token, ids):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
     def _spelled_as_added(self, term: Term, table_size: int | None) -> Term:
@@ -322,12 +324,12 @@ class BaseEncoder:
         forms = []
         for anchor, gap in contexts:
             form = self._form_after(anchor, gap + term.text)
-            if form and form not in forms and not any(piece in self.special_ids for piece in form):
+            if form and form not in forms and set(form).isdisjoint(self.special_ids):
                 forms.append(form)
         return tuple(forms)
 
     def _form_after(self, anchor: str, text: str) -> Form:
-        """Return the pieces of `text` when it follows `anchor`, or none if a token spans both."""
+        """Return the subwords of `text` after `anchor`, or none if a token spans both."""
         head = self._symbols(anchor)
         whole = self._symbols(anchor + text)
         return to_form(whole[len(head) :]) if whole[: len(head)] == head else ()
@@ -338,12 +340,12 @@ class BaseEncoder:
             return list(encoding.ids)
         return [token.symbol for token in split_unknown(self.bare, self.unknown_id, text, encoding)]
 
-    # Looking up pieces and characters
+    # Looking up subwords and characters
 
     def base_ids(self, term: Term, form: Form) -> list[int]:
         """Return the ids that the base itself reads in the place of one of a term's forms."""
         if not has_unknown(form):
-            return [int(piece) for piece in form]
+            return [int(subword) for subword in form]
         ids = list(self.bare.encode(term.text, add_special_tokens=False).ids)
         starts_unknown = isinstance(form[0], str) and self.unknown_id in ids
         # Unigram puts a space before a text, and this form may have none.
@@ -387,8 +389,8 @@ def word_edges(base_encoder: BaseEncoder) -> tuple[Ints, Bools, Bools]:
     bare = base_encoder.bare
     anchor = bare.encode("a", add_special_tokens=False).ids  # A decoder may strip a first space.
     skipped = len(bare.decode(anchor))
-    rows = [[*anchor, token_id] for token_id in range(bare.get_vocab_size())]
-    texts = [text[skipped:] for text in bare.decode_batch(rows)]
+    anchored = [[*anchor, token_id] for token_id in range(bare.get_vocab_size())]
+    texts = [text[skipped:] for text in bare.decode_batch(anchored)]
     ids = {text: token_id for token_id, text in enumerate(texts) if text}
     unspaced = [
         ids.get(text[1:], token_id) if text.startswith(" ") else token_id

@@ -71,13 +71,13 @@ class MergedBatch:
 
     def tokens(self, text_index: int) -> list[Token]:
         """Return one text's tokens. Words that a term joins count as one, so no word id skips."""
-        pieces = self._encoded.tokens(text_index)
+        base_tokens = self._encoded.tokens(text_index)
         starts = self._starts[self._bounds[text_index] : self._bounds[text_index + 1]]
         spans = pairwise((starts - starts[0]).tolist())
         tokens = []
         joined_words = 0
         for token_id, (start, end) in zip(self.ids(text_index), spans, strict=True):
-            first, last = pieces[start], pieces[end - 1]
+            first, last = base_tokens[start], base_tokens[end - 1]
             is_named = token_id == first.symbol and first.text
             text = first.text if is_named else self._id_to_token(token_id)
             tokens.append(Token(token_id, text, first.start, last.end, first.word - joined_words))
@@ -120,12 +120,12 @@ class MergedBatch:
         for word in np.flatnonzero(is_whole_word):  # Never the last, which is `END`.
             start, stop = bounds[word : word + 2]
             text = "".join(map(str, to_form(self._ids[start:stop].tolist())))
-            pieces = model.tokenize(text)
-            if all(piece.id != self._base_encoder.unknown_id for piece in pieces):
+            subwords = model.tokenize(text)
+            if all(subword.id != self._base_encoder.unknown_id for subword in subwords):
                 is_kept[start:stop] = False
-                for piece in pieces:  # Their offsets count bytes.
-                    place = start + len(text.encode()[: piece.offsets[0]].decode())
-                    self._ids[place], is_kept[place] = piece.id, True
+                for subword in subwords:  # Their offsets count bytes.
+                    place = start + len(text.encode()[: subword.offsets[0]].decode())
+                    self._ids[place], is_kept[place] = subword.id, True
 
         starts = self._starts[is_kept]  # The word may be a term too.
         merged = merge(self._ids[is_kept], stream.edges[starts], self._tries)

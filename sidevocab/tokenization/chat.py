@@ -144,11 +144,11 @@ class _ChatEncoder:
                 f"The chat template can't render these messages ({first_line(error)}). Check "
                 "their roles, and whether it takes content as a text or as a list of parts."
             ) from error
-        pieces = rendered.split(self._marker)
-        typed = [end - 1 for end in accumulate(map(len, pieces[:-1]))]
+        parts = rendered.split(self._marker)
+        typed = [end - 1 for end in accumulate(map(len, parts[:-1]))]
         if not typed:
             return list(self._tokenizer.encode(rendered, add_special_tokens=False))
-        return self._encode_with_text_at("".join(pieces), typed)
+        return self._encode_with_text_at("".join(parts), typed)
 
     def _mark_message(self, message: Message) -> Message:
         is_own = message.get("role") in _OWN_ROLES
@@ -216,9 +216,9 @@ class _ChatEncoder:
         ids = []
         for token_id in batch.ids(0)[len(anchors) :]:
             if token_id in self._controls and token_id != self._base_encoder.unknown_id:
-                # A Unigram model has its special tokens among its pieces too.
-                pieces = map(self._as_plain.bare.model.tokenize, self._controls[token_id])
-                ids += [piece.id for character in pieces for piece in character]
+                # A Unigram model has its special tokens in its vocabulary too.
+                subwords = map(self._as_plain.bare.model.tokenize, self._controls[token_id])
+                ids += [subword.id for character in subwords for subword in character]
             else:
                 ids.append(token_id)
         return ids

@@ -82,8 +82,9 @@ class Trie:
         self.letters: Trie | None = None
         entries = list(forms)
         lengths = np.array([len(form) for _, form in entries], dtype=np.int64)
-        pieces = chain.from_iterable(form for _, form in entries)
-        symbols, firsts = np.fromiter(map(to_symbol, pieces), np.int64), lengths.cumsum() - lengths
+        subwords = chain.from_iterable(form for _, form in entries)
+        symbols = np.fromiter(map(to_symbol, subwords), np.int64)
+        firsts = lengths.cumsum() - lengths
 
         # Build it one depth at a time. `nodes` holds the node that each form has reached.
         levels, nodes = [symbols[:0]], np.zeros_like(lengths)

@@ -50,7 +50,7 @@ class TermIndex:
         ids_by_key: The ids in use, by what they match.
         added_tokens: The terms in use that are found in the raw text, by their token ids.
         aliases: For a base token with side embeddings, its id by the side id that holds them.
-        writable: The term of each id in use that isn't an alias. Grammar engines get only these.
+        generatable: The term of each id in use that isn't an alias, for grammar engines.
         meanings: The terms in use that have a meaning, and all the side ids of each.
         merged: The other entries in use, which are matched among base tokens.
         trie: Their forms.
@@ -84,7 +84,7 @@ class TermIndex:
             if term.meaning and not term.removed:
                 self.meanings.setdefault(term, range(start, start + len(term.forms)))
             start += len(term.forms)
-        self.writable = {
+        self.generatable = {
             token_id: term
             for token_id, (term, _) in self.in_use.items()
             if token_id not in self.aliases
@@ -188,12 +188,14 @@ class SideVocabulary:
     def ids_by_token(self, active: Sequence[TermIndex]) -> dict[str, int]:
         """Return the side ids that can be generated, by their token strings."""
         entries = [entry for term_index in self.loaded for entry in term_index.ids_by_name.items()]
-        writable = {token_id for term_index in self.loaded for token_id in term_index.writable}
+        generatable = {
+            token_id for term_index in self.loaded for token_id in term_index.generatable
+        }
         counts = Counter(name for name, _ in entries)
         return {
             name if counts[name] == 1 else self.id_to_token(token_id, active): token_id
             for name, token_id in entries
-            if token_id in writable
+            if token_id in generatable
         }
 
     def first_gap(self, side_start: int) -> int:
@@ -245,7 +247,7 @@ def token_table(base: Tokenizer, active: Sequence[TermIndex], size: int) -> str:
         table["added_tokens"].append(token | _MATCHED_AS_WRITTEN)
 
     for term_index in active:
-        for token_id, term in term_index.writable.items():
+        for token_id, term in term_index.generatable.items():
             name = term_index.names[token_id]
             # llguidance takes any added "<tag>" for a special token.
             is_added = term.control or (term.is_added_token and name[0] + name[-1] != "<>")
@@ -266,7 +268,7 @@ def token_table(base: Tokenizer, active: Sequence[TermIndex], size: int) -> str:
         model["vocab"] += [(name, _NEVER_CHOSEN) for name in names]
     else:
         model["vocab"] = ids
-    if model.get("ignore_merges") and any(term_index.writable for term_index in active):
+    if model.get("ignore_merges") and any(term_index.generatable for term_index in active):
         model["ignore_merges"] = False  # Else a read-only pack's term could be forced.
     return json.dumps(table, ensure_ascii=False)
 
@@ -274,7 +276,7 @@ def token_table(base: Tokenizer, active: Sequence[TermIndex], size: int) -> str:
 def literal_token(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
     """Return a term's own text as a token string, with the "▁" or "##" that starts its form."""
     first = form[0]
-    # An unknown character stands last in its piece, after any prefix.
+    # An unknown character stands last in its subword, after any prefix.
     token = base_encoder.bare.id_to_token(first) if isinstance(first, int) else first[:-1]
     for prefix in ("▁", base_encoder.continuation):
         if token.startswith(prefix):
@@ -285,7 +287,7 @@ def literal_token(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
 def _name_of(term: Term, form: Form, base_encoder: BaseEncoder) -> str:
     if term.is_added_token:
         return term.text
-    # WordPiece writes no spaces, so its joined pieces would run a phrase's words together.
+    # WordPiece writes no spaces, so its joined subwords would run a phrase's words together.
     if base_encoder.continuation or has_unknown(form):
         return literal_token(term, form, base_encoder)
     if getattr(base_encoder.bare.model, "byte_fallback", False):  # "<0xC3><0xB6>" names no text.

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -309,7 +310,7 @@ class _WhisperMethods:
         backend = self._tokenizer
         ids = output["tokens"][0].tolist()
         spelled = [backend.base_ids(backend.without_controls([token_id])) for token_id in ids]
-        changed = {"tokens": np.array([[piece for pieces in spelled for piece in pieces]])}
+        changed = {"tokens": np.array([[*chain(*spelled)]])}
         if "token_timestamps" in output:
             times = np.array(output["token_timestamps"][0].tolist()[: len(ids)])
             changed["token_timestamps"] = times.repeat(list(map(len, spelled[: len(times)])))[None]

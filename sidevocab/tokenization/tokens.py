@@ -18,7 +18,7 @@ import regex
 from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer, pre_tokenizers
 
-from sidevocab.terms import WORD_CHARACTER, Form, Piece
+from sidevocab.terms import WORD_CHARACTER, Form, Subword
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -33,24 +33,24 @@ _WORD, _MARK = 1, 2  # Flags for a `WORD_CHARACTER`, and for a combining mark su
 _BYTE_LEVEL = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
 
-def to_symbol(piece: Piece) -> int:
-    """Return a piece's symbol: a base id as it is, or a number below `END` for a character."""
-    if isinstance(piece, int):
-        return piece
-    symbol = END - 1 - ord(piece[-1])
-    is_inside_a_word = len(piece) > 1
+def to_symbol(subword: Subword) -> int:
+    """Return a subword's symbol: a base id itself, or a number below `END` for a character."""
+    if isinstance(subword, int):
+        return subword
+    symbol = END - 1 - ord(subword[-1])
+    is_inside_a_word = len(subword) > 1
     return symbol - INNER_SHIFT if is_inside_a_word else symbol
 
 
 def to_form(symbols: Sequence[int]) -> Form:
-    """Return the pieces that the symbols of a stream stand for."""
+    """Return the subwords that the symbols of a stream stand for."""
     return tuple(symbol if symbol >= 0 else chr(END - 1 - symbol) for symbol in symbols)
 
 
 def token_string(tokenizer: Tokenizer, form: Form) -> str:
     """Join the token strings of a form, without WordPiece's continuation prefixes."""
     prefix = getattr(tokenizer.model, "continuing_subword_prefix", None) or ""
-    tokens = (piece if isinstance(piece, str) else tokenizer.id_to_token(piece) for piece in form)
+    tokens = (each if isinstance(each, str) else tokenizer.id_to_token(each) for each in form)
     return "".join(token.removeprefix(prefix) or token for token in tokens)
 
 
@@ -218,8 +218,8 @@ class Mention(NamedTuple):
 
 def tokens_of(encoding: Encoding) -> list[Token]:
     """Return an encoding's columns as one `Token` for each position."""
-    rows = zip(encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids, strict=True)
-    return [Token(token_id, text, start, end, word) for token_id, text, (start, end), word in rows]
+    fields = zip(encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids, strict=True)
+    return [Token(token_id, text, *span, word) for token_id, text, span, word in fields]
 
 
 def split_unknown(
@@ -294,8 +294,8 @@ def _replace(
         return [Token(ids[nearest], "", mention.start, mention.end, first.word)], []
 
     def tokenize(text: str, start: int, end: int, word: int) -> list[Token]:
-        pieces = tokenizer.model.tokenize(text) if text else []
-        return [Token(piece.id, piece.value, start, end, word) for piece in pieces]
+        subwords = tokenizer.model.tokenize(text) if text else []
+        return [Token(subword.id, subword.value, start, end, word) for subword in subwords]
 
     before, _, after = whole.partition(inner)
     start = mention.start if before else first.start  # A form may hold the space before it.

@@ -101,7 +101,7 @@ class CostModel:
         return share * _NATS_PER_ORDINARY_USE * uses * len(self.nll) / len(self.ordinary)
 
     def _gain(self, starts: Ints, length: int) -> float:
-        """Return the nats that a use saves by guessing the term in place of writing its rest.
+        """Return the nats that a use saves by guessing the term in place of its later subwords.
 
         The measured gain is shrunk towards a typical one, the more so for few or bunched uses.
         """

@@ -192,12 +192,8 @@ def mine(
 class _Specificity:
     """Scores a term by the log ratio of its words' frequencies in the domain and elsewhere.
 
-    A tokenizer's ids follow the frequencies in its own corpus, so they give a prior for other text.
-
-    Args:
-        documents: The domain's text.
-        ordinary: Out-of-domain text. It may be empty.
-        base_encoder: The base tokenizer.
+    A tokenizer's ids follow the frequencies in its own corpus, so they give a prior for the
+    out-of-domain text, `ordinary`, which may be empty.
 
     Attributes:
         word_count: The number of words in the documents.
