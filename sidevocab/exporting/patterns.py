@@ -44,7 +44,7 @@ def mention_pattern(term: Term, spelling: str, versioned: Collection[str]) -> st
     Args:
         term: The term.
         spelling: One of its `spellings_of`.
-        versioned: The glossary's spellings that end in "+" or "#", which no digit may follow.
+        versioned: The glossary's spellings that are `VERSIONED`, which no digit may follow.
     """
     pattern = rf"{SENTENCE_START}\K" if is_capitalized(term, spelling) else ""
     if starts_word(spelling):

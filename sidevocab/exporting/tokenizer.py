@@ -190,7 +190,7 @@ class _BracketedTerms:
                 f"An export holds the meanings of at most {_MAX_MEANINGS:,} terms, since its "
                 "tokenizer slows with each. Split the glossary, or serve the pack with sidevocab."
             )
-        versioned = [text for _, text in glossary.spellings if text.endswith(VERSIONED)]
+        versioned = [text for _, text in glossary.spellings if VERSIONED.search(text)]
         for term, text in sorted(glossary.spellings, key=lambda spelling: -len(spelling[1])):
             spelled, (id_of_form, meaning_ids) = replace(term, text=text), glossary.side_ids(term)
             surfaces = {

@@ -30,8 +30,8 @@ ALIKE = {" ": "\n\t\u00a0\u202f", "-": "\u2011", "'": "\u2019"}
 SENTENCE_START = r"(?:\A|[.!?:>\n•。！？])[\s\p{P}]*"
 """A pattern for what precedes the first word of a sentence."""
 
-VERSIONED = "+", "#"
-"""A term with a meaning that ends in one of these doesn't match before a digit, as in "C++17"."""
+VERSIONED = regex.compile(r"(?:\+|\b\p{L}#)\Z")
+"""The endings after which a digit continues a term's name: "C++17" and "C#7", unlike "PO#123"."""
 
 _NODE_STRIDE = 1 << 32
 _NONE = _SHARED = -1
@@ -301,7 +301,7 @@ class Glossary:
         bounds = merged.starts[[matches, matches + 1]] - stream.text_starts[indices]
         for index, start, end, at in np.stack([indices, *bounds, merged.ids[matches]], 1).tolist():
             (term, spelling), text = self.spellings[at], texts[index]
-            if spelling.endswith(VERSIONED) and text[end : end + 1].isdecimal():
+            if text[end : end + 1].isdecimal() and VERSIONED.search(spelling):
                 continue
             before = text[max(0, start - _LOOK_BACK) : start]
             if not is_capitalized(term, spelling) or _SENTENCE_START.search(before):

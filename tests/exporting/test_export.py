@@ -166,9 +166,10 @@ def test_both_regex_engines_read_the_rule_for_word_boundaries_alike():
 
 
 @pytest.mark.parametrize("make_pack", [Pack.from_terms, Pack.from_glossary])
-@pytest.mark.parametrize("text", ["コーヒー牛乳", "ꆈꌠ牛乳", "a C++17", "a C++ or C"])
+@pytest.mark.parametrize("text", ["コーヒー牛乳", "ꆈꌠ牛乳", "a C++17", "a C++ or C", "a PO#123"])
 def test_the_plain_tokenizer_finds_the_same_word_boundaries(make_pack, text, tokenizer):
-    terms = [Term(term, definition="one day") for term in ("コーヒー", "ꆈ", "牛乳", "C++", "C")]
+    listed = "コーヒー", "ꆈ", "牛乳", "C++", "C", "PO#"
+    terms = [Term(term, definition="one day") for term in listed]
     model = tiny_model("bert", tokenizer, auto=AutoModel)
     merging = make_pack(model, tokenizer, terms).tokenizer(tokenizer)
     assert plain_tokenizer(merging).encode(text) == merging.encode(text)

@@ -77,12 +77,14 @@ def test_a_term_matches_in_its_own_case_and_in_the_plural(tokenizer, text, terms
     [
         ("in C++17 or C#7", []),
         ("in C++, or C# 7", ["C++", "C#"]),
+        ("see DOC#123", ["DOC#"]),
         ("C++/C", ["C++", "C"]),
         ("CD4+T cells at 37°C", ["CD4+", "°C"]),
     ],
 )
 def test_a_term_does_not_match_inside_the_name_of_a_version(name, text, terms):
-    glossary = [Term(term, definition="one day") for term in ("C", "C++", "C#", "CD4+", "°C")]
+    listed = "C", "C++", "C#", "DOC#", "CD4+", "°C"
+    glossary = [Term(term, definition="one day") for term in listed]
     assert taught(with_glossary(*BASES[name](), glossary), text) == terms
 
 
