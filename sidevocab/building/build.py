@@ -10,11 +10,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from sidevocab.building.drafter import train_drafter
 from sidevocab.building.job import Job, deferred_interrupt
-from sidevocab.building.meaning.abbreviations import unknown_abbreviations
-from sidevocab.building.meaning.recipe import teach_meanings
+from sidevocab.building.meaning.recipe import teach_meanings, with_abbreviations
 from sidevocab.building.merged.pipeline import MergingOptions, build_merged_terms
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.transcripts import default_tokens, write_transcripts
+from sidevocab.building.transcripts import write_transcripts
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
@@ -23,12 +22,13 @@ from sidevocab.loading import unwrapped
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import AccountEntry, Outcome, check_any_added, warn_of_surprises
-from sidevocab.pack.glossary import has_meaning, spell_meanings, with_untrained
+from sidevocab.pack.glossary import has_meaning, spell_meanings
 from sidevocab.pack.initializers import Initializer, parse
-from sidevocab.pack.manifest import Meanings, Version
+from sidevocab.pack.manifest import Version
 from sidevocab.readers.corpus import Corpus, sample_documents
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
+from sidevocab.terms import Term
 from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.wrapper import wrap
 
@@ -106,47 +106,76 @@ def build(
             `state_file` can't be written or is another build's.
     """
     job = _start_job(model, tokenizer, config, options, extend, terms is not None, progress)
-    view, config = job.view, job.config
     decomposition = decomposition and user_path(decomposition)
     merging = MergingOptions(ordinary, parse(initializer, decomposition), decomposition, state_file)
+    listed = None if terms is None else clean_terms(terms)
 
-    # Sort the listed terms into those whose meanings are taught, and the others.
-    listed = [] if terms is None else clean_terms(terms)
-    defined = [term for term in listed if has_meaning(term) and not config.merge_terms]
-    others = [term for term in listed if config.merge_terms or not has_meaning(term)]
-    meanings, account = spell_meanings(defined, view, extend.terms if extend else ())
-    can_merge = config.merge_terms or not view.is_causal
-    if terms is not None and not (defined or can_merge):
+    if listed and not job.config.merge_terms and any(map(has_meaning, listed)):
+        return _build_from_glossary(job, listed, documents, merging)
+    if job.can_merge:
+        return build_merged_terms(job, documents, listed, merging)
+    if listed is not None:
         raise ConfigError(_NO_MEANINGS)
-    if defined and not (can_merge and others):
-        check_any_added(meanings, account)
-    corpus = [] if documents is None else sample_documents(documents, config.seed)
+    return _build_from_corpus(job, documents, merging)
 
-    # 1. Merged terms, which on a causal model come with a drafter. Or else, 2. a drafter alone.
-    pack, reason = extend, f"pass {_MERGE_OPTION} to make it one token"
-    if can_merge and (others or config.size or not defined):
-        to_merge = None if terms is None or (defined and not others) else others
+
+def _build_from_corpus(job: Job, documents: Documents | None, merging: MergingOptions) -> Pack:
+    """Train a causal model's drafter, and add the abbreviations that the corpus spells out."""
+    if documents is None:
+        raise ConfigError("The drafter learns from a corpus. Give one, or give a glossary.")
+    if job.has_drafter:
+        raise ConfigError(
+            "The pack to extend has a drafter already. To add terms to it, give a glossary, or "
+            f"pass {_MERGE_OPTION}."
+        )
+    corpus = sample_documents(documents, job.config.seed)
+    _warn_of_unused(job.config, merging)
+    pack = _build_drafter(job, corpus)
+    return pack if job.config.exact or pack.interrupted else with_abbreviations(job, pack, corpus)
+
+
+def _build_from_glossary(
+    job: Job, terms: Sequence[Term], documents: Documents | None, merging: MergingOptions
+) -> Pack:
+    """Teach the terms' meanings, after an encoder's merged terms or a causal model's drafter."""
+    defined = [term for term in terms if has_meaning(term)]
+    others = [term for term in terms if not has_meaning(term)]
+    meanings, account = spell_meanings(defined, job.view, job.extend.terms if job.extend else ())
+    if not (job.can_merge and others):
+        check_any_added(meanings, account)
+    corpus = [] if documents is None else sample_documents(documents, job.config.seed)
+
+    pack, reason = job.extend, f"pass {_MERGE_OPTION} to make it one token"
+    merged: tuple[AccountEntry, ...] = ()
+    if job.can_merge and (others or job.config.size):
         try:
-            pack = build_merged_terms(job, corpus, to_merge, merging)
-            account, others = account + pack.account, []
+            pack = build_merged_terms(job, corpus or None, others or None, merging)
+            merged, others = pack.account, []
         except (BudgetError, TermError) as error:
             if not meanings:
                 raise
             reason = str(error)  # The meanings are still worth having.
     else:
-        _warn_of_unused(config, merging)
-        if view.is_causal and (not defined or (corpus and not (extend and extend.drafter))):
-            pack = _build_drafter(job, corpus)
+        _warn_of_unused(job.config, merging)
+    if job.view.is_causal and corpus and not job.has_drafter:
+        pack = _build_drafter(job, corpus)
 
-    # 3. Meanings: the glossary's, or without one, those of the corpus's abbreviations.
     left_out = tuple(AccountEntry(term.text, Outcome.NO_MEANING, reason) for term in others)
-    warn_of_surprises([*account[: len(defined)], *left_out])
+    warn_of_surprises(account + left_out)
     if meanings:
         pack = teach_meanings(job, pack, meanings, corpus)
     assert pack
-    if terms is None and not (can_merge or config.exact or pack.interrupted):
-        return _with_abbreviations(job, pack, corpus)
-    return replace(pack, account=account + left_out)
+    return replace(pack, account=account + merged + left_out)
+
+
+def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
+    documents = Corpus.whole(documents, job.config.seed).train
+    encoder = BaseEncoder(job.view.tokenizer)
+    corpus = WindowedText.of(documents, encoder, job.frozen.max_window_tokens)
+    texts = write_transcripts(job, documents, job.transcript_tokens(len(corpus.stream.symbols)))
+    with deferred_interrupt() as interrupt:
+        drafter = train_drafter(job, texts, corpus, interrupt)
+    return job.pack(Version(change="drafter"), (), drafter)
 
 
 def _start_job(
@@ -184,35 +213,6 @@ def _start_job(
         read_only = config.read_only or bool(extend and extend.read_only)
         config = config.replace(merge_terms=True, read_only=read_only)
     return Job(view, config, extend, distributed, progress and distributed.is_main)
-
-
-def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
-    if not documents:
-        raise ConfigError("The drafter learns from a corpus. Give one, or give a glossary.")
-    if job.extend and job.extend.drafter:
-        raise ConfigError(
-            "The pack to extend has a drafter already. To add terms to it, give a glossary, or "
-            f"pass {_MERGE_OPTION}."
-        )
-    frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
-    documents = Corpus.whole(documents, seed).train
-    corpus = WindowedText.of(documents, BaseEncoder(job.view.tokenizer), frozen.max_window_tokens)
-    tokens = job.config.tokens or default_tokens(frozen, len(corpus.stream.symbols))
-    texts = write_transcripts(frozen, documents, tokens, seed, distributed, show=job.show)
-    with deferred_interrupt() as interrupt:
-        drafter = train_drafter(frozen, texts, corpus, seed, distributed, interrupt, show=job.show)
-    return job.pack(Version(change="drafter"), (), drafter)
-
-
-def _with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
-    """Add the corpus's abbreviations. A full form is short, so it keeps all its tokens."""
-    with deferred_interrupt():
-        found = job.distributed.gather(unknown_abbreviations(documents, job.frozen))[0]
-        taught = {term.text for term in pack.terms}
-        terms, _ = spell_meanings((term for term in found if term.text not in taught), job.view)
-        if not terms:
-            return pack
-        return with_untrained(pack, terms, job.view, Meanings())
 
 
 def _warn_of_unused(config: BuildConfig, merging: MergingOptions) -> None:

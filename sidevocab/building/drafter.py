@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from sidevocab.building.job import Job, TrainedDrafter
 from sidevocab.building.mining.text import WindowedText
 from sidevocab.building.optimizers import adamw, linear_schedule, muon, optimizer_step
 from sidevocab.building.teacher import FrozenModel
@@ -62,34 +63,18 @@ class _Window(NamedTuple):
     weights: Tensor
 
 
-class TrainedDrafter(NamedTuple):
-    """A drafter's weights and its record, as a pack holds them."""
-
-    weights: StoredDrafter
-    record: Drafting
-
-
 def train_drafter(
-    frozen: FrozenModel,
-    transcripts: Sequence[Transcript],
-    corpus: WindowedText,
-    seed: int,
-    distributed: Distributed,
-    interrupt: threading.Event,
-    *,
-    show: bool,
+    job: Job, transcripts: Sequence[Transcript], corpus: WindowedText, interrupt: threading.Event
 ) -> TrainedDrafter:
     """Distil a drafter from the base. The text's own next token is never a target.
 
     Args:
-        frozen: The base.
+        job: The build.
         transcripts: This process's share of the text to train on.
         corpus: The whole corpus.
-        seed: Seeds the weights and the order of the batches.
-        distributed: The processes that share the work.
         interrupt: Once it is set on any process, training stops.
-        show: Whether to show progress.
     """
+    frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
     token_totals = distributed.gather(sum(len(text.ids) for text in transcripts))
     stride = 1 + sum(token_totals) // _SAMPLE_STATES
     sample = torch.cat(
@@ -109,7 +94,7 @@ def train_drafter(
     ]
     with (
         suppress(KeyboardInterrupt),  # A second Ctrl-C must not lose the finished terms.
-        track("Training the drafter", steps, show=show) as advance,
+        track("Training the drafter", steps, show=job.show) as advance,
         torch.enable_grad(),
     ):
         windows = [window for text in transcripts for window in _windows(frozen, drafter, text)]
@@ -147,8 +132,8 @@ def _token_frequencies(
             replies[document] += tokenizer.decode(ids, skip_special_tokens=True) + "\n"
     texts = [corpus]
     if "".join(replies).strip():
-        written = WindowedText.of(replies, BaseEncoder(tokenizer), _WINDOW_TOKENS)
-        texts.append(replace(written, divisions=corpus.divisions))
+        generated = WindowedText.of(replies, BaseEncoder(tokenizer), _WINDOW_TOKENS)
+        texts.append(replace(generated, divisions=corpus.divisions))
     shares = np.zeros(frozen.view.side_start)
     for counts in (text.token_counts() for text in texts):
         shares[: len(counts)] += counts / max(1, counts.sum())

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.building.build import build
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.errors import SideVocabError
+from sidevocab.evaluation.figures import related_embedding
 from sidevocab.evaluation.report import MendMethod, Report
-from sidevocab.evaluation.terms import related_row
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
 from sidevocab.pack import merged_terms as merging
@@ -129,7 +129,7 @@ def _pull_embeddings(part: Part, pack: Pack, sources: Sources) -> Part:
     all_forms = torch.arange(len(pieces))
     targets = weights.input_rows(pieces, all_forms).detach()
     for index, term in enumerate(part.terms):
-        related = related_row(term, sources)
+        related = related_embedding(term, sources)
         if related is not None:
             is_own_form = pieces.terms == index
             targets[is_own_form] = targets[is_own_form].lerp(related.cpu(), _PULL_FRACTION)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from sidevocab.evaluation.inference import TOP_K, end_ids
+from sidevocab.evaluation.inference import sample_top_k
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.head import LinearHead
 from sidevocab.model.patches import as_one_matrix
@@ -81,8 +81,6 @@ class FrozenModel:
         if target:
             self.model.to(target)
         self.view = ModelView(self.model, view.tokenizer)
-        ends = *end_ids(view.model), view.tokenizer.eos_token_id
-        self.end_ids = [end for end in ends if end is not None]
         self.view.sentence_module = view.sentence_module
         self._pad_id = min(view.tokenizer.pad_token_id or 0, view.token_count - 1)
         self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.
@@ -325,9 +323,8 @@ def out_of_domain_states(frozen: FrozenModel, generator: torch.Generator) -> Ten
         is_masked = is_text & (torch.rand(ids.shape, generator=generator) < _RESAMPLING_RATE)
         hidden = frozen.states(list(ids.masked_fill(is_masked, mask_id))).final[is_masked.flatten()]
         states.append(hidden)
-        top = frozen.head.logits(hidden).cpu()[:, plain_ids].topk(min(TOP_K, len(plain_ids)))
-        drawn = top.values.softmax(-1).multinomial(1, generator=generator)
-        ids[is_masked] = plain_ids[top.indices.gather(1, drawn)[:, 0]]
+        logits = frozen.head.logits(hidden).cpu()[:, plain_ids]
+        ids[is_masked] = plain_ids[sample_top_k(logits, generator)]
     return torch.cat(states[_BURN_IN_ROUNDS:])
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, StaticCache
 
+from sidevocab.building.job import Job
 from sidevocab.building.teacher import FrozenModel
-from sidevocab.distributed import Distributed
 from sidevocab.errors import SideVocabError
 from sidevocab.evaluation.inference import batch_by_length, sample_ids
+from sidevocab.generation.prompts import end_token_ids
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
 from sidevocab.progress import track
@@ -50,12 +51,6 @@ _CPU_CACHE_BYTES, _ACCELERATOR_CACHE_BYTES = 1.25e9, 6e9
 _MAX_BATCH_TOKENS = 16_384
 _PREFILL_TOKENS = 768
 
-# Tokens times parameters, for about 15 minutes on two cores. A time limit wouldn't be reproducible.
-_CPU_WORK = {torch.bfloat16: 1.55e14, torch.float32: 2.5e13}
-_CPU_TOKENS = 20_000, 200_000
-_ACCELERATOR_STATE_BYTES = 4e9
-_TOKENS_PER_CORPUS_TOKEN = 5
-
 
 class Transcript(NamedTuple):
     """A prompt and a reply, on the CPU.
@@ -63,7 +58,7 @@ class Transcript(NamedTuple):
     Attributes:
         ids: (length,)
         hidden: (length, head width), the input of the head just before each id.
-        reply_start: The index of the first id that the base wrote.
+        reply_start: The index of the first id that the base generated.
         document: The index of the document that the prompt was made from, if any.
     """
 
@@ -73,25 +68,9 @@ class Transcript(NamedTuple):
     document: int | None = None
 
 
-def default_tokens(frozen: FrozenModel, corpus_tokens: int) -> int:
-    """Return how many tokens of transcripts suit the model, the device and the corpus."""
-    tokens = _ACCELERATOR_STATE_BYTES / (frozen.view.head_width * frozen.dtype.itemsize)
-    if frozen.device.type == "cpu":
-        fewest, most = _CPU_TOKENS
-        tokens = min(most, max(fewest, _CPU_WORK[frozen.dtype] / frozen.model.num_parameters()))
-    return int(min(tokens, _TOKENS_PER_CORPUS_TOKEN * corpus_tokens))
-
-
-def write_transcripts(
-    frozen: FrozenModel,
-    documents: Sequence[str],
-    tokens: int,
-    seed: int,
-    distributed: Distributed,
-    *,
-    show: bool,
-) -> list[Transcript]:
+def write_transcripts(job: Job, documents: Sequence[str], tokens: int) -> list[Transcript]:
     """Return this process's share of about `tokens` tokens of prompts and replies."""
+    frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
     reply = min(_REPLY_TOKENS, frozen.max_window_tokens // 3)
     prompts, total = [], 0
     for document, (start, *rest) in domain_prompts(documents, frozen.view.tokenizer, seed):
@@ -102,7 +81,7 @@ def write_transcripts(
 
     own, transcripts = distributed.share(prompts), []
     generator = torch.Generator().manual_seed(seed + distributed.rank)
-    with track("Sampling the base's replies", len(own), show=show) as advance:
+    with track("Sampling the base's replies", len(own), show=job.show) as advance:
         for batch in batch_by_length(own, lambda p: len(p[1]) + reply, _cache_tokens(frozen)):
             ids, hidden = _reply(frozen, [prompt for _, prompt in batch], reply, generator)
             for row, (document, prompt) in enumerate(batch):
@@ -129,9 +108,9 @@ def _reply(
         options["cache"] = StaticCache(model.config, max(map(len, prompts)) + tokens)
         options["prefill_chunk_size"] = max(2, _PREFILL_TOKENS // len(prompts))
     # A reply goes on past its natural end, so that no row of the batch is wasted.
-    ends = frozen.end_ids
+    ends = end_token_ids(model.generation_config) + end_token_ids(frozen.view.tokenizer)
     with frozen.head.module.register_forward_pre_hook(record, prepend=True):
-        ids = sample_ids(frozen, prompts, tokens, generator, ends, TEMPERATURE, **options)
+        ids = sample_ids(frozen.view, prompts, tokens, generator, ends, TEMPERATURE, **options)
     # Without a cache, each step reads the whole text again.
     read = len(states) - tokens + 1
     hidden = torch.cat([*states[:read], *(step[:, -1:] for step in states[read:])], dim=1)

@@ -165,11 +165,8 @@ class BudgetChecks:
             return []
         checks = []
         if self._had_corpus:  # Synthetic text has no long passages.
-            long, lack = (
-                loss_figure(self._scores["long"], self._view, "long"),
-                self._lack_of_terms(),
-            )
-            cost, limit = long.change or 0, self._max_cost
+            long = loss_figure(self._scores["long"], self._view, "long")
+            cost, limit, lack = long.change or 0, self._max_cost, self._lack_of_terms()
             checks.append(_loss_check("Loss on long passages", cost, limit, long.change_text, lack))
         labels = {"copied": "Terms copied"}
         if not self._pack.read_only:

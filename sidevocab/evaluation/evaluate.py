@@ -17,11 +17,9 @@ from sidevocab.evaluation.losses import (
 )
 from sidevocab.evaluation.meaning import report_meanings
 from sidevocab.evaluation.predictor import WrappedPredictor
-from sidevocab.evaluation.recall import measure_recall
 from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.stats import evenly_spaced, rate_of
 from sidevocab.evaluation.synthetic import write_continuations, write_ordinary
-from sidevocab.evaluation.terms import report_terms
 from sidevocab.loading import temporary_pack, unwrapped
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
@@ -205,7 +203,7 @@ class _TokenEvaluation:
 
         uses = [use for score in inside for use in score.uses]
         rise = sum(score.pack_loss - score.base_loss for score in inside)
-        terms, landmarks = report_terms(vocab, round_trip.pack_counts, uses)
+        terms, landmarks = figures.report_terms(vocab, round_trip.pack_counts, uses)
         return Report(
             title=report.title,
             pack_digest=report.pack_digest,
@@ -252,7 +250,7 @@ class _TokenEvaluation:
         prompts = _RECALL_PROMPTS_PER_PASSAGE * self._count
         return Fidelity(
             copied=rate_of(fidelity.copying_trials(predictor, self._texts, self._count)),
-            recalled=measure_recall(predictor.vocab, self._pack.terms, prompts),
+            recalled=fidelity.measure_recall(predictor.vocab, self._pack.terms, prompts),
             written=rate_of(fidelity.term_rate_trials(predictor, self._continuations)),
         )
 

@@ -1,26 +1,33 @@
-"""A causal model under teacher forcing: its loss, and how it copies, recalls and samples terms.
+"""How a causal model handles merged terms: its loss, and how it copies, recalls and samples them.
 
-All of it is measured in the distribution that `generate` samples from. Only a build uses
-`recall_trials`, to choose terms. The recall that is reported comes from `recall.py`.
+All but `measure_recall` is under teacher forcing, in the distribution that `generate` samples from.
+A build chooses terms by `recall_trials`. The recall that is reported is `measure_recall`'s, in free
+generation and in wordings on which nothing is trained or pruned.
 """
 
 import math
+import random
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, cycle
+from itertools import accumulate, chain, cycle, islice
 from typing import NamedTuple
 
+import regex
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sidevocab.evaluation.inference import TOP_K
+from sidevocab.evaluation.inference import TOP_K, generate_ids
 from sidevocab.evaluation.predictor import Predictor, TokenScores
-from sidevocab.evaluation.stats import Trial, evenly_spaced
+from sidevocab.evaluation.stats import Trial, evenly_spaced, rate_of
 from sidevocab.evaluation.synthetic import OPENING_TOKENS
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.pointer_features import Context
+from sidevocab.model.view import ModelView
+from sidevocab.pack.manifest import Rate
 from sidevocab.readers.corpus import cut
-from sidevocab.terms import Term
+from sidevocab.terms import Term, starts_word
+from sidevocab.wrapper import SideVocab
 
 POSITIONS_AT_ONCE = 128
 
@@ -28,7 +35,7 @@ _QUOTE_BYTES = 250
 _CUE_TOKENS = 8  # The start of a repeat, which only shows the model that it is one.
 
 # Other words precede the answer than preceded the term, so that n-gram matching can't find it.
-_RECALL_PROMPTS = (
+_FORCED_PROMPTS = (
     "Item: blue paint\nThe parcel holds blue paint\n\nItem: {}\nThe parcel holds",
     "Mia chose winter. Leo chose {}. So Mia's card says winter, and Leo's card says",
     "name = river\nThe value of name is river\ntitle = {}\nThe value of title is",
@@ -37,6 +44,35 @@ _RECALL_PROMPTS = (
     "Q: Who wants bread?\nA: I want bread\nQ: Who wants {}?\nA: I want",
     "1. copper\n2. {}\n3. garden\nThe third is garden. The first is copper. The second is",
 )
+
+# A term has one id after a space and another without, so these ask for each after each.
+# Examples with another term, and n-gram matches, make the task too easy, so most have neither.
+_FREE_PROMPTS = (
+    "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
+    'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
+    "Topic: {other}\nThe lecture covered {other}\nTopic: {term}\nThe lecture covered",
+    "User: Explain {other}.\nBot: Let me cover {other}.\nUser: Explain {term}.\nBot: Let me cover",
+    "Copy each line.\nIn: {other}\nOut:\n{other}\nIn: {term}\nOut:\n",
+    '{{"query": "{other}"}} searches for {other}\n{{"query": "{term}"}} searches for',
+    '{{"id": 7, "topic": "{term}"}}\n{{"id": 8, "topic": "{other}"}}\nRecord 7 has the topic "',
+    "keyword = '{term}'\nprint(keyword)\n# Output:",
+    'She typed {term} into the search box. The page said: No results for "',
+    'The crossword answer was {term} this week. I wrote down the answer, which was "',
+    'Search term: {term}\nAs JSON: {{"search_term": "',
+    'Set the title to {term} and save it.\nsave(title="',
+    "Page title: {term}\nIn HTML that is <title>",
+    "Lena's talk dealt with parks.\nTheme: parks\n\nOmar's talk dealt with {term} mostly.\nTheme:",
+    'Shelf 2 holds jam only.\n- holds: "jam"\nShelf 5 holds {term} only.\n- holds: "',
+    "He asked about fares twice.\nAbout what? fares\nHe asked about {term} twice.\nAbout what?",
+    "The quiz on coins was hard.\n<quiz>coins</quiz>\nThe quiz on {term} was hard.\n<quiz>",
+    'A note on owls came in.\n{{"note": "owls"}}\nA note on {term} came in.\n{{"note": "',
+)
+_PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
+_LEAD = regex.compile(r"""^\s*["'“‘`*]*""")  # What may come before the term in running text.
+_OPENINGS = '"', ">", "\n"  # After these, the term must follow at once.
+_SPARE_TOKENS = 2  # For those, and to see that the term ends.
+_BATCH_SIZE = 36
+_FREE_PROMPT_COUNT = 144
 
 
 class Comparison(NamedTuple):
@@ -127,7 +163,7 @@ def recall_trials(
 
     The prompts' wordings take turns, starting at `first_prompt`.
     """
-    wordings = cycle(_RECALL_PROMPTS[first_prompt:] + _RECALL_PROMPTS[:first_prompt])
+    wordings = cycle(_FORCED_PROMPTS[first_prompt:] + _FORCED_PROMPTS[:first_prompt])
     prompts = [wording.format(term.text) for term, wording in zip(terms, wordings, strict=False)]
     texts = [f"{prompt} {term.text}" for prompt, term in zip(prompts, terms, strict=True)]
 
@@ -139,14 +175,9 @@ def recall_trials(
 
 def terms_to_recall(terms: Sequence[Term], count: int) -> list[Term]:
     """Return `count` terms that can stand as an answer, with repeats if there are few."""
-    words = [term for term in terms if can_be_asked_for(term)]
-    repeats = min(len(_RECALL_PROMPTS), math.ceil(count / max(1, len(words))))
+    words = [term for term in terms if _can_be_asked_for(term)]
+    repeats = min(len(_FORCED_PROMPTS), math.ceil(count / max(1, len(words))))
     return [term for term in evenly_spaced(words, count) for _ in range(repeats)]
-
-
-def can_be_asked_for(term: Term) -> bool:
-    """Return whether a term is a word or phrase, and no tag or control token."""
-    return term.text[0].isalnum() and not term.control
 
 
 def term_rate_trials(predictor: Predictor, continuations: Sequence[str]) -> list[Trial]:
@@ -192,15 +223,15 @@ def _score(
             targets = ids[positions + 1, None]
             log_probs = predictor.logits(outputs[span], with_pack=with_pack).log_softmax(1)
             base_mass = (1 - log_probs[:, side_start:].exp().sum(1)).clamp(min=1e-6)
-            first_pieces = table.piece(targets, 0) if table else targets
-            first_piece_nll = base_mass.log() - log_probs.gather(1, first_pieces)[:, 0]
+            first_subwords = table.piece(targets, 0) if table else targets
+            first_subword_nll = base_mass.log() - log_probs.gather(1, first_subwords)[:, 0]
             if pointer and context:
                 log_probs = pointer.predict(context, positions, log_probs)
             nll = -log_probs.gather(1, targets)[:, 0]
             top = log_probs.topk(min(TOP_K, log_probs.shape[1]))
             is_correct = (-nll >= top.values[:, 0]) & (targets[:, 0] != unknown_id)
             term_mass = (top.values.softmax(1) * (top.indices >= side_start)).sum(1)
-            scores[:, span] = torch.stack([nll, is_correct, first_piece_nll, term_mass])
+            scores[:, span] = torch.stack([nll, is_correct, first_subword_nll, term_mass])
         results.append(
             TokenScores(scores[0, start:], scores[1, start:].bool(), *scores[2:, start:])
         )
@@ -222,6 +253,83 @@ def _by_run(scores: TokenScores, runs: Sequence[Sequence[int]]) -> TokenScores:
     return TokenScores(
         nll=sums(scores.nll),
         is_correct=sums(~scores.is_correct) == 0,
-        first_piece_nll=scores.first_piece_nll[starts],
+        first_subword_nll=scores.first_subword_nll[starts],
         term_mass=scores.term_mass[starts],
     )
+
+
+class _Case(NamedTuple):
+    """A prompt that names `term` once and then asks for it, with lengths in base tokens."""
+
+    prompt_tokens: int
+    answer_tokens: int
+    prompt: str
+    term: str
+
+
+def measure_recall(
+    vocab: SideVocab,
+    terms: Sequence[Term],
+    count: int = _FREE_PROMPT_COUNT,
+    *,
+    export: ModelView | None = None,
+) -> Rate:
+    """Return how often the base, and the model with its active packs, give back one of `terms`.
+
+    Args:
+        vocab: A wrapped causal model.
+        terms: The terms to ask for. Those that start with no letter or digit are left out.
+        count: The most prompts.
+        export: A plain model and its tokenizer, to measure in place of the packs.
+    """
+    wrapped = ModelView(vocab.model, vocab.tokenizer)
+    cases = _cases(terms, count, wrapped)
+    with vocab.using():
+        base = _answer(vocab.model, vocab.tokenizer, cases)
+    measured = export or vocab
+    return rate_of(list(zip(base, _answer(measured.model, measured.tokenizer, cases), strict=True)))
+
+
+def gives_back(prompt: str, text: str, term: str) -> bool:
+    """Return whether the `text` after `prompt` opens with `term`, and not with a longer word."""
+    text = text if prompt.endswith(_OPENINGS) else _LEAD.sub("", text)
+    return text.startswith(term) and not (starts_word(term[-1]) and starts_word(text[len(term) :]))
+
+
+def _cases(terms: Sequence[Term], count: int, base: ModelView) -> list[_Case]:
+    """Return the distinct cases that fit the model's context, shortest first."""
+    rng = random.Random(0)
+    texts = [term.text for term in terms if _can_be_asked_for(term)]
+    asked = rng.sample(texts, min(count, len(texts)))
+    cases = set()
+    for index, term in enumerate(islice(cycle(asked), count)):
+        turn, rank = divmod(index, len(asked))
+        other = rng.choice([text for text in (*asked, *_PLAIN_WORDS) if text != term])
+        wording = _FREE_PROMPTS[(turn + rank) % len(_FREE_PROMPTS)]
+        prompt = wording.format(term=term, other=other)
+        encoded = base.tokenizer([prompt, term, f" {term}"], add_special_tokens=False).input_ids
+        prompt_tokens, *spellings = map(len, encoded)
+        cases.add(_Case(prompt_tokens, max(spellings) + _SPARE_TOKENS, prompt, term))
+    limit = base.context_length
+    return sorted(case for case in cases if not limit or 2 * max(case[:2]) < limit)
+
+
+def _answer(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, cases: Sequence[_Case]
+) -> list[bool]:
+    pad_id, is_right = start_token_id(tokenizer), []
+    for first in range(0, len(cases), _BATCH_SIZE):
+        batch = cases[first : first + _BATCH_SIZE]
+        rows = [tokenizer.encode(case.prompt) for case in batch]
+        tokens = max(case.answer_tokens for case in batch)
+        output = generate_ids(model, rows, pad_id, max_new_tokens=tokens)[:, max(map(len, rows)) :]
+        for case, row, new_ids in zip(batch, rows, output.tolist(), strict=True):
+            # A decoder may strip a leading space, so the new ids are decoded after their prompt.
+            before, whole = tokenizer.batch_decode([row, row + new_ids])
+            is_right.append(gives_back(case.prompt, whole[len(before) :], case.term))
+    return is_right
+
+
+def _can_be_asked_for(term: Term) -> bool:
+    """Return whether a term is a word or phrase, and no tag or control token."""
+    return term.text[0].isalnum() and not term.control

@@ -1,7 +1,7 @@
 """Running a transformers model on many prompts: batching, padding, greedy search and sampling."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from sidevocab.errors import UnsupportedModelError
+from sidevocab.generation.prompts import end_token_ids
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.view import ModelView, evaluating
 
@@ -33,18 +34,6 @@ GREEDY = {
 _REPLIES_AT_ONCE = 48
 
 T = TypeVar("T")
-
-
-class _HasView(Protocol):
-    view: ModelView
-
-
-Base = ModelView | _HasView
-"""A base model: its view, or an object that holds one, as a build's teacher does."""
-
-
-def view_of(base: Base) -> ModelView:
-    return base if isinstance(base, ModelView) else base.view
 
 
 def batch_by_length(
@@ -73,12 +62,6 @@ def padded_inputs(
     return {"input_ids": ids.masked_fill(ids < 0, pad_id), "attention_mask": (ids >= 0).long()}
 
 
-def end_ids(model: PreTrainedModel) -> list[int]:
-    """Return the ids at which `model.generate` stops."""
-    ends = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return [ends] if isinstance(ends, int) else list(ends or ())
-
-
 @torch.no_grad()
 def generate_ids(
     model: PreTrainedModel, prompts: Sequence[Sequence[int]], pad_id: int, **options: object
@@ -90,8 +73,17 @@ def generate_ids(
         return model.generate(**inputs, pad_token_id=pad_id, **GREEDY | options)
 
 
+def sample_top_k(
+    logits: Tensor, generator: torch.Generator, temperature: float = 1.0, top_k: int = TOP_K
+) -> Tensor:
+    """Sample an id at each position, with a generator on the CPU: (n, ids) -> (n,)."""
+    top = logits.topk(min(top_k, logits.shape[1]))
+    drawn = (top.values / temperature).softmax(-1).cpu().multinomial(1, generator=generator)
+    return top.indices.gather(1, drawn.to(logits.device))[:, 0]
+
+
 def sample_ids(
-    base: Base,
+    view: ModelView,
     prompts: Sequence[Sequence[int]],
     tokens: int,
     generator: torch.Generator,
@@ -102,7 +94,7 @@ def sample_ids(
     """Sample from a causal model's `TOP_K` likeliest tokens, past any end of the text.
 
     Args:
-        base: The model. Its own generation config is ignored.
+        view: The model. Its own generation config is ignored.
         prompts: The ids of each prompt.
         tokens: How many ids to sample after each.
         generator: The source of randomness, on the CPU.
@@ -113,15 +105,12 @@ def sample_ids(
     Returns:
         (prompts, longest prompt + tokens), padded on the left.
     """
-    view = view_of(base)
     suppressed = [token_id for token_id in suppressed if token_id < view.head_rows]
 
     def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
         """Leave one sampled token for greedy search, which is much faster than `do_sample`."""
         scores[:, suppressed] = -torch.inf
-        top = scores.topk(min(TOP_K, scores.shape[1]))
-        drawn = (top.values / temperature).softmax(-1).cpu().multinomial(1, generator=generator)
-        return scores.scatter_(1, top.indices.gather(1, drawn.to(scores.device)), torch.inf)
+        return scores.scatter_(1, sample_top_k(scores, generator, temperature)[:, None], torch.inf)
 
     options["logits_processor"] = LogitsProcessorList([draw_from_top_k])
     model, own_config = view.model, view.model.generation_config
@@ -152,7 +141,7 @@ def greedy_replies(
     """
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     check_context(max(map(len, prompts)) + max_new_tokens, context)
-    ends, replies = end_ids(model), []
+    ends, replies = end_token_ids(model.generation_config), []
     for first in range(0, len(prompts), _REPLIES_AT_ONCE):
 
         def record(ids: Tensor, logits: Tensor, first: int = first) -> Tensor:
@@ -184,6 +173,13 @@ def encode_question(tokenizer: PreTrainedTokenizerBase, question: str) -> list[i
     """Return the ids of `as_prompt`. A chat template writes its own special tokens."""
     is_plain = tokenizer.chat_template is None
     return list(tokenizer.encode(as_prompt(tokenizer, question), add_special_tokens=is_plain))
+
+
+def special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Return the ids that the tokenizer puts before a text, and those that it puts after it."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    first = probe.special_tokens_mask.index(0)
+    return probe.input_ids[:first], probe.input_ids[first + probe.special_tokens_mask.count(0) :]
 
 
 def check_context(needed: int, context: int | None) -> None:

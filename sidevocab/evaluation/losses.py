@@ -210,7 +210,7 @@ def divergence(expected: Tensor, actual: Tensor) -> Tensor:
 
 def _score_causal(predictor: Predictor, passages: Sequence[Passage]) -> Iterator[PassageScore]:
     """Score every token, or for a read-only pack those of each passage's second half."""
-    side_start = predictor.view.side_start
+    encoder, side_start = predictor.encoder, predictor.view.side_start
     untrained_ids = torch.tensor(predictor.untrained_ids, dtype=torch.long)
     comparisons = compare(predictor, [passage.text for passage in passages])
     for passage, (prompt_ids, ids, lengths, base, pack) in zip(passages, comparisons, strict=True):
@@ -222,13 +222,14 @@ def _score_causal(predictor: Predictor, passages: Sequence[Passage]) -> Iterator
         else:
             owners = _owners(is_term, _CAUSAL_OFFSETS).masked_fill(is_untrained, _NO_TERM)
             uses = harms = _summed_by_owner(ids, rise, owners)
-        scored, unscored = int(lengths.sum()), sum(map(len, predictor.encoder.expand(prompt_ids)))
+        # Neither the prompt nor what lies beyond the model's context is scored.
+        base_length = sum(map(len, encoder.expand(encoder.encode(passage.text))))
         yield PassageScore(
             passage=passage,
             losses=torch.stack([base.nll, pack.nll], dim=1),
-            size=round(len(passage.text.encode()) * scored / max(1, scored + unscored)),
+            size=round(len(passage.text.encode()) * int(lengths.sum()) / max(1, base_length)),
             ids=prompt_ids + ids.tolist(),
-            read_only_cost=float((pack.first_piece_nll - base.first_piece_nll).sum()),
+            read_only_cost=float((pack.first_subword_nll - base.first_subword_nll).sum()),
             uses=uses,
             harms=harms,
             untrained_cost=float(rise[is_untrained].sum()),

@@ -16,6 +16,7 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from sidevocab.errors import SideVocabError
+from sidevocab.evaluation.inference import special_tokens_around
 from sidevocab.evaluation.readouts import Readout, readout_of
 from sidevocab.generation.logits_processors import TermLogitsProcessor
 from sidevocab.model.pointer import Pointer
@@ -99,10 +100,7 @@ class TextEncoder:
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         self._backend = tokenizer.backend_tokenizer
         self._special_ids = torch.tensor(tokenizer.all_special_ids, dtype=torch.long)
-        probe = tokenizer.base_tokenizer("a", return_special_tokens_mask=True)
-        first = probe.special_tokens_mask.index(0)
-        stop = first + probe.special_tokens_mask.count(0)
-        self._opening, self._closing = probe.input_ids[:first], probe.input_ids[stop:]
+        self._opening, self._closing = special_tokens_around(tokenizer.base_tokenizer)
 
     def encode(self, text: str) -> list[int]:
         """Return the pack's ids of `text`, without special tokens."""
@@ -151,14 +149,14 @@ class TokenScores(NamedTuple):
     Attributes:
         nll: The loss.
         is_correct: Whether greedy search would have generated the token.
-        first_piece_nll: The loss on its first subword among base tokens alone, without the copy
+        first_subword_nll: The loss on its first subword among base tokens alone, without the copy
             mechanism.
         term_mass: The probability that top-k sampling generates a term in its place.
     """
 
     nll: Tensor
     is_correct: Tensor
-    first_piece_nll: Tensor
+    first_subword_nll: Tensor
     term_mass: Tensor
 
 

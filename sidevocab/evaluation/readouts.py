@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
-from sidevocab.evaluation.inference import end_ids
+from sidevocab.generation.prompts import end_token_ids
 from sidevocab.model.view import ModelView, evaluating
 
 _OUTPUT_TOKENS_PER_TOKEN = 1.1
@@ -104,7 +104,7 @@ class Decoding(Readout):
             attention_mask=mask,
             generation_config=config,
         )
-        is_end = torch.isin(ids[:, 1:], ids.new_tensor(end_ids(self._model)))
+        is_end = torch.isin(ids[:, 1:], ids.new_tensor(end_token_ids(config)))
         return ids[:, :-1], is_end.cumsum(1) - is_end.long() == 0
 
     def _log_probs(self, states: Sequence[Tensor], generated: Tensor) -> Tensor:

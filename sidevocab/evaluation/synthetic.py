@@ -16,13 +16,7 @@ from torch.nn import functional
 from transformers import PreTrainedTokenizerBase
 
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.inference import (
-    Base,
-    batch_by_length,
-    padded_inputs,
-    sample_ids,
-    view_of,
-)
+from sidevocab.evaluation.inference import batch_by_length, padded_inputs, sample_ids, sample_top_k
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.view import ModelView, evaluating
 from sidevocab.progress import track
@@ -78,7 +72,7 @@ _UNSPACED_TEMPLATES = (
 
 
 def write_ordinary(
-    base: Base,
+    view: ModelView,
     documents: Sequence[str],
     count: int,
     seed: int = _EVALUATION_SEED,
@@ -89,14 +83,14 @@ def write_ordinary(
     """Return `count` out-of-domain texts in the language of `documents`.
 
     Args:
-        base: A causal or masked model.
+        view: A causal or masked model.
         documents: Text from the domain.
         count: How many texts to generate.
         seed: Seeds the sampling.
         distributed: The processes that share the work. By default this one does it all.
         show: Whether to show progress.
     """
-    view, pairs = view_of(base), _common_pairs(documents)
+    pairs = _common_pairs(documents)
     writer = _Writer(view, seed, distributed, "Generating out-of-domain text", show)
     if view.is_causal:
         return writer.complete(list(islice(cycle(_neutral_prompts(view, pairs)), count)))
@@ -126,7 +120,7 @@ def write_continuations(
 
 def write_for(
     terms: Sequence[Term],
-    base: Base,
+    view: ModelView,
     tokens: float,
     seed: int,
     distributed: Distributed,
@@ -138,7 +132,7 @@ def write_for(
     A causal model continues prompts that end in a term. A masked one fills in a context for each
     term that it can spell. All other texts come from templates.
     """
-    view, rng = view_of(base), random.Random(seed)
+    rng = random.Random(seed)
     spaced, unspaced = (
         (_PROMPTS, _UNSPACED_PROMPTS) if view.is_causal else (_TEMPLATES, _UNSPACED_TEMPLATES)
     )
@@ -281,9 +275,8 @@ class _Writer:
         logits[..., special_ids] = -torch.inf
         for sides, text in zip(logits, texts, strict=True):
             sides[:, text.ids] -= _INFILL_REPEAT_PENALTY
-        top = logits.flatten(0, 1).topk(min(_INFILL_TOP_K, logits.shape[2]))
-        probabilities = (top.values / _INFILL_TEMPERATURE).softmax(1)
-        drawn = top.indices.gather(1, probabilities.multinomial(1, generator=self._generator))
+        logits = logits.flatten(0, 1)
+        drawn = sample_top_k(logits, self._generator, _INFILL_TEMPERATURE, _INFILL_TOP_K)
         for text, (before, after) in zip(texts, drawn.view(-1, 2).tolist(), strict=True):
             text.ids = [before, *text.ids, after]
 

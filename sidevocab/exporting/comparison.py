@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from sidevocab.distributed import Distributed
-from sidevocab.evaluation.recall import measure_recall
+from sidevocab.evaluation.fidelity import measure_recall
 from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
 from sidevocab.model.router import MASKED
 from sidevocab.model.view import SAMPLE_TEXT, ModelView, evaluating

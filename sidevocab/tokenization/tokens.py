@@ -219,7 +219,7 @@ class Mention(NamedTuple):
 def tokens_of(encoding: Encoding) -> list[Token]:
     """Return an encoding's columns as one `Token` for each position."""
     fields = zip(encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids, strict=True)
-    return [Token(token_id, text, *span, word) for token_id, text, span, word in fields]
+    return [Token(id_, text, start, end, word) for id_, text, (start, end), word in fields]
 
 
 def split_unknown(

@@ -17,14 +17,15 @@ from scoring import TextScores
 from transformers import AutoModelForMaskedLM
 
 import sidevocab
-from sidevocab import Pack, SideVocabError, Term
-from sidevocab.building import recipe
+from sidevocab import Fidelity, Pack, SideVocabError, Term
+from sidevocab.building import job
 from sidevocab.building.merged import causal, trainer
 from sidevocab.building.merged.budget import Validation, largest_within
 from sidevocab.building.merged.copying import PointerFit
 from sidevocab.building.teacher import FrozenModel
 from sidevocab.config import BuildConfig
 from sidevocab.errors import BudgetError, UnsupportedModelError
+from sidevocab.evaluation import fidelity
 from sidevocab.model.view import ModelView
 from sidevocab.pack.account import Outcome
 from sidevocab.readers.corpus import Corpus
@@ -76,6 +77,47 @@ def test_the_reported_figures_are_those_of_the_loaded_pack(model_type, family, c
         bits_per_byte(model, vocab.tokenizer, held_out), abs=2e-3
     )
     assert figures.tokens_saved > 40 and figures.cost < 0
+
+
+@pytest.mark.parametrize("table", ["full", "clusters"])
+def test_a_build_that_drops_terms_at_every_step_saves_the_weights_that_it_measured(
+    model, tokenizer, tmp_path, monkeypatch, table
+):
+    """Terms go before joint training, for the loss, and for recall. The build is resumed, too."""
+    candidates, step = [], causal.JointTraining.step
+
+    def trim_early(student):
+        candidates.extend(term.text for term in student.terms)
+        return Validation(student.with_first(20), quick=True)
+
+    def step_then_ctrl_c(stage, index):
+        step(stage, index)
+        if index == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    def recall_trials(predictor, terms, wording=0):
+        return [(True, term.text != candidates[0]) for term in terms]
+
+    def verdicts(rates):
+        return {"copied": True, "written": True, "recalled": rates.recalled.pack == 100}
+
+    monkeypatch.setattr(trainer, "trim_early", trim_early)
+    monkeypatch.setattr(causal.JointTraining, "step", step_then_ctrl_c)
+    monkeypatch.setattr(Validation, "excess", lambda self, _: self.student.count - 15.1)
+    monkeypatch.setattr(fidelity, "recall_trials", recall_trials)
+    monkeypatch.setattr(Fidelity, "verdicts", property(verdicts))
+    options = {"table": table, "initializer": "noise", "state_file": tmp_path / "state"}
+    assert build(model, tokenizer, **options).interrupted
+    build(model, tokenizer, **options).save_pretrained(tmp_path / "pack")
+    pack = Pack.from_pretrained(tmp_path / "pack")
+    assert len(candidates) == len(set(candidates)) > 20  # Resuming didn't trim again.
+    assert [term.text for term in pack.terms] == candidates[1:15]
+
+    vocab, held_out = sidevocab.wrap(model, tokenizer), Corpus.split(DOCUMENTS).held_out
+    vocab.load(pack)
+    assert pack.manifest.training.held_out.pack_bits_per_byte == pytest.approx(
+        bits_per_byte(model, vocab.tokenizer, held_out), abs=2e-3
+    )
 
 
 def test_training_beats_the_same_terms_untrained(model, tokenizer, built):
@@ -138,7 +180,7 @@ def test_rounds_read_new_text_until_they_stop_helping(model, tokenizer, monkeypa
 
 
 def test_more_tokens_than_can_be_stored_are_split_into_rounds(model, tokenizer, monkeypatch):
-    monkeypatch.setattr(recipe, "_STORED_STATE_BYTES", 1200 * 3 * 4 * 32)
+    monkeypatch.setattr(job, "_STORED_STATE_BYTES", 1200 * 3 * 4 * 32)
     training = build(model, tokenizer).manifest.training
     assert (training.settings.tokens, training.settings.rounds) == (1000, 3)
     assert "Training both sides together, round 2" in training.curves

@@ -9,8 +9,7 @@ from models import domain_documents, save_base, tiny_model, tiny_tokenizer
 
 import sidevocab
 from sidevocab import BuildConfig
-from sidevocab.building.recipe import precision_of
-from sidevocab.building.teacher import FrozenModel
+from sidevocab.building.job import Job
 from sidevocab.building.transcripts import domain_prompts, write_transcripts
 from sidevocab.distributed import Distributed
 from sidevocab.model.loading import load_model
@@ -23,6 +22,10 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[ass
 @pytest.fixture
 def tokenizer():
     return tiny_tokenizer("byte_level")
+
+
+def job_for(model, tokenizer, **options):
+    return Job(ModelView(model, tokenizer), BuildConfig(**options), None, Distributed(), show=False)
 
 
 def prompts_of(documents, tokenizer, count=40):
@@ -54,9 +57,9 @@ def test_a_corpus_of_chats_is_read_as_chats(tokenizer, tmp_path, column, role, c
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mamba"])
 def test_each_state_is_the_one_that_precedes_its_token(tokenizer, model_type):
-    view = ModelView(tiny_model(model_type, tokenizer), tokenizer)
-    frozen, documents = FrozenModel(view, torch.float32), domain_documents(9)
-    texts = write_transcripts(frozen, documents, 1500, 0, Distributed(), show=False)
+    job = job_for(tiny_model(model_type, tokenizer), tokenizer, precision="float32")
+    frozen, documents = job.frozen, domain_documents(9)
+    texts = write_transcripts(job, documents, 1500)
     assert len({len(text.ids) for text in texts}) > 1  # Some were padded.
     for text in texts:
         expected = frozen.states_before([text.ids]).final
@@ -76,11 +79,11 @@ def test_a_checkpoint_keeps_its_dtype_where_that_is_fast(tokenizer, tmp_path, dt
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_teacher_of_a_large_base_is_no_second_copy(tokenizer, dtype, monkeypatch):
-    monkeypatch.setattr("sidevocab.building.recipe.has_fast_bfloat16", lambda device: True)
-    monkeypatch.setattr("sidevocab.building.recipe._MOST_COPIED_PARAMETERS", 100)
-    view = ModelView(tiny_model("llama", tokenizer).to(dtype), tokenizer)
-    frozen = FrozenModel(view, getattr(torch, precision_of(BuildConfig(), view)))
-    pairs = zip(view.model.parameters(), frozen.model.parameters(), strict=True)
+    monkeypatch.setattr("sidevocab.building.job.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("sidevocab.building.job._MOST_COPIED_PARAMETERS", 100)
+    model = tiny_model("llama", tokenizer).to(dtype)
+    frozen = job_for(model, tokenizer).frozen
+    pairs = zip(model.parameters(), frozen.model.parameters(), strict=True)
     assert frozen.device.type != "cpu" or all(a.data_ptr() == b.data_ptr() for a, b in pairs)
 
 

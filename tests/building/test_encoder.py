@@ -11,10 +11,11 @@ from transformers import AutoModelForMaskedLM, pipeline
 
 import sidevocab
 from sidevocab import BuildConfig, Outcome, Pack, SideVocabError, Term
+from sidevocab.building.job import Job
 from sidevocab.building.merged import encoder
 from sidevocab.building.merged.encoder import HeadStage, InputStage
 from sidevocab.building.merged.encoder_data import MaskedStudent
-from sidevocab.building.recipe import resolve_config
+from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError
 from sidevocab.evaluation import losses
 from sidevocab.evaluation.predictor import MEASURING_RATES, MaskRates, draw_masks
@@ -308,8 +309,8 @@ def test_a_new_script_fits_the_context_and_passed_over_terms_are_named():
 
 
 def test_a_glossary_trains_for_as_long_as_it_has_terms():
-    view = ModelView(*masked_model())
-    lengths = [resolve_config(BuildConfig(), view, count).tokens for count in (20, 40, 0)]
+    job = Job(ModelView(*masked_model()), BuildConfig(), None, Distributed(), show=False)
+    lengths = [job.merging_config(count).tokens for count in (20, 40, 0)]
     assert 2 * lengths[0] == lengths[1] < lengths[2]
 
 

@@ -8,7 +8,7 @@ from scoring import bits
 
 import sidevocab
 from sidevocab import Fidelity, Pack, Rate, SideVocabError
-from sidevocab.building.merged import fidelity as budget
+from sidevocab.building.merged import causal_budget as budget
 from sidevocab.errors import BudgetError, ConfigError
 from sidevocab.evaluation import fidelity
 from sidevocab.readers.corpus import Corpus

@@ -4,7 +4,7 @@ from models import QUICK, domain_documents
 
 import sidevocab
 from sidevocab import Pack, SideVocabError, Term
-from sidevocab.evaluation.terms import related_row
+from sidevocab.evaluation.figures import related_embedding
 from sidevocab.model.view import ModelView
 from sidevocab.pack.initializers import Sources
 from sidevocab.tokenization.base_encoder import BaseEncoder
@@ -54,7 +54,7 @@ def test_pulling_moves_a_row_half_way_and_leaves_the_head_as_it_was(model, token
     for old, new in zip([pack.terms[at] for at in (1, 3, -1)], pulled.terms[-3:], strict=True):
         assert old == new and (old in pack.trained_terms) == (new in pulled.trained_terms)
         was, now = list(pack.slots(old)), list(pulled.slots(new))
-        related = related_row(old, Sources(view, BaseEncoder(tokenizer)))
+        related = related_embedding(old, Sources(view, BaseEncoder(tokenizer)))
         distances = [
             (rows - related).norm(dim=1) for rows in (before.inputs[was], after.inputs[now])
         ]

@@ -65,6 +65,13 @@ def test_the_figures_are_those_that_plain_scoring_gives(model, tokenizer, built)
     assert [text.replace("…", "") for text in shown] == [TEXTS[0], TEXTS[2], TEXTS[5]]
 
 
+def test_only_the_bytes_that_fit_the_context_count_on_long_passages(tokenizer):
+    model = tiny_model("llama", tokenizer, max_position_embeddings=128)
+    pack = Pack.from_terms(model, tokenizer, ["apixaban"])
+    figures = evaluate(model, tokenizer, pack, ordinary=ORDINARY, passages=8).figures
+    assert figures["long"].base == pytest.approx(figures["domain"].base, rel=0.2)
+
+
 def test_a_wrapped_model_is_built_on_measured_and_exported_as_its_base(tokenizer, tmp_path):
     def outcomes(model, tokenizer):
         pack = sidevocab.build(model, tokenizer, domain_documents(40), progress=False, **QUICK)

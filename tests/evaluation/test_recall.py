@@ -8,7 +8,7 @@ from models import QUICK, domain_documents, tiny_model, tiny_tokenizer, with_bia
 import sidevocab
 from sidevocab import Pack, Term
 from sidevocab.errors import ExportError
-from sidevocab.evaluation import recall
+from sidevocab.evaluation import fidelity
 from sidevocab.model.view import ModelView
 
 TERM = "apixaban"
@@ -20,7 +20,7 @@ def parrot():
     tokenizer = tiny_tokenizer("byte_level")
     model = tiny_model("phi", tokenizer)
     answer = tokenizer.encode(f" {TERM}.")
-    cases = recall._cases([Term(TERM)], len(recall._WORDINGS), ModelView(model, tokenizer))
+    cases = fidelity._cases([Term(TERM)], len(fidelity._FREE_PROMPTS), ModelView(model, tokenizer))
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for step in range(120):
         prompt = tokenizer.encode(cases[step % len(cases)].prompt)
@@ -44,23 +44,23 @@ def parrot():
     ],
 )
 def test_only_the_whole_term_is_right(text, term, is_right):
-    assert recall.gives_back("It is", text, term) == is_right
+    assert fidelity.gives_back("It is", text, term) == is_right
 
 
 def test_a_space_that_the_model_adds_inside_a_string_is_wrong():
-    assert recall.gives_back('{"name": "', 'libpq"}', "libpq")
-    assert not recall.gives_back('{"name": "', ' libpq"}', "libpq")
+    assert fidelity.gives_back('{"name": "', 'libpq"}', "libpq")
+    assert not fidelity.gives_back('{"name": "', ' libpq"}', "libpq")
 
 
 def test_the_figure_is_that_of_generating_from_each_prompt_alone(parrot):
     model, tokenizer, pack = parrot
-    cases = recall._cases(pack.terms, 24, ModelView(model, tokenizer))
+    cases = fidelity._cases(pack.terms, 24, ModelView(model, tokenizer))
     vocab = sidevocab.wrap(model, tokenizer)
     name = vocab.load(pack, drafting=False)
-    rate = recall.measure_recall(vocab, pack.terms, 24)
+    rate = fidelity.measure_recall(vocab, pack.terms, 24)
     for packs, expected in (None, rate.base), (name, rate.pack):
         texts = [vocab.generate(c.prompt, packs, max_new_tokens=c.answer_tokens) for c in cases]
-        right = sum(map(recall.gives_back, [c.prompt for c in cases], texts, repeat(TERM)))
+        right = sum(map(fidelity.gives_back, [c.prompt for c in cases], texts, repeat(TERM)))
         assert expected == pytest.approx(100 * right / len(cases), abs=0.01)
     vocab.unwrap()
     assert rate.base > 30

@@ -1,4 +1,7 @@
-"""Teaching meanings: train a few ids for each term, check them, and add more where they fail."""
+"""Teaching meanings: train a few ids for each term, check them, and add more where they fail.
+
+The terms are a glossary's, or else the abbreviations that a corpus spells out.
+"""
 
 import math
 import random
@@ -13,7 +16,8 @@ from torch import Tensor
 from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.head import Head, train_head
 from sidevocab.building.meaning.teachers import EmbeddingTeacher, ReplyTeacher, Teacher, uses_in
-from sidevocab.building.recipe import affordable_tokens
+from sidevocab.building.mining.candidates import unambiguous_full_forms, without_rare_forms
+from sidevocab.building.teacher import FrozenModel
 from sidevocab.config import Table
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, summarize
@@ -25,8 +29,10 @@ from sidevocab.pack.manifest import Meanings
 from sidevocab.pack.untrained import empty_manifest
 from sidevocab.pack.weights import Part
 from sidevocab.progress import announce, track
+from sidevocab.readers.sources import find_sources
 from sidevocab.readers.term_fields import SENSE_SEPARATOR
 from sidevocab.terms import Term, by_importance
+from sidevocab.tokenization.base_encoder import BaseEncoder
 
 _MAX_TRAINED_TOKENS = 40
 _ACCELERATOR_WORK = 30
@@ -35,6 +41,10 @@ _TERMS_PER_STEP = 64
 _MIX_RATE = 0.3
 _ADAPTER_RATE = 2.5  # Over the width of a matrix's input.
 _BETAS = 0.8, 0.98
+
+_MAX_ABBREVIATIONS = 1000
+_KNOWN_PROBABILITY = 0.2
+_BATCH_TOKENS = 1024
 
 
 def teach_meanings(
@@ -57,6 +67,15 @@ def teach_meanings(
         for part, record in MeaningRecipe(job, interrupt).teach(terms, documents):
             pack = history.with_part(pack, part, meanings=record)
     return pack
+
+
+def with_abbreviations(job: Job, pack: Pack, documents: Sequence[str]) -> Pack:
+    """Add the corpus's abbreviations. A full form is short, so it keeps all its tokens."""
+    with deferred_interrupt():
+        found = job.distributed.gather(_unknown_abbreviations(documents, job.frozen))[0]
+        taught = {term.text for term in pack.terms}
+        terms, _ = glossary.spell_meanings((t for t in found if t.text not in taught), job.view)
+        return glossary.with_untrained(pack, terms, job.view, Meanings()) if terms else pack
 
 
 @dataclass(frozen=True)
@@ -116,11 +135,9 @@ class MeaningRecipe:
 
     def _plan(self, teacher: Teacher, terms: Sequence[Term]) -> tuple[list[Term], int]:
         """Return the terms that there is time for, and on how many examples each is trained."""
-        config, view, (fewest, usual) = self.job.config, self.job.view, teacher.steps
-        work = 1 if self.job.frozen.device.type == "cpu" else _ACCELERATOR_WORK
-        examples = (
-            config.tokens or work * affordable_tokens(config, view)
-        ) / teacher.example_tokens
+        config, (fewest, usual) = self.job.config, teacher.steps
+        affordable = (1 if self.job.is_on_cpu else _ACCELERATOR_WORK) * self.job.affordable_tokens
+        examples = (config.tokens or affordable) / teacher.example_tokens
         chosen = by_importance(terms)[: max(1, int(examples / fewest))]
         steps = max(1, int(examples / len(chosen)))
         return chosen, steps if config.tokens else min(steps, usual)
@@ -228,3 +245,33 @@ def _step(weights: SideWeights, *optimizers: torch.optim.Optimizer) -> None:
         for optimizer in optimizers:
             optimizer.step()
     weights.zero_grad()
+
+
+@torch.no_grad()
+def _unknown_abbreviations(documents: Sequence[str], frozen: FrozenModel) -> list[Term]:
+    """Return the abbreviations that `documents` spell out in one sense, and the base can't.
+
+    Both forms must recur across sources, as a mined term must. An abbreviation that is one base
+    token, such as "US" or "OR", has a common sense of its own, and is left alone.
+    """
+    encoder, divisions = BaseEncoder(frozen.view.tokenizer), find_sources(documents)
+    found = without_rare_forms(unambiguous_full_forms(documents), documents, divisions)
+    found_again = without_rare_forms({short: short for short in found}, documents, divisions)
+    shorts = [short for short in found_again if len(encoder.known_ids(short)) > 1]
+    # The plural is matched with the singular.
+    shorts = [s for s in shorts if not (s.endswith("s") and s[:-1] in found)][:_MAX_ABBREVIATIONS]
+
+    texts = []
+    for short in shorts:
+        question = encoder.bare.encode(f"{short} stands for").ids
+        for form in dict.fromkeys([found[short], found[short].title()]):
+            answer = encoder.bare.encode(f"a {form}").ids[len(encoder.bare.encode("a")) :]
+            texts.append((torch.tensor(question + answer), len(answer), short))
+    known = set()
+    for batch in batch_by_length(texts, lambda text: len(text[0]), _BATCH_TOKENS):
+        rows = [ids for ids, _, _ in batch]
+        nlls = frozen.head.nll(frozen.states_before(rows).final, torch.cat(rows))
+        for (_, length, short), nll in zip(batch, nlls.split(list(map(len, rows))), strict=True):
+            if nll[-length:].sum() < -math.log(_KNOWN_PROBABILITY):
+                known.add(short)
+    return [Term(short, full_form=found[short]) for short in shorts if short not in known]

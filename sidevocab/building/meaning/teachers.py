@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sidevocab.building.teacher import FrozenModel
-from sidevocab.evaluation.inference import as_prompt, check_context, greedy_replies
+from sidevocab.evaluation.inference import (
+    as_prompt,
+    check_context,
+    greedy_replies,
+    special_tokens_around,
+)
 from sidevocab.evaluation.readouts import Pooling
 from sidevocab.evaluation.synthetic import common_words
 from sidevocab.pack.glossary import text_encoder, with_even_runs, with_key_words
@@ -164,10 +169,7 @@ class EmbeddingTeacher(Teacher):
         super().__init__(frozen)
         self._uses, self._words = uses, common_words(frozen.view)
         self._pooling = Pooling(frozen.view)
-        empty = frozen.view.tokenizer("a", return_special_tokens_mask=True)
-        is_special = empty.special_tokens_mask
-        first, stop = is_special.index(0), len(is_special) - is_special[::-1].index(0)
-        self._opening, self._closing = empty.input_ids[:first], empty.input_ids[stop:]
+        self._opening, self._closing = special_tokens_around(frozen.view.tokenizer)
 
     def shortened(self, term: Term, share: float) -> Term:
         return with_even_runs(term, share)

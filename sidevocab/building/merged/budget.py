@@ -11,9 +11,9 @@ from statistics import fmean, stdev
 from sidevocab.building.merged.student import Student, StudentPredictor
 from sidevocab.building.merged.text import TextKind
 from sidevocab.config import BuildConfig
+from sidevocab.evaluation.figures import max_term_cost
 from sidevocab.evaluation.losses import TermUse, cloze_trials, score_passages, summarize
 from sidevocab.evaluation.stats import rate_of
-from sidevocab.evaluation.terms import max_term_cost
 from sidevocab.pack.manifest import AnyMeasure, Fidelity, ReadoutMeasure, dilution
 from sidevocab.terms import has_unknown
 

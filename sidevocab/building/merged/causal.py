@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidevocab.building.drafter import TrainedDrafter, train_drafter
+from sidevocab.building.drafter import train_drafter
+from sidevocab.building.job import TrainedDrafter
 from sidevocab.building.merged.budget import BudgetFit
+from sidevocab.building.merged.causal_budget import fit_causal_budget
 from sidevocab.building.merged.causal_data import CausalData, CausalStudent, MergedWindow
 from sidevocab.building.merged.copying import Drill, Drills, PointerFit
-from sidevocab.building.merged.fidelity import fit_causal_budget
 from sidevocab.building.merged.stage import (
     BATCH_TOKENS,
     Recipe,
@@ -54,11 +55,8 @@ class CausalRecipe(Recipe[CausalStudent]):
 
     def mine(self, size: int) -> list[Term]:
         """Return more terms than are likely to fit, by their rise in loss for each token saved."""
-        given, encoder, cost_model = (
-            self._text.given,
-            self._text.base_encoder,
-            self._data.cost_model,
-        )
+        given, encoder = self._text.given, self._text.base_encoder
+        cost_model = self._data.cost_model
         cost = 1.1 * self._config.max_cost + _MINING_SLACK
         selection = select_terms(cost_model, encoder, size, cost, self._config.max_ordinary_cost)
         mined = encoder.with_forms(selection.terms, given.taken)
@@ -86,10 +84,9 @@ class CausalRecipe(Recipe[CausalStudent]):
         """Train on the states that the teacher has stored. Synthetic text would mislead it."""
         if not self._text.has_corpus:
             return None
-        job, windows = self._text.job, self._data.train + self._data.ordinary
+        windows = self._data.train + self._data.ordinary
         texts = [Transcript(window.base_ids, window.final, 0) for window in windows]
-        arguments = self._text.train, job.config.seed, job.distributed, interrupt
-        return train_drafter(job.frozen, texts, *arguments, show=job.show)
+        return train_drafter(self._text.job, texts, self._text.train, interrupt)
 
 
 class HeadFit(Stage[CausalStudent]):

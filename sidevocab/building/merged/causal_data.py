@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -207,12 +207,11 @@ class CausalData:
             for text, indices in splits
         ]
         total = sum(len(ids) for _, ids in chain(*shares))
+        batch_tokens = job.config.micro_batch_tokens
         with track("Running the teacher", total, show=job.show) as advance:
             for (text, _), share in zip(splits, shares, strict=True):
                 windows = {}
-                for batch in batch_by_length(
-                    share, lambda item: len(item[1]), job.config.micro_batch_tokens
-                ):
+                for batch in batch_by_length(share, lambda item: len(item[1]), batch_tokens):
                     indices, inputs = zip(*batch, strict=True)
                     middle, final = frozen.states_before(inputs)
                     log_normalizer = frozen.head.log_normalizer(final)
@@ -240,13 +239,9 @@ class CausalData:
         frequent = np.flatnonzero(seen > 1)
         ids = torch.from_numpy(frequent).to(frozen.device)
         masses = torch.zeros(len(ids), device=frozen.device)
-        for batch in batch_by_length(
-            self.train, lambda window: len(window.nll), _HEAD_BATCH_TOKENS
-        ):
-            hidden = torch.cat([window.final for window in batch]).to(frozen.device)
-            log_normalizer = torch.cat([window.log_normalizer for window in batch]).to(
-                frozen.device
-            )
+        for batch in batch_by_length(self.train, lambda w: len(w.nll), _HEAD_BATCH_TOKENS):
+            hidden = torch.cat([w.final for w in batch]).to(frozen.device)
+            log_normalizer = torch.cat([w.log_normalizer for w in batch]).to(frozen.device)
             masses += frozen.head.expected_counts(hidden, log_normalizer, ids)
         # Where the base expected a token half as often as it came, so it will in the unread text.
         expected = np.maximum(overall, 1.0)
@@ -256,9 +251,7 @@ class CausalData:
         outside = [
             i for part in ordinary for i in encode(part, add_special_tokens=False, verbose=False)
         ]
-        return replace(
-            CostModel(text, nll, expected, outside), read_only=self._job.config.read_only
-        )
+        return CostModel(text, nll, expected, outside, self._job.config.read_only)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

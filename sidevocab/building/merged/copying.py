@@ -55,11 +55,8 @@ class Drills:
     """
 
     def __init__(self, student: CausalStudent) -> None:
-        terms, uses, base_encoder = (
-            student.terms,
-            student.counts.by_form,
-            student.side.text.base_encoder,
-        )
+        terms, uses = student.terms, student.counts.by_form
+        base_encoder = student.side.text.base_encoder
         self._forms = [form for term in terms for form in term.forms]
         self._side_start = student.side.side_start
         # A term's first form is the one that follows a space, as it does in most prompts.
@@ -225,9 +222,8 @@ class PointerFit(Stage[CausalStudent]):
 
     @torch.no_grad()
     def _store_candidates(self, batch: list[_Sequence]) -> None:
-        read = read_after_start(
-            self._predictors[False], [item.ids for item in batch], with_pack=True
-        )
+        sequences = [item.ids for item in batch]
+        read = read_after_start(self._predictors[False], sequences, with_pack=True)
         for item, (ids, states) in zip(batch, read, strict=True):
             predictor = self._predictors[item.read_only]
             assert predictor.copying

@@ -188,7 +188,7 @@ class HeadStage(Stage[MaskedStudent]):
 
     label = "Teaching the model to guess terms"
     is_validated = False  # The loss is on base tokens, so it favours a head that predicts no term.
-    saved = "in_domain", "out_of_domain", "tied_rows"
+    saved = "in_domain", "out_of_domain", "tied_weight"
 
     def prepare(self) -> int:
         share = _FEW_TERMS_SHARE if self.side.weights.outputs.is_compact else 1
@@ -196,7 +196,7 @@ class HeadStage(Stage[MaskedStudent]):
         self.optimizers = [head_optimizer(self.side.weights)]
         self._in_domain: _Chunks = []  # Hidden states, log-normalizers and labels.
         self._out_of_domain: _Chunks = []  # The same without labels.
-        self._tied_rows = self.student.head().weight.detach()
+        self._tied_weight = self.student.head().weight.detach()
         self._storing_steps = len(self._batches)
         return self._storing_steps + max(_MIN_STEPS, self._storing_steps)
 
@@ -240,7 +240,7 @@ class HeadStage(Stage[MaskedStudent]):
         adjusted = replace(head, bias=head.bias + self._logit_adjustment().to(head.bias))
         hidden, log_normalizer = self._sample(self._out_of_domain, _HEAD_BATCH // 2, generator)
         out_of_domain_log_odds = side.logits(head, hidden).logsumexp(-1) - log_normalizer
-        drift = (head.weight - self._tied_rows.to(head.weight)) * side.weights.hidden_spread
+        drift = (head.weight - self._tied_weight.to(head.weight)) * side.weights.hidden_spread
         return (
             side.nll(adjusted, *in_domain).mean()
             + functional.softplus(out_of_domain_log_odds + _OUT_OF_DOMAIN_MARGIN).mean()

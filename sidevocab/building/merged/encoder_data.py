@@ -132,11 +132,8 @@ class EncoderData:
     @torch.no_grad()
     def _sample_states(self, windows: Sequence[TextWindow]) -> tuple[Tensor, Tensor]:
         """Return the base's middle states at all tokens, and its final states at masks."""
-        frozen, config, encoder = (
-            self._side.frozen,
-            self._side.job.config,
-            self._side.encoder_for(0),
-        )
+        frozen, config = self._side.frozen, self._side.job.config
+        encoder = self._side.encoder_for(0)
         rates = MEASURING_RATES if frozen.view.is_masked else NO_MASKS
         generator = torch.Generator().manual_seed(config.seed)
         examples = [

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from sidevocab.building.drafter import TrainedDrafter
-from sidevocab.building.job import Job, deferred_interrupt
+from sidevocab.building.job import Job, TrainedDrafter, deferred_interrupt
 from sidevocab.building.merged.budget import BudgetFit
 from sidevocab.building.merged.causal import CausalRecipe
 from sidevocab.building.merged.encoder import EncoderRecipe
@@ -17,9 +16,8 @@ from sidevocab.building.merged.student import SideModel
 from sidevocab.building.merged.text import GivenTerms, TrainingText
 from sidevocab.building.merged.trainer import StateFile, Trainer
 from sidevocab.building.mining.text import with_corpus, with_usage
-from sidevocab.building.recipe import resolve_config
 from sidevocab.errors import BudgetError, SideVocabError
-from sidevocab.evaluation.recall import measure_recall
+from sidevocab.evaluation.fidelity import measure_recall
 from sidevocab.loading import temporary_pack
 from sidevocab.pack import Pack, history
 from sidevocab.pack.account import (
@@ -61,13 +59,13 @@ class MergingOptions(NamedTuple):
 
 
 def build_merged_terms(
-    job: Job, documents: Sequence[str], terms: Sequence[Term] | None, options: MergingOptions
+    job: Job, documents: Documents | None, terms: Sequence[Term] | None, options: MergingOptions
 ) -> Pack:
     """Train terms as single tokens, and keep those that fit the budget. See `sidevocab.build`."""
     base_encoder = BaseEncoder(job.view.tokenizer)
-    corpus = Corpus.split(documents, job.config.seed) if documents else None
+    corpus = None if documents is None else Corpus.split(documents, job.config.seed)
     given, account = _given_terms(job, terms, corpus, base_encoder)
-    config = resolve_config(job.config, job.view, len(given.listed))
+    config = job.merging_config(len(given.listed))
     job, base_encoder = replace(job, config=config), base_encoder.cutting_at(given.fixed)
     if corpus is None and (not given.listed or config.size):
         raise SideVocabError("There is no corpus to mine. Give one, or list terms and no size.")
@@ -111,8 +109,7 @@ def build_merged_terms(
                 state.delete()
             raise BudgetError(fit.failure if completed else _STOPPED_TOO_SOON)
         training = _record(fit, completed, trainer.curves())
-        needs_drafter = completed and not (job.extend and job.extend.drafter)
-        drafter = recipe.train_drafter(interrupt) if needs_drafter else None
+        drafter = recipe.train_drafter(interrupt) if completed and not job.has_drafter else None
 
     # 6. Pack: put the kept terms, their weights and their figures after any that were there.
     harmful = {side.terms[i].text for i in fit.result.student.dropped if i < side.fixed_count}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from sidevocab.building.drafter import TrainedDrafter
+from sidevocab.building.job import TrainedDrafter
 from sidevocab.building.merged.budget import BudgetFit
 from sidevocab.building.merged.student import SideModel, Student
 from sidevocab.building.optimizers import adamw, muon, optimizer_step
@@ -54,7 +54,7 @@ class Stage(ABC, Generic[StudentT]):
     unbroken one does.
 
     Attributes:
-        label: What the stage does. It seeds random generators, so it is part of the pack format.
+        label: What the stage does. It seeds random generators, so rewording it changes the weights.
         name: Names this round of it to the user and in a pack's curves.
         trims_first: Whether terms that are far over the budget are dropped before it starts.
         is_validated: Whether its outcome is kept only if it does better on held-out text.
