@@ -22,7 +22,7 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained(BASE), AutoTokenizer.fro
 # With a capacity, packs can come and go while requests are being answered.
 vocab = sidevocab.wrap(model.float(), tokenizer, capacity=10_000)
 for name, terms in TERMS.items():
-    # Untrained packs keep this quick. In earnest, load the folders that `sidevocab build` makes.
+    # Untrained packs keep this quick. In real use, load the folders that `sidevocab build` makes.
     vocab.load(sidevocab.Pack.from_terms(model, tokenizer, terms), name, activate=False)
 
 prompts, packs = zip(*REQUESTS, strict=True)
