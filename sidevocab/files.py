@@ -314,6 +314,8 @@ def _find_problem(path: Path, kind: OutputKind, overwrite: bool) -> str | None:
         if kind.replaces_folder and path.resolve() == Path.cwd():
             name = kind.name.capitalize()
             return f"{name} can't replace the working folder. Name a new one in it."
+        if kind.replaces_folder and os.path.ismount(path.resolve()):  # It can't be renamed.
+            return f"{path} is a mount point, which can't be replaced. Name a new folder in it."
         if names_in(path) <= kind.disposable:
             return None
         if conflict := kind.find_conflict(path):

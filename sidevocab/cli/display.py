@@ -212,6 +212,8 @@ def print_diff(old: "Pack", new: "Pack", term_count: int) -> None:
         was, now = before.get(label, "not stated"), after.get(label, "not stated")
         if was != now:
             lines += [f"{label}:", f"  was {was}", f"  now {now}"]
+    if old.drafter and new.drafter and not old.drafter.equals(new.drafter):
+        lines.append("The drafters have different weights.")
     for change, texts in vars(PackDiff.between(old, new)).items():
         if texts:
             lines.append(f"{change.capitalize()}: {len(texts):,}")

@@ -1,5 +1,6 @@
 """Comparing an export, loaded again from its folder, with the wrapped model on sample texts."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -116,7 +117,7 @@ class Comparison:
 
     def __str__(self) -> str:
         gap = "" if self.embedding_gap is None else f" embeddings within {self.embedding_gap:.2g},"
-        recall = f". In free generation it gives back terms in {self.recall}" if self.recall else ""
+        recall = f". In free generation it reproduces terms in {self.recall}" if self.recall else ""
         return (
             f"the same ids on {self.same_ids:,} and the same text on {self.same_text:,} of "
             f"{self.documents:,} documents, logits within {self.largest_logit_gap:.2g},{gap} and a "
@@ -221,7 +222,7 @@ def _embedding_gap(encoder: Any, folder: Path, texts: list[str]) -> float | None
             model.encode(texts, convert_to_tensor=True, show_progress_bar=False).float()
             for model in (encoder, exported)
         )
-    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    return _nan_as_inf(((actual - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 def _compare_logits(
@@ -231,11 +232,16 @@ def _compare_logits(
     gaps, divergences = [], []
     for ids in windows:
         expected, actual = _first_output(wrapped, ids), _first_output(exported, ids)
-        is_unmasked = expected > MASKED / 2
-        gaps.append(float((actual - expected)[is_unmasked].abs().max()))
+        is_unmasked = ~(expected <= MASKED / 2)  # True for NaN.
+        gaps.append(_nan_as_inf((actual - expected)[is_unmasked].abs().max()))
         log_p, log_q = expected.log_softmax(-1), actual.log_softmax(-1)
-        divergences.append((log_p.exp() * (log_p - log_q)).sum(-1))
-    return max(gaps), float(torch.cat(divergences).mean())
+        divergences.append((log_p.exp() * (log_p - log_q)).where(is_unmasked, 0).sum(-1))
+    return max(gaps), _nan_as_inf(torch.cat(divergences).mean())
+
+
+def _nan_as_inf(difference: Tensor) -> float:
+    """Return a difference as a number. Python's `max` would skip a NaN, which would then pass."""
+    return math.inf if difference.isnan() else float(difference)
 
 
 def _first_output(view: ModelView, ids: Tensor) -> Tensor:

@@ -27,13 +27,12 @@ from sidevocab.files import (
     replacing,
     user_path,
 )
-from sidevocab.integrations.checkpoint_index import INDEX, SENTENCE_FILES, CheckpointIndex
+from sidevocab.integrations.checkpoint_index import INDEX, SENTENCE_FILES
 from sidevocab.loading import base_name, from_pretrained, temporary_pack, unwrapped
 from sidevocab.model.loading import load_base
 from sidevocab.model.peft_layers import adapter_keys, merge_adapters
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack
-from sidevocab.pack.untrained import warn_of_untrained
 from sidevocab.readers.documents import Documents
 from sidevocab.terms import Term
 from sidevocab.tokenization.tokenizer import is_whisper
@@ -109,11 +108,6 @@ def export(
     if not isinstance(pack, Pack):
         raise ExportError("Pass export a pack. Open it with Pack.from_pretrained.")
     pack = pack.as_loaded(merge_terms)
-    if not pack.terms:
-        raise ExportError(
-            "This pack only drafts, and has no terms to export. Serve its base as it is, or build "
-            "and export it with --merge-terms (merge_terms=True)."
-        )
     _check_terms(pack.terms, is_read_only=pack.read_only)
     model = unwrapped(model, tokenizer)
     view = ModelView(model, tokenizer)
@@ -155,20 +149,16 @@ def export_saved(
     Returns:
         The comparison, and the packs that the export holds.
     """
-    is_checkpoint = (source / INDEX).exists()
-    if is_checkpoint and not torch.accelerator.is_available():
-        dtype = dtype or "float32"  # Merging in bf16 would round small updates away, unnoticed.
     loading: dict[str, Any] = {"dtype": dtype} if dtype else {}
-    if is_checkpoint:
+    if (source / INDEX).exists():
         if merge_terms is not None:
-            loading["merge_terms"] = merge_terms  # Refused, since a checkpoint has its own.
+            raise ExportError("A checkpoint brings its own options. Leave out --merge-terms.")
+        if not torch.accelerator.is_available():  # Merging in bf16 would round small updates away.
+            loading.setdefault("dtype", "float32")
         loaded = from_pretrained(source, model, allow_other_weights=allow_other_weights, **loading)
         vocab = getattr(loaded, "sidevocab", loaded)  # A sentence encoder holds its wrapper.
-        packs = {name: vocab.packs[name] for name in vocab.active}
-        for name, pack in packs.items():
-            warn_of_untrained(name, pack, pack.terms)
         comparison = _export_checkpoint(vocab, source, _Writer(folder, **writing), documents)
-        return comparison, list(packs.values())
+        return comparison, [vocab.packs[name] for name in vocab.active]
 
     pack = Pack.from_pretrained(source)
     name, _ = base_name(pack.manifest.base, model)
@@ -191,10 +181,9 @@ def _export_checkpoint(
     """Merge the adapters of `vocab`, which was loaded from `checkpoint`, and write its model."""
     if not vocab.active:
         raise ExportError("This checkpoint has no active pack. Save it with one, or unwrap it.")
-    saved = CheckpointIndex.read(checkpoint).packs
-    is_read_only = any(pack.options.read_only for pack in saved if pack.name in vocab.active)
-    packs = vocab.packs
-    terms = [term for name in vocab.active for term in packs[name].terms]
+    active = vocab.registry.active.packs.values()
+    terms = [term for loaded in active for term in loaded.term_index.terms if not term.removed]
+    is_read_only = any(loaded.options.read_only for loaded in active)
     _check_terms(terms, is_read_only=is_read_only and vocab.model.can_generate())
     if vocab.peft_model and vocab.peft_model.active_peft_config.is_prompt_learning:
         raise ExportError("A learned prompt can't be merged into a model. Serve it with sidevocab.")
@@ -208,6 +197,11 @@ def _export_checkpoint(
 
 def _check_terms(terms: Sequence[Term], *, is_read_only: bool) -> None:
     """Refuse the packs that only work with sidevocab's own code."""
+    if not terms:
+        raise ExportError(
+            "This pack is only for speculative decoding, and has no terms to export. Serve it with "
+            "sidevocab, or build and export it with --merge-terms (merge_terms=True)."
+        )
     if is_read_only:
         raise ExportError(
             "A read-only pack needs sidevocab's logits processor to spell its terms back, and an "
@@ -256,7 +250,7 @@ class _Writer:
         """
         with replacing(self.folder, EXPORT_FOLDER) as staged:
             windows = samples.windows_to_fit(vocab.tokenizer)
-            plain_model(view, vocab.router, windows).save_pretrained(staged)
+            plain_model(view, vocab.registry, windows).save_pretrained(staged)
             save_plain_tokenizer(vocab.tokenizer, vocab.processor, staged)
             for source in chain.from_iterable(map(modules.glob, SENTENCE_FILES)):
                 copy = staged / source.relative_to(modules)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from sidevocab.model.head import LinearHead, fold_anchors
 from sidevocab.model.router import MASKED, Router
 from sidevocab.model.view import ModelView
+from sidevocab.pack.registry import PackRegistry
 
 _RIDGE = 1e-14
 _FITTING_TOKENS_PER_DIMENSION = 8
@@ -19,12 +20,14 @@ _FOLDED_MASK_BIAS = -40.0  # Any lower, and it would magnify the errors of the f
 
 
 @torch.no_grad()
-def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> PreTrainedModel:
+def plain_model(
+    view: ModelView, registry: PackRegistry, windows: Iterable[Tensor]
+) -> PreTrainedModel:
     """Return a copy of the base on the CPU, with its head untied and resized for the side ids.
 
     Args:
         view: The wrapped model.
-        router: Its router, which has the pack's embeddings.
+        registry: Its packs. Those that aren't active leave only unused ids.
         windows: Ids of texts, each (length,). If the head has no bias, the side biases are fitted
             into its weights on as many of these as that needs.
 
@@ -33,8 +36,11 @@ def plain_model(view: ModelView, router: Router, windows: Iterable[Tensor]) -> P
     """
     if view.decoder_embedding:
         raise view.refusal("export can't resize the two embeddings of an EncoderDecoderModel")
-    size = view.side_start + len(router.inputs)
-    embedding = _resize(view.embedding.weight, _undo_embedding_scale(router.inputs, view), size)
+    router = registry.router
+    size, inputs = view.side_start + len(router.inputs), torch.zeros_like(router.inputs)
+    for loaded in registry.active.packs.values():
+        inputs[router.slots(loaded.ids)] = router.inputs[router.slots(loaded.ids)]
+    embedding = _resize(view.embedding.weight, _undo_embedding_scale(inputs, view), size)
     alias_ids, base_ids = _aliases(router)
     embedding[base_ids] = embedding[alias_ids]
     head_weight, head_bias = _resize_head(view, router, windows, size)

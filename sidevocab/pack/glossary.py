@@ -24,7 +24,7 @@ from sidevocab.pack.initializers import quiet_bias
 from sidevocab.pack.manifest import Meanings
 from sidevocab.pack.weights import Part
 from sidevocab.readers.term_fields import as_in_running_text
-from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms
+from sidevocab.terms import MAX_MEANING_TOKENS, Term, count_forms, starts_unspaced
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 if TYPE_CHECKING:
@@ -165,10 +165,12 @@ def _with_runs(term: Term, runs: Sequence[tuple[int, ...]]) -> Term:
 
 
 def _within_limit(term: Term, encoder: BaseEncoder) -> Term:
-    """Truncate a meaning that is too long, at a space if it has one."""
+    """Truncate a meaning that is too long, at a space unless its script has none."""
     offsets = encoder.offsets(term.gloss)
     limit = MAX_MEANING_TOKENS - _BRACKET_TOKENS
     if len(offsets) <= limit:
         return term
     kept = term.gloss[: offsets[limit][0] + 1]
-    return replace(term, full_form="", definition=kept.rpartition(" ")[0] or kept[:-1])
+    words, _, rest = kept.rpartition(" ")
+    is_spaced = words and not any(map(starts_unspaced, rest))
+    return replace(term, full_form="", definition=words if is_spaced else kept[:-1])

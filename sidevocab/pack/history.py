@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sidevocab.errors import PackError, TermError
 from sidevocab.model.weights import SideWeights
@@ -224,16 +224,15 @@ class PackDiff:
         """Compare the terms that `old` and `new` have in use."""
         before, after = _stored_terms(old), _stored_terms(new)
         alike = {(a, b) for a, b in product(old.parts, new.parts) if a.shares_networks_with(b)}
-        diff = cls([], [text for text in before if text not in after], [], [])
-        for text, (ids, part, weights) in after.items():
-            if text not in before:
-                diff.added.append(text)
+        diff = cls([], [term.text for key, term in before.items() if key not in after], [], [])
+        for key, term in after.items():
+            if (was := before.get(key)) is None:
+                diff.added.append(term.text)
                 continue
-            old_ids, old_part, old_weights = before[text]
-            if ids != old_ids:
-                diff.renumbered.append(text)
-            if weights != old_weights or (old_part, part) not in alike:
-                diff.retrained.append(text)
+            if term.ids != was.ids:
+                diff.renumbered.append(term.text)
+            if term.weights != was.weights or (was.part, term.part) not in alike:
+                diff.retrained.append(term.text)
         return diff
 
 
@@ -294,10 +293,19 @@ def _without_related(term: Term, is_unwanted: Callable[[str], bool]) -> Term:
     return replace(term, similar=similar, full_form=full_form)
 
 
-def _stored_terms(pack: "Pack") -> dict[str, tuple[range, Part, object]]:
-    """Return the ids, the part and the own weights of each term in use, by its text."""
-    stored: dict[Term, tuple[Part, object]] = {}
+class _StoredTerm(NamedTuple):
+    text: str
+    ids: range
+    part: Part
+    weights: object
+
+
+def _stored_terms(pack: "Pack") -> dict[tuple[str, bool], _StoredTerm]:
+    """Return the terms in use by text and kind, since a text may be a token and have a meaning."""
+    stored: dict[tuple[str, bool], _StoredTerm] = {}
     for part in pack.parts:
         for term, weights in zip(part.terms, part.own_weights(), strict=True):
-            stored.setdefault(term, (part, weights))  # Of two equal terms, the first is in use.
-    return {term.text: (pack.slots(term), *stored[term]) for term in pack.terms}
+            if not term.removed:  # Of two that merged packs shared, the first is in use.
+                entry = _StoredTerm(term.text, pack.slots(term), part, weights)
+                stored.setdefault((term.text, bool(term.meaning)), entry)
+    return stored

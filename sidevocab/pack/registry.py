@@ -177,7 +177,8 @@ class PackRegistry:
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
         rows = self._fold(parts)
-        self._keep_untrained_embeddings(pack, rows)
+        if parts:
+            self._keep_untrained_embeddings(pack, rows)
         trains_head = bool(self.view.head) and not options.read_only
         for weights, _ in parts if options.is_trainable and trains_head else ():
             if not weights.projected.any():  # An untrained head can be standardised in any way.

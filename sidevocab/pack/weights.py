@@ -200,6 +200,10 @@ class StoredDrafter:
         drafter.load_state_dict(expand(self.stored))
         return drafter
 
+    def equals(self, other: "StoredDrafter") -> bool:
+        """Return whether both have the same weights."""
+        return all(torch.equal(tensor, other.stored[name]) for name, tensor in self.stored.items())
+
 
 def blank_drafter(base: BaseFingerprint, token_count: int = 0) -> Drafter:
     """Return an untrained drafter for `base`. With no tokens, it only copies from the context."""

@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from drafts import exact_pack
 from models import (
     QUICK,
     domain_documents,
@@ -25,6 +27,7 @@ from sidevocab import Pack, cli
 from sidevocab.building import drafter
 from sidevocab.building.merged.causal import Distillation
 from sidevocab.cli import demo
+from sidevocab.pack.weights import StoredDrafter
 
 QUICKLY = ["--merge-terms", "--tokens", "3000", "--size", "30", "--max-ordinary-cost", "50"]
 
@@ -421,3 +424,19 @@ def test_eval_gates_a_release_and_mend_and_export_follow(run):
     assert [term.text for term in Pack.from_pretrained("new").terms] == ["[red]x[/red]"]
     code, report = run(*"export cloze --model encoder --out plain".split())
     assert code == 0 and "is equal to the wrapped model" in report
+
+
+def test_diff_sees_a_retrained_drafter(run):
+    pack = exact_pack()
+    stored = {**pack.drafter.stored, "bias": pack.drafter.stored["bias"] + 1}
+    pack.save_pretrained("old")
+    replace(pack, drafter=StoredDrafter(stored)).save_pretrained("new")
+    assert run("diff", "old", "new")[1] == "The drafters have different weights.\n"
+    assert "the same terms" in run("diff", "old", "old")[1]
+
+
+def test_a_mount_point_is_refused_before_the_build(run, monkeypatch):
+    Path("volume").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    monkeypatch.setattr(sidevocab, "build", None)
+    assert "mount point" in run(*"build base corpus.txt --out volume".split())[0]

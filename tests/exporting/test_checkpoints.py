@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from drafts import exact_pack, peaked_model
 from models import masked_tokenizer, save_base, tiny_model
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
@@ -57,6 +58,7 @@ def test_the_export_has_all_that_was_trained(tokenizer, tmp_path, adapter):
     )
     assert inputs.input_ids[0].tolist() == vocab.tokenizer.encode(TEXT)
     assert plain.generation_config.eos_token_id == plain_tokenizer.eos_token_id == end
+    assert not plain.get_input_embeddings().weight[list(vocab.ids("unused"))].any()
     odds = [model(**inputs).logits.softmax(-1) for model in (plain, tuned.eval())]
     torch.testing.assert_close(*odds, atol=1e-5, rtol=0)
 
@@ -120,3 +122,12 @@ def test_a_learned_prompt_is_never_dropped(model, tokenizer, tmp_path):
     with pytest.raises(ExportError, match="learned prompt"):
         export(tmp_path)
     assert not (tmp_path / "plain").exists()
+
+
+def test_a_checkpoint_with_only_a_drafter_is_refused(tokenizer, tmp_path):
+    model = peaked_model("llama", tokenizer)
+    save_base(model, tokenizer, tmp_path / "base")
+    sidevocab.wrap(model, tokenizer).load(exact_pack())
+    model.save_pretrained(tmp_path / "tuned")
+    with pytest.raises(ExportError, match="no terms to export"):
+        export(tmp_path)

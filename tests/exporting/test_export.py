@@ -77,6 +77,12 @@ def test_without_a_bias_it_is_close_or_leaves_nothing(model, tokenizer, tmp_path
     assert not comparison.is_exact and 0 < comparison.divergence < 0.01
 
 
+def test_an_export_whose_logits_are_nan_is_refused(model, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("sidevocab.exporting.model._bias_direction", lambda *_: torch.nan)
+    with pytest.raises(ExportError, match="KL divergence of inf"):
+        sidevocab.export(model, tokenizer, pack_for(model, tokenizer), tmp_path / "out")
+
+
 def test_a_tokenizer_that_cannot_follow_the_pack_is_refused(tmp_path):
     tokenizer = masked_tokenizer()
     model = tiny_model("phi", tokenizer)

@@ -2,7 +2,7 @@ import unicodedata
 
 from models import QUICK, domain_documents
 
-from sidevocab import Pack, build
+from sidevocab import Pack, Term, build
 from sidevocab.pack.account import AccountEntry, Outcome, tally, with_outcome
 
 
@@ -40,3 +40,13 @@ def test_listed_terms_follow_a_corpus_with_decomposed_accents(model, tokenizer):
     ):
         assert pack.account == (AccountEntry("Sjo\u0308gren", Outcome.ADDED),)
         assert max(pack.tokenizer(tokenizer).encode("in Sjo\u0308gren")) >= len(tokenizer)
+
+
+def test_a_long_meaning_is_cut_at_a_space_only_in_a_script_that_has_them(model, tokenizer):
+    chinese = Term("AF", full_form="房颤", definition="心肌梗死" * 100)
+    english = Term("Kestrel", definition="renal artery stenosis " * 100)
+    pack = Pack.from_glossary(model, tokenizer, [chinese, english])
+    assert [entry.outcome for entry in pack.account] == [Outcome.CUT] * 2
+    for listed, term in zip([chinese, english], pack.terms, strict=True):
+        assert listed.gloss.startswith(term.gloss) and 110 < len(term.meaning) <= 128
+    assert english.gloss[len(pack.terms[1].gloss)] == " "

@@ -158,3 +158,10 @@ def test_training_ends_the_way_back(model, tokenizer, tmp_path):
     assert [version.change for version in tuned.versions] == ["added", "added", "tuned"]
     with pytest.raises(PackError, match="Training has since"):
         tuned.rollback(2)
+
+
+def test_a_meaning_for_a_token_of_the_pack_is_an_addition(model, tokenizer):
+    glossary = Pack.from_glossary(model, tokenizer, [Term("Kestrel", definition="one day")])
+    pack = Pack.merge([Pack.from_terms(model, tokenizer, ["Falcon"]), glossary])
+    grown = pack.add_terms(model, tokenizer, [Term("Falcon", definition="we saw it")])
+    assert PackDiff.between(pack, grown) == PackDiff(["Falcon"], [], [], [])

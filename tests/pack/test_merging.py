@@ -160,3 +160,12 @@ def test_commands_take_the_option(model, tokenizer, command, tmp_path):
 
     assert run("old", "--merge-terms") == run("new") != run("old")
     assert run("new", "--no-merge-terms") == run("old")
+
+
+def test_a_pack_with_a_token_of_the_base_loads_as_exact(model, tokenizer):
+    pack = built_pack().add_terms(model, tokenizer, [Term(tokenizer.unk_token, control=True)])
+    ids = torch.tensor([[tokenizer.unk_token_id, *tokenizer.encode(TEXT)]])
+    expected = model(ids).logits
+    assert pack.terms[-1].base_id == tokenizer.unk_token_id
+    assert not loaded(model, tokenizer, pack, exact=True).ids("default")
+    assert torch.equal(model(ids).logits, expected)
