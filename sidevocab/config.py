@@ -47,16 +47,16 @@ class BuildConfig(Record):
 
     Args:
         merge_terms: Whether a causal pack merges terms into single tokens. That shortens text, but
-            the model gives those terms back less well. Without it, the options for merged terms and
-            their budget have no effect there. On any model it merges a term that has a meaning too,
-            in place of teaching that.
+            the model reproduces those terms less reliably. Without it, the options for merged terms
+            have no effect on a causal model. On any model, it also merges a term that has a
+            meaning, instead of teaching that.
         size: The most terms to keep. Listed terms count towards it, but may exceed it. By default
             it is 5,000 for a causal model and 4,000 for an encoder, or with listed terms, those
             alone.
         max_cost: The limit for the rise in loss on held-out text from the domain.
         max_ordinary_cost: The limit for the rise in loss on out-of-domain text.
         keep_terms: Whether listed terms are kept however much they raise the loss. By default
-            those that break the budget stay in base tokens.
+            those that exceed a limit stay as subwords.
         fidelity: Whether a causal pack must also keep `max_cost` on long passages and in read-only
             use, and copy, recall and sample its terms about as the base does. False trades these
             for shorter text.
@@ -66,8 +66,8 @@ class BuildConfig(Record):
             after a prompt, so more terms fit. It loads as read-only, and can't generate its terms.
             This implies `merge_terms`.
         tokens: How much text to train on, in base tokens. By default it suits the model and the
-            device, and the number of listed terms. Meanings that it leaves no time for keep an id
-            for each token.
+            device, and the number of listed terms. If it is too low to train a meaning, that
+            keeps a side id for each of its tokens.
         rounds: The most rounds of training for a causal pack, each on `tokens` of text. They stop
             when held-out text stops improving. By default there is one on a CPU, and there are
             twelve on an accelerator unless `tokens` is given. More `tokens` than fit in memory are
@@ -76,7 +76,7 @@ class BuildConfig(Record):
             from an embedding that `"clusters"` of terms share, or `"none"`.
         seed: The same seed, options and machine give the same pack, byte for byte. On a GPU that
             takes `torch.use_deterministic_algorithms(True)`.
-        precision: What the frozen model computes in. By default it is bfloat16 where that is fast.
+        precision: The frozen model's dtype. By default it is bfloat16 where that is fast.
             Side weights always train in float32.
         micro_batch_tokens: The most tokens in one pass. Gradients are accumulated beyond it.
         gradient_checkpointing: Recompute each layer's activations, to save memory.

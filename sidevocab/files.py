@@ -1,4 +1,4 @@
-"""Opening users' files, checking where output may go, and saving it all or not at all."""
+"""Opening users' files, checking where output may go, and saving it atomically."""
 
 import ctypes
 import gzip
@@ -25,7 +25,7 @@ _CLUTTER = frozenset(
     {".ds_store", ".localized", "icon\r", "thumbs.db", "ehthumbs.db", "desktop.ini", ".directory"}
 )
 
-# The folders that get shipped whole, and the files by which each is known.
+# The folders that users share whole, and the files that identify each.
 _SHIPPED = {"a pack": ("pack.json", "terms.jsonl"), "an export": ("sidevocab_export.json",)}
 
 
@@ -96,8 +96,8 @@ class OutputKind:
         advice: What to do about such a conflict.
         replaces_folder: Whether the whole folder is replaced, or only some files in it.
         disposable: The names of files that may be lost when the folder is replaced.
-        is_private: Whether it may quote the user's text, and so stays out of packs and exports.
-            A new file of this kind is for its owner alone.
+        is_private: Whether it may quote the user's text, and so is refused in a pack or an export.
+            A new file of this kind is readable by its owner alone.
     """
 
     name: str
@@ -244,7 +244,7 @@ def _exchange(first: Path, second: Path) -> bool:
 def _swap(staged: Path, folder: Path, names: Sequence[Path]) -> None:
     """Move `folder`'s `names` aside, the last first, and `staged`'s in. Undo it all on an error.
 
-    The earlier files wait outside the scratch folder, so a kill or a second Ctrl-C loses none.
+    The earlier files are kept outside the scratch folder, so a kill or a second Ctrl-C loses none.
     """
     aside = Path(f"{staged.parent}.old")
     moves = [(folder / name, aside / name) for name in reversed(names)]

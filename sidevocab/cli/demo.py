@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from sidevocab.cli.display import pack_size, printable, save_trained
+from sidevocab.cli.display import printable, save_trained
 from sidevocab.cli.options import OUT, Overwrite, check_outputs, load_base
 from sidevocab.terms import Term
 
@@ -45,7 +45,8 @@ def demo(out: Annotated[Path | None, OUT] = None, overwrite: Overwrite = False) 
         vocab.load(pack, name, activate=False)
     for name, pack in vocab.packs.items():
         vocab.use(name)
-        print(f"\nWith the pack {name!r} ({pack_size(pack)}):")
+        megabytes = sum(map(len, pack.files().values())) / 1e6
+        print(f"\nWith the pack {name!r} ({megabytes:.2f} MB):")
         _ask(vocab)
     print(f"\nNow with your own words: sidevocab build {MODEL} --terms glossary.csv --out PACK")
 

@@ -20,7 +20,7 @@ from sidevocab.files import write_file
 from sidevocab.readers.tables import as_csv
 
 if TYPE_CHECKING:
-    from sidevocab import Pack, Report, Survey
+    from sidevocab import Comparison, Pack, Report, Survey
     from sidevocab.tokenization.decoding import TextPiece
     from sidevocab.tokenization.tokenizer import PackTokenizer
 
@@ -91,25 +91,19 @@ def _print_fields(fields: dict[str, str]) -> None:
         console().print(line, soft_wrap=True)
 
 
-def pack_size(pack: "Pack") -> str:
-    """Return the size of a pack's files, as in "0.42 MB"."""
-    return f"{sum(map(len, pack.files().values())) / 1e6:.2f} MB"
-
-
-def _print_summary(pack: "Pack", folder: Path, *, is_new: bool = False) -> None:
+def _print_summary(pack: "Pack", folder: Path) -> None:
     """Print the base and the figures of a pack, and the size of its files in `folder`."""
     from sidevocab.pack.card import summary
     from sidevocab.pack.storage import FILES
 
     size = sum(path.stat().st_size for name in FILES if (path := folder / name).exists())
-    where = f", in {folder}" if is_new else ""
-    _print_fields(summary(pack) | {"Pack size": f"{size / 1e6:.2f} MB{where}"})
+    _print_fields(summary(pack) | {"Pack size": f"{size / 1e6:.2f} MB, in {folder}"})
 
 
 def report_saved(
     pack: "Pack", out: Path, account: Path | None = None, *, overwrite: bool = False
 ) -> None:
-    """Print a new pack's summary, and what became of the terms that were listed for it.
+    """Print a new pack's summary, and what happened to the terms that were listed for it.
 
     Args:
         pack: The pack.
@@ -122,7 +116,7 @@ def report_saved(
     if account:  # Before any printing, which a closed pipe would end.
         rows = [("term", "outcome", "detail"), *pack.account]
         write_file(account, as_csv(rows), overwrite=overwrite)
-    _print_summary(pack, out, is_new=True)
+    _print_summary(pack, out)
     if pack.account:
         lines = "\n  ".join([f"\nOf {len(pack.account):,} listed terms:", *tally(pack.account)])
         console().print(printable(lines), soft_wrap=True)
@@ -182,13 +176,10 @@ def _print_terms(pack: "Pack", count: int) -> None:
         rows = ((term.text, len(term.meaning), term.gloss) for term in taught[:count])
         _print_table(["Term", "Tokens", "Meaning"], rows)
     else:
-        headers = [
-            "Term",
-            "Subwords",
-            *(["Uses", "Tokens saved"] if pack.manifest.training else []),
-        ]
+        usage = ["Uses", "Tokens saved"] if pack.manifest.training else []
         terms = most_saving(pack.terms, count)
-        _print_table(headers, ((t.text, len(t.forms[0]), t.uses, t.tokens_saved) for t in terms))
+        top = ((t.text, len(t.forms[0]), t.uses, t.tokens_saved) for t in terms)
+        _print_table(["Term", "Subwords", *usage], top)
 
 
 def _print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -260,6 +251,14 @@ def print_report(report: "Report") -> None:
         console().print(
             f"\nTerms that score badly: {len(poor):,}, such as {names}. See sidevocab mend."
         )
+
+
+def print_export(out: Path, packs: Sequence["Pack"], comparison: "Comparison") -> None:
+    """Print what an export holds, and how it differs from the wrapped model."""
+    verdict = f"is {'equal' if comparison.is_exact else 'close'} to the wrapped model"
+    verdict = "LOSES its terms" if comparison.loses_terms else verdict
+    print(f"Wrote {out}. {'. '.join(map(str, packs))}.")
+    print(f"Loaded again, it {verdict}: {comparison}.")
 
 
 def print_tokens(tokenizer: "PackTokenizer", text: str) -> None:

@@ -1,5 +1,6 @@
 """The commands that make a pack or a term list: `build`, `mine` and `init`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,11 +16,13 @@ from sidevocab.cli.options import (
     Column,
     Decomposition,
     Encoding,
+    Exact,
     InitializerName,
     ModelName,
     Out,
     OutOfDomain,
     Overwrite,
+    ReadOnly,
     TableKind,
     TermsColumn,
     TermsFile,
@@ -34,8 +37,8 @@ from sidevocab.config import BuildConfig, Precision
 from sidevocab.errors import PackError, SideVocabError
 
 _EXIT_INTERRUPTED = 130
-_MERGING = "Merged terms"
-_TRAINING = "Training"
+_merging = partial(typer.Option, rich_help_panel="Merged terms")
+_training = partial(typer.Option, rich_help_panel="Training")
 
 
 def build(
@@ -55,61 +58,33 @@ def build(
             "reproduces the terms less reliably.",
         ),
     ] = BUILD_DEFAULTS.merge_terms,
-    read_only: Annotated[
-        bool,
-        typer.Option(
-            "--read-only",
-            help="Merge terms in prompts only, and never generate them. More terms are then kept.",
-        ),
-    ] = BUILD_DEFAULTS.read_only,
-    exact: Annotated[
-        bool,
-        typer.Option(
-            "--exact", help="Train only for speculative decoding, so that outputs don't change."
-        ),
-    ] = BUILD_DEFAULTS.exact,
+    read_only: ReadOnly = BUILD_DEFAULTS.read_only,
+    exact: Exact = BUILD_DEFAULTS.exact,
     extend: Annotated[
         str | None,
         typer.Option(metavar="PACK", help="Add to this pack, whose terms stay as they are."),
     ] = None,
     size: Annotated[
         int | None,
-        typer.Option(
-            help="The most terms to keep. With --terms, mine more up to this many.",
-            rich_help_panel=_MERGING,
-        ),
+        _merging(help="The most terms to keep. With --terms, mine more up to this many."),
     ] = BUILD_DEFAULTS.size,
     max_cost: Annotated[
-        float,
-        typer.Option(
-            metavar="PERCENT",
-            help="The budget: the most that the loss on held-out text may rise.",
-            rich_help_panel=_MERGING,
-        ),
+        float, _merging(metavar="PERCENT", help="The most that the loss on held-out text may rise.")
     ] = BUILD_DEFAULTS.max_cost,
     max_ordinary_cost: Annotated[
         float,
-        typer.Option(
+        _merging(
             metavar="PERCENT",
             help="The same on out-of-domain text, which is synthetic without --ordinary.",
-            rich_help_panel=_MERGING,
         ),
     ] = BUILD_DEFAULTS.max_ordinary_cost,
     ordinary: OutOfDomain = None,
     keep_terms: Annotated[
-        bool,
-        typer.Option(
-            "--keep-terms",
-            help="Keep every listed term, however much the loss rises.",
-            rich_help_panel=_MERGING,
-        ),
+        bool, _merging("--keep-terms", help="Keep every listed term, however much the loss rises.")
     ] = BUILD_DEFAULTS.keep_terms,
     fidelity: Annotated[
         bool,
-        typer.Option(
-            help="Also require that long passages, copying and recall of terms don't suffer.",
-            rich_help_panel=_MERGING,
-        ),
+        _merging(help="Also require that long passages, copying and recall of terms don't suffer."),
     ] = BUILD_DEFAULTS.fidelity,
     initializer: InitializerName = "auto",
     decomposition: Decomposition = None,
@@ -127,31 +102,21 @@ def build(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue an interrupted build, from OUT.resume.")
     ] = False,
-    seed: Annotated[
-        int, typer.Option(help="The random seed.", rich_help_panel=_TRAINING)
-    ] = BUILD_DEFAULTS.seed,
+    seed: Annotated[int, _training(help="The random seed.")] = BUILD_DEFAULTS.seed,
     tokens: Annotated[
-        int | None,
-        typer.Option(help="How many tokens to train on in each round.", rich_help_panel=_TRAINING),
+        int | None, _training(help="How many tokens to train on in each round.")
     ] = BUILD_DEFAULTS.tokens,
     rounds: Annotated[
-        int | None,
-        typer.Option(help="The most rounds, with early stopping.", rich_help_panel=_TRAINING),
+        int | None, _training(help="The most rounds, with early stopping.")
     ] = BUILD_DEFAULTS.rounds,
     precision: Annotated[
-        Precision | None,
-        typer.Option(help="The base's dtype. By default, the faster.", rich_help_panel=_TRAINING),
+        Precision | None, _training(help="The base's dtype. By default, the faster.")
     ] = BUILD_DEFAULTS.precision,
     micro_batch_tokens: Annotated[
-        int, typer.Option(help="The most tokens in one forward pass.", rich_help_panel=_TRAINING)
+        int, _training(help="The most tokens in one forward pass.")
     ] = BUILD_DEFAULTS.micro_batch_tokens,
     gradient_checkpointing: Annotated[
-        bool,
-        typer.Option(
-            "--gradient-checkpointing",
-            help="Recompute activations, to save memory.",
-            rich_help_panel=_TRAINING,
-        ),
+        bool, _training("--gradient-checkpointing", help="Recompute activations, to save memory.")
     ] = BUILD_DEFAULTS.gradient_checkpointing,
 ) -> None:
     """Train a pack that teaches a glossary, speeds up generation, or makes terms single tokens."""
@@ -203,7 +168,8 @@ def build(
             console().print(f"Interrupted. The pack in {out} is as it was.")
     if pack.interrupted:
         options = "--resume --overwrite" if state_file.exists() else "--overwrite"
-        console().print(f"To continue, repeat the command with {options}.")
+        if distributed.is_main:
+            console().print(f"To continue, repeat the command with {options}.")
         raise typer.Exit(_EXIT_INTERRUPTED)
 
 

@@ -12,6 +12,7 @@ import sidevocab
 from sidevocab.cli.display import (
     one_line,
     print_diff,
+    print_export,
     print_pack,
     print_report,
     report_saved,
@@ -300,7 +301,4 @@ def export(
         allow_lost_terms=allow_lost_terms,
         overwrite=overwrite,
     )
-    verdict = f"is {'equal' if comparison.is_exact else 'close'} to the wrapped model"
-    verdict = "LOSES its terms" if comparison.loses_terms else verdict
-    print(f"Wrote {out}. {'. '.join(map(str, packs))}.")
-    print(f"Loaded again, it {verdict}: {comparison}.")
+    print_export(out, packs, comparison)

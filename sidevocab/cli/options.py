@@ -1,4 +1,4 @@
-"""Arguments and options that several commands share, and the loading that they stand for."""
+"""Arguments and options that several commands share, with their checks and loaders."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -58,6 +58,12 @@ MergeTerms = Annotated[
         help="Encode a causal pack's terms as single tokens. By default, as the pack was built.",
         show_default=False,
     ),
+]
+Exact = Annotated[
+    bool, typer.Option("--exact", help="Only speculative decoding, so that outputs don't change.")
+]
+ReadOnly = Annotated[
+    bool, typer.Option("--read-only", help="Merge terms in prompts only, and never generate them.")
 ]
 OutOfDomain = Annotated[
     list[Path] | None,

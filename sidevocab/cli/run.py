@@ -17,10 +17,12 @@ from sidevocab.cli.display import (
 )
 from sidevocab.cli.options import (
     AllowOtherWeights,
+    Exact,
     LocalModel,
     MergeTerms,
     PackName,
     PlainText,
+    ReadOnly,
     base_of,
     load_wrapped,
 )
@@ -44,16 +46,12 @@ def generate(
     model: LocalModel = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the base's chat template.")] = False,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 100,
-    temperature: Annotated[float, typer.Option(min=0, help="Sample. 0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**32, help="For sampling.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy decoding.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**32, help="The random seed.")] = None,
     mark: Annotated[bool, typer.Option(help="Put ⟦ ⟧ around each side token.")] = True,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Only draft, so that the text is the base's own.")
-    ] = False,
+    exact: Exact = False,
     merge_terms: MergeTerms = None,
-    read_only: Annotated[
-        bool, typer.Option("--read-only", help="Shorten the prompt, but write base tokens only.")
-    ] = False,
+    read_only: ReadOnly = False,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
     """Continue a prompt with the pack active, printing the text as it comes."""
@@ -81,13 +79,13 @@ def fill(
     pack: PackName,
     text: PlainText,
     model: LocalModel = None,
-    top: Annotated[int, typer.Option(min=1, help="How many guesses to show for each mask.")] = 5,
+    top: Annotated[int, typer.Option(min=1, help="How many predictions to show per mask.")] = 5,
     terms_only: Annotated[
         bool, typer.Option("--terms-only", help="Leave out the base's own tokens.")
     ] = False,
     allow_other_weights: AllowOtherWeights = False,
 ) -> None:
-    """Guess what each mask in a text stands for. One mask may be a whole term, shown in ⟦ ⟧."""
+    """Predict each mask in a text. One mask may be a whole term, shown in ⟦ ⟧."""
     from sidevocab.generation.fill_mask import fill_masks
 
     vocab = load_wrapped(pack, model, allow_other_weights=allow_other_weights)

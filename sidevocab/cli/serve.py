@@ -1,6 +1,7 @@
 """The `serve` command."""
 
 import re
+from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -10,8 +11,10 @@ import typer
 
 from sidevocab.cli.options import (
     AllowOtherWeights,
+    Exact,
     LocalModel,
     MergeTerms,
+    ReadOnly,
     base_of,
     expand_user,
     load_base,
@@ -23,7 +26,7 @@ from sidevocab.serving.rules import ServerConfig, name_of
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-_LIMITS = "Limits"
+_limit = partial(typer.Option, rich_help_panel="Limits")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
 
 
@@ -36,42 +39,34 @@ def serve(
     engine: Annotated[
         Literal["embedded", "vllm"], typer.Option(help="Options after -- go to vLLM.")
     ] = "embedded",
-    host: Annotated[str, typer.Option(help="Any but loopback needs an API key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(help="Any address but loopback needs an API key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="SIDEVOCAB_API_KEY", help="For every request to carry.")
+        str | None, typer.Option(envvar="SIDEVOCAB_API_KEY", help="A key that requests must send.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None,
-        typer.Option(help="Let web pages call it from here, such as http://localhost:3000."),
+        typer.Option(help="An origin to allow for CORS, such as http://localhost:3000."),
     ] = None,
     pack_dir: Annotated[
         Path | None,
-        typer.Option(help="Packs in it can be loaded by name later.", callback=expand_user),
+        typer.Option(help="A folder of packs to load by name later.", callback=expand_user),
     ] = None,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Only draft, so that the text is the base's.")
-    ] = False,
+    exact: Exact = False,
     merge_terms: MergeTerms = None,
-    read_only: Annotated[
-        bool, typer.Option("--read-only", help="Shorten prompts, and write base tokens.")
-    ] = False,
+    read_only: ReadOnly = False,
     allow_other_weights: AllowOtherWeights = False,
     truncate: Annotated[
-        bool, typer.Option("--truncate", help="Cut a text that is too long to embed.")
+        bool, typer.Option("--truncate", help="Truncate a text that is too long to embed.")
     ] = False,
-    max_batch: Annotated[
-        int, typer.Option(min=1, help="Sequences in one pass.", rich_help_panel=_LIMITS)
-    ] = ServerConfig.max_batch,
-    max_queue: Annotated[
-        int, typer.Option(min=0, help="Sequences that wait.", rich_help_panel=_LIMITS)
-    ] = ServerConfig.max_queue,
+    max_batch: Annotated[int, _limit(min=1, help="Sequences in a batch.")] = ServerConfig.max_batch,
+    max_queue: Annotated[int, _limit(min=0, help="Queued sequences.")] = ServerConfig.max_queue,
     max_context: Annotated[
-        int, typer.Option(min=2, help="Tokens in a prompt and its reply.", rich_help_panel=_LIMITS)
+        int, _limit(min=2, help="Prompt and reply tokens.")
     ] = ServerConfig.max_context,
-    max_body: Annotated[
-        int, typer.Option(min=1, help="Bytes in a request.", rich_help_panel=_LIMITS)
-    ] = ServerConfig.max_body,
+    max_body: Annotated[int, _limit(min=1, help="Bytes in a request.")] = ServerConfig.max_body,
 ) -> None:
     """Serve packs through OpenAI's API. Each is a model, named after its folder, beside "base"."""
     sources = list(takewhile(lambda word: not word.startswith("-"), packs))

@@ -27,7 +27,7 @@ from sidevocab.wrapper import SideVocab
 
 _MAX_EXACT_LOGIT_GAP = 1e-4
 _MAX_DIVERGENCE = 0.01
-_MIN_SHARE_ALIKE = 0.99
+_MIN_SHARE_SAME = 0.99
 _EMBEDDED_TEXTS = 32
 
 _PASSAGE_COUNT = 500
@@ -88,18 +88,18 @@ class Comparison:
     @property
     def is_close(self) -> bool:
         """Whether it keeps its terms, with 99% of ids and text the same and gaps within 0.01."""
-        return self._computes_alike and not self.loses_terms
+        return self._outputs_match and not self.loses_terms
 
     @property
     def advice(self) -> str:
         """What to do about an export that isn't close."""
-        if self._computes_alike:
+        if self._outputs_match:
             return (
                 "An export lacks the copy mechanism that merged terms rely on. Serve the pack with "
                 "sidevocab, or export it anyway with --allow-lost-terms (allow_lost_terms=True)."
             )
-        if not self._tokenizes_alike:
-            return "A plain tokenizer can't follow this pack on this base. Serve it with sidevocab."
+        if not self._ids_match:
+            return "A plain tokenizer can't reproduce this pack's ids. Serve it with sidevocab."
         if self.dtype != "float32":
             return (
                 "Rounding may be the cause. Load the base with --dtype float32 (dtype='float32')."
@@ -107,13 +107,13 @@ class Comparison:
         return "Give more text of the domain to fit it on, or serve the pack with sidevocab."
 
     @property
-    def _computes_alike(self) -> bool:
+    def _outputs_match(self) -> bool:
         difference = max(self.divergence, self.embedding_gap or 0)
-        return self._tokenizes_alike and difference <= _MAX_DIVERGENCE
+        return self._ids_match and difference <= _MAX_DIVERGENCE
 
     @property
-    def _tokenizes_alike(self) -> bool:
-        return min(self.same_ids, self.same_text) >= _MIN_SHARE_ALIKE * self.documents
+    def _ids_match(self) -> bool:
+        return min(self.same_ids, self.same_text) >= _MIN_SHARE_SAME * self.documents
 
     def __str__(self) -> str:
         gap = "" if self.embedding_gap is None else f" embeddings within {self.embedding_gap:.2g},"
@@ -144,7 +144,7 @@ class Samples:
     def of(
         cls, base: ModelView, terms: Sequence[Term], documents: Documents | None, *, progress: bool
     ) -> "Samples":
-        """Sample `documents`, and make up for what they lack with synthetic text."""
+        """Sample `documents`, and add synthetic text where they are too few."""
         given = [] if documents is None else _sample_passages(documents)
         passages = given or _template_passages(terms)
         if added := [term for term in terms if term.is_added_token]:  # A corpus may lack them.

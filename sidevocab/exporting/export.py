@@ -204,7 +204,7 @@ def _check_terms(terms: Sequence[Term], *, is_read_only: bool) -> None:
         )
     if is_read_only:
         raise ExportError(
-            "A read-only pack needs sidevocab's logits processor to spell its terms back, and an "
+            "A read-only pack needs sidevocab's logits processor to reproduce its terms, and an "
             "export has none. Build the pack without --read-only."
         )
     if any(term.meaning and not any(term.forms) for term in terms):
@@ -244,7 +244,7 @@ class _Writer:
     def write(
         self, vocab: SideVocab, view: ModelView, samples: Samples, modules: Path
     ) -> Comparison:
-        """Write the wrapped model and its active packs, and keep them if they compare well.
+        """Write the wrapped model and its active packs, and keep them if the comparison passes.
 
         A sentence encoder's other modules, such as its pooling, are copied from `modules`.
         """

@@ -19,7 +19,7 @@ _EXAMPLES_SHOWN = 5
 
 
 class Outcome(StrEnum):
-    """What became of a listed term. Each value is the phrase that is shown to the user.
+    """What happened to a listed term. Each value is the phrase that is shown to the user.
 
     Attributes:
         ADDED: It got side ids.
@@ -70,9 +70,8 @@ class AccountEntry(NamedTuple):
 
     Attributes:
         term: The text of the listed term.
-        outcome: What became of it.
-        detail: More on that for people to read, such as the term that it duplicates. It is often
-            empty.
+        outcome: What happened to it.
+        detail: Any further explanation, such as the term that it duplicates.
     """
 
     term: str

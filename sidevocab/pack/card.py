@@ -36,7 +36,8 @@ SUMMARY_LABELS = (
     *("Tokens saved", "Bits per byte", "Embeddings", "Output", "Masked loss", "Neighbours' loss"),
     *("Masked terms predicted", "Unknown tokens", "Long passages", "Terms recalled"),
     *("Terms copied", "Terms sampled", "Read-only use", "Read-only loss", "Out-of-domain loss"),
-    *("Listed terms", "Terms guessed", "Reading alone", "Ordinary text"),
+    "Listed terms",
+    *("Terms guessed", "Reading alone", "Ordinary text"),  # Of earlier releases.
 )
 """Every label that `summary` uses or once used. A line with another label is its author's."""
 

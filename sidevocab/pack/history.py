@@ -65,7 +65,7 @@ def with_last_part_extended(pack: "Pack", new: Part, initializer: str | None = N
 
 
 def check_can_follow(first: "Pack", anchored: bool, parts: int) -> None:
-    """Raise `PackError` unless so many more `parts`, `anchored` or not, can follow `first`."""
+    """Raise `PackError` unless `first` has this `anchored`, and room for `parts` more parts."""
     if first.manifest.anchored != anchored:
         raise PackError("Packs made for different heads of the base can't be merged. Stack them.")
     if len(first.parts) + parts > MAX_PARTS:
@@ -73,7 +73,7 @@ def check_can_follow(first: "Pack", anchored: bool, parts: int) -> None:
 
 
 def merged(first: "Pack", second: "Pack") -> "Pack":
-    """Append the parts and versions of `second`. The drafter and the card of `first` prevail."""
+    """Append the parts and versions of `second`. Any drafter or card of `first` is kept."""
     first.manifest.base.check_same_base(second.manifest.base)
     check_can_follow(first, second.manifest.anchored, len(second.parts))
     term_offset, id_offset = len(first.all_terms), count_forms(first.all_terms)
@@ -188,7 +188,7 @@ def erased(pack: "Pack") -> "Pack":
         indices = [index for index, term in enumerate(terms) if term != part.terms[index]]
         changed += [terms[index].text for index in indices]
         # A stored initial embedding is a mean of the related words', which can be read from it.
-        parts.append(replace(part, terms=terms).without_seeds(indices))
+        parts.append(replace(part, terms=terms).without_initial_embeddings(indices))
 
     if changed:
         logger.warning(

@@ -209,7 +209,7 @@ def unicode_name(term: Term, sources: Sources) -> Tensor | None:
 
 
 def noise(term: Term, sources: Sources) -> Tensor:
-    """Sample with the base's mean and spread in each dimension, seeded by the term's text."""
+    """Sample with the base's mean and standard deviation, seeded by the term's text."""
     generator = torch.Generator().manual_seed(zlib.crc32(term.text.encode()))
     draw = torch.randn(len(sources.table_mean), generator=generator)
     return sources.table_mean + sources.table_spread * draw.to(sources.table_mean)

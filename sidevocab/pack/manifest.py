@@ -76,8 +76,8 @@ class CausalMeasure(Measure):
     Attributes:
         base_bits_per_byte: The loss without the pack.
         pack_bits_per_byte: The loss with it.
-        lead: How far sampling lowers a term's logit for each token that it saves, in nats. It is 0
-            unless the pack was built in format 1, which had no copy mechanism.
+        lead: Unused, and 0 since format 2. Earlier releases lowered a term's logit by this many
+            nats for each token that it saves, when sampling from a format 1 pack.
     """
 
     base_bits_per_byte: float
@@ -176,7 +176,7 @@ class Fidelity(Record):
             measures this by teacher forcing, in the prompts that it chooses terms by, so it is
             optimistic. `Training.recall` is the figure to trust.
         written: The share of tokens that are terms, in text that the base generated. The pack's
-            figure is the probability that it gave to terms there.
+            figure is the mean probability of a term at the same positions.
     """
 
     copied: Rate
@@ -212,7 +212,7 @@ class Fidelity(Record):
 AnyMeasure = CausalMeasure | MaskedMeasure | ReadoutMeasure
 
 OrdinaryText = Literal["given", "written by the base"] | None
-"""Where the out-of-domain text came from. None if there was none."""
+"""Whether the out-of-domain text was given or synthetic. None if there was none."""
 
 
 class Training(Record):
@@ -323,8 +323,8 @@ class Manifest(Record):
 
     Attributes:
         base: The fingerprint of the model that the pack is for.
-        anchored: Whether a term's logit starts from its first subword's, as it does in a causal
-            model. If not, it starts from the mean base logit.
+        anchored: Whether a term's logit is an offset from its first subword's, as it is in a causal
+            model. If not, it is an offset from the mean base logit.
         versions: Every change, from version 1 on.
     """
 

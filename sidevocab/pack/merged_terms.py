@@ -1,12 +1,10 @@
 """The `merge_terms` option. The terms of a causal build become single tokens only on request."""
 
 import logging
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sidevocab.errors import SideVocabError
 from sidevocab.pack.manifest import CausalMeasure
-from sidevocab.terms import Term
 
 if TYPE_CHECKING:
     from sidevocab.pack.pack import Pack
@@ -57,12 +55,3 @@ def resolve(pack: "Pack", merge_terms: bool | None) -> bool:
         )
         return False
     return True
-
-
-def terms_in_use(pack: "Pack", merge_terms: bool) -> list[Term]:
-    """Return `all_terms`, with those that stay as subwords marked as removed."""
-    unmerged = () if merge_terms else optional_terms(pack)
-    return [
-        replace(term, removed=True) if index in unmerged else term
-        for index, term in enumerate(pack.all_terms)
-    ]

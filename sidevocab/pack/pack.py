@@ -1,4 +1,4 @@
-"""The immutable `Pack`. Its methods are the public face of the other modules here."""
+"""The immutable `Pack`. Its public methods call the other modules of this package."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,7 @@ class Pack:
 
     Attributes:
         manifest: The fingerprint of its base, its versions and what was measured.
-        parts: Its terms and quantised weights, in runs that share their networks.
+        parts: Its terms and quantised weights, in groups that share their adapters.
         drafter: The quantised weights for speculative decoding, if it has any.
         edited_card: The model card that it was read with, if somebody had edited that.
         account: Whether each term that was listed in the call that made this pack was added, and
@@ -203,7 +203,7 @@ class Pack:
 
     @cached_property
     def digest(self) -> str:
-        """A SHA-256 in hex, which tells this pack from any other and from its other versions."""
+        """A SHA-256 in hex, which is unique to this pack and this version."""
         return storage.digest(self)
 
     @property

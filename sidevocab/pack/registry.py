@@ -94,10 +94,10 @@ class PackRegistry:
 
     Args:
         view: The model, before it is patched.
-        tokenizer: The tokenizer that is to follow the packs.
-        router: The empty router that is to hold their embeddings.
-        patches: What tells the model how wide its logits are.
-        logit_scale: What the model does to logits after its head.
+        tokenizer: The tokenizer that encodes with the active packs.
+        router: An empty router, for their embeddings.
+        patches: Keep the model's `vocab_size` at the width of its logits.
+        logit_scale: How the model scales logits after its head.
         capacity: How many side ids to reserve, or None to grow as needed.
     """
 
@@ -169,7 +169,7 @@ class PackRegistry:
             pack: A pack whose base the caller has checked.
             options: How it is to be used.
             first_id: The id that it should start at, if that range is free.
-            exact_states: A state dict for each of its parts, to replace the rounded weights.
+            exact_states: A state dict for each of its parts, to replace the quantised weights.
         """
         backend = self.tokenizer.backend_tokenizer
         backend.base_encoder.check_spelled(pack.all_terms)
@@ -177,7 +177,7 @@ class PackRegistry:
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
         rows = self._fold(parts)
-        if parts:
+        if parts:  # An exact load has no side embeddings.
             self._keep_untrained_embeddings(pack, rows)
         trains_head = bool(self.view.head) and not options.read_only
         for weights, _ in parts if options.is_trainable and trains_head else ():
@@ -243,7 +243,7 @@ class PackRegistry:
         with self._lock:
             packs = {name: self.get(name) for name in names}
             stack, kept = tuple(packs.values()), self._selections
-            if stack not in kept:  # Cached, since the pointer's tables take long to make.
+            if stack not in kept:  # Cached, since the copy mechanism's tables are slow to build.
                 if len(kept) == _KEPT_SELECTIONS:
                     del kept[next(iter(kept))]
                 kept[stack] = Selection(packs, self.router.side_ids, self.router.device)

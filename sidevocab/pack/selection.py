@@ -67,13 +67,14 @@ class LoadOptions(Record):
             )
         if exact or pack.exact:
             return cls(exact=True, merge_terms=False, **others)
-        if needs_terms and merge_terms is False and merging.optional_terms(pack):
+        optional = merging.optional_terms(pack)
+        if needs_terms and merge_terms is False and optional:
             raise SideVocabError(
                 "read_only and is_trainable need the pack's terms merged. Leave out "
                 "merge_terms=False, or the other option."
             )
         merge_terms = bool(needs_terms) or merging.resolve(pack, merge_terms)
-        if not merge_terms and all(term.removed for term in merging.terms_in_use(pack, False)):
+        if not merge_terms and len(optional) == sum(not term.removed for term in pack.all_terms):
             return cls(exact=True, merge_terms=False, **others)
         if pack.read_only and read_only is False and not is_trainable:
             raise SideVocabError(
@@ -85,15 +86,14 @@ class LoadOptions(Record):
 
     def terms_of(self, pack: Pack) -> list[Term]:
         """Return all of a pack's terms, with those that don't fit this use marked as removed."""
-        terms = [] if self.exact else merging.terms_in_use(pack, self.merge_terms)
+        terms = () if self.exact else pack.all_terms
+        unused = set() if self.merge_terms else merging.optional_terms(pack)
         for version in pack.versions if self.read_only and not self.is_trainable else ():
             if version.training and version.training.read_only_terms is not None:
-                start, stop = version.terms
-                unfit = slice(start + version.training.read_only_terms, stop)
-                terms[unfit] = [replace(term, removed=True) for term in terms[unfit]]
+                unused.update(range(*version.terms)[version.training.read_only_terms :])
         if not self.phrases:
-            return [replace(term, removed=True) if is_phrase(term) else term for term in terms]
-        return terms
+            unused.update(index for index, term in enumerate(terms) if is_phrase(term))
+        return [replace(t, removed=True) if i in unused else t for i, t in enumerate(terms)]
 
 
 def is_phrase(term: Term) -> bool:
@@ -110,8 +110,8 @@ class LoadedPack:
         keys: What its terms match, to find those that another pack has too.
         trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
         is_written: (ids,) Whether the model may generate the id, or the token whose alias it is.
-        is_built: (ids,) Whether the id is from a causal build, so that the pointer corrects it.
-        pointer: That of its latest causal build, if it has one.
+        is_built: (ids,) Whether the id is from a causal build, and so uses the copy mechanism.
+        pointer: The copy mechanism of its latest causal build, if it has one.
     """
 
     def __init__(
@@ -161,7 +161,7 @@ class Selection:
 
     Attributes:
         logit_mask: The side ids that may be generated.
-        graphs: The CUDA graphs of the pointer.
+        graphs: The CUDA graphs of the copy mechanism.
     """
 
     def __init__(
@@ -200,7 +200,7 @@ class Selection:
 
     @property
     def pointer(self) -> Pointer | None:
-        """The pointer that serves all these packs. As in a merged pack, it is the last one."""
+        """The copy mechanism for all these packs. As in a merged pack, it is the last one's."""
         pointers = [loaded.pointer for loaded in self.packs.values() if loaded.pointer]
         return pointers[-1] if pointers else None
 
@@ -218,7 +218,7 @@ class Selection:
         return forms, generated
 
     def term_table(self, device: torch.device) -> TermTable:
-        """Return the pointer's table of these packs' terms. It is made on first use."""
+        """Return the copy mechanism's table of these packs' terms. It is made on first use."""
         if device not in self._term_tables:
             indexes = self.term_indexes
             terms = {i: term for index in indexes for i, (term, _) in index.entries.items()}
@@ -261,7 +261,7 @@ class Switches:
         return self.active.term_indexes
 
     def use(self, selection: Selection) -> None:
-        """Switch to `selection`: inside a block until that ends, and otherwise for good."""
+        """Switch to `selection`. Inside a `using` block, that lasts until the block ends."""
         switch = self._own_block() or self._outside
         switch.set_rows([selection])
         self._set([*self._others(switch), switch])
@@ -278,7 +278,7 @@ class Switches:
         self._set(self._others(block))
 
     def select_again(self, select: Callable[[Sequence[str]], Selection]) -> None:
-        """Replace each selection with what `select` makes of its names, after packs changed."""
+        """Rebuild each selection from its packs' names, after a load or an unload."""
         for switch in self._switches:
             switch.set_rows([select(list(switch.rows[0].packs))])
         self._set(self._switches)

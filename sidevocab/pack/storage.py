@@ -305,7 +305,7 @@ def _matches_versions(terms: Sequence[Term], manifest: Manifest) -> bool:
 def _checked_weights(
     tensors: Mapping[str, Tensor], terms: tuple[Term, ...], manifest: Manifest
 ) -> tuple[tuple[Part, ...], StoredDrafter | None]:
-    """Share out the tensors by the prefixes of their keys, as in "0.bias" or "drafter.tokens"."""
+    """Group the tensors by the prefixes of their keys, as in "0.bias" or "drafter.tokens"."""
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         prefix, _, name = key.partition(".")

@@ -70,7 +70,7 @@ _DEFAULT_UNKNOWN: Mixture = {
     "components": 1,
     "unicode_name": 1,
 }
-_ENOUGH_USES = 8  # A term that training will see this often needs no prediction from the model.
+_ENOUGH_USES = 8  # A term that occurs this often in training needs no predicted embedding.
 
 
 def empty_manifest(view: ModelView) -> Manifest:
@@ -211,7 +211,7 @@ def _in_last_part(
     weights, description = initial_weights(
         terms, mixture, sources, last.table, compact=last.is_compact
     )
-    # The part's adapter mixes a term's subwords in its own way, whichever way was asked for.
+    # The part's adapter has its own weights on subwords, whichever initialiser was chosen.
     description = re.sub("|".join(FROM_SUBWORDS), "adapter", description)
     if last.table == "clusters":  # Each term joins the nearest cluster that the part has.
         old = last.weights(pack.manifest.base)
@@ -241,7 +241,7 @@ def _initial_embeddings(
         _check_applied(mixture, counts)
     subword_weights = _subword_weights(mixture or _DEFAULT) or {"weighted_pieces": 1}
 
-    seeds, shares = [], []
+    stored, shares = [], []
     for term, embeddings, term_mixture in zip(terms, found, mixtures, strict=True):
         # Beside unknown characters, a form may have only Unigram's mark for a space.
         has_unknowns = any(map(has_unknown, term.forms))
@@ -250,18 +250,18 @@ def _initial_embeddings(
             embeddings.append((noise(term, sources), 1))
             counts["noise"] += 1
         share = 0.0
-        if (seed := blend(embeddings)) is not None:
-            seed_weight = sum(weight for _, weight in embeddings)
+        if (blended := blend(embeddings)) is not None:
+            stored_weight = sum(weight for _, weight in embeddings)
             subword_weight = sum(_subword_weights(term_mixture).values()) if is_known else 0
-            share = seed_weight / (seed_weight + subword_weight)
-            seeds.append(seed)
+            share = stored_weight / (stored_weight + subword_weight)
+            stored.append(blended)
         shares.append(share)
         if share < 1:
             counts.update(subword_weights.keys())
 
     mix = blend((torch.tensor(FROM_SUBWORDS[name]), w) for name, w in subword_weights.items())
     assert mix is not None
-    stacked = torch.stack(seeds) if seeds else sources.table[:0]
+    stacked = torch.stack(stored) if stored else sources.table[:0]
     return Start(stacked.cpu(), torch.tensor(shares, dtype=torch.float32), mix.tolist()), counts
 
 

@@ -1,4 +1,8 @@
-"""A pack's weights as they are stored: on the CPU, with matrices quantised to int8."""
+"""A pack's weights as they are stored: on the CPU, with matrices quantised to int8.
+
+The tensor `seeds` holds the initial embeddings that don't come from a term's subwords, and
+`seed_shares` has their weight against the subwords.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +24,7 @@ from sidevocab.terms import Term, count_embeddings
 _SCALE = ".row_scale"
 _MATRIX_SUFFIXES = (".weight", "table", "seeds")
 
-_ERASED_SEED_SHARE = 1e-6  # A share of 0 would change the shape of `seeds`.
+_ERASED_SHARE = 1e-6  # A share of 0 would change the shape of `seeds`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,11 +137,11 @@ class Part:
         terms = tuple(term.erased() if term.removed else term for term in self.terms)
         return Part(terms, self.table, self._edited(removed, _zeroed, names))
 
-    def without_seeds(self, indices: Sequence[int]) -> "Part":
+    def without_initial_embeddings(self, indices: Sequence[int]) -> "Part":
         """Return the part with the terms at `indices` embedded from their subwords alone."""
         stored = self._edited(indices, _zeroed, ["seeds", "seeds" + _SCALE])
         shares = stored["seed_shares"] = stored["seed_shares"].clone()
-        shares[list(indices)] = shares[list(indices)].clamp(max=_ERASED_SEED_SHARE)
+        shares[list(indices)] = shares[list(indices)].clamp(max=_ERASED_SHARE)
         return replace(self, stored=stored)
 
     def _owners(self) -> dict[str, Tensor]:
