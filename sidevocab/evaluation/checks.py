@@ -165,7 +165,7 @@ class BudgetChecks:
             return []
         checks = []
         if self._had_corpus:  # Synthetic text has no long passages.
-            long = loss_figure(self._scores["long"], self._view, "long")
+            long = loss_figure(self._scores["long"], self._view, "long", untrained_is_free=True)
             cost, limit, lack = long.change or 0, self._max_cost, self._lack_of_terms()
             checks.append(_loss_check("Loss on long passages", cost, limit, long.change_text, lack))
         labels = {"copied": "Terms copied"}

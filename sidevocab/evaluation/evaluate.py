@@ -99,6 +99,8 @@ def evaluate(
     taught = [term for term in pack.terms if term.meaning]
     if not (texts or (taught and len(taught) == len(pack.terms))):
         raise SideVocabError("Give text from the domain. Only meanings can be checked without it.")
+    if not (pack.terms or view.is_causal):
+        raise SideVocabError("This pack only speeds up generation. Evaluate it on a causal model.")
     if pack.terms and not (finite := checks.finite_weights(pack, view)).passed:
         return _extended(report, {}, [finite])
 

@@ -103,7 +103,9 @@ def report_meanings(
     what = "Key words in replies" if writes else "Queries that find the meaning"
     label = f"{what}, {len(asked):,} terms (%)"
     figure = Figure(label=label, base=mean.plain, pack=mean.pack, pasted=mean.pasted)
-    passed: bool | None = mean.pack >= _MIN_SHARE_OF_PASTED * mean.pasted
+    # The plain model may score enough too, as it must with only one meaning to find.
+    enough, any_learned = _MIN_SHARE_OF_PASTED * mean.pasted, len(unlearned) < len(asked)
+    passed: bool | None = mean.pack >= enough and (mean.plain < enough or any_learned)
     detail = f"{len(asked) - len(unlearned):,} of {len(asked):,} terms are learned"
     if not any(score.can_be_learned for score in scores):
         passed, detail = None, "the base misses the meanings even when they are pasted in"

@@ -33,6 +33,7 @@ _TEXTS_AT_ONCE = 64
 _COMMON_PAIRS = 100
 _COMMON_TOKENS = 12_000
 _DISTINCT_PROMPTS = 16
+_PROMPTS_AT_ONCE = 16  # All their logits are in memory.
 
 _TERM_TEXT_TOKENS = 32
 _MOST_TEXTS_FOR_A_TERM = 16
@@ -187,12 +188,12 @@ def _neutral_prompts(view: ModelView, pairs: Sequence[str]) -> list[str]:
         return [""]
     start = start_token_id(view.tokenizer)
     rows = [[start, *ids] for ids in view.tokenizer(prompts, add_special_tokens=False).input_ids]
-    ids, mask = padded_inputs(rows, start, view.device).values()
-    logits = view.run(ids).logits[:, :-1].to(ids.device)  # Padding comes last, so it isn't seen.
+    padded, mask = padded_inputs(rows, start, view.device).values()  # No token sees the padding.
     nll = torch.stack(
         [
-            functional.cross_entropy(row.float(), targets, reduction="none")
-            for row, targets in zip(logits, ids[:, 1:], strict=True)
+            functional.cross_entropy(logits[:-1].to(ids.device).float(), ids[1:], reduction="none")
+            for batch in padded.split(_PROMPTS_AT_ONCE)
+            for logits, ids in zip(view.run(batch).logits, batch, strict=True)
         ]
     )
     return [prompts[index] for index in (nll * mask[:, 1:]).sum(1).argsort()[:_DISTINCT_PROMPTS]]

@@ -177,6 +177,19 @@ def test_text_whose_terms_are_left_out_does_not_dilute_the_cost_of_embeddings(mo
     assert measured[0] == pytest.approx(measured[1], abs=0.011) and measured[0] > 0.1
 
 
+def test_terms_added_without_training_are_excused_on_long_passages_too(model, tokenizer, built):
+    pack = Pack.merge([built, with_bias(Pack.from_terms(model, tokenizer, ["warfarin"]), -500)])
+    report = evaluate(model, tokenizer, pack, [f"{text} warfarin" for text in TEXTS], passages=8)
+    assert min(report.figures[kind].change for kind in ("domain", "long")) > 2
+    assert not {"In-domain loss within 2%", "Loss on long passages within 2%"} & {*failed(report)}
+
+
+def test_a_pack_with_nothing_to_check_is_refused_and_not_passed(model, tokenizer):
+    pack = sidevocab.build(model, tokenizer, TEXTS, exact=True, tokens=1000, progress=False)
+    with pytest.raises(sidevocab.SideVocabError, match="causal model"):
+        evaluate(model.model, tokenizer, pack)
+
+
 def test_each_check_can_fail(model, tokenizer, monkeypatch):
     terms = [Term("apixaban", similar=["day"]), "atrial fibrillation"]
     pack = Pack.from_terms(model, tokenizer, terms, initializer="similar")
