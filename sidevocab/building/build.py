@@ -131,7 +131,9 @@ def _build_from_corpus(job: Job, documents: Documents | None, merging: MergingOp
     corpus = sample_documents(documents, job.config.seed)
     _warn_of_unused(job.config, merging)
     pack = _build_drafter(job, corpus)
-    return pack if job.config.exact or pack.interrupted else with_abbreviations(job, pack, corpus)
+    if job.config.exact or job.was_interrupted(pack):
+        return pack
+    return with_abbreviations(job, pack, corpus)
 
 
 def _build_from_glossary(

@@ -51,6 +51,18 @@ class HiddenStates(NamedTuple):
     final: Tensor
 
 
+class SideInputs(NamedTuple):
+    """What the model reads for each side id of a batch, in order.
+
+    Attributes:
+        embeddings: (side ids, width), the input embeddings.
+        stand_ins: (side ids,), as in `Rows`. Gemma 4's per-layer embeddings are looked up by them.
+    """
+
+    embeddings: Tensor
+    stand_ins: Tensor
+
+
 class _StopForward(Exception):
     """Leaves a forward pass once the states that were asked for are there."""
 
@@ -83,7 +95,6 @@ class FrozenModel:
         self.view = ModelView(self.model, view.tokenizer)
         self.view.sentence_module = view.sentence_module
         self._pad_id = min(view.tokenizer.pad_token_id or 0, view.token_count - 1)
-        self._plain_id = int(self._pad_id == 0)  # RoBERTa numbers positions by what isn't padding.
         self._needs_padding_mask = not view.is_causal  # A causal model can't see what comes last.
 
         self._has_own_head = view.is_causal or view.is_masked
@@ -117,29 +128,27 @@ class FrozenModel:
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def states(
-        self,
-        windows: Sequence[Tensor],
-        side_embeddings: Tensor | None = None,
-        *,
-        final: bool = True,
+        self, windows: Sequence[Tensor], side: SideInputs | None = None, *, final: bool = True
     ) -> HiddenStates:
         """Run one batch, and return the hidden states at every token.
 
         Args:
             windows: The ids of each sequence, unpadded.
-            side_embeddings: (side ids in `windows`, width), an embedding for each, in order.
+            side: The inputs for the side ids among them, if there are any.
             final: If False, stop at the middle layer and return its states in both places.
         """
         ids, is_real = self._pad(windows)
         attention_mask = is_real.to(ids) if self._needs_padding_mask else torch.ones_like(ids)
         is_side = ids >= self.view.side_start
+        if side:
+            # RoBERTa numbers positions by what isn't padding, so no stand-in may be the pad token.
+            stand_ins = side.stand_ins.where(side.stand_ins != self._pad_id, int(self._pad_id == 0))
+            ids = ids.masked_scatter(is_side, stand_ins.to(ids))
         middle: list[Tensor] = []
         last: list[Tensor] = []
 
         def insert_side_embeddings(module: nn.Module, args: object, output: Tensor) -> Tensor:
-            if side_embeddings is None:
-                return output
-            return output.index_put((is_side,), side_embeddings.to(output))
+            return output.index_put((is_side,), side.embeddings.to(output)) if side else output
 
         def capture_middle(
             module: nn.Module, args: object, output: Tensor | Sequence[Tensor]
@@ -159,9 +168,8 @@ class FrozenModel:
                 hooks.enter_context(layer.register_forward_hook(capture_middle))
             if self._has_own_head:
                 hooks.enter_context(self.head.module.register_forward_pre_hook(capture_final))
-            inputs: dict[str, object] = {"input_ids": ids.masked_fill(is_side, self._plain_id)}
-            inputs |= {"use_cache": False} if self._has_own_head else {}
-            last.append(self._body(**inputs, attention_mask=attention_mask)[0])
+            uncached = {"use_cache": False} if self._has_own_head else {}
+            last.append(self._body(input_ids=ids, attention_mask=attention_mask, **uncached)[0])
 
         def real(states: Tensor) -> Tensor:
             # Some models pad further, to a whole number of attention windows.
@@ -172,16 +180,12 @@ class FrozenModel:
         )
 
     def states_before(
-        self,
-        windows: Sequence[Tensor],
-        side_embeddings: Tensor | None = None,
-        *,
-        final: bool = True,
+        self, windows: Sequence[Tensor], side: SideInputs | None = None, *, final: bool = True
     ) -> HiddenStates:
         """Like `states`, but return those from which a causal model predicts each token."""
         start = start_token_id(self.view.tokenizer)
         shifted = [functional.pad(window[:-1], (1, 0), value=start) for window in windows]
-        return self.states(shifted, side_embeddings, final=final)
+        return self.states(shifted, side, final=final)
 
     def _pad(self, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Return the ids as one batch, and a mask of those that aren't padding."""

@@ -31,6 +31,11 @@ from sidevocab.pack.account import Outcome
 from sidevocab.readers.corpus import Corpus
 
 DOCUMENTS = domain_documents(40)
+PER_LAYER_EMBEDDINGS = {
+    "vocab_size_per_layer_input": 512,
+    "hidden_size_per_layer_input": 8,
+    "global_head_dim": 16,
+}
 
 
 def build(model, tokenizer, **changes):
@@ -56,6 +61,7 @@ def bits_per_byte(model, tokenizer, texts):
         ("phi", "byte_fallback", {}),
         ("gemma2", "byte_fallback", {"final_logit_softcapping": 5.0}),
         ("cohere", "byte_level", {"logit_scale": 0.25}),
+        ("gemma4_text", "byte_level", PER_LAYER_EMBEDDINGS),
     ],
 )
 def test_the_reported_figures_are_those_of_the_loaded_pack(model_type, family, changes):

@@ -3,6 +3,7 @@
 import copy
 import logging
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -93,6 +94,41 @@ def test_ctrl_c_leaves_a_pack_that_has_every_meaning(model, tokenizer, monkeypat
     pack = sidevocab.build(model, tokenizer, terms=TERMS, **QUIETLY)
     assert pack.interrupted
     assert ids_by_term(pack) == ids_by_term(Pack.from_glossary(model, tokenizer, TERMS))
+
+
+def test_an_interrupted_pack_is_extended_by_a_whole_build(model, tokenizer, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(recipe.MeaningRecipe, "train", lambda *_: signal.raise_signal(signal.SIGINT))
+        stopped = sidevocab.build(model, tokenizer, terms=TERMS[:1], **QUIETLY)
+    passing(monkeypatch, ["CAN"])
+
+    def extended(documents, **options):
+        return sidevocab.build(model, tokenizer, documents, extend=stopped, **QUIETLY | options)
+
+    taught = extended(domain_documents(8), terms=TERMS[1:2])
+    assert stopped.interrupted and not taught.interrupted
+    assert taught.parts[-1].stored["inputs.table"].any()
+
+    notes = [f"{text} The quick risk briefing (QRB) met." for text in sentences(COMMON, 8)]
+    assert extended(notes).terms[-1].text == "QRB"
+
+    options = {"merge_terms": True, "keep_terms": True, "state_file": tmp_path / "state"}
+    merged = extended(None, terms=["apixaban"], **options)
+    merged.save_pretrained(tmp_path / "pack")
+    assert merged.manifest.training.recall and not (tmp_path / "state").exists()
+
+
+def test_a_single_meaning_is_not_passed_for_being_the_only_one_to_find():
+    tokenizer = masked_tokenizer()
+    model = tiny_bert(tokenizer).bert
+    pack = Pack.from_glossary(model, tokenizer, TERMS[2:])
+    assert sidevocab.evaluate(model, tokenizer, pack, progress=False).passed
+
+    (part,) = pack.parts
+    zeroed = replace(part, stored={**part.stored, "inputs.mix": 0 * part.stored["inputs.mix"]})
+    report = sidevocab.evaluate(model, tokenizer, replace(pack, parts=(zeroed,)), progress=False)
+    assert report.figures["meanings"].pack == 100 and report.unlearned == ["drovel"]
+    assert report.checks[0].passed is False
 
 
 def test_terms_without_a_meaning_get_a_message_that_names_the_option(model, tokenizer, caplog):

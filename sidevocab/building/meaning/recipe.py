@@ -17,7 +17,7 @@ from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.head import Head, train_head
 from sidevocab.building.meaning.teachers import EmbeddingTeacher, ReplyTeacher, Teacher, uses_in
 from sidevocab.building.mining.candidates import unambiguous_full_forms, without_rare_forms
-from sidevocab.building.teacher import FrozenModel
+from sidevocab.building.teacher import FrozenModel, SideInputs
 from sidevocab.config import Table
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.meaning import BUILD_WORDINGS, Score, score_meanings, summarize
@@ -62,7 +62,7 @@ def teach_meanings(
     """
     pack = earlier or Pack(empty_manifest(job.view))
     with deferred_interrupt() as interrupt:
-        if earlier and earlier is not job.extend and earlier.interrupted:
+        if earlier and job.was_interrupted(earlier):
             interrupt.set()
         for part, record in MeaningRecipe(job, interrupt).teach(terms, documents):
             pack = history.with_part(pack, part, meanings=record)
@@ -166,9 +166,9 @@ class MeaningRecipe:
             limit = self.job.config.micro_batch_tokens
             for batch in batch_by_length(texts, lambda text: len(text[0]), limit):
                 ids, owners, own_examples = zip(*batch, strict=True)
-                own = torch.tensor([form for index in owners for form in forms[index]])
-                embeddings = weights.input_rows(pieces, own.to(frozen.device))
-                states = frozen.states(ids, embeddings).final.split(list(map(len, ids)))
+                own = torch.tensor([f for i in owners for f in forms[i]], device=frozen.device)
+                side = SideInputs(weights.input_rows(pieces, own), pieces.stand_ins[own])
+                states = frozen.states(ids, side).final.split(list(map(len, ids)))
                 teacher.loss(own_examples, states).backward()
 
         label, count = "Teaching meanings", math.ceil(len(terms) / _TERMS_PER_STEP)

@@ -116,7 +116,8 @@ def build_merged_terms(
     account = with_outcome(account, harmful, Outcome.HARMFUL)
     warn_of_surprises(entry for entry in account if entry.outcome is Outcome.HARMFUL)
     pack = _pack(fit, training, initializers, drafter)
-    return replace(pack, account=account, state_files=() if pack.interrupted else state.stamps())
+    state_files = () if job.was_interrupted(pack) else state.stamps()
+    return replace(pack, account=account, state_files=state_files)
 
 
 def _given_terms(
@@ -210,7 +211,7 @@ def _pack(
         return job.pack(version, (part,), drafter)
 
     pack = pack_with(training)
-    if pack.interrupted or not job.view.is_causal:
+    if job.was_interrupted(pack) or not job.view.is_causal:
         return pack
     announce("Measuring recall", show=job.show)
     options = {"allow_other_weights": True, "drafting": False}  # The copy may be rounded.

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from sidevocab.building.merged.text import HeldOut, TrainingText
 from sidevocab.building.mining.text import in_few_sources, with_usage
-from sidevocab.building.teacher import FrozenModel, HiddenStates
+from sidevocab.building.teacher import FrozenModel, HiddenStates, SideInputs
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.predictor import Predictor, TextEncoder, TokenScores
 from sidevocab.model.head import LinearHead, Rows, fold_anchors
@@ -93,12 +93,12 @@ class SideModel:
 
     def states(self, windows: Sequence[Tensor]) -> HiddenStates:
         """Return the hidden states at each of the base and side ids of `windows`."""
-        return self.frozen.states(windows, self._embed(torch.cat(list(windows))))
+        return self.frozen.states(windows, self._inputs(torch.cat(list(windows))))
 
     def states_before(self, windows: Sequence[Tensor], *, final: bool = True) -> HiddenStates:
         """Return the hidden states from which a causal model predicts each id of `windows`."""
-        embeddings = self._embed(torch.cat([window[:-1] for window in windows]))
-        return self.frozen.states_before(windows, embeddings, final=final)
+        inputs = self._inputs(torch.cat([window[:-1] for window in windows]))
+        return self.frozen.states_before(windows, inputs, final=final)
 
     def head(
         self, starting_bias: Tensor, forms: Tensor | None = None, views: Tensor | None = None
@@ -155,11 +155,13 @@ class SideModel:
         """Round the weights, in place, to the values that a pack stores."""
         self.weights.load_state_dict(expand(compress(self.weights.state_dict())))
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        """Return the input embedding of each side id among `ids`, in order: (side ids, width)."""
+    def _inputs(self, ids: Tensor) -> SideInputs:
+        """Return what the model reads for the side ids among `ids`."""
         forms = (ids[ids >= self.side_start] - self.side_start).to(self.frozen.device)
-        embeddings, old = self.weights.input_rows(self.pieces, forms), self._inherited
-        return _unless_inherited(embeddings, forms, old.inputs) if old else embeddings
+        embeddings = self.weights.input_rows(self.pieces, forms)
+        if self._inherited:
+            embeddings = _unless_inherited(embeddings, forms, self._inherited.inputs)
+        return SideInputs(embeddings, self.pieces.stand_ins[forms])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
