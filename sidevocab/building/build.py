@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 _MERGE_OPTION = "--merge-terms (merge_terms=True)"
 _NO_MEANINGS = (
     "No listed term has a definition or a full form to teach. Add a column of definitions. Or pass "
-    f"{_MERGE_OPTION} to make each term one token, which a causal model gives back less well."
+    f"{_MERGE_OPTION} to make each term one token, which a causal model recalls less well."
 )
 _MAX_NEW_PARTS = 3
 _MERGING_FIELDS = set("size max_cost max_ordinary_cost keep_terms fidelity rounds table".split())

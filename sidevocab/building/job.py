@@ -91,7 +91,7 @@ class Job:
 
     @property
     def precision(self) -> Precision:
-        """What the teacher computes in."""
+        """The dtype that the teacher computes in."""
         model = self.view.model
         # In another dtype the teacher is a second copy, which a large model has no room for.
         is_copied = self.is_on_cpu and model.dtype != torch.bfloat16
@@ -101,11 +101,11 @@ class Job:
 
     @property
     def affordable_tokens(self) -> float:
-        """On how many tokens a CPU trains in about a quarter of an hour."""
+        """How many tokens a CPU can train on in about 15 minutes."""
         return _CPU_TRAINING_WORK[self.precision] / self._parameters
 
     def transcript_tokens(self, corpus_tokens: int) -> int:
-        """Return on how many tokens of prompts and replies a drafter trains."""
+        """Return how many tokens of prompts and replies to train a drafter on."""
         tokens = _STORED_STATE_BYTES / (self.view.head_width * self.frozen.dtype.itemsize)
         if self.is_on_cpu:
             affordable = _CPU_SAMPLING_WORK[self.precision] / self._parameters
@@ -155,7 +155,7 @@ class Job:
 
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Let the first Ctrl-C set an event, for work to stop in good order. A second is raised."""
+    """Let the first Ctrl-C set an event, so that work can stop cleanly. A second is raised."""
     pressed = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield pressed

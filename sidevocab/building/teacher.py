@@ -19,7 +19,7 @@ from sidevocab.model.head import LinearHead
 from sidevocab.model.patches import as_one_matrix
 from sidevocab.model.view import ModelView
 
-_DISTILLATION_DEPTH = 0.55  # Shallower layers teach much less, and deeper ones little more.
+_DISTILLATION_DEPTH = 0.55  # Shallower layers distil much worse, and deeper ones little better.
 _ENCODER_LAYERS = 6  # An encoder is distilled at this many depths, up to its last.
 _LENGTH_MULTIPLE = 16  # Few distinct shapes keep the matrix kernels' caches warm.
 _ENCODER_LENGTH_MULTIPLE = 4  # Its windows are too short for more padding.

@@ -205,7 +205,7 @@ def _lack_of_text(scores: Sequence[PassageScore], kind: str) -> str | None:
 
 
 def _loss_check(name: str, cost: float, limit: float, detail: str, lack: str | None) -> Check:
-    """Check a rise in loss against its limit. With a `lack` of cases, it can fail but not pass."""
+    """Check a rise in loss against its limit. With a `lack` of data, it can fail but not pass."""
     label = f"{name} within {limit:g}%"
     if lack and cost <= limit:
         return Check(label=label, passed=None, detail=lack)

@@ -30,7 +30,7 @@ from sidevocab.readers.documents import Documents
 from sidevocab.readers.sources import source_numbers
 from sidevocab.tokenization.decoding import compare_tokens
 
-# The base has been checked, and phrases are measured on a tagger too.
+# `evaluate` has checked the base already. Phrases are measured even on a token classifier.
 _AS_CHECKED = {"allow_other_weights": True, "merge_terms": True, "phrases": True}
 _SAMPLE_COUNT = 3
 _MAX_PASSAGE_TOKENS = 256
@@ -168,7 +168,7 @@ class _TokenEvaluation:
         domain = self._domain_passages(predictor)
         ordinary = _passages(predictor, self._ordinary, count)
 
-        # The domain's passes are the ones that are timed, so they come once the model is warm.
+        # The domain's passes are the ones that are timed, so they come after the warm-up.
         outside = self._score(predictor, ordinary, "Scoring out-of-domain text")
         before = dict(predictor.seconds)
         inside = self._score(predictor, domain, "Scoring in-domain text")

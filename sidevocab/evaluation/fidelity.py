@@ -32,9 +32,9 @@ from sidevocab.wrapper import SideVocab
 POSITIONS_AT_ONCE = 128
 
 _QUOTE_BYTES = 250
-_CUE_TOKENS = 8  # The start of a repeat, which only shows the model that it is one.
+_CUE_TOKENS = 8  # The start of a repeat isn't scored, since the model can't yet tell it is one.
 
-# Other words precede the answer than preceded the term, so that n-gram matching can't find it.
+# The answer follows other words than the term did, so that n-gram matching can't find it.
 _FORCED_PROMPTS = (
     "Item: blue paint\nThe parcel holds blue paint\n\nItem: {}\nThe parcel holds",
     "Mia chose winter. Leo chose {}. So Mia's card says winter, and Leo's card says",
@@ -45,8 +45,8 @@ _FORCED_PROMPTS = (
     "1. copper\n2. {}\n3. garden\nThe third is garden. The first is copper. The second is",
 )
 
-# A term has one id after a space and another without, so these ask for each after each.
-# Examples with another term, and n-gram matches, make the task too easy, so most have neither.
+# A term has one id after a space and another without, so these cover all four combinations.
+# A worked example or an n-gram match makes the task too easy, so most have neither.
 _FREE_PROMPTS = (
     "Kim drew {other}, so her essay is on {other}. Sam drew {term}, so his essay is on",
     'Label: {other}\n{{"label": "{other}"}}\nLabel: {term}\n{{"label": "',
@@ -70,7 +70,7 @@ _FREE_PROMPTS = (
 _PLAIN_WORDS = "apples weather music history trains coffee football painting".split()
 _LEAD = regex.compile(r"""^\s*["'“‘`*]*""")  # What may come before the term in running text.
 _OPENINGS = '"', ">", "\n"  # After these, the term must follow at once.
-_SPARE_TOKENS = 2  # For those, and to see that the term ends.
+_SPARE_TOKENS = 2  # Room for a leading quote, and for the token after the term.
 _BATCH_SIZE = 36
 _FREE_PROMPT_COUNT = 144
 
@@ -129,15 +129,15 @@ def compare(
         base_runs.append(runs)
         pack_runs.append(merged[:split] + (runs if predictor.read_only else merged)[split:])
 
-    spelled, cache = [tuple(chain(*runs)) for runs in base_runs], predictor.base_scores
-    new = [ids for ids in dict.fromkeys(spelled) if ids not in cache]
+    base_ids, cache = [tuple(chain(*runs)) for runs in base_runs], predictor.base_scores
+    new = [ids for ids in dict.fromkeys(base_ids) if ids not in cache]
     cache.update(zip(new, _score(predictor, new, [0] * len(new), with_pack=False), strict=True))
     sequences = [tuple(chain(*runs)) for runs in pack_runs]
     pack_scores = _score(predictor, sequences, splits, with_pack=True)
 
     comparisons = []
     for index, (ids, split, runs) in enumerate(zip(encoded, splits, base_runs, strict=True)):
-        base = TokenScores(*(column[split:] for column in _by_run(cache[spelled[index]], runs)))
+        base = TokenScores(*(column[split:] for column in _by_run(cache[base_ids[index]], runs)))
         pack = _by_run(pack_scores[index], pack_runs[index][split:])
         scored_ids = torch.tensor(ids[split:], dtype=torch.long)
         comparisons.append(Comparison(ids[:split], scored_ids, _lengths(runs[split:]), base, pack))
@@ -159,7 +159,7 @@ def copying_trials(predictor: Predictor, documents: Sequence[str], count: int) -
 def recall_trials(
     predictor: Predictor, terms: Sequence[Term], first_prompt: int = 0
 ) -> list[Trial]:
-    """Name each term in a prompt, and return whether greedy search then gives it back.
+    """Name each term in a prompt, and return whether greedy search then recalls it.
 
     The prompts' wordings take turns, starting at `first_prompt`.
     """
@@ -181,7 +181,7 @@ def terms_to_recall(terms: Sequence[Term], count: int) -> list[Term]:
 
 
 def term_rate_trials(predictor: Predictor, continuations: Sequence[str]) -> list[Trial]:
-    """Return whether each token that the base sampled is a term, and the pack's odds of one."""
+    """Return, for each sampled token, whether it is a term and the pack's probability of one."""
     trials = []
     for found in compare(predictor, continuations, [""] * len(continuations)):
         trials += trials_at(found.starts >= OPENING_TOKENS, found.lengths > 1, found.pack.term_mass)
@@ -196,7 +196,7 @@ def trials_at(is_counted: Tensor, base: Tensor, pack: Tensor) -> list[Trial]:
 def read_after_start(
     predictor: Predictor, sequences: Sequence[Sequence[int]], *, with_pack: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Give each sequence with the start token before it, and the outputs that predict its ids."""
+    """Yield each sequence with the start token before it, and the outputs that predict it."""
     start = start_token_id(predictor.view.tokenizer)
     rows = [torch.tensor([start, *ids]) for ids in sequences]
     outputs = predictor.run([row[: max(1, len(row) - 1)] for row in rows], with_pack=with_pack)
@@ -274,7 +274,7 @@ def measure_recall(
     *,
     export: ModelView | None = None,
 ) -> Rate:
-    """Return how often the base, and the model with its active packs, give back one of `terms`.
+    """Return how often the base, and the model with its active packs, recall one of `terms`.
 
     Args:
         vocab: A wrapped causal model.

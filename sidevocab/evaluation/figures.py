@@ -4,12 +4,13 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sidevocab.evaluation.inference import GREEDY, generate_ids
+from sidevocab.evaluation.inference import generate_ids
 from sidevocab.evaluation.losses import Passage, PassageScore, TermUse, neighbour_loss, run_examples
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.readouts import Pooling
@@ -18,7 +19,7 @@ from sidevocab.evaluation.stats import PairedLoss, evenly_spaced, percent
 from sidevocab.model.architectures import start_token_id
 from sidevocab.model.drafter import TEMPERATURE
 from sidevocab.model.nearest import centred_directions
-from sidevocab.model.view import ModelView, evaluating, same_draws
+from sidevocab.model.view import ModelView, same_draws
 from sidevocab.pack.initializers import Sources, blend
 from sidevocab.pack.manifest import Rate
 from sidevocab.readers.corpus import cut
@@ -79,7 +80,10 @@ def loss_figures(scores: dict[str, list[PassageScore]], view: ModelView) -> dict
 def loss_figure(
     scores: Sequence[PassageScore], view: ModelView, name: str, *, untrained_is_free: bool = False
 ) -> Figure:
-    """Return the mean loss on some passages, with a bootstrap interval over their documents."""
+    """Return the mean loss on some passages, with a bootstrap interval over their documents.
+
+    With `untrained_is_free`, the rise from the low logits of untrained terms isn't counted.
+    """
     loss = PairedLoss(
         base=[score.base_loss for score in scores],
         pack=[score.pack_loss - untrained_is_free * score.untrained_cost for score in scores],
@@ -107,7 +111,7 @@ def rate_figures(rates: dict[str, Rate]) -> dict[str, Figure]:
     labels = {
         "cloze": "Terms predicted, of {:,} (%)",
         "copied": "Terms copied, of {:,} (%)",
-        "recalled": "Terms recalled freely, of {:,} (%)",
+        "recalled": "Terms recalled, of {:,} (%)",
         "terms_sampled": "Terms sampled, of {:,} tokens (%)",
     }
     return {
@@ -151,7 +155,7 @@ def generation_figures(
     vocab: SideVocab, domain: Sequence[Passage], ordinary: Sequence[Passage]
 ) -> dict[str, Figure]:
     """Continue the starts of some passages without and with the pack, and compare the texts."""
-    # The domain's runs are the ones that are timed, so they come once the model is warm.
+    # The domain's runs are the ones that are timed, so they come after the warm-up.
     base_outside, pack_outside, base, pack = (
         _generate(vocab, passages, packs)
         for passages in (ordinary, domain)
@@ -185,7 +189,7 @@ def measure_drafting(vocab: SideVocab, texts: Sequence[str]) -> tuple[Figure, Ch
         with vocab.using(*packs):
             return generate_ids(vocab.model, [prompt], start, **options)[0].cpu()
 
-    # Greedy search goes first, and so warms both up.
+    # Greedy search goes first, as the warm-up for the timed runs.
     pairs = [[generate(side, ids, greedy) for side in sides] for ids in prompts]
     same = sum(torch.equal(*pair) for pair in pairs)
     ties = sum(_differ_at_a_tie(view, *pair) for pair in pairs if not torch.equal(*pair))
@@ -202,15 +206,14 @@ def measure_drafting(vocab: SideVocab, texts: Sequence[str]) -> tuple[Figure, Ch
                 generate(side, ids, sampled, do_sample=True, temperature=TEMPERATURE)
                 seconds[index] += time.perf_counter() - started
     base, pack = (len(prompts) * sampled / total for total in seconds)
-    label, change = "Tokens sampled a second, exact", percent(pack - base, base)
-    return Figure(label=label, base=round(base, 1), pack=round(pack, 1), change=change), check
+    return with_change("Tokens sampled a second, exact", base, pack, digits=1), check
 
 
 @torch.no_grad()
 def report_terms(
     vocab: SideVocab, counts: Counter[int], uses: Sequence[TermUse]
 ) -> tuple[list[TermReport], dict[str, Point]]:
-    """Report on each term of the active pack, and map the terms among nearby base tokens.
+    """Report on each term of the active pack, and project it and nearby base tokens to 2D.
 
     Args:
         vocab: A wrapped model with one pack, which is active.
@@ -218,7 +221,7 @@ def report_terms(
         uses: The uses of terms in the passages that were scored.
 
     Returns:
-        The reports, and the places on the map of the base tokens that are most often nearest.
+        The reports, and the 2D positions of the base tokens that are most often nearest.
     """
     view, backend = ModelView(vocab.model, vocab.tokenizer), vocab.tokenizer.backend_tokenizer
     sources = Sources(view, backend.base_encoder)
@@ -235,7 +238,7 @@ def report_terms(
     base_size = min(len(view.tokenizer), view.embedding.num_embeddings)
     base = directions(view.embed(torch.arange(base_size)))
     own = directions(view.embed(torch.tensor([ids[0] for ids in ids_by_term.values()])))
-    similarities = (row for batch in own.split(_BATCH_SIZE) for row in batch @ base.T)
+    similarities = chain.from_iterable(batch @ base.T for batch in own.split(_BATCH_SIZE))
     nearest, is_near = [], []
     for term, direction, to_base in zip(ids_by_term, own, similarities, strict=True):
         nearest.append(to_base.topk(min(_NEIGHBOURS, base_size)).indices.tolist())
@@ -283,9 +286,9 @@ def related_embedding(term: Term, sources: Sources) -> Tensor | None:
     return sources.row(term.text) if listed is None else listed
 
 
-def with_change(label: str, base: float, pack: float) -> Figure:
-    """Return a figure with the pack's relative change."""
-    digits = 0 if base > 100 else 4
+def with_change(label: str, base: float, pack: float, digits: int = 4) -> Figure:
+    """Return a figure with the pack's relative change. One over 100 is a whole number."""
+    digits = 0 if base > 100 else digits
     change = percent(pack - base, base) if base else None
     return Figure(label=label, base=round(base, digits), pack=round(pack, digits), change=change)
 
@@ -311,10 +314,11 @@ class _Generated(NamedTuple):
 def _generate(vocab: SideVocab, passages: Sequence[Passage], packs: tuple[str, ...]) -> _Generated:
     tokenizer, chosen = vocab.tokenizer, evenly_spaced(passages, PROMPT_COUNT)
     prompts = [next(cut(passage.text, _PROMPT_BYTES)) for passage in chosen]
-    options = GREEDY | {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
     started = time.perf_counter()
-    with vocab.request(prompts, [packs] * len(prompts)) as inputs, evaluating(vocab.model):
-        output = vocab.model.generate(**inputs, **options, pad_token_id=start_token_id(tokenizer))
+    with vocab.using(*packs):
+        encoded = tokenizer(prompts).input_ids
+        output = generate_ids(vocab.model, encoded, start_token_id(tokenizer), **lengths)
     seconds = time.perf_counter() - started
 
     rows = output[:, -_NEW_TOKENS:].tolist()
@@ -336,7 +340,7 @@ def _generate(vocab: SideVocab, passages: Sequence[Passage], packs: tuple[str, .
 
 
 def _differ_at_a_tie(view: ModelView, first: Tensor, second: Tensor) -> bool:
-    """Return whether, where two texts first differ, only rounding sets their tokens apart."""
+    """Return whether, where two texts first differ, their tokens' logits tie within rounding."""
     position = int((first != second).nonzero()[0])
     logits = view.run(first[None, :position]).logits[0, -1].float()
     gap = (logits[first[position]] - logits[second[position]]).abs()

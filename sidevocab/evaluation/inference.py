@@ -1,6 +1,7 @@
 """Running a transformers model on many prompts: batching, padding, greedy search and sampling."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -21,7 +22,8 @@ from sidevocab.model.view import ModelView, evaluating
 TOP_K = 100
 """The `top_k` with which synthetic text is sampled."""
 
-GREEDY = {
+# Plain greedy search, whatever the model's own defaults are.
+_GREEDY = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -29,8 +31,6 @@ GREEDY = {
     "no_repeat_ngram_size": 0,
     "return_dict_in_generate": False,
 }
-"""The options of `generate` for plain greedy search, whatever the model's own defaults are."""
-
 _REPLIES_AT_ONCE = 48
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def generate_ids(
     side = "right" if model.config.is_encoder_decoder else "left"
     inputs = padded_inputs(prompts, pad_id, model.device, side)
     with evaluating(model):
-        return model.generate(**inputs, pad_token_id=pad_id, **GREEDY | options)
+        return model.generate(**inputs, pad_token_id=pad_id, **_GREEDY | options)
 
 
 def sample_top_k(
@@ -126,7 +126,7 @@ def greedy_replies(
     model: PreTrainedModel,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
-    watch: Callable[[int, Tensor], None] | None = None,
+    watch: Callable[[int, Tensor, Tensor], Tensor] | None = None,
 ) -> list[list[int]]:
     """Return the ids that follow each prompt, up to and including any that ends the text.
 
@@ -134,7 +134,7 @@ def greedy_replies(
         model: A causal model or an encoder-decoder.
         prompts: The ids of each prompt.
         max_new_tokens: The most ids in a reply.
-        watch: Gets the index of a batch's first prompt and its logits (batch, ids), at each step.
+        watch: A logits processor that also gets the index of the batch's first prompt.
 
     Raises:
         UnsupportedModelError: If a prompt and its reply don't fit in the model's context.
@@ -143,13 +143,8 @@ def greedy_replies(
     check_context(max(map(len, prompts)) + max_new_tokens, context)
     ends, replies = end_token_ids(model.generation_config), []
     for first in range(0, len(prompts), _REPLIES_AT_ONCE):
-
-        def record(ids: Tensor, logits: Tensor, first: int = first) -> Tensor:
-            if watch:
-                watch(first, logits)
-            return logits
-
-        batch, processors = prompts[first : first + _REPLIES_AT_ONCE], LogitsProcessorList([record])
+        batch = prompts[first : first + _REPLIES_AT_ONCE]
+        processors = LogitsProcessorList([partial(watch, first)] if watch else [])
         output = generate_ids(
             model, batch, 0, max_new_tokens=max_new_tokens, logits_processor=processors
         )
@@ -170,7 +165,7 @@ def as_prompt(tokenizer: PreTrainedTokenizerBase, question: str) -> str:
 
 
 def encode_question(tokenizer: PreTrainedTokenizerBase, question: str) -> list[int]:
-    """Return the ids of `as_prompt`. A chat template writes its own special tokens."""
+    """Return the ids of `as_prompt`. A chat template has its own special tokens."""
     is_plain = tokenizer.chat_template is None
     return list(tokenizer.encode(as_prompt(tokenizer, question), add_special_tokens=is_plain))
 

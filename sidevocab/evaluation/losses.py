@@ -72,8 +72,8 @@ class PassageScore:
         ids: The pack's ids of the passage.
         read_only_cost: The rise in the loss among base tokens alone, without the side logits.
         uses: The rise that is attributed to each use of a term.
-        harms: The same for choosing terms, by an estimate with less noise where there is one.
-        untrained_cost: The part of the rise that comes of the low logits of untrained terms.
+        harms: The same for choosing terms. On a masked model it is the KL divergence.
+        untrained_cost: The part of the rise that is due to the low logits of untrained terms.
         guesses: Whether a causal model's likeliest token was right at each term.
         neighbour_losses: (n, 2), the losses on masked tokens beside terms, among base tokens alone.
     """
@@ -160,12 +160,12 @@ def neighbour_loss(scores: Sequence[PassageScore]) -> Neighbours:
 
 @torch.no_grad()
 def cloze_trials(predictor: Predictor, passages: Sequence[Passage]) -> list[Trial]:
-    """Mask some terms, and return whether a masked model guesses each.
+    """Mask some terms, and return whether a masked model predicts each.
 
     The base gets a mask for each subword, and must get all of them right.
     """
     encoder, tokenizer = predictor.encoder, predictor.view.tokenizer
-    examples, asked, base_inputs, pack_inputs = [], [], [], []
+    cases, base_inputs, pack_inputs = [], [], []
     for passage in passages:
         example = encoder.example(encoder.encode_to_fit(passage.text))
         draws = torch.rand(len(example.ids), generator=_generator_for(passage))
@@ -173,18 +173,14 @@ def cloze_trials(predictor: Predictor, passages: Sequence[Passage]) -> list[Tria
         if is_asked.any():
             lengths = example.base_places.diff(prepend=torch.tensor([-1]))
             is_subword = is_asked.repeat_interleave(lengths)
-            examples.append(example)
-            asked.append((is_asked, is_subword, lengths[is_asked].tolist()))
+            cases.append((example, is_asked, is_subword, lengths[is_asked].tolist()))
             base_inputs.append(example.base_ids.masked_fill(is_subword, tokenizer.mask_token_id))
             pack_inputs.append(example.ids.masked_fill(is_asked, tokenizer.mask_token_id))
 
     trials: list[Trial] = []
-    outputs = (
-        predictor.run(base_inputs, with_pack=False),
-        predictor.run(pack_inputs, with_pack=True),
-    )
-    for example, masks, base, own in zip(examples, asked, *outputs, strict=True):
-        is_asked, is_subword, term_lengths = masks
+    base_outputs = predictor.run(base_inputs, with_pack=False)
+    outputs = zip(cases, base_outputs, predictor.run(pack_inputs, with_pack=True), strict=True)
+    for (example, is_asked, is_subword, term_lengths), base, own in outputs:
         subwords = example.base_ids[is_subword]
         base_guesses = predictor.logits(base[is_subword], with_pack=False).argmax(1).cpu()
         is_right = (base_guesses == subwords) & (subwords != tokenizer.unk_token_id)
@@ -197,7 +193,7 @@ def cloze_trials(predictor: Predictor, passages: Sequence[Passage]) -> list[Tria
 def run_examples(
     predictor: Predictor, examples: Sequence[Example]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Give an encoder's outputs for each example: in base tokens, and with the pack."""
+    """Yield an encoder's outputs for each example: in base tokens, and with the pack."""
     base = predictor.run([example.base_ids for example in examples], with_pack=False)
     own = predictor.run([example.ids for example in examples], with_pack=True)
     return zip(base, own, strict=True)
@@ -258,7 +254,7 @@ def _score_masked(predictor: Predictor, passages: Sequence[Passage]) -> Iterator
             functional.nll_loss(log_probs, labels, reduction="none").cpu()
             for log_probs in (expected, actual, logits.log_softmax(1))
         )
-        # The divergence says far more about one term than a few labels do.
+        # For one term, the divergence is far less noisy than the loss on a few labels.
         rise, harm = torch.zeros(2, len(is_masked))
         rise[is_masked] = pack_nll - base_nll
         harm[is_masked] = weights * divergence(expected, actual).cpu()
@@ -276,7 +272,7 @@ def _score_masked(predictor: Predictor, passages: Sequence[Passage]) -> Iterator
 
 
 def _score_readouts(predictor: Predictor, passages: Sequence[Passage]) -> Iterator[PassageScore]:
-    """Compare the embedding of each passage, or what a decoder makes of it, with the base's."""
+    """Compare the embedding of each passage, or a decoder's output for it, with the base's."""
     encoder, prompts = predictor.encoder, predictor.readout.prompts
     texts = [random.Random(passage.text).choice(prompts) + passage.text for passage in passages]
     examples = [encoder.example(encoder.encode_to_fit(text)) for text in texts]

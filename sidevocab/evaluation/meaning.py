@@ -40,9 +40,9 @@ _EVAL_WORDINGS = Wordings(
     ("Give a short description of {}, with its details.", "I forgot what {} is. Remind me."),
     ("help with {}", "Is there anything new on {} since the last time that I asked?"),
 )
-# A small glossary is asked about in more ways, so that there are cases enough.
+# A small glossary is asked about in more ways, so that there are enough cases.
 _OPENINGS = "", "Hi! ", "Sorry. ", "Quick question: ", "Well. ", "Hello. ", "Next: ", "Also: "
-_QUERIED_TERMS_PER_PASSAGE = 20
+_QUERIES_PER_PASSAGE = 20
 
 _SPARE_REPLY_TOKENS = 12
 _MAX_REPLY_TOKENS = 56
@@ -58,7 +58,7 @@ _TEXTS_AT_ONCE = 64
 class Score(NamedTuple):
     """One term's results, from 0 to 1.
 
-    A generative model scores the share of the meaning's key words that its replies hold. An
+    A generative model scores the share of the meaning's key words in its replies. An
     encoder scores the share of queries that find the term's own meaning among all of them.
 
     Attributes:
@@ -66,8 +66,8 @@ class Score(NamedTuple):
         pasted: The base's score with the meaning pasted in.
         pack: The score with the pack.
         matches_pasting: Whether the pack does about as well as pasting.
-        is_learned: Whether the meaning shows with the pack.
-        can_be_learned: Whether it shows when it is pasted in.
+        is_learned: Whether the model's output reflects the meaning, with the pack.
+        can_be_learned: The same with the meaning pasted in.
     """
 
     plain: float
@@ -92,15 +92,14 @@ def report_meanings(
 ) -> tuple[Figure, Check, list[str]]:
     """Return the figure and the check of `evaluate`, and the terms that weren't learned."""
     view = vocab.registry.view
-    writes = view.writes_in_order
-    asked = evenly_spaced(terms, passages if writes else _QUERIED_TERMS_PER_PASSAGE * passages)
+    asked = evenly_spaced(terms, passages * (1 if view.writes_in_order else _QUERIES_PER_PASSAGE))
     openings = _OPENINGS[: math.ceil(MIN_CASES / len(asked) / len(_EVAL_WORDINGS.questions))]
     varied = (tuple(a + b for a in openings for b in texts) for texts in _EVAL_WORDINGS)
     scores = score_meanings(view, vocab.tokenizer, asked, Wordings(*varied))
     mean = summarize(scores)
     unlearned = [t.text for t, score in zip(asked, scores, strict=True) if not score.is_learned]
 
-    what = "Key words in replies" if writes else "Queries that find the meaning"
+    what = "Key words in replies" if view.writes_in_order else "Queries that find the meaning"
     label = f"{what}, {len(asked):,} terms (%)"
     figure = Figure(label=label, base=mean.plain, pack=mean.pack, pasted=mean.pasted)
     # The plain model may score enough too, as it must with only one meaning to find.
@@ -156,7 +155,7 @@ def _score_replies(
 
 
 def _key_stems(term: Term, encoder: BaseEncoder) -> list[str]:
-    """Return the starts of the rarer half of a meaning's words, less any that the term holds."""
+    """Return the stems of the rarer half of a meaning's words, less any that the term has."""
     words = sorted(words_of(term, encoder), key=lambda word: -word.weight)
     stems = [word.text.casefold()[:_STEM_CHARACTERS] for word in words if word.weight]
     own = [stem for stem in stems if stem not in term.text.casefold()] or [term.gloss.casefold()]
@@ -183,11 +182,11 @@ def _score_embeddings(
         best = torch.cat([(part @ meanings.T).amax(2) for part in embeddings.split(_TEXTS_AT_ONCE)])
         return (right >= best - _ROUNDING).float().mean(1).tolist()
 
-    # Cosines crowd near 1 on some models, so the plain model's distance sets the scale.
+    # Cosines are all near 1 on some models, so the plain model's distance sets the scale.
     plain_distance, pack_distance = (1 - (side * pasted).sum(2).mean(1) for side in (plain, pack))
     is_near = (pack_distance <= _MAX_DISTANCE_SHARE * plain_distance + _ROUNDING).tolist()
-    rows = zip(found(plain), found(pasted), found(pack), is_near, strict=True)
-    return [Score(a, b, c, near and c >= b, near, True) for a, b, c, near in rows]
+    results = zip(found(plain), found(pasted), found(pack), is_near, strict=True)
+    return [Score(a, b, c, near and c >= b, near, True) for a, b, c, near in results]
 
 
 @torch.no_grad()

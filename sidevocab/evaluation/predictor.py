@@ -1,6 +1,6 @@
-"""What every measure runs on: a base and one pack, behind `Predictor`.
+"""`Predictor`, the interface through which every measure runs a base with and without a pack.
 
-`evaluate` passes the measures a `WrappedPredictor`, and a build passes its student.
+`evaluate` uses a `WrappedPredictor`, and a build uses a `StudentPredictor`.
 """
 
 import time
@@ -46,7 +46,7 @@ MEASURING_RATES = MaskRates(neighbour=0.5, other=0.15)
 def draw_masks(
     is_term: Tensor, is_special: Tensor, rates: MaskRates, generator: torch.Generator | None
 ) -> Tensor:
-    """Return 0 for each token that stays, and for a masked one its importance weight: (length,)."""
+    """Return each masked token's importance weight, and 0 for the others: (length,)."""
     draws = torch.rand(len(is_term), generator=generator or torch.Generator())
     is_neighbour = at_or_beside(is_term & (draws >= rates.term))
     chances = torch.where(
@@ -112,7 +112,7 @@ class TextEncoder:
         return list(base.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_to_fit(self, text: str) -> list[int]:
-        """Return `encode` of a short text, cut where unknown tokens became too many terms."""
+        """Like `encode`, but truncate a short text whose unknown tokens split into many terms."""
         base_length = len(self.encode_base(text))
         return self.encode(text)[: max(self.max_tokens - base_length, base_length)]
 
@@ -185,7 +185,7 @@ class Predictor(ABC):
     def run(self, sequences: Sequence[Tensor], *, with_pack: bool) -> Iterable[Tensor]:
         """Run the model on each sequence of ids, and give its outputs in order: (length, ...).
 
-        They are for `logits` if the model is causal or masked, and else its encoder's states.
+        For a causal or masked model, pass them to `logits`. Otherwise they are hidden states.
         """
 
     @abstractmethod
@@ -194,7 +194,7 @@ class Predictor(ABC):
 
     @cached_property
     def readout(self) -> Readout:
-        """What a model that is neither causal nor masked makes of its encoder's states."""
+        """The loss on the output of a model that is neither causal nor masked."""
         return readout_of(self.view)
 
     def readout_losses(self, base: Sequence[Tensor], own: Sequence[Tensor]) -> Tensor:
@@ -236,7 +236,7 @@ class WrappedPredictor(Predictor):
         return outputs.float()
 
     def readout_losses(self, base: Sequence[Tensor], own: Sequence[Tensor]) -> Tensor:
-        with self.vocab.using():  # A decoder is to generate base tokens.
+        with self.vocab.using():  # A decoder must generate only base tokens.
             losses = super().readout_losses(base, own)
         _check_finite(losses)
         return losses

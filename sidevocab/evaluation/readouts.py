@@ -26,8 +26,8 @@ class Readout(ABC):
     """Scores a pack's hidden states for some texts against the base's.
 
     Attributes:
-        prompts: What may stand before a text, such as a task's name.
-        kind: What the model gives.
+        prompts: The prefixes that a text may have, such as T5's task names.
+        kind: What the model outputs.
     """
 
     prompts: Sequence[str] = ("",)

@@ -126,7 +126,7 @@ class Report(Record):
             `retrieval_old_index`. A pack that teaches meanings has `meanings`. One that couldn't be
             measured is left out.
         terms: A report on each term in use that is one token.
-        unlearned: The terms whose meanings were checked, and didn't show.
+        unlearned: The terms whose meanings were checked, and weren't learned.
         nats_elsewhere: How much the pack raises the loss on the domain's passages, beyond what
             is attributed to its terms.
         landmarks: Some base tokens near the terms, with their places on the terms' map.
@@ -173,7 +173,7 @@ class Report(Record):
         recalled = self.figures.get("recalled")
         if recalled and recalled.pack < recalled.base:
             outcome += (
-                f"; it gives back {recalled.pack:.0f}% of the terms that it is asked for, and the "
+                f"; it recalls {recalled.pack:.0f}% of the terms that it is asked for, and the "
                 f"base {recalled.base:.0f}%"
             )
         return f"{outcome}."

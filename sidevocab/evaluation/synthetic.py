@@ -50,7 +50,7 @@ _INFILL_BATCH_TOKENS = 1024
 # Two words, or two caseless letters that no further word follows.
 _PAIR = regex.compile(r"\p{Lo}{2}(?![\p{L}\p{M}]* \p{L})|\b[\p{L}\p{M}]{1,12} [\p{L}\p{M}]{1,12}\b")
 
-# Other terms set the topic and the language, so that these need no words of their own.
+# Other terms set the topic and the language, so these prompts have no fixed words.
 _PROMPTS = "{other}, {term}", "{other}; {third}, {term}", "{term}", "{other}: {term}"
 _UNSPACED_PROMPTS = "{other}、{term}", "{other}，{third}、{term}", "{term}", "{other}：{term}"
 _TEMPLATES = (
@@ -92,14 +92,14 @@ def write_ordinary(
         show: Whether to show progress.
     """
     pairs = _common_pairs(documents)
-    writer = _Writer(view, seed, distributed, "Generating out-of-domain text", show)
+    sampler = _Sampler(view, seed, distributed, "Generating out-of-domain text", show)
     if view.is_causal:
-        return writer.complete(list(islice(cycle(_neutral_prompts(view, pairs)), count)))
+        return sampler.complete(list(islice(cycle(_neutral_prompts(view, pairs)), count)))
     words = (pair[0] if starts_unspaced(pair) else pair.split()[0] for pair in pairs)
     # The context that the base gives an unknown token doesn't suit the word that it stood for.
     unknown_id = view.tokenizer.unk_token_id
     known = [word for word in words if unknown_id not in view.tokenizer.encode(word)] or ["a"]
-    return writer.infill([(word, "") for word in random.Random(seed).choices(known, k=count)])
+    return sampler.infill([(word, "") for word in random.Random(seed).choices(known, k=count)])
 
 
 def write_continuations(
@@ -115,8 +115,8 @@ def write_continuations(
     chosen = random.Random(seed).choices(documents, k=count)
     encoded = view.tokenizer(chosen, add_special_tokens=False, verbose=False).input_ids
     openings = view.tokenizer.batch_decode([ids[:OPENING_TOKENS] for ids in encoded])
-    writer = _Writer(view, seed, distributed, "Generating in-domain text", show)
-    return writer.complete([opening.rstrip("\ufffd") for opening in openings])
+    sampler = _Sampler(view, seed, distributed, "Generating in-domain text", show)
+    return sampler.complete([opening.rstrip("\ufffd") for opening in openings])
 
 
 def write_for(
@@ -131,7 +131,7 @@ def write_for(
     """Return about `tokens` of short texts in which the terms take turns, and their definitions.
 
     A causal model continues prompts that end in a term. A masked one fills in a context for each
-    term that it can spell. All other texts come from templates.
+    term that has no unknown token. All other texts come from templates.
     """
     rng = random.Random(seed)
     spaced, unspaced = (
@@ -147,11 +147,11 @@ def write_for(
         if view.is_masked and not any(map(has_unknown, term.forms)):
             to_infill[index] = term.text, other
 
-    writer = _Writer(view, seed, distributed, "Generating text for the terms", show)
+    sampler = _Sampler(view, seed, distributed, "Generating text for the terms", show)
     if view.is_causal:
-        texts = writer.complete(texts, _TERM_TEXT_TOKENS)
+        texts = sampler.complete(texts, _TERM_TEXT_TOKENS)
     elif to_infill:
-        for index, text in zip(to_infill, writer.infill(list(to_infill.values())), strict=True):
+        for index, text in zip(to_infill, sampler.infill(list(to_infill.values())), strict=True):
             texts[index] = text
     explained = ((term.text, term.definition or term.full_form) for term in ordered[: len(texts)])
     texts += [f"{text}: {meaning[:_LONGEST_DEFINITION]}" for text, meaning in explained if meaning]
@@ -230,7 +230,7 @@ class _Infill:
         return f"{left} {self.words}{' ' if right[:1].isalnum() else ''}{right}"
 
 
-class _Writer:
+class _Sampler:
     """Samples texts from a model. Each process generates a share of them, and gets them all."""
 
     def __init__(
@@ -255,9 +255,9 @@ class _Writer:
                 advance(len(rows))
         return self._distributed.join([text.replace("\ufffd", "") for text in texts])
 
-    def infill(self, seeds: Sequence[tuple[str, str]]) -> list[str]:
-        """Return a short text for each pair of words for its middle and words for its topic."""
-        texts = [_Infill.around(*seed, self._tokenizer) for seed in self._distributed.share(seeds)]
+    def infill(self, cues: Sequence[tuple[str, str]]) -> list[str]:
+        """Return a short text for each pair of the words to put in its middle and its topic."""
+        texts = [_Infill.around(*cue, self._tokenizer) for cue in self._distributed.share(cues)]
         with track(self._label, len(texts), show=self._show) as advance:
             for batch in batch_by_length(texts, _Infill.final_length, _INFILL_BATCH_TOKENS):
                 for _ in range(_INFILLED_ON_EACH_SIDE):

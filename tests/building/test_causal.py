@@ -227,7 +227,7 @@ def test_ctrl_c_keeps_a_pack_and_resuming_ends_as_an_unbroken_run(
 
 
 @pytest.mark.parametrize("damage", [50.0, math.nan])
-def test_a_run_that_diverges_keeps_its_start(model, tokenizer, monkeypatch, damage):
+def test_a_run_that_diverges_keeps_its_initial_weights(model, tokenizer, monkeypatch, damage):
     def ruin(self, index):
         self.side.weights.bias.data += damage
 
@@ -266,7 +266,7 @@ def test_listed_terms_can_be_kept_at_any_cost_and_measured(model, tokenizer):
     ]
     assert alone.manifest.training.listed_terms.tokens_saved > 5
     assert [entry.outcome for entry in alone.account] == [Outcome.ADDED, Outcome.NEVER_FOUND]
-    assert alone.parts[0].stored["inputs.table"][1].any()  # It was trained on written text.
+    assert alone.parts[0].stored["inputs.table"][1].any()  # It was trained on synthetic text.
     assert alone.manifest.training.ordinary.term_uses < 20
     assert b"with few uses of terms" in alone.files()["README.md"]
 
@@ -366,7 +366,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def test_terms_alone_train_on_text_that_the_base_writes(model, tokenizer):
+def test_terms_alone_train_on_synthetic_text(model, tokenizer):
     terms = [Term("apixaban", definition="one day"), "atrial fibrillation"]
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK | {"size": None})
     assert b"not on real text" in pack.files()["README.md"] and not pack.terms[0].uses

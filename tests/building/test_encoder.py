@@ -73,7 +73,7 @@ def test_unknown_characters_and_whole_terms_are_mined(built):
     assert all(label in built.files()["README.md"] for label in (b"Masked loss", b"Neighbours'"))
 
 
-def test_the_head_is_quiet_on_text_that_is_unlike_the_domain(built, unguarded):
+def test_side_logits_are_low_on_text_that_is_unlike_the_domain(built, unguarded):
     vocab = sidevocab.wrap(*masked_model())
     vocab.load(built, "built")
     vocab.load(unguarded, "unguarded")
@@ -277,7 +277,7 @@ def test_resuming_ends_as_an_unbroken_run(built, tmp_path, monkeypatch, stage, a
     assert build(*masked_model(), state_file=state).files() == built.files()
 
 
-def test_terms_alone_train_on_written_text_and_the_card_names_the_budget():
+def test_terms_alone_train_on_synthetic_text_and_the_card_names_the_budget():
     model, tokenizer = masked_model()
     terms = [Term("apixaban", frequency=900), Term("肌", definition="one day", frequency=100)]
     pack = sidevocab.build(model, tokenizer, terms=terms, **QUICK)
@@ -314,7 +314,7 @@ def test_a_glossary_trains_for_as_long_as_it_has_terms():
     assert 2 * lengths[0] == lengths[1] < lengths[2]
 
 
-def test_a_term_that_has_settled_is_passed_over(monkeypatch):
+def test_a_term_that_has_converged_is_skipped(monkeypatch):
     examples, compute = [], InputStage._compute_losses
     monkeypatch.setattr(
         InputStage,
@@ -323,7 +323,7 @@ def test_a_term_that_has_settled_is_passed_over(monkeypatch):
     )
     build(*masked_model(), terms=TERMS[:2], keep_terms=True)
     count, examples[:] = len(examples), []
-    monkeypatch.setattr(MaskedStudent, "settled_loss", 1e4)
+    monkeypatch.setattr(MaskedStudent, "converged_loss", 1e4)
     build(*masked_model(), terms=TERMS[:2], keep_terms=True)
     assert len(examples) < count / 2
 

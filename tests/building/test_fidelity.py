@@ -104,7 +104,7 @@ def test_the_terms_that_are_not_recalled_go_first(model, tokenizer, monkeypatch)
     assert len(kept) == students[0].count - 1
 
 
-def test_a_pack_that_writes_terms_too_often_is_made_quieter(model, tokenizer, monkeypatch):
+def test_a_pack_that_samples_terms_too_often_gets_a_lower_bias(model, tokenizer, monkeypatch):
     biases = []
 
     def term_rate(student):

@@ -79,7 +79,7 @@ def test_eval_fails_an_untrained_pack_that_does_harm(base):
     assert report.figures["neighbours"].pack > report.figures["neighbours"].base
 
 
-def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypatch):
+def test_a_term_that_the_corpus_lacks_is_checked_on_synthetic_text(base, monkeypatch):
     with_harm(monkeypatch, {"zolpidem": 3})
     options = {"tokens": 3000, "max_cost": 30, "max_ordinary_cost": 500, "progress": False}
     options["merge_terms"] = True
@@ -90,7 +90,7 @@ def test_a_term_that_the_corpus_lacks_is_checked_on_written_text(base, monkeypat
     assert b"within the budget of 30%" not in unseen.files()["README.md"]
 
 
-def test_a_loud_head_is_lowered_before_any_term_is_left_out(base, monkeypatch):
+def test_high_side_logits_are_lowered_before_any_term_is_left_out(base, monkeypatch):
     monkeypatch.setattr(encoder, "_OVERCONFIDENCE", -4.0)
     pack = build(base, max_cost=2)
     assert len(pack.terms) == 3 and pack.manifest.training.held_out.cost < 2
@@ -99,6 +99,6 @@ def test_a_loud_head_is_lowered_before_any_term_is_left_out(base, monkeypatch):
         assert len(build(base, max_cost=2).terms) < 3
 
 
-def test_ordinary_text_is_not_written_around_what_the_base_cannot_read(base):
+def test_no_synthetic_text_is_made_around_what_the_base_cannot_read(base):
     texts = write_ordinary(ModelView(*base), ["𬭊𬬻", "one day"] * 4, 12, show=False)
     assert all("one" in text and "𬭊" not in text for text in texts)

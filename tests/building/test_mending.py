@@ -40,7 +40,7 @@ def test_poor_terms_are_mended_in_one_step(model, tokenizer, how):
 
 
 @pytest.mark.parametrize("table", ["full", "clusters", "none"])
-def test_pulling_moves_a_row_half_way_and_leaves_the_head_as_it_was(model, tokenizer, table):
+def test_pulling_moves_an_embedding_half_way_and_leaves_the_head_as_it_was(model, tokenizer, table):
     built = sidevocab.build(
         model, tokenizer, domain_documents(40), progress=False, table=table, **QUICK
     )

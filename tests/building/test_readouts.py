@@ -25,7 +25,7 @@ QUICK = {"terms": TERMS, "tokens": 8000, "keep_terms": True, "precision": "float
 
 
 def bert(tokenizer, auto):
-    """Without positions: a random model's would change more with a merge than a row could mend."""
+    """Without positions: in a random model they shift more than an embedding can correct."""
     model = tiny_model("bert", tokenizer, auto=auto)
     model.base_model.embeddings.position_embeddings.weight.data.zero_()
     return model

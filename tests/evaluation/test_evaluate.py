@@ -199,9 +199,9 @@ def test_each_check_can_fail(model, tokenizer, monkeypatch):
     costs = ["In-domain loss within 2%", "Ordinary (out-of-domain) loss within 2%"]
     assert failed(evaluate(model, tokenizer, with_bias(pack, 20))) == costs
 
-    loud = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
-    assert failed(loud) == costs and all(cost in loud.verdict for cost in costs)
-    terms_written = loud.figures["terms_written_outside"]
+    lifted = evaluate(model, tokenizer, with_bias(pack, 20), ordinary=ORDINARY)
+    assert failed(lifted) == costs and all(cost in lifted.verdict for cost in costs)
+    terms_written = lifted.figures["terms_written_outside"]
     assert terms_written.pack > 50 > terms_written.base
 
     far = Pack.from_terms(model, tokenizer, terms, initializer=lambda _, s: -s.row("day"))
@@ -227,7 +227,7 @@ def test_the_page_keeps_terms_as_data(model, tokenizer, tmp_path):
     assert Report.load(tmp_path / "report.json") == report
 
 
-def test_no_term_is_blamed_for_the_quiet_of_an_untrained_one(model, tokenizer):
+def test_no_term_is_blamed_for_the_low_logits_of_an_untrained_one(model, tokenizer):
     pack = Pack.from_terms(model, tokenizer, ["apixaban", "atrial fibrillation"])
     texts = [f"{start} saw apixaban for atrial fibrillation" for start in ("we", "they", "it")]
     (first, _) = sidevocab.evaluate(model, tokenizer, pack, texts, progress=False).terms

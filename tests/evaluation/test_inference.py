@@ -12,5 +12,5 @@ def test_sampling_ignores_the_end_of_the_text_and_leaves_it_in_force(model, toke
     assert sampled.shape == (1, len(PROMPT) + 8)
 
     steps = []
-    (reply,) = greedy_replies(model, [PROMPT], 8, lambda *_: steps.append(None))
+    (reply,) = greedy_replies(model, [PROMPT], 8, lambda *a: steps.append(None) or a[-1])
     assert len(reply) == len(steps) == 1

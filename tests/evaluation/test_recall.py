@@ -16,7 +16,7 @@ TERM = "apixaban"
 
 @pytest.fixture(scope="module")
 def parrot():
-    """A base that answers every prompt with `TERM`, and a pack that merges it and is quiet."""
+    """A base that answers every prompt with `TERM`, and a pack that merges it with low logits."""
     tokenizer = tiny_tokenizer("byte_level")
     model = tiny_model("phi", tokenizer)
     answer = tokenizer.encode(f" {TERM}.")
@@ -66,7 +66,7 @@ def test_the_figure_is_that_of_generating_from_each_prompt_alone(parrot):
     assert rate.base > 30
 
 
-def test_the_card_and_eval_give_the_same_price(parrot):
+def test_the_card_and_eval_give_the_same_recall(parrot):
     model, tokenizer, pack = parrot
     rate = pack.manifest.training.recall
     assert f"Terms recalled:** {rate}, in free generation" in pack.files()["README.md"].decode()
@@ -79,7 +79,7 @@ def test_the_card_and_eval_give_the_same_price(parrot):
 
     lossy = report.figures["recalled"].model_copy(update={"base": 54, "pack": 12})
     verdict = report.model_copy(update={"figures": {"recalled": lossy}}).verdict
-    assert "gives back 12% of the terms" in verdict and "the base 54%" in verdict
+    assert "recalls 12% of the terms" in verdict and "the base 54%" in verdict
 
 
 def test_a_pack_from_before_this_figure_does_not_show_its_teacher_forced_one(parrot):
@@ -106,7 +106,7 @@ def test_an_export_that_loses_its_terms_is_refused_unless_it_is_asked_for(parrot
     assert str(lost.recall) in str(lost) and (out / "config.json").exists()
 
 
-def test_tokens_that_no_build_merged_need_no_pointer_and_are_exported(parrot, tmp_path):
+def test_tokens_that_no_build_merged_need_no_copy_mechanism_and_are_exported(parrot, tmp_path):
     model, tokenizer, _ = parrot
     comparison = sidevocab.export(
         model, tokenizer, Pack.from_terms(model, tokenizer, [TERM]), tmp_path

@@ -1,4 +1,4 @@
-"""Training a masked model's side head to give a term where the text describes it."""
+"""Training a masked model's side head to predict a term where the text describes it."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,9 +80,9 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
     described, others = found[labels != _NO_TERM], found[labels == _NO_TERM]
     states = torch.cat([described, others, out_of_domain_states(frozen, generator)])
     labels = labels[labels != _NO_TERM]
-    free = torch.full((len(states),), NO_ANCHOR, device=frozen.device)
+    no_anchors = torch.full((len(states),), NO_ANCHOR, device=frozen.device)
     with torch.no_grad():  # A side logit's initial log-odds against all base tokens.
-        start = frozen.head.logits_of(states, free) - frozen.head.log_normalizer(states)
+        initial = frozen.head.logits_of(states, no_anchors) - frozen.head.log_normalizer(states)
     mean, spread = SideWeights.head_units(states.float())
     inputs = (states - mean) / spread
 
@@ -93,7 +93,7 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
 
     def logits_at(at: Tensor) -> Tensor:
         """The last column stands for all base tokens."""
-        logits = start[at, None] + functional.linear(inputs[at], weight, bias)
+        logits = initial[at, None] + functional.linear(inputs[at], weight, bias)
         return functional.pad(logits, (0, 1))
 
     for _ in range(_STEPS):
@@ -111,7 +111,7 @@ def train_head(frozen: FrozenModel, terms: Sequence[Term], seed: int, batch_toke
 def _texts(view: ModelView, terms: Sequence[Term], rng: random.Random) -> Iterator[tuple[str, int]]:
     """Yield texts with one mask, each with the index of the term that fills it, or `_NO_TERM`.
 
-    Without the texts that no term fills, the head would offer terms wherever a name could stand.
+    Without the texts that no term fills, the head would predict terms wherever a name could stand.
     """
     mask, common = view.tokenizer.mask_token, common_words(view)
     for label, term in enumerate(terms):

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 
 from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.head import Head, train_head
@@ -39,7 +38,7 @@ _ACCELERATOR_WORK = 30
 _TERMS_PER_STEP = 64
 # The learning rates of the shared weights, as multiples of the table's.
 _MIX_RATE = 0.3
-_ADAPTER_RATE = 2.5  # Over the width of a matrix's input.
+_ADAPTER_RATE = 2.5  # It is divided by a matrix's input width.
 _BETAS = 0.8, 0.98
 
 _MAX_ABBREVIATIONS = 1000
@@ -88,7 +87,7 @@ class MeaningRecipe:
     def teach(
         self, terms: Sequence[Term], documents: Sequence[str]
     ) -> Iterator[tuple[Part, Meanings]]:
-        """Train ever more ids for each term, and yield those that pass each round, with scores."""
+        """Train more ids for a term in each round, and yield the terms that pass, with scores."""
         frozen, config, view = self.job.frozen, self.job.config, self.job.frozen.view
         teacher: Teacher = (
             ReplyTeacher(frozen)
@@ -114,10 +113,10 @@ class MeaningRecipe:
                 break
             part = _stored(tried, "full", weights, head)
             scores |= self._check(part, tried)
-            held = [index for index, term in enumerate(tried) if scores[term.text].matches_pasting]
-            if held:
-                yield self._with_scores(part.only(held), scores)
-                for index in held:
+            passed = [i for i, term in enumerate(tried) if scores[term.text].matches_pasting]
+            if passed:
+                yield self._with_scores(part.only(passed), scores)
+                for index in passed:
                     del left[tried[index].text]
 
         if rest := list(left.values()):
@@ -134,7 +133,7 @@ class MeaningRecipe:
             yield self._with_scores(part, scores)
 
     def _plan(self, teacher: Teacher, terms: Sequence[Term]) -> tuple[list[Term], int]:
-        """Return the terms that there is time for, and on how many examples each is trained."""
+        """Return the terms that fit the training budget, and the number of examples for each."""
         config, (fewest, usual) = self.job.config, teacher.steps
         affordable = (1 if self.job.is_on_cpu else _ACCELERATOR_WORK) * self.job.affordable_tokens
         examples = (config.tokens or affordable) / teacher.example_tokens
@@ -238,8 +237,7 @@ def _optimizers(
 
 
 def _step(weights: SideWeights, *optimizers: torch.optim.Optimizer) -> None:
-    gradients: list[Tensor] = [p.grad for p in weights.inputs.parameters() if p.grad is not None]
-    if all(gradient.isfinite().all() for gradient in gradients):
+    if all(p.grad is None or p.grad.isfinite().all() for p in weights.inputs.parameters()):
         for table in weights.inputs.tables:
             table.grad = table.grad.to_sparse(1) if table.grad is not None else None
         for optimizer in optimizers:

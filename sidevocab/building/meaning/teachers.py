@@ -31,10 +31,10 @@ _QUESTIONS = (
     "What does {} do, and with what?",
     "Which kind of thing is {}, and what makes it special?",
 )
-# The teacher of these is the plain base, so that the term is copied without its meaning.
-_COPYING = ('Repeat exactly: "We like {} a lot."',)
+# The teacher for this one is the plain base, so that the term is copied without its meaning.
+_COPYING = 'Repeat exactly: "We like {} a lot."'
 _REPLY_TOKENS = 18
-_TARGETS = 16
+_TOP_K = 16
 _OPENING_TOKENS = 4  # Of a chat template. Its system prompt would double the cost.
 _PLACEHOLDER = "\ufdd0"
 
@@ -88,7 +88,7 @@ class Teacher(ABC):
 class ReplyTeacher(Teacher):
     """A causal model answers questions on a term, after a line that defines it.
 
-    That gives better answers than the meaning in brackets. The student is distilled on them.
+    That gives better answers than the meaning in brackets. They are the targets of distillation.
     """
 
     shares = 0.5, 0.7
@@ -124,21 +124,22 @@ class ReplyTeacher(Teacher):
         return (head.log_normalizer(hidden) - expected).sum() / _REPLY_TOKENS
 
     def _ask(self, terms: Sequence[Term]) -> None:
-        """Have the teacher reply to every question on `terms`, and keep its distributions."""
+        """Generate a reply to every question on `terms`, and store the teacher's top-k."""
         asked, prompts = [], []
-        for question in _QUESTIONS + _COPYING:
+        for question in (*_QUESTIONS, _COPYING):
             left, right = question.split("{}")
             for term in terms:
-                lead = "" if question in _COPYING else f"{term.text}: {term.gloss}.\n\n"
+                lead = "" if question == _COPYING else f"{term.text}: {term.gloss}.\n\n"
                 after = self._after(right) + self._closing
                 prompts.append(self._start(lead + left + term.text) + after)
                 asked.append((term, self._start(left + term.text), after))
         tops = defaultdict(list)
 
-        def record(first: int, logits: Tensor) -> None:
-            values, ids = logits.topk(min(_TARGETS, logits.shape[1]))
+        def record(first: int, input_ids: Tensor, logits: Tensor) -> Tensor:
+            values, ids = logits.topk(min(_TOP_K, logits.shape[1]))
             for index, top in enumerate(zip(ids, values.softmax(1), strict=True), first):
                 tops[index].append(top)
+            return logits
 
         replies = greedy_replies(self.frozen.model, prompts, _REPLY_TOKENS, record)
         for index, ((term, before, after), reply) in enumerate(zip(asked, replies, strict=True)):

@@ -29,10 +29,10 @@ _SEPARATORS = ":", " =", " -", ",", " ->"
 _REPEAT_SHARE = 0.06  # These two are shares of `BuildConfig.tokens`.
 _RECORD_SHARE = 0.04
 _REPEATED_TOKENS = 20, 100
-_READ_ONLY_ODDS = 0.3
-_WHOLE_PASSAGE_ODDS = 0.2
+_READ_ONLY_PROBABILITY = 0.3
+_WHOLE_PASSAGE_PROBABILITY = 0.2
 _SHORT_TOKENS = 200
-_DRILL_WEIGHT = 0.25  # Real text repeats itself much less than drills do.
+_DRILL_WEIGHT = 0.25  # Real text repeats itself much less than copying tasks do.
 _SYNTHETIC_WEIGHT = 1.5
 
 _BATCH = 512
@@ -42,7 +42,7 @@ _LEARNING_RATE = 1e-2
 
 
 class Drill(NamedTuple):
-    """Some ids, and the positions of those that repeat an earlier term."""
+    """A copying task: some ids, and the positions of those that repeat an earlier term."""
 
     ids: list[int]
     answers: list[int]
@@ -51,7 +51,7 @@ class Drill(NamedTuple):
 class Drills:
     """Draws copying tasks, in which a student's new terms follow random words and then come again.
 
-    They use no language's words as a frame. Frequent terms are drawn more often.
+    They have no fixed words, so they suit any language. Frequent terms are drawn more often.
     """
 
     def __init__(self, student: CausalStudent) -> None:
@@ -135,7 +135,7 @@ class PointerFit(Stage[CausalStudent]):
     """
 
     label = "Teaching the model to copy terms"
-    is_validated = False  # What it gains in copying and recall doesn't show in the loss.
+    is_validated = False  # The held-out loss doesn't measure copying or recall.
     saved = "stored", "filled"
 
     def prepare(self) -> int:
@@ -175,7 +175,7 @@ class PointerFit(Stage[CausalStudent]):
         tokens = self.side.text.tokens / self.distributed.size
 
         def draw_read_only() -> bool:
-            return self.config.read_only or rng.random() < _READ_ONLY_ODDS
+            return self.config.read_only or rng.random() < _READ_ONLY_PROBABILITY
 
         def continued(prompt: list[int], rest: list[int], read_only: bool) -> _Sequence:
             if read_only:
@@ -187,7 +187,7 @@ class PointerFit(Stage[CausalStudent]):
         for ids in passages:
             if not self.config.read_only:
                 yield continued([], ids, False)
-            is_whole = self.config.read_only and rng.random() < _WHOLE_PASSAGE_ODDS
+            is_whole = self.config.read_only and rng.random() < _WHOLE_PASSAGE_PROBABILITY
             size = len(ids) if is_whole else _SHORT_TOKENS
             for part in (ids[start : start + size] for start in range(0, len(ids), size)):
                 split = rng.randint(len(part) // 3, 2 * len(part) // 3)
@@ -215,7 +215,7 @@ class PointerFit(Stage[CausalStudent]):
 
         for ids in map(encoder.encode, data.synthetic_reserved):
             split = len(ids) // 3  # After the base's prompt.
-            # With no corpus, read-only use would otherwise be learned from drills alone.
+            # With no corpus, read-only use would otherwise be learned from copying tasks alone.
             for read_only in sorted({self.config.read_only, self.config.read_only or not passages}):
                 sequence = continued(ids[:split], ids[split:], read_only)
                 yield replace(sequence, weight=_SYNTHETIC_WEIGHT)

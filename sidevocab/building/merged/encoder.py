@@ -46,16 +46,16 @@ from sidevocab.evaluation.predictor import Example, MaskRates
 from sidevocab.terms import Term
 
 _FEWEST_USES = 8
-_HEAD_SHARE_OF_RISE = 0.25  # Above this, a broken limit is put down to the side logits.
+_HEAD_SHARE_OF_RISE = 0.25  # Above this, the side logits count as the cause of a broken limit.
 
 _USES_PER_STEP = 32
 _OTHER_TOKENS = 7  # Of an example beyond its reach: the term's subwords, and special tokens.
 _FREQUENCY_POWER = 0.25  # A rare term needs nearly as many examples as a frequent one.
-_LOSS_MEMORY = 0.7
+_LOSS_DECAY = 0.7  # Of the moving average of each term's loss.
 
 _MASK_RATES = MaskRates(term=0.7, neighbour=0.07, other=0.07)
 _MAX_EPOCHS = 3
-_MIN_STEPS = 60  # A corpus of a few sentences is gone through more often, for this many.
+_MIN_STEPS = 60  # A tiny corpus gets more epochs, to reach this many steps.
 _SHORT_WINDOW = 32  # Shorter ones count as this long, so that a batch doesn't hold too many.
 _FEW_TERMS_SHARE = 0.5  # Of `BuildConfig.tokens`.
 
@@ -63,7 +63,7 @@ _HEAD_BATCH = 512
 _OUT_OF_DOMAIN_INTERVAL = 10  # In steps.
 _OUT_OF_DOMAIN_MARGIN = 4.0  # In nats. Real text lies further from the domain than those states.
 _DRIFT_WEIGHT = 0.01  # Most terms are masked only a few times, which is easy to overfit.
-_OVERCONFIDENCE = 0.4  # In nats. Without it, terms take more than their share of unseen text.
+_OVERCONFIDENCE = 0.4  # In nats. Without it, terms are predicted too often on unseen text.
 
 _Chunks = list[tuple[Tensor, ...]]
 """Stored values at masks, on the CPU. Each tensor of a chunk is (masks, ...)."""
@@ -83,7 +83,7 @@ class EncoderRecipe(Recipe[EncoderStudent]):
         searched = TOKENS_SEARCHED_PER_TOKEN_READ * self._text.tokens
         min_uses = _FEWEST_USES * max(1, train.stream.token_count / searched)
         units = encoder.with_forms(unit_terms(train, encoder, min_uses), given.taken)
-        # Only the labels at masks can teach what the base can't read.
+        # With no teacher for an unknown token, only the labels at masks can train its term.
         unknown = unknown_terms(train, encoder) if self._view.is_masked else []
         unknown = encoder.with_forms(unknown, given.taken)
         return (unknown + most_used(given.fixed, units, train.stream, min_uses))[:size]
@@ -125,7 +125,7 @@ class InputStage(Stage[EncoderStudent]):
         student, recent, uses = self.student, self._recent_loss, {}
         rng = random.Random(self._generator(index).initial_seed())
         for use in self._batches[index]:
-            if rng.random() * student.settled_loss < recent.get(use.term, math.inf):
+            if rng.random() * student.converged_loss < recent.get(use.term, math.inf):
                 uses[student.training_example(use, rng)] = use
         for examples in batch_by_length(list(uses), len, self.config.micro_batch_tokens):
             batch = {example: uses[example] for example in examples}
@@ -133,8 +133,8 @@ class InputStage(Stage[EncoderStudent]):
             self._backward((output_losses.sum() + state_loss) / len(self._batches[index]))
             for use, loss in zip(batch.values(), output_losses.tolist(), strict=True):
                 if loss:  # Or else it had no mask.
-                    earlier = recent.get(use.term, max(loss, student.settled_loss))
-                    recent[use.term] = loss + _LOSS_MEMORY * (earlier - loss)
+                    earlier = recent.get(use.term, max(loss, student.converged_loss))
+                    recent[use.term] = loss + _LOSS_DECAY * (earlier - loss)
         self._optimizer_step(linear_schedule(index, self.steps))
         if index == self.steps - 1:
             student.tie_head()
@@ -175,7 +175,7 @@ class InputStage(Stage[EncoderStudent]):
         with torch.no_grad():
             teacher = side.frozen.states([example.base_ids for example in batch])
         own = side.states([example.ids for example in batch])
-        # A term's own states are free: they only have to give the other tokens theirs.
+        # A term's own states have no target. Only its effect on the other tokens is distilled.
         is_distilled = torch.cat([(e.ids < side.side_start) & (not e.has_unknown) for e in batch])
         target = teacher.middle[base_places(list(batch))[is_distilled]]
         state_loss = distillation_loss(own.middle[is_distilled], target, student.data.middle_std)
@@ -271,7 +271,7 @@ def _as_one_chunk(chunks: _Chunks) -> _Chunks:
 
 
 def _head_breaks_budget(student: Student) -> bool:
-    """Return whether a loss is over its limit, with a fair share of the rise from side logits."""
+    """Return whether a loss is over its limit, with much of the rise from side logits."""
     result = Validation(student)
     kinds: list[TextKind] = ["held-out", "ordinary"]
     return any(

@@ -107,7 +107,7 @@ class EncoderData:
         self.middle_std = normalized_std(middle)
 
     def _held_out_passages(self, terms: Sequence[Term], rng: random.Random) -> list[Passage]:
-        """Sample the windows with terms and those without apart, each with its weight."""
+        """Return a weighted sample of windows, stratified by whether they contain a term."""
         text = self._text.cut(self._text.held_out, _HELD_OUT_WINDOW_TOKENS)
         fewest, most = _HELD_OUT_TOKENS
         tokens = min(most, max(fewest, _HELD_OUT_SHARE * self._text.tokens))
@@ -161,12 +161,12 @@ class EncoderStudent(Student):
 
     Attributes:
         reach: About how many tokens a training example has on each side of its term.
-        settled_loss: The `output_loss` below which a term has little left to learn.
+        converged_loss: The `output_loss` below which a term has little left to learn.
         state_weight: The weight of the loss on hidden states, against the `output_loss`.
     """
 
     reach: ClassVar[int]
-    settled_loss: ClassVar[float]
+    converged_loss: ClassVar[float]
     state_weight: ClassVar[float] = 5.0
 
     data: EncoderData
@@ -183,7 +183,7 @@ class EncoderStudent(Student):
         """Return each example's loss, given the final states of them all: (examples,)."""
 
     def _crop(self, use: Use, rng: random.Random) -> list[int]:
-        """Return the tokens around a term. Those further off would take time and teach little."""
+        """Return the tokens around a term. Distant ones cost time and add little signal."""
         before = rng.randint(self.reach // 2, 3 * self.reach // 2)
         return use.ids[max(0, use.at - before) : use.at + 1 + 2 * self.reach - before]
 
@@ -192,7 +192,7 @@ class MaskedStudent(EncoderStudent):
     """A student that fills masks."""
 
     reach = 6
-    settled_loss = 0.05
+    converged_loss = 0.05
 
     @torch.no_grad()
     def tie_head(self) -> None:
@@ -230,10 +230,10 @@ class MaskedStudent(EncoderStudent):
 
 
 class ReadoutStudent(EncoderStudent):
-    """A student whose `readout` is to give what the base's does. Its side logits stay low."""
+    """A student that is trained to match the base's `readout`. Its side logits stay low."""
 
     reach = 8
-    settled_loss = 0.3
+    converged_loss = 0.3
 
     @cached_property
     def readout(self) -> Readout:
@@ -277,12 +277,12 @@ def masked_labels(batch: Sequence[Example]) -> tuple[Tensor, Tensor]:
 def base_places(batch: Sequence[Example]) -> Tensor:
     """Return where each token of `batch` ends among all of its base ids: (tokens,)."""
     starts = torch.tensor([0, *map(len, batch)]).cumsum(0)
-    return torch.cat([example.base_places + starts[row] for row, example in enumerate(batch)])
+    return torch.cat([example.base_places + starts[at] for at, example in enumerate(batch)])
 
 
 def _target_shares(example: Example, use: Use) -> tuple[float, float]:
     """Return the weights of the teacher's distribution and of the text's own token."""
-    if example.has_unknown:  # The base can't read such a term, and so can't teach it.
+    if example.has_unknown:  # The base reads [UNK] there, so its distribution is no target.
         return 0, 1
     return (1, 0) if use.is_synthetic else (1 - _LABEL_SHARE, _LABEL_SHARE)
 

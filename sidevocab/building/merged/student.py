@@ -56,7 +56,7 @@ class SideModel:
         weights: Their initial weights. Those of an extended pack's last adapter are copied in.
 
     Attributes:
-        uncounted: Listed terms that so few sources hold that their counts may be private. They
+        uncounted: Listed terms in so few sources that their counts may be private. They
             are stored, and their bias is initialised, as if the corpus lacked them.
         base_scores: A cache of a causal base's scores on held-out text.
         base_states: A cache of an encoder's final states on held-out text, on the CPU.
@@ -70,7 +70,7 @@ class SideModel:
         self.inherited_count, self.fixed_count = len(given.inherited), len(given.fixed)
         self.pieces = weights.pieces(terms, view.embed, anchored=view.writes_in_order)
         counted = given.listed if text.has_corpus else ()
-        self.uncounted = in_few_sources(counted, text.train, text.stream) if counted else set()
+        self.uncounted = in_few_sources(counted, text.train, text.stream)
         self.base_scores: dict[tuple[int, ...], TokenScores] = {}
         self.base_states: dict[tuple[int, ...], Tensor] = {}
         tokenizer = PackTokenizer.over(view.tokenizer, self.side_start)
@@ -107,7 +107,7 @@ class SideModel:
 
         Args:
             starting_bias: By form, for the leading forms: what the learned bias is added to.
-            forms: The forms that get a logit. By default all that have a starting bias.
+            forms: The forms that get a logit. By default all that have an initial bias.
             views: `pieces.views(forms)`, if the caller keeps it.
         """
         weights, base, device = self.weights, self.frozen.head, self.frozen.device
@@ -227,7 +227,7 @@ class Student(ABC):
 
     @cached_property
     def starting_bias(self) -> Tensor:
-        """By form: the bias that suits how often it is used. Training learns an offset from it."""
+        """By form: the initial bias, from its frequency. Training learns an offset from it."""
         is_counted = [term not in self.side.uncounted for term in self.terms for _ in term.forms]
         bias = self._bias_for(self.counts.by_form * is_counted + _UNSEEN_USES)
         return torch.tensor(bias, dtype=torch.float32, device=self.side.frozen.device)
@@ -252,7 +252,7 @@ class Student(ABC):
 
     @abstractmethod
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
-        """Return each form's starting bias, given its smoothed count in the training text."""
+        """Return each form's initial bias, given its smoothed count in the training text."""
 
 
 class StudentPredictor(Predictor):
@@ -269,8 +269,8 @@ class StudentPredictor(Predictor):
         terms = {token_id: term for token_id, (term, _) in student.entries}
         if self.view.is_causal:
             forms = {token_id: list(map(int, form)) for token_id, (_, form) in student.entries}
-            written, edges = () if self.read_only else forms, word_edges(side.text.base_encoder)
-            table = TermTable(forms, written, side.frozen.device, terms, edges)
+            generated, edges = () if self.read_only else forms, word_edges(side.text.base_encoder)
+            table = TermTable(forms, generated, side.frozen.device, terms, edges)
             self.copying = table, side.weights.pointer
         if self.view.is_causal or self.view.is_masked:
             with torch.no_grad():

@@ -67,7 +67,7 @@ class GivenTerms:
 
     @property
     def taken(self) -> list[Term]:
-        """The terms that mining must not offer again, including those removed from the pack."""
+        """The terms that must not be mined again, including those removed from the pack."""
         return [*(self.extended.all_terms if self.extended else ()), *self.listed]
 
 
@@ -88,7 +88,7 @@ class TrainingText:
         held_out: Documents from the domain to validate on.
         ordinary: Documents from outside the domain. There may be none.
         ordinary_source: Where those came from.
-        synthetic: Documents for the listed terms that the corpus hardly holds. They teach the
+        synthetic: Documents for the listed terms that are rare in the corpus. They teach the
             model to read those terms, but not when to predict them.
         terms_without_text: The listed terms that needed synthetic text, and got none.
     """
@@ -107,7 +107,7 @@ class TrainingText:
         self.terms_without_text: Sequence[Term] = ()
         if corpus is None:
             texts = self._write_for(given.listed, _SYNTHETIC_CORPUS_SHARE)
-            # The terms take turns, so each is checked if there is text enough.
+            # The terms take turns, so each is checked if there is enough text.
             checked = max(len(texts) // 10, min(_FEWEST_USES * len(given.listed), len(texts) // 5))
             corpus = Corpus(train=texts[checked:], held_out=texts[:checked])
         self.train, self.held_out = self.cut(corpus.train), corpus.held_out
@@ -170,7 +170,7 @@ def choose_windows(
 ) -> list[int]:
     """Return the indices of random windows that make up `tokens`.
 
-    Every second one holds one of the `favoured` terms, while there are such windows.
+    Every second one contains one of the `favoured` terms, while there are such windows.
     """
     count = len(window_lengths(stream))
     queues = [windows_holding(favoured, stream), rng.sample(range(count), count)]

@@ -159,7 +159,7 @@ class Checkpoint(NamedTuple):
 
 
 class StateFile:
-    """Holds one process's checkpoint, which only the very same job may resume.
+    """Holds one process's checkpoint, which only the same build may resume.
 
     Args:
         path: The main process's file. Others add their rank to it. With None, nothing is saved.
@@ -171,11 +171,8 @@ class StateFile:
         self, path: str | os.PathLike[str] | None, job: Iterable[str], distributed: Distributed
     ) -> None:
         suffixes = ["", *(f".{rank}" for rank in range(1, distributed.size))]
-        self._all_paths = (
-            [Path(f"{user_path(path)}{suffix}") for suffix in suffixes] if path else []
-        )
-        self._path = self._all_paths[distributed.rank] if path else None
-        self._distributed = distributed
+        self._paths = [Path(f"{user_path(path)}{suffix}") for suffix in suffixes] if path else []
+        self._path, self._distributed = self._paths[distributed.rank] if path else None, distributed
         digest = hashlib.sha256(str(distributed.size).encode())
         for part in job:
             digest.update(f"{len(part)}:{part}".encode())
@@ -192,7 +189,7 @@ class StateFile:
         # The main process decides: it can't delete a finished build's files on other machines.
         exists = os.path.lexists(self._path)
         if not (self._distributed.gather(exists)[0] and exists):
-            self.save(Checkpoint({}, {}, {}))  # A bad path should show before the work.
+            self.save(Checkpoint({}, {}, {}))  # Fail on a bad path before any training.
             self.delete()
             return None
         try:
@@ -222,7 +219,7 @@ class StateFile:
 
     def stamps(self) -> tuple[FileStamp, ...]:
         """Return the files of all processes as they are now, to delete once the pack is saved."""
-        return tuple(FileStamp.of(path) for path in self._all_paths if path.exists())
+        return tuple(FileStamp.of(path) for path in self._paths if path.exists())
 
     def delete(self) -> None:
         """Remove the file, if there is one."""
