@@ -38,15 +38,11 @@ class MergedBatch:
         self._term_indexes = term_indexes
         self._tries = [term_index.trie for term_index in term_indexes]
 
-        added = None
-        if any(term_index.added_tokens for term_index in term_indexes):
-            split_special = base_encoder.bare.encode_special_tokens
-            added = added_tokens_of(term_indexes, base_encoder, split_special)
         has_unknown = any(term_index.has_unknown_characters for term_index in term_indexes)
         self._encoded = base_encoder.spell(
             texts,
             unknown_characters=has_unknown,
-            added=added,
+            added=added_tokens_of(term_indexes, base_encoder),
             glossary=glossary_of(term_indexes) if meanings else None,
         )
 

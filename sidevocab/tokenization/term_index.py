@@ -1,10 +1,12 @@
 """Side ids and their token strings: one pack's in a `TermIndex`, and all loaded packs' together."""
 
 import json
+import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,8 @@ from sidevocab.tokenization.base_encoder import BaseEncoder
 from sidevocab.tokenization.matching import Glossary, Trie, number_forms
 from sidevocab.tokenization.tokens import byte_level_name, token_string
 
-_CACHES = "ids_by_name", "names", "side_ids"
+_CACHES = "ids_by_name", "names", "side_ids", "cached_call"
+_CACHED_STACKS = 32
 _NUMBERED = re.compile(r"(.*)⟨(\d+)⟩", re.DOTALL)
 _MATCHED_AS_WRITTEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 _NEVER_CHOSEN = -1e9
@@ -124,6 +127,11 @@ class TermIndex:
             side_id.key = key_of(*entry)
         return side_ids
 
+    @cached_property
+    def cached_call(self) -> Callable[..., Any]:
+        """A memoised `operator.call` for the stacks that start with this pack, freed with it."""
+        return lru_cache(_CACHED_STACKS)(operator.call)
+
 
 class SideVocabulary:
     """The loaded packs, which a tokenizer shares with its views.
@@ -207,10 +215,20 @@ class SideVocabulary:
         return stop
 
 
-# These caches are outside the tokenizer, so that use doesn't change the hash that datasets takes.
-@lru_cache(maxsize=32)
 def glossary_of(active: tuple[TermIndex, ...]) -> Glossary | None:
-    """Index the terms with a meaning of a stack of packs, if they have any."""
+    """Return the cached index of the active packs' terms with a meaning, if they have any."""
+    return active[0].cached_call(_index_meanings, active) if active else None
+
+
+def added_tokens_of(active: tuple[TermIndex, ...], base_encoder: BaseEncoder) -> AddedTokens | None:
+    """Return the cached index of the active packs' added tokens, if they have any."""
+    if not any(term_index.added_tokens for term_index in active):
+        return None
+    split_special = base_encoder.bare.encode_special_tokens
+    return active[0].cached_call(_index_added_tokens, active, base_encoder, split_special)
+
+
+def _index_meanings(active: tuple[TermIndex, ...]) -> Glossary | None:
     ids: dict[Term, range] = {}
     for term_index in active:
         for term, own in term_index.meanings.items():
@@ -218,11 +236,9 @@ def glossary_of(active: tuple[TermIndex, ...]) -> Glossary | None:
     return Glossary(ids) if ids else None
 
 
-@lru_cache(maxsize=32)
-def added_tokens_of(
+def _index_added_tokens(
     active: tuple[TermIndex, ...], base_encoder: BaseEncoder, split_special: bool
 ) -> AddedTokens:
-    """Index the added tokens of a stack of packs."""
     terms = (
         ((token_id,), term)
         for term_index in active

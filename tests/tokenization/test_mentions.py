@@ -1,6 +1,8 @@
 """Terms with a meaning, in text: where they match, and what ids they get."""
 
+import gc
 import pickle
+import weakref
 
 import pytest
 from hypothesis import given
@@ -226,3 +228,17 @@ def test_another_kind_of_space_gets_the_nearest_spelling():
     tokenizer = with_glossary(*BASES["byte_level_encoder"]())
     for text in "blue ticket", "a blue ticket", "a Blue tickets":
         assert tokenizer.decode(tokenizer.encode(text.replace("e t", "e\nt"))) == text
+
+
+@pytest.mark.parametrize("make", [Pack.from_glossary, Pack.from_terms])
+def test_an_unloaded_packs_index_is_freed(make):
+    base = tiny_tokenizer("byte_level")
+    model = tiny_model("llama", base)
+    terms = GLOSSARY if make == Pack.from_glossary else ["<drovel>"]
+    pack, vocab = make(model, base, terms), wrap(model, base)
+    name = vocab.load(pack)
+    assert max(vocab.tokenizer.encode("a <drovel>")) in vocab.ids(name)
+    index = weakref.ref(vocab.tokenizer.backend_tokenizer.loaded[0])
+    vocab.unload(name)
+    gc.collect()
+    assert index() is None
