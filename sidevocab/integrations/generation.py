@@ -21,7 +21,7 @@ from sidevocab.generation.logits_processors import build_processors
 from sidevocab.generation.patching import remove_patches
 from sidevocab.generation.runner import drop_prepacked_weights
 from sidevocab.generation.speculative import SpeculativeDecoding
-from sidevocab.model.patches import MethodOverrides
+from sidevocab.model.patches import Attachment
 from sidevocab.model.router import while_decoding
 from sidevocab.pack.registry import PackRegistry
 from sidevocab.pack.selection import Selection
@@ -41,14 +41,14 @@ _WITHOUT_HISTORY = {
 }
 
 
-class GenerationIntegration:
+class GenerationIntegration(Attachment):
     """Overrides `generate`, and two private methods that it calls."""
 
     def __init__(self, registry: PackRegistry) -> None:
+        super().__init__()
         self._registry = registry
         self._model = registry.view.model
         self._drafting = SpeculativeDecoding(registry)
-        self._overrides = MethodOverrides()
         self._has_own_loop = False
 
     def attach(self) -> None:
@@ -63,7 +63,7 @@ class GenerationIntegration:
 
     def detach(self) -> None:
         """Give the model its own methods back."""
-        self._overrides.restore()
+        super().detach()
         remove_patches()
         drop_prepacked_weights(self._model)
 
@@ -114,26 +114,21 @@ class GenerationIntegration:
         """Keep the streamer and the tokenizer for our loop. Any other custom one loses them."""
         custom_generate = None if custom_generate is self._drafting else custom_generate
         extract = type(self._model)._extract_generation_mode_kwargs
-        mode_kwargs: dict[str, Any] = extract(self._model, custom_generate, *args)
-        return mode_kwargs
+        return extract(self._model, custom_generate, *args)
 
 
-class BatchingIntegration:
+class BatchingIntegration(Attachment):
     """Runs `generate_batch` on our continuous batch, while any pack is loaded."""
 
     def __init__(self, registry: PackRegistry) -> None:
+        super().__init__()
         self._registry = registry
         self._model = registry.view.model
-        self._overrides = MethodOverrides()
 
     def attach(self) -> None:
         """Override the method, if the model has it."""
         if self._registry.view.is_causal and hasattr(self._model, "generate_batch"):
             self._overrides.set(self._model, "generate_batch", self._generate_batch)
-
-    def detach(self) -> None:
-        """Give the model its own method back."""
-        self._overrides.restore()
 
     def _generate_batch(
         self,

@@ -28,6 +28,7 @@ from sidevocab.readers.term_fields import (
     PICK_COLUMN,
     SENSE_SEPARATOR,
     Entry,
+    as_in_running_text,
     field_named,
     term_of,
     visible,
@@ -111,9 +112,7 @@ def read_terms(
         raise TermError(f"{path}: {error}") from error
     if not terms:
         raise TermError(f"{path} is empty. List one term on each line.")
-    for at, term in enumerate(terms):
-        if (text := _visible_text(term)) not in (term.text, ""):
-            terms[at] = replace(term, text=text)
+    terms = as_in_running_text(terms)
     if anywhere:
         return [replace(term, anywhere=term.anywhere is not False) for term in terms]
     return terms
