@@ -66,23 +66,23 @@ class SideVocabLM(LM):
         self._context_length = max_length or view.context_length
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        """Return each answer's log-probability, and whether greedy search would write it."""
+        """Return each answer's log-probability, and whether greedy search generates it."""
         return [
             answer_likelihood(self._vocab, context, answer, self._max_length)
             for context, answer in _arguments(requests)
         ]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """Return each text's log-probability. Terms that can't be written are spelled out."""
+        """Return each text's log-probability. A read-only pack's terms are scored as subwords."""
         return [self._log_prob(text) for (text,) in _arguments(requests)]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        """Return what the model writes after each context, up to a stop string."""
+        """Return what the model generates after each context, up to a stop string."""
         return [self._generate(context, options) for context, options in _arguments(requests)]
 
     @property
     def tokenizer_name(self) -> str:
-        """What the harness caches requests under."""
+        """The name in the harness's cache keys."""
         return str(self._vocab.tokenizer.name_or_path).replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -101,8 +101,8 @@ class SideVocabLM(LM):
     def _log_prob(self, text: str) -> float:
         vocab, total = self._vocab, 0.0
         ids = vocab.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        writes_terms = vocab.registry.active.logit_mask.spans
-        ids = _without_meanings(vocab, ids) if writes_terms else vocab.expand(ids)
+        generates_terms = vocab.registry.active.logit_mask.spans
+        ids = _without_meanings(vocab, ids) if generates_terms else vocab.expand(ids)
         windows = get_rolling_token_windows(
             ids, start_token_id(vocab.tokenizer), self._max_length, 1
         )
@@ -131,7 +131,7 @@ class SideVocabLM(LM):
 
     def _fit(self, context: str, new_tokens: int, length: int) -> tuple[str, int]:
         """Cut the start of the prompt, or the limit on new tokens, so that both fit in `length`."""
-        # A limit of over half the context is meant as no limit, so the prompt comes first.
+        # A limit of over half the context is meant as no limit, so the prompt has priority.
         room = length - (new_tokens if new_tokens <= length // 2 else max(1, length // 8))
         encode = partial(self._vocab.tokenizer.encode, verbose=False)
         ids = encode(context, add_special_tokens=False)
@@ -142,7 +142,7 @@ class SideVocabLM(LM):
 
 
 class Likelihood(NamedTuple):
-    """An answer's log-probability, and whether greedy search would write it."""
+    """An answer's log-probability, and whether greedy search generates it."""
 
     log_prob: float
     is_greedy: bool
@@ -164,14 +164,14 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
         prompt = [start_token_id(tokenizer)]
         ids = prompt + ids
     subwords, known = vocab.expand(ids), vocab.expand(prompt)
-    explained = _after_meanings(vocab, prompt)
+    meanings_end = _after_meanings(vocab, prompt)
     # If a base token or a term with a meaning spans the two, the answer is encoded by itself.
-    if subwords[: len(known)] != known or ids[:explained] != prompt[:explained]:
+    if subwords[: len(known)] != known or ids[:meanings_end] != prompt[:meanings_end]:
         rest = tokenizer.encode(text[len(before) :], add_special_tokens=False, verbose=False)
         ids, subwords = prompt + rest, known + vocab.expand(rest)
     if not registry.active.logit_mask.spans:  # These packs generate no terms.
         ids = prompt + subwords[len(known) :]
-    ids = ids[:explained] + _without_meanings(vocab, ids[explained:])
+    ids = ids[:meanings_end] + _without_meanings(vocab, ids[meanings_end:])
     cut = max(0, min(len(ids) - max_length, len(prompt) - 1))
     ids, prompt = ids[cut:], prompt[cut:]
 
@@ -186,10 +186,10 @@ def answer_likelihood(vocab: SideVocab, context: str, answer: str, max_length: i
         whole, by_term = path_log_probs(sequence, log_probs, first, terms)
         return float(torch.cat([whole[None], by_term]).logsumexp(0))
 
-    written = own.argmax(1).tolist()
+    greedy = own.argmax(1).tolist()
     steps = range(max(shared, first), len(ids))
-    wrong = next((at for at in steps if written[at - first] != ids[at]), None)
-    is_greedy = wrong is None or (wrong, written[wrong - first]) in ends[1]
+    wrong = next((at for at in steps if greedy[at - first] != ids[at]), None)
+    is_greedy = wrong is None or (wrong, greedy[wrong - first]) in ends[1]
     return Likelihood(total(ids, own, ends[1]) - total(prompt, of_prompt, ends[0]), is_greedy)
 
 

@@ -1,4 +1,4 @@
-"""Getting a wrapped model: from a saved pack or checkpoint, or on loan for one job."""
+"""Getting a wrapped model: from a saved pack or checkpoint, or temporarily for one job."""
 
 import copy
 import os
@@ -67,7 +67,7 @@ def from_pretrained(
             saved from, or else the base's language model. With another, a checkpoint's trained
             head is left out.
         revision: The branch, tag or commit of `source` on the Hub.
-        capacity: How many side ids to reserve, as in `wrap`. A checkpoint remembers its own.
+        capacity: How many side ids to reserve, as in `wrap`. A checkpoint saves its own.
         is_trainable: Whether to train the pack, or to go on training what a checkpoint trained.
         **options: `name`, `activate`, `exact`, `merge_terms`, `read_only`, `drafting`, `phrases`
             and `allow_other_weights` go to `SideVocab.load`, and a checkpoint takes only the last.
@@ -93,7 +93,7 @@ def from_pretrained(
     if (folder / INDEX).exists():
         if pack_options:
             raise SideVocabError(
-                f"A checkpoint brings its own options. Leave out {min(pack_options)}."
+                f"A checkpoint is loaded with its saved options. Leave out {min(pack_options)}."
             )
         return _load_checkpoint(
             folder,
@@ -109,7 +109,7 @@ def from_pretrained(
         return _load_processor(folder) or _load_pack_tokenizer(folder, options)
 
     pack = Pack.from_pretrained(folder)
-    if _is_name(model):
+    if _needs_loading(model):
         base = base_name(pack.manifest.base, model)
         model, tokenizer = load_base(*base, tokenizer=tokenizer, model_class=model_class, **options)
     else:
@@ -133,8 +133,8 @@ def load_for_auto_model(
 
     Args:
         source: The checkpoint's folder or Hub id.
-        auto_class: Says which head the model is to have.
-        config_changes: What the script has set on the checkpoint's config, for the base's.
+        auto_class: The auto class that was called, which chooses the model's head.
+        config_changes: What the caller set on the checkpoint's config, to set on the base's.
         **options: For the base's `from_pretrained`.
     """
     subfolder = options.pop("subfolder", "")
@@ -176,7 +176,7 @@ def base_name(
     """Return the name and revision of the base to load. Only the user may name a local folder.
 
     Args:
-        base: What a pack or checkpoint says of its base.
+        base: The base's fingerprint, from a pack or checkpoint.
         given: The folder or Hub id that the user gave, if any.
 
     Raises:
@@ -247,7 +247,7 @@ def _load_checkpoint(
     index = CheckpointIndex.read(folder)
     # A caller who passes a transformers model wants no encoder around it.
     has_encoder = (folder / SENTENCE_MODULES).exists() and not isinstance(model, PreTrainedModel)
-    if _is_name(model):
+    if _needs_loading(model):
         model = load_model(
             *base_name(index.base, model),
             model_class=model_class or class_named(index.architecture),
@@ -292,14 +292,14 @@ def _saved_labels(index: CheckpointIndex, options: dict[str, Any]) -> dict[str, 
     return {} if has_others else index.task.labels
 
 
-def _is_name(model: object) -> bool:
+def _needs_loading(model: object) -> bool:
     """Return whether the base is yet to be loaded."""
     return model is None or isinstance(model, str | os.PathLike)
 
 
 def _refuse_model_options(options: dict[str, Any]) -> None:
     if unused := options.keys() - set(_DOWNLOAD_OPTIONS):
-        raise SideVocabError(f"{min(unused)} is no option here, since the model is loaded already.")
+        raise SideVocabError(f"{min(unused)} doesn't apply, since the model is loaded already.")
 
 
 def _tokenizer_for(model: PreTrainedModel, options: dict[str, Any]) -> PreTrainedTokenizerBase:

@@ -1,4 +1,4 @@
-"""Terms, the base tokens that spell them, and the rule for word boundaries."""
+"""Terms, their tokenizations in base tokens, and the rule for word boundaries."""
 
 import math
 import re
@@ -25,18 +25,18 @@ The prefix `INNER` marks a character in the middle of a word, which WordPiece wr
 INNER = "##"
 
 Form = tuple[Subword, ...]
-"""One way in which the base spells a term, such as with or without a leading space."""
+"""One tokenization of a term in base tokens, such as with or without a leading space."""
 
 Key = Form | str
-"""What a side id matches: its form, or for a term that is found in the raw text, that text too."""
+"""What a side id matches: its form, an added token's text, or for a meaning, text and form."""
 
 UNSPACED_LETTER = (
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}"
-    "\u3031-\u3035\u303c\u30fc\uff70\uff9e\uff9f]"  # Kana signs such as "ー" are in no one script.
+    "\u3031-\u3035\u303c\u30fc\uff70\uff9e\uff9f]"  # Unicode gives kana signs ("ー") no script.
 )
 """A pattern for a character of a script that is written without spaces between words."""
 
-# U+200C and U+200D join letters. U+FE0F, which ends many emoji, is a mark but no part of a word.
+# U+200C and U+200D join letters. U+FE0F, which ends many emoji, is a mark but not part of a word.
 WORD_CHARACTER = f"[\\w\\p{{N}}\u200c\u200d&&[^{UNSPACED_LETTER}\ufe0f]]"
 """The rule for word boundaries: a term can't start or end between two of these characters.
 
@@ -46,7 +46,7 @@ The pattern means the same to `regex.V1` and to Oniguruma, which runs an export'
 TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 """An ANSI escape code, such as a colour, left in text that was saved from a terminal."""
 
-_CONTROL = regex.compile(r"[\p{Cc}\p{Cs}]")  # Or a lone surrogate, which no tokenizer takes.
+_CONTROL = regex.compile(r"[\p{Cc}\p{Cs}]")  # Cs: lone surrogates, which tokenizers reject.
 _WORD_START = regex.compile(WORD_CHARACTER, regex.V1)
 _UNSPACED_START = regex.compile(rf"(?=\p{{L}}){UNSPACED_LETTER}")
 _WORD = regex.compile(rf"{WORD_CHARACTER}+|\p{{L}}", regex.V1)
@@ -73,15 +73,15 @@ class Term:
             `(word, weight)` pairs, or a mapping from words to weights. They are stored as pairs.
         full_form: What an abbreviation stands for. It is used as the definition is.
         frequency: How common or important it is. Higher ones come first in training.
-        forms: The base tokens that each of its side ids stands for. There is a form for each way
-            in which the base spells it, and an empty one for each meaning id that follows it.
+        forms: The base tokens that each of its side ids stands for. There is a form for each of
+            its tokenizations, and an empty one for each meaning id that follows it.
         uses: How often it was used in the training text.
         tokens_saved: How many tokens it saved there.
         is_letter: Whether it is a letter that the base lacks, which matches inside words too.
         removed: Whether it was removed from its pack. It keeps its ids, but is never used.
-        base_id: The id that it keeps, if it is a token of the base that was listed to be trained.
-        meaning: If the pack teaches its meaning, the base tokens of that, in one run for each
-            embedding. Its spellings share the first embedding, and its meaning ids take the rest.
+        base_id: The id that it keeps, if it is a base token that was listed in order to train it.
+        meaning: If the pack teaches its meaning, that text's base tokens, split into one run for
+            each embedding. Its forms share the first embedding, and its meaning ids take the rest.
         is_learned: Whether the build's check found the meaning in the model's output. It is None
             if the term wasn't checked.
         anywhere: Whether it matches wherever its text occurs, even inside a word, and decodes as
@@ -170,7 +170,7 @@ class Term:
         return bool(self.anywhere) or self.base_id is not None
 
     def erased(self) -> "Term":
-        """Return a removed term that takes up as many ids as this one, but holds none of it."""
+        """Return a removed term that takes up as many ids as this one, without its content."""
         forms, meaning = ((),) * len(self.forms), ((),) * len(self.meaning)
         return Term("", forms=forms, removed=True, meaning=meaning)
 
@@ -234,7 +234,7 @@ def words_in(text: str) -> list[str]:
 
 
 def checked(term: Term) -> Term:
-    """Return a user's term as tidy, plain text, and without the fields that a pack fills in.
+    """Validate a user's term, normalise its white space, and drop the fields that a pack fills in.
 
     Raises:
         TermError: If a field has the wrong type, or is out of range.
@@ -244,16 +244,16 @@ def checked(term: Term) -> Term:
         raise TermError(f"A term, its definition and its full form are text, unlike {texts}.")
     text, anywhere = _text_and_anywhere(term)
     check_text(text, anywhere=bool(anywhere))
-    if term.frequency is not None and not _is_amount(term.frequency):
+    if term.frequency is not None and not _is_non_negative(term.frequency):
         raise TermError(f"The frequency of {text!r} must be a number, and not negative.")
     if len(term.similar) > MAX_SIMILAR:
         raise TermError(f"{text!r} has over {MAX_SIMILAR} similar words. Keep the best.")
     term = Term(
         text,
         control=bool(term.control),
-        definition=_plain(term.definition),
+        definition=_printable(term.definition),
         similar=term.similar,
-        full_form=_plain(term.full_form),
+        full_form=_printable(term.full_form),
         frequency=None if term.frequency is None else float(term.frequency),
         anywhere=anywhere,
         single_word=bool(term.single_word),
@@ -285,11 +285,11 @@ def check_text(text: str, *, anywhere: bool = False) -> None:
 
 
 def _text_and_anywhere(term: Term) -> tuple[str, bool | None]:
-    """Return a user's term's text, tidied unless its white space is meant, and its `anywhere`."""
+    """Return a term's text and `anywhere`. White space is normalised unless `anywhere` is set."""
     has_options = term.single_word or term.lstrip or term.rstrip or term.normalized
     if has_options and term.anywhere is False:
         raise TermError(f"{term.text!r} has options of an added token. Leave out anywhere=False.")
-    # One space alone is more likely a blank entry, and would cut every word off from its space.
+    # One space alone is more likely a blank entry, and would split every word from its space.
     is_white_space = term.text.isspace() and term.text != " " and term.anywhere is None
     if term.anywhere or has_options or is_white_space:
         return term.text, True
@@ -300,7 +300,7 @@ def _text_and_anywhere(term: Term) -> tuple[str, bool | None]:
 
 
 def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:
-    """Return any accepted shape of `Term.similar` as pairs, less those of weight 0."""
+    """Return any accepted shape of `Term.similar` as pairs, without those of weight 0."""
     if words is None:
         return ()
     entries = [words] if isinstance(words, str) else words
@@ -308,8 +308,8 @@ def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:
         entries = entries.items()
     try:
         pairs = [(entry, 1.0) if isinstance(entry, str) else tuple(entry) for entry in entries]
-        if all(isinstance(word, str) and _is_amount(weight) for word, weight in pairs):
-            return tuple((_tidy(word), float(weight)) for word, weight in pairs if weight)
+        if all(isinstance(word, str) and _is_non_negative(weight) for word, weight in pairs):
+            return tuple((_single_spaced(word), float(weight)) for word, weight in pairs if weight)
     except (TypeError, ValueError):
         pass
     raise TermError(
@@ -317,16 +317,16 @@ def _weighted_words(words: Any) -> tuple[tuple[str, float], ...]:
     )
 
 
-def _plain(meaning: str) -> str:
+def _printable(meaning: str) -> str:
     """Return a definition or a full form without terminal codes and control characters."""
     if not meaning.isprintable():
         meaning = _CONTROL.sub(" ", TERMINAL_CODE.sub("", meaning))
-    return _tidy(meaning)
+    return _single_spaced(meaning)
 
 
-def _tidy(text: str) -> str:
+def _single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
-def _is_amount(value: object) -> bool:
+def _is_non_negative(value: object) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < math.inf

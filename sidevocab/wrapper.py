@@ -179,7 +179,7 @@ class SideVocab(nn.Module):
 
     @property
     def packs(self) -> dict[str, Pack]:
-        """The loaded packs, by name. A trainable one has its weights as they are now."""
+        """The loaded packs, by name. A trainable one is a snapshot of its current weights."""
         return {name: loaded.snapshot() for name, loaded in self.registry.loaded.items()}
 
     @property
@@ -224,7 +224,7 @@ class SideVocab(nn.Module):
                 "default" for a `Pack`.
             activate: Whether to make it the only active pack.
             exact: Whether to use it for speculative decoding alone, so that ids and text are the
-                base's own and only come sooner. By default it is as the pack was built.
+                base's own, only faster. The default is the option that the pack was built with.
             merge_terms: Whether the terms of a causal build become single tokens. That shortens
                 text, but the model recalls merged terms less well. By default they do if the pack
                 was built with `merge_terms` or `read_only`, or is loaded with `read_only` or
@@ -232,7 +232,7 @@ class SideVocab(nn.Module):
                 encoder's build are always tokens.
             read_only: Whether it only shortens prompts, while the model generates base tokens. It
                 then merges just the terms that keep the rise in loss within its limit in that use.
-                By default it is as the pack was built.
+                The default is the option that the pack was built with.
             drafting: Whether `generate` uses its drafter for speculative decoding. That changes
                 nothing but the time, the rounding, and which text a seed gives.
             phrases: Whether terms of several words or of several Chinese characters are merged. By
@@ -269,9 +269,9 @@ class SideVocab(nn.Module):
         if phrases is None and not options.phrases and any(map(is_phrase, pack.terms)):
             logger.warning(_PHRASES_LEFT_OUT)
         if pack.exact and not self._view.is_causal:
-            raise SideVocabError("This pack only drafts. Load it onto a causal language model.")
+            raise SideVocabError("This pack has only a drafter. Load it onto a causal model.")
         if exact and not self._view.is_causal:
-            raise SideVocabError("Only a causal model can draft. Leave out exact.")
+            raise SideVocabError("Speculative decoding needs a causal model. Leave out exact.")
         registry.add(name, pack, options)
         if activate:
             self.use(name)
@@ -292,10 +292,10 @@ class SideVocab(nn.Module):
 
     @contextmanager
     def using(self, *names: str) -> Iterator[None]:
-        """Make these packs active for a block, and then the earlier ones again.
+        """Make these packs active inside a `with` block, and restore the earlier ones after it.
 
-        This thread or task keeps them whatever others switch to. Threads that are in no block
-        of their own get them too.
+        This thread or task keeps them even if another switches packs. Threads that aren't in a
+        block of their own get them too.
 
         Args:
             *names: Loaded packs, as `use` takes them.
@@ -417,7 +417,7 @@ class SideVocab(nn.Module):
 
         Args:
             prompts: A text, or a list of prompts. Each is a text or the messages of a chat. Control
-                tokens that are typed in a user's or a tool's message stay text.
+                tokens in a user's or a tool's message are encoded as plain text.
             packs: One name for all prompts, or a list with an entry for each: a name, a tuple of
                 names to stack, or None for no pack. By default the active packs are used.
             skip_special_tokens: Whether to leave special and control tokens out of the text.
@@ -441,7 +441,7 @@ class SideVocab(nn.Module):
     def request(
         self, texts: str | Sequence[Prompt], packs: PacksByRow = ...
     ) -> Iterator[BatchEncoding]:
-        """Encode each text with its own packs, and have the model follow them for a block.
+        """Encode each text with its own packs, and make them active inside a `with` block.
 
         Only forward passes in this thread or asyncio task are affected.
 
@@ -467,7 +467,8 @@ class SideVocab(nn.Module):
         """Return the logits processors that `generate` runs first, for a decoding loop of your own.
 
         Args:
-            config: The loop's settings. `do_sample`, `bad_words_ids` and `suppress_tokens` count.
+            config: The loop's settings. Only `do_sample`, `bad_words_ids` and `suppress_tokens`
+                are read.
 
         Returns:
             The processors for the open `request`, or outside one for the active packs.
@@ -498,7 +499,7 @@ class SideVocab(nn.Module):
         return [{"params": other_weights}, side_group] if other_weights else [side_group]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or unfreeze the trainable packs. They stay so when peft adds an adapter.
+        """Freeze or unfreeze the trainable packs. Adding a peft adapter doesn't undo this.
 
         Args:
             requires_grad: Whether they train.

@@ -68,7 +68,7 @@ class AutoPackTokenizer:
 
 
 class AutoPackModel:
-    """What an `AutoModel…` class calls. Each has a subclass, which tells the head to load."""
+    """What an `AutoModel…` class calls. Each has a subclass, which says which head to load."""
 
     auto_class: type
 

@@ -45,8 +45,8 @@ _SIDE_PREFIX = "sidevocab."
 _TRAINABLE_PACKS_KEY = "sidevocab.router.learners"
 _IS_PARTIAL_KEY = "sidevocab.is_partial"
 
-# Initial embeddings aren't trained, and a checkpoint's may be erased, so a pack keeps its own.
-_SEED_KEYS = "seeds", "seed_shares"
+# These buffers aren't trained, and may be erased in a checkpoint, so loading never overwrites them.
+_INITIAL_EMBEDDING_KEYS = "seeds", "seed_shares"
 
 
 class Checkpoints(Attachment):
@@ -84,12 +84,12 @@ class Checkpoints(Attachment):
         push_to_hub: bool = False,
         **unused: object,
     ) -> None:
-        """Stand in for the model's own method. `sidevocab.from_pretrained` loads the folder."""
+        """Replace the model's own method. `sidevocab.from_pretrained` loads the folder."""
         if push_to_hub:
             self._model.push_to_hub()  # A wrapped model refuses, and says what to do.
-        writes = self._model.should_save_on_this_rank(is_main_process)
-        gathered = gather(self._model, state_dict, keep=writes)
-        if writes:
+        is_saving = self._model.should_save_on_this_rank(is_main_process)
+        gathered = gather(self._model, state_dict, keep=is_saving)
+        if is_saving:
             self.save(Path(save_directory), gathered)
 
     def save(
@@ -99,7 +99,7 @@ class Checkpoints(Attachment):
         adapters: Sequence[str] = (),
         save_adapters: Callable[[Path], None] | None = None,
     ) -> None:
-        """Write a checkpoint. If that fails, an earlier one in the folder stays whole.
+        """Write a checkpoint. If that fails, an earlier one in the folder stays intact.
 
         Args:
             folder: Where to write.
@@ -170,7 +170,7 @@ class Checkpoints(Attachment):
         Args:
             folder: The checkpoint.
             weights: What `read` returned for it.
-            is_trainable: Whether packs that were being trained go on being trainable.
+            is_trainable: Whether packs that were saved as trainable stay so.
             extra_adapter: The name of a further adapter that the checkpoint belongs to. Its packs
                 then join the loaded ones, inactive, and nothing else changes.
         """
@@ -271,15 +271,15 @@ class Checkpoints(Attachment):
         registry = self._registry
         pack = Pack.from_pretrained(folder / PACKS / saved.folder)
         pack.manifest.base.check(registry.view, registry.base, allow_other_weights=True)
-        states = list(_unrounded_states(pack, self._first_slot(saved), weights).values())
+        states = list(_full_precision_states(pack, self._first_slot(saved), weights).values())
 
         name = None if extra_adapter else self._name_if_loaded(pack, saved.first_id)
         if name is not None:
             parts = registry.get(name).trainable_parts
             if parts and states:  # In place, as an optimiser may hold the weights.
                 for part, state in zip(parts, states, strict=True):
-                    seeds = {key: part.weights.get_buffer(key) for key in _SEED_KEYS}
-                    part.weights.load_state_dict(state | seeds)
+                    initial = {key: part.weights.get_buffer(key) for key in _INITIAL_EMBEDDING_KEYS}
+                    part.weights.load_state_dict(state | initial)
                 return name
             registry.remove(name)
         elif extra_adapter or saved.name in registry.loaded:
@@ -306,7 +306,7 @@ class Checkpoints(Attachment):
         """Recognise a checkpoint's weights, which `Trainer` loads by itself when it resumes."""
         self._is_loading_partial = state.pop(prefix + _IS_PARTIAL_KEY, None) is not None
         for key, buffer in model.named_buffers() if self._is_loading_partial else ():
-            if key.startswith(_TRAINABLE_PACKS_KEY) and key.endswith(_SEED_KEYS):
+            if key.startswith(_TRAINABLE_PACKS_KEY) and key.endswith(_INITIAL_EMBEDDING_KEYS):
                 state[prefix + key] = buffer
 
     def _after_load_state_dict(self, model: nn.Module, result: Any) -> None:
@@ -349,7 +349,7 @@ def _shapes(pack: Pack) -> list[dict[str, torch.Size]]:
     return [{name: weight.shape for name, weight in blank.named_parameters()} for blank in blanks]
 
 
-def _unrounded_states(
+def _full_precision_states(
     pack: Pack, first_slot: int, weights: Mapping[str, Tensor]
 ) -> dict[str, dict[str, Tensor]]:
     """Return the state dict of each part of a trainable `pack`, by its prefix in `weights`.
@@ -374,7 +374,7 @@ def _for_saving(
     Checkpoints get uploaded, and a term may have been removed because it is private. The trained
     values are taken from `weights`, since the model's own may be sharded.
     """
-    states = _unrounded_states(pack, first_slot, weights)
+    states = _full_precision_states(pack, first_slot, weights)
     if not states:
         return pack.erase_removed(), {}
     trained = [part.weights(pack.manifest.base) for part in pack.parts]
@@ -389,7 +389,7 @@ def _for_saving(
 
 
 def _keep_edits(folder: Path, staged: Path, pack_folders: Container[str]) -> None:
-    """Copy peft's model card and the earlier packs to `staged`: saving over them keeps edits.
+    """Copy peft's model card and the earlier packs to `staged`, to keep the user's edits to cards.
 
     Packs that the earlier checkpoint lists are dropped unless they are in `pack_folders`.
     """

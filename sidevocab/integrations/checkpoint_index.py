@@ -1,6 +1,6 @@
 """The layout of a checkpoint's folder, and its index, sidevocab.json.
 
-The names of the records' fields are the file format.
+The records' field names are the keys in that file, so they can't change.
 """
 
 import json
@@ -56,7 +56,7 @@ class SavedPack(Record):
 
     @classmethod
     def of(cls, number: int, name: str, loaded: LoadedPack) -> "SavedPack":
-        """Describe a loaded pack. Its folder is its `number` if its name is no safe one."""
+        """Describe a loaded pack. Its folder is `number` if its name isn't a safe file name."""
         folder = name if re.fullmatch(_PLAIN_NAME, name) else str(number)
         return cls(name=name, folder=folder, first_id=loaded.ids.start, options=loaded.options)
 
@@ -103,7 +103,7 @@ class Task(Record):
 
         Args:
             model: The model that the checkpoint is loaded into.
-            moved_ids: The present id of each saved side id, which another pack may have taken.
+            moved_ids: The current id of each saved side id. It differs if another pack has that.
         """
         own = {"problem_type": self.problem_type, "pad_token_id": self.pad_token_id}
         names = {"eos_token_id": self.eos_token_id} | self.generation

@@ -1,4 +1,4 @@
-"""Having `model.generate` and `model.generate_batch` use the active packs, and draft with them."""
+"""Making `model.generate` and `model.generate_batch` use the active packs and their drafters."""
 
 import copy
 import time
@@ -31,7 +31,7 @@ _DRAFTED_MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE
 
 _BATCH_SIZE = 32
 _NO_LIMIT = 2**31
-# transformers' own `generate_batch` ignores the first, and by default drops the second.
+# transformers' `generate_batch` ignores stopping criteria, and by default these penalties too.
 _WITHOUT_CRITERIA = {"stop_strings": None, "max_time": None}
 _WITHOUT_HISTORY = {
     "repetition_penalty": 1.0,
@@ -56,7 +56,7 @@ class GenerationIntegration(Attachment):
         model, overrides = self._model, self._overrides
         if hasattr(model, "_get_logits_processor"):
             overrides.set(model, "_get_logits_processor", self._get_logits_processor)
-        self._has_own_loop = self._registry.view.is_causal and not _has_the_usual_loop(model)
+        self._has_own_loop = self._registry.view.is_causal and not _has_default_generate(model)
         if self._registry.view.is_causal and not self._has_own_loop:
             overrides.set(model, "generate", self._generate)
             overrides.set(model, "_extract_generation_mode_kwargs", self._extract_mode_kwargs)
@@ -70,8 +70,8 @@ class GenerationIntegration(Attachment):
     def _get_logits_processor(
         self, generation_config: GenerationConfig, **kwargs: Any
     ) -> LogitsProcessorList:
-        """Put ours first, so that the user's penalties and temperature have the last word."""
-        if self._has_own_loop and self._drafts():
+        """Put the packs' processors first, so that the user's penalties and temperature follow."""
+        if self._has_own_loop and self._has_drafter():
             self._drafting.warn_once("the model has a generate method of its own")
         theirs = type(self._model)._get_logits_processor(self._model, generation_config, **kwargs)
         return LogitsProcessorList([*build_processors(self._registry, generation_config), *theirs])
@@ -84,8 +84,8 @@ class GenerationIntegration(Attachment):
         **kwargs: Any,
     ) -> Any:
         """Call the model's own `generate`, with speculative decoding where it applies."""
-        if self._drafts():
-            if reason := self._obstacle(generation_config, args, kwargs):
+        if self._has_drafter():
+            if reason := self._reason_not_to_draft(generation_config, args, kwargs):
                 self._drafting.warn_once(reason)
             else:
                 kwargs["custom_generate"] = self._drafting
@@ -96,10 +96,10 @@ class GenerationIntegration(Attachment):
             router.check_known(router.with_aliases(sequences))
         return output
 
-    def _drafts(self) -> bool:
+    def _has_drafter(self) -> bool:
         return any(row.drafts for row in self._registry.rows)
 
-    def _obstacle(
+    def _reason_not_to_draft(
         self, config: GenerationConfig | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> str | None:
         if args:
@@ -111,14 +111,14 @@ class GenerationIntegration(Attachment):
         return None if mode in _DRAFTED_MODES else f"the call uses {mode.value.replace('_', ' ')}"
 
     def _extract_mode_kwargs(self, custom_generate: object, *args: Any) -> dict[str, Any]:
-        """Keep the streamer and the tokenizer for our loop. Any other custom one loses them."""
+        """Keep the streamer and the tokenizer, which transformers drops for a `custom_generate`."""
         custom_generate = None if custom_generate is self._drafting else custom_generate
         extract = type(self._model)._extract_generation_mode_kwargs
         return extract(self._model, custom_generate, *args)
 
 
 class BatchingIntegration(Attachment):
-    """Runs `generate_batch` on our continuous batch, while any pack is loaded."""
+    """Runs `generate_batch` with sidevocab's continuous batching, while any pack is loaded."""
 
     def __init__(self, registry: PackRegistry) -> None:
         super().__init__()
@@ -193,7 +193,7 @@ class BatchingIntegration(Attachment):
 
 
 class _ReportedJob(GenerationJob):
-    """A job that records what transformers reports of a request."""
+    """A job that records what transformers' `GenerationOutput` needs."""
 
     def __init__(
         self,
@@ -227,7 +227,7 @@ class _ReportedJob(GenerationJob):
         )
 
 
-def _has_the_usual_loop(model: PreTrainedModel) -> bool:
+def _has_default_generate(model: PreTrainedModel) -> bool:
     """Return False for a model that generates in its own way, or that somebody has patched."""
     return not model.config.is_encoder_decoder and all(
         getattr(getattr(model, name, None), "__func__", None) is getattr(GenerationMixin, name)

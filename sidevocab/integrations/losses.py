@@ -1,4 +1,4 @@
-"""Keeping a loss right: its labels must have logits, and its logits must include the packs."""
+"""Keeping a loss correct: its labels must have logits, and its logits must include the packs."""
 
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
@@ -18,7 +18,7 @@ from sidevocab.model.view import ModelView
 from sidevocab.pack.registry import PackRegistry
 
 _TRL_FUSED_LOSS = "fused_lm_head"  # The keyword with which trl's trainers call the model.
-_PRODUCTS = set(
+_MATRIX_PRODUCTS = set(
     "linear linear_cross_entropy matmul __matmul__ __rmatmul__ mm addmm addmm_ bmm baddbmm mv "
     "einsum tensordot inner".split()
 )
@@ -27,8 +27,8 @@ _PRODUCTS = set(
 class LabelCheck(Attachment):
     """Handles labels whose logits are masked, as their loss would be in the thousands.
 
-    Meaning ids and those of a read-only pack are ignored, as -100 is. A token that was added to
-    the tokenizer with no resize is refused.
+    Meaning ids and those of a read-only pack are replaced by -100. A token that was added to the
+    tokenizer without resizing the embeddings is refused.
     """
 
     def __init__(self, registry: PackRegistry) -> None:
@@ -82,7 +82,7 @@ class LabelCheck(Attachment):
 
 
 class HeadAccess(Attachment):
-    """Serves or stops code that reads the head's weight and skips its hooks, as fused losses do.
+    """Handles code that reads the head's weight and so skips its hooks, as fused losses do.
 
     That weight covers the base's tokens alone, so such a loss would be wrong and would never train
     a pack. trl's fused loss, which is known to add the bias, gets a weight and a bias that include
@@ -94,8 +94,8 @@ class HeadAccess(Attachment):
         super().__init__()
         self._view = view
         self._router = router
-        # trl calls the model, then the backbone, and then asks for the head. Each step takes the
-        # flag of the one before, since no hook would reset it after a `KeyboardInterrupt`.
+        # trl calls the model, then the backbone, and then gets the head. Each step clears the flag
+        # of the one before, since no hook would clear it after a `KeyboardInterrupt`.
         self._trl_called_model = self._trl_called_backbone = False
         self._guarded_thread: int | None = None  # Where the backbone has run, and the head hasn't.
         self._returns_states = False  # A loss may be computed from them after the head has run.
@@ -221,7 +221,7 @@ class _GuardedWeight(Tensor):
 
     @classmethod
     def of(cls, parameter: nn.Parameter) -> "_GuardedWeight":
-        """Return a view that passes for `parameter`, so that it can be moved, tied or frozen."""
+        """Return a view that acts as `parameter`, so that it can be moved, tied or frozen."""
         _register_parameters_for_views()
         view = parameter.as_subclass(cls)
         vars(view).update(parameter=parameter, _is_param=True)
@@ -241,7 +241,7 @@ class _GuardedWeight(Tensor):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _PRODUCTS:
+        if name in _MATRIX_PRODUCTS:
             raise SideVocabError(
                 "This code multiplies by the output head's weight, which lacks the tokens of "
                 "sidevocab's packs, so its logits and loss would be wrong. Call the head instead, "

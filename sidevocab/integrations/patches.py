@@ -1,9 +1,9 @@
 """Every function of another library that sidevocab monkey-patches, as it offers no hook there.
 
-`PATCHES` are installed while a wrapped model is alive, and a call about any other model goes
+`PATCHES` are installed while a wrapped model is alive, and a call for any other model goes
 straight to the original. If a target is gone, or a library's version is out of bounds, there is a
-warning, and the module's other patches refuse wrapped models. `skip_config_guard` alone stays for
-good, and is installed with the auto classes.
+warning, and the module's other patches refuse wrapped models. Only `skip_config_guard` is
+permanent, and is installed with the auto classes.
 """
 
 import inspect
@@ -47,7 +47,7 @@ _policy: ContextVar["Patched | None"] = ContextVar("policy", default=None)
 
 
 class Patched:
-    """One wrapped model as the patches see it. They stay installed while any is attached."""
+    """What the patches need from one wrapped model. They stay installed while any is attached."""
 
     def __init__(
         self, peft: "PeftIntegration", trainers: "TrainerIntegration", labels: "LabelCheck"
@@ -75,7 +75,7 @@ class Patched:
 
     @classmethod
     def find(cls, args: Sequence[object], kwargs: Mapping[str, object]) -> "Patched | None":
-        """Return the wrapped model that a call is about, if any.
+        """Return the wrapped model in a call's arguments, if any.
 
         It is one of the first two arguments or `model=`, or is held by one that is a trainer or a
         pipeline. A `PeftModel` and a compiled model forward its attributes.
@@ -104,7 +104,7 @@ def _init_peft_model(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Nothing else tells a model that a `PeftModel` was put around it."""
+    """peft has no hook for when a model is wrapped in a `PeftModel`."""
     with patched.peft.adding_adapter(peft_config):
         original(peft_model, model, peft_config, *args, **kwargs)
     patched.peft.adopt(peft_model)
@@ -183,7 +183,7 @@ def _apply_liger_kernel(
 def _name_mask_fills(
     patched: Patched, original: Function, pipeline: "Pipeline", *args: Any, **kwargs: Any
 ) -> Any:
-    """Give a term as it was listed. Decoding follows the base, which spaces out Chinese."""
+    """Give a term as it was listed. The base's decoder may put spaces inside Chinese words."""
     result = original(pipeline, *args, **kwargs)
     if isinstance(pipeline.tokenizer, PackTokenizer):
         backend = pipeline.tokenizer.backend_tokenizer
@@ -273,7 +273,7 @@ PATCHES: dict[str, dict[str, Function]] = {
 
 
 def skip_config_guard() -> None:
-    """Let `AutoConfig` past the guard in config.json, which it meets before the model type."""
+    """Let `AutoConfig` past the guard in config.json, which it reads before the model type."""
     original = getattr(configuration_utils, "get_configuration_file", None)
     if original is None:
         warnings.warn(_missing(configuration_utils, "get_configuration_file"), stacklevel=1)
@@ -321,7 +321,7 @@ class Installer:
             self._patch_module(sys.modules[name])
 
     def uninstall(self) -> None:
-        """Give the libraries their own functions back."""
+        """Restore the libraries' own functions."""
         self._wait_for(set())
         while self._undo:
             self._undo.pop()()
@@ -348,7 +348,7 @@ class Installer:
 
     def _wait_for(self, modules: set[str]) -> None:
         self._awaited = modules
-        # A new list is assigned, since an import may be iterating over the present one.
+        # A new list is assigned, since an import may be iterating over the current one.
         sys.meta_path = [self, *self._other_finders()] if modules else self._other_finders()
 
     def _other_finders(self) -> list[Any]:
@@ -386,7 +386,7 @@ def _patch(
 
     def undo() -> None:
         nonlocal is_installed
-        is_installed = False  # Another library's later patch stays, and may go on calling ours.
+        is_installed = False  # Another library's later patch stays, and may still call ours.
         if vars(holder).get(name) is installed:
             setattr(holder, name, original)
 

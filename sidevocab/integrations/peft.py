@@ -1,4 +1,4 @@
-"""Having peft keep a pack trainable, and save and load it with an adapter, in either order."""
+"""Making peft keep a pack trainable, and save and load it with an adapter."""
 
 import json
 import os
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _CONFIG = "adapter_config.json"
-# Added to a saved `peft_type`, so that peft stops and quotes it where it would miss the packs.
+# Added to a saved `peft_type`, so that peft raises an error instead of loading without the packs.
 _GUARD = f". {ADVICE}"
 
 
@@ -53,12 +53,12 @@ class PeftIntegration(Attachment):
         self._head_access = head_access
 
     def attach(self) -> None:
-        """Adopt the present `PeftModel`, if any. `patches.py` reports later ones."""
+        """Adopt the current `PeftModel`, if any. `patches.py` reports later ones."""
         if self._view.peft_model is not None:
             self.adopt(self._view.peft_model)
 
     def adopt(self, peft_model: "PeftModel") -> None:
-        """Have `peft_model` save and load the packs with its adapters."""
+        """Make `peft_model` save and load the packs with its adapters."""
         self._view.peft_model = peft_model
         # It calls the model's `forward` directly, which skips the model's hooks.
         self._label_check.watch(peft_model)
@@ -86,8 +86,10 @@ class PeftIntegration(Attachment):
             raise
         # `prepare_model_for_kbit_training` freezes the whole model, but is meant for the base.
         is_prepared = not any(weight.requires_grad for weight in model.parameters())
-        thaw = is_prepared and not self._router.is_frozen
-        trainable = [weight for weight in self._router.parameters() if thaw or weight.requires_grad]
+        unfreeze = is_prepared and not self._router.is_frozen
+        trainable = [
+            weight for weight in self._router.parameters() if unfreeze or weight.requires_grad
+        ]
         with self._base_vocab_size() if config.is_prompt_learning else nullcontext():
             yield
         for weight in trainable:
@@ -108,7 +110,7 @@ class PeftIntegration(Attachment):
         peft_model = PeftModel.from_pretrained(
             self._view.model, folder, name, is_trainable and not trains_prompt
         )
-        if trains_prompt:  # peft loads a prompt only for inference, but it does resume one.
+        if trains_prompt:  # `from_pretrained` loads a prompt only for inference.
             peft_model.active_peft_config.inference_mode = False
             peft_model.load_adapter(os.fspath(folder), name, is_trainable=True)
             peft_model.prompt_encoder.requires_grad_(True)
@@ -171,7 +173,7 @@ class PeftIntegration(Attachment):
         self, peft_model: "PeftModel", save_directory: str, *args: Any, **options: Any
     ) -> None:
         """Save the adapters as peft does, and a checkpoint of the packs beside them."""
-        # Seeing a larger vocabulary in the config, peft would save the whole embedding and head.
+        # With the larger `vocab_size` in the config, peft would save the whole embedding and head.
         options["save_embedding_layers"] = False
         is_main_process = options.get("is_main_process", True)
 

@@ -39,7 +39,7 @@ class TrainerIntegration:
     def prepare_to_resume(self, folder: Path, optimizer: Optimizer | None) -> None:
         """Swap in the checkpoint's packs where they differ, in the user's optimiser too.
 
-        A script makes its pack anew before it resumes, and releases differ in that pack's shapes.
+        A script creates its pack again before resuming, and another release may give other shapes.
         """
         router = self._registry.router
         old = set(router.parameters())

@@ -13,7 +13,7 @@ _SAMPLED_VALUES = 64
 
 
 class WeightChanges:
-    """Keeps a few values of each weight, to notice one that is trained and then frozen."""
+    """Samples a few values of each weight, to detect one that is trained and then frozen."""
 
     def __init__(self, model: nn.Module) -> None:
         self._samples = {
@@ -62,7 +62,7 @@ class WeightChanges:
         if key not in self._samples or key in self._random_keys:
             return True
         before, now = self._samples[key], _sample(weight)
-        # A cast of the model, even to 16 bits and back, is no change.
+        # A cast of the model, even to 16 bits and back, doesn't count as a change.
         casts = (before.to(dtype).to(now) for dtype in (now.dtype, torch.bfloat16, torch.float16))
         return not any(torch.equal(cast, now) for cast in casts)
 

@@ -1,4 +1,4 @@
-"""Having Whisper's `generate` treat side ids as text.
+"""Making Whisper's `generate` treat side ids as text.
 
 Its timestamps are the last ids of its vocabulary, so it takes every later id for one too.
 """
@@ -42,7 +42,7 @@ class WhisperIntegration(Attachment):
         ]
 
     def _retrieve_segment(self, seek_sequence: Tensor, **options: Any) -> tuple[list[Segment], int]:
-        """Cut a window's tokens into segments at its real timestamps alone."""
+        """Split a window's tokens into segments at real timestamps, and not at side ids."""
         as_text = seek_sequence.masked_fill(seek_sequence >= self._side_start, _TEXT_ID)
         segments, frames = type(self._model)._retrieve_segment(seek_sequence=as_text, **options)
         lengths = [len(segment["tokens"]) for segment in segments]

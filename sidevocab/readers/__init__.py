@@ -1,1 +1,1 @@
-"""What users bring: term lists and corpora, in files or as Python values."""
+"""Reading term lists and corpora, from files or Python values."""

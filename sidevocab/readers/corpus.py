@@ -27,7 +27,7 @@ MAX_SAMPLE_BYTES = 16_000_000
 """Of a larger corpus, a uniform sample of this size is kept, so that memory stays bounded."""
 
 _DOCUMENT_BYTES = 4_000
-_HELD_OUT_STRETCHES = 8
+_HELD_OUT_BLOCKS = 8
 _SHINGLE_CHARACTERS = 50
 
 _BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P}")]
@@ -35,7 +35,7 @@ _BREAKS = [regex.compile(rf"(?r){pattern}") for pattern in (r"\n", r"\s", r"\p{P
 
 @dataclass(frozen=True)
 class Corpus:
-    """A corpus that is split for training. Both parts keep the order in which documents came.
+    """A corpus that is split for training. Both parts keep the documents' order.
 
     Attributes:
         train: The documents to train on.
@@ -47,7 +47,7 @@ class Corpus:
 
     @classmethod
     def whole(cls, documents: Documents, seed: int = 0) -> "Corpus":
-        """Drop repeats, and hold nothing out.
+        """Drop duplicates, and hold nothing out.
 
         Raises:
             CorpusError: If the documents can't be read, or too few of them are distinct.
@@ -62,10 +62,10 @@ class Corpus:
 
     @classmethod
     def split(cls, documents: Documents, seed: int = 0) -> "Corpus":
-        """Drop repeats, then hold out a tenth, less any that mostly repeat the training text.
+        """Drop duplicates, then hold out a tenth, except any that mostly repeat the training text.
 
         Neighbours often share a source, such as a book's chapter, which would leak into the
-        held-out text. So the tenth is taken in a few unbroken stretches.
+        held-out text. So the tenth is taken in a few contiguous blocks.
 
         Raises:
             CorpusError: If the documents can't be read, or too few of them are distinct.
@@ -74,16 +74,16 @@ class Corpus:
         if len(sample) < MIN_DOCUMENTS:
             raise CorpusError(
                 f"The corpus has too few distinct documents ({len(sample)}) to hold any out for "
-                f"checking. Give at least {MIN_DOCUMENTS}; a few hundred make a useful pack."
+                f"evaluation. Give at least {MIN_DOCUMENTS}; a few hundred make a useful pack."
             )
         shift = random.Random(seed).randrange(len(sample))
-        block_count = 10 * _HELD_OUT_STRETCHES
+        block_count = 10 * _HELD_OUT_BLOCKS
         # Every tenth block is held out. In a small corpus, each document is a block.
         blocks: Sequence[int] = range(len(sample))
         if len(sample) > block_count:
             blocks = [(index + shift) * block_count // len(sample) for index in blocks]
         is_held_out = [block % 10 == 0 for block in blocks]
-        # Without one of very few sources, the rest could pass for a single book.
+        # Keep enough sources in training, or mining would treat parts of one source as several.
         sources = find_sources(sample)[0]
         trained = set(itertools.compress(sources.numbers, (not held for held in is_held_out)))
         if len(trained) < sources.needed:
@@ -94,19 +94,19 @@ class Corpus:
         held_out = _unseen(candidates, train)
         if not held_out:
             raise CorpusError(
-                "The documents repeat each other, so none can be held out for checking. "
+                "The documents repeat each other, so none can be held out for evaluation. "
                 "Give more varied text."
             )
         return cls(train, held_out)
 
 
 def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
-    """Return the distinct documents in order, with long ones cut up, to `MAX_SAMPLE_BYTES`.
+    """Return the distinct documents in order, long ones split, up to `MAX_SAMPLE_BYTES`.
 
     Raises:
         CorpusError: If the documents can't be read, or there are none.
     """
-    # Keeping the largest hashes samples and finds repeats in one pass.
+    # Keeping the documents with the largest hashes samples and deduplicates in one pass.
     kept: list[tuple[bytes, int, str]] = []  # A heap of (hash, position, document).
     seen: set[bytes] = set()
     size = 0
@@ -129,7 +129,7 @@ def sample_documents(documents: Documents, seed: int = 0) -> list[str]:
 
 
 def cut(text: str, size: int) -> Iterator[str]:
-    """Cut `text` into stripped parts of about `size` bytes at most, at the best breaks near by."""
+    """Split `text` into stripped parts of about `size` bytes at most, at natural breaks."""
     try:
         byte_count = len(text.encode())
     except UnicodeEncodeError as error:
@@ -146,18 +146,18 @@ def cut(text: str, size: int) -> Iterator[str]:
 
 
 def _parts(text: str, origin: Origin) -> Iterator[Document]:
-    """Cut a text into documents. Each part of a chat keeps only what is said in that part."""
+    """Split a text into documents. Each part of a chat keeps only the messages that it covers."""
     chat, end = chat_of(text), 0
     starts = [0, *itertools.accumulate(len(message["content"]) + 1 for message in chat)]
     for part in cut(text, _DOCUMENT_BYTES):
         start = text.index(part, end)
         end = start + len(part)
-        held = slice(bisect_right(starts, start) - 1, bisect_left(starts, end))
-        said = [
+        covered = slice(bisect_right(starts, start) - 1, bisect_left(starts, end))
+        messages = [
             {**message, "content": message["content"][max(0, start - at) : end - at]}
-            for message, at in zip(chat[held], starts[held], strict=False)
+            for message, at in zip(chat[covered], starts[covered], strict=False)
         ]
-        yield Document(part, origin, said)
+        yield Document(part, origin, messages)
 
 
 def _best_break(text: str, earliest: int, latest: int) -> int:
@@ -170,7 +170,7 @@ def _best_break(text: str, earliest: int, latest: int) -> int:
 
 
 def _folded(text: str) -> str:
-    """Return a text without the differences of case and white space, to compare it."""
+    """Normalise case and white space, for comparing texts."""
     return " ".join(text.casefold().split())
 
 
@@ -184,7 +184,7 @@ def _unseen(candidates: list[str], train: list[str]) -> list[str]:
     }
 
     def is_new(text: str) -> bool:
-        # Of a passage that is also in the training text, one shingle in `step` is known.
+        # In a passage that is also in the training text, one shingle in every `step` is `known`.
         starts = range(len(text) - width + 1)
         repeated = {start // step for start in starts if hash(text[start : start + width]) in known}
         return 2 * step * len(repeated) <= len(starts)

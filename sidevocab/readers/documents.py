@@ -37,12 +37,14 @@ _PAGE_KINDS = (
     ".wiki .mediawiki .pod .rdoc .texi"
 ).split()
 _NOT_TEXT = ".zip", ".tar", ".tgz", ".pdf", ".docx", ".xls", ".bz2", ".xz", ".zst", ".arrow"
-_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying)\.\w+|(requirements|cmakelists)\.txt")
+_README_OR_LICENCE = re.compile(
+    r"(?i)(readme|licen[cs]e|copying)\.\w+|(requirements|cmakelists)\.txt"
+)
 
 _TEXT_COLUMNS = "text", "content", "body", "document", "abstract", "sentence"
 _CHAT_COLUMNS = "messages", "conversations", "conversation"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_PROSE = re.compile(r".{30}|[.!?。]$")  # Unlike the name of a column.
+_PROSE = re.compile(r".{30}|[.!?。]$")  # Tells a sentence from a column name.
 _ADVICE = "Name the one with the text with --column (read_documents(..., column=...))."
 _LINES_REMEMBERED = 1_000_000
 
@@ -74,7 +76,7 @@ def read_documents(
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     groups = [_files_at(user_path(path)) for path in listed]
     reader = _Reader(column, encoding)
-    return _without_repeats(chain.from_iterable(map(reader.read_files, groups)))
+    return _without_duplicates(chain.from_iterable(map(reader.read_files, groups)))
 
 
 def texts_in(documents: Documents) -> Iterator[str]:
@@ -85,7 +87,7 @@ def texts_in(documents: Documents) -> Iterator[str]:
         yield from read_documents(documents)
     elif isinstance(documents, io.TextIOBase):
         try:
-            yield from _without_repeats(split_plain_text(documents.readline))
+            yield from _without_duplicates(split_plain_text(documents.readline))
         except UnicodeError as error:
             raise not_text(getattr(documents, "name", "The corpus"), "utf-8") from error
     elif isinstance(documents, Iterable) and not isinstance(documents, str | bytes | Mapping):
@@ -108,9 +110,9 @@ def _files_at(path: Path) -> list[Path]:
 
 
 def _files_in(top: Path) -> list[Path]:
-    """Return the files of known kinds under a folder, through links too, and log the others."""
+    """Return the files of known kinds under a folder, following links, and log the others."""
     files, skipped = [], []
-    visited = {top.resolve(), *top.resolve().parents}  # A link to one of these leads in a circle.
+    visited = {top.resolve(), *top.resolve().parents}  # A link to one of these would loop.
     folders = [top]
     while folders:
         folder = folders.pop()
@@ -128,8 +130,8 @@ def _files_in(top: Path) -> list[Path]:
                 skipped.append(path)
     if not files:
         raise CorpusError(f"{top} holds no files of text, such as .txt or .jsonl. Name the files.")
-    # As a source of its own, a README would have to hold every term that is mined.
-    notices = [one for one in files if one.parent == top and _ABOUT_THE_DATA.fullmatch(one.name)]
+    # A README would count as a source, and every mined term might then have to occur in it.
+    notices = [one for one in files if one.parent == top and _README_OR_LICENCE.fullmatch(one.name)]
     if len(notices) < len(files):
         files = [path for path in files if path not in notices]
         skipped += notices
@@ -150,7 +152,7 @@ class _Reader:
         self._logged: set[Hashable] = set()
 
     def read_files(self, files: list[Path]) -> Iterator[str]:
-        """Yield the files' documents. Beside pages, a small table without text is skipped."""
+        """Yield the files' documents. Among text files, a small table without text is skipped."""
         page_bytes = sum(file.stat().st_size for file in files if kind_of(file) in _PAGE_KINDS)
         for file in files:
             may_skip = self.column is None and page_bytes and file.stat().st_size < page_bytes
@@ -189,7 +191,7 @@ class _Reader:
                     yield from self.record_cells(_json_records(stream), file)
 
     def record_cells(self, records: Iterable[object], place: object) -> Iterator[Cell]:
-        """Yield the text cell of each record. `place` is what the log calls them."""
+        """Yield the text cell of each record. `place` names their source in the log."""
         names, name = None, None
         for record in records:
             if not isinstance(record, Mapping):
@@ -227,7 +229,7 @@ class _Reader:
             for batch in table.iter_batches(1000, columns=[name]):
                 yield from ((name, value) for value in batch[name].to_pylist())
         except (ArrowException, OSError, UnicodeError) as error:
-            raise CorpusError("It isn't a whole Parquet file. Get a fresh copy.") from error
+            raise CorpusError("It isn't a valid Parquet file. Get a fresh copy.") from error
 
     def _is_wanted(self, cell: str) -> bool:
         """Return whether a header's cell names a column that could hold the text."""
@@ -322,12 +324,12 @@ def _as_text(message: Mapping[str, object]) -> dict[str, str]:
     if isinstance(content, str | Mapping) or not isinstance(content, Iterable):
         content = [content]
     texts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
-    said = "\n".join(text for text in texts if isinstance(text, str) and text)
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": said}
+    text = "\n".join(text for text in texts if isinstance(text, str) and text)
+    return {"role": _SHAREGPT_ROLES.get(role, role), "content": text}
 
 
-def _without_repeats(documents: Iterable[str]) -> Iterator[str]:
-    """Drop documents with no new line: short lines that repeat may be gathered differently."""
+def _without_duplicates(documents: Iterable[str]) -> Iterator[str]:
+    """Drop documents whose lines were all seen before, even if they were grouped differently."""
     recent: set[int] = set()
     for document in documents:
         lines = set(map(hash, document.splitlines()))

@@ -1,4 +1,4 @@
-"""Where each document came from, and the privacy rule: a mined string recurs across sources.
+"""Where each document came from, and the privacy rule: a mined string needs several sources.
 
 A string that recurs only within one folder, file, passage or record may be private to it.
 """
@@ -21,10 +21,10 @@ MIN_SOURCES = 3
 _MANY_SOURCES = 10  # With fewer, the rule excludes many terms, and a standard error means little.
 _MAX_MEMBERS = 100  # A folder or passage with more files or records is a collection of sources.
 _LONG_LINE_BYTES = 200  # A line this long wasn't wrapped by an editor, and is no title.
-_RUN_BYTES = 600  # Shorter lines are gathered up to about this size.
+_RUN_BYTES = 600  # Shorter lines are joined up to about this size.
 _CHUNK_CHARACTERS = 1_000_000
 
-# What stands before a line of plain text, by rank. The last three start a passage.
+# The breaks before a line of plain text, from the lowest rank up. The last three start a passage.
 _SAME_LINE, _NEW_LINE, _BLANK_LINE, _SUBSECTION, _SECTION = range(-1, 4)
 _SECTION_LINE = re.compile(r"# .{1,80}|(?:[-=*_~] ?){3}.{0,120}|#{4,120}")  # A heading or a rule.
 _SUBSECTION_LINE = re.compile(r"## .{1,80}")
@@ -77,14 +77,14 @@ def split_plain_text(
 ) -> Iterator[Document]:
     """Yield each long line of a file as a document, and gather short lines and paragraphs."""
     passage, record = [0] * _SECTION, -1
-    for index, (rank, text) in enumerate(_gathered(_ranked_lines(readline))):
+    for index, (rank, text) in enumerate(_group_short_lines(_lines_with_breaks(readline))):
         record += rank > _SAME_LINE
         if index and rank >= _BLANK_LINE:
             passage[-rank:] = [count + 1 for count in passage[-rank:]]
         yield Document(text, Origin(path, tuple(passage), record))
 
 
-def _ranked_lines(readline: Callable[[int], str]) -> Iterator[tuple[int, str]]:
+def _lines_with_breaks(readline: Callable[[int], str]) -> Iterator[tuple[int, str]]:
     """Yield the lines that aren't blank, each with the rank of the break before it."""
     rank = _SECTION
     for chunk in iter(partial(readline, _CHUNK_CHARACTERS), ""):
@@ -100,14 +100,14 @@ def _ranked_lines(readline: Callable[[int], str]) -> Iterator[tuple[int, str]]:
             rank += 1
 
 
-def _gathered(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+def _group_short_lines(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Join short lines. Both the lines and the results come with the rank of the break before."""
     run, size, first_rank = "", 0, _SECTION
     for rank, line in lines:
         length = len(line.encode())
         is_long = length >= _LONG_LINE_BYTES
         is_full = size >= (1 if rank >= _BLANK_LINE else 3) * _RUN_BYTES
-        # The rest of a passage ends with it, so that it can count as a part of that passage.
+        # A run ends at a higher break than it started after, so it never straddles two passages.
         if run and (is_long or is_full or rank > first_rank):
             yield first_rank, run.strip()
             run, size = "", 0
@@ -128,7 +128,7 @@ class Sources(NamedTuple):
     Attributes:
         name: What the sources are called, such as "files".
         numbers: The number of each document's source.
-        needed: How many different sources must hold a mined string.
+        needed: How many different sources a mined string must occur in.
     """
 
     name: str
@@ -139,8 +139,8 @@ class Sources(NamedTuple):
 def find_sources(documents: Sequence[str]) -> list[Sources]:
     """Return the divisions that a mined string must recur across, the coarsest first.
 
-    The last is the largest unit of which there are three. A larger one of which there are two
-    comes before it, and both must then hold the string.
+    The last is the largest unit (folder, file, passage, record) of which there are at least three.
+    If there are just two of a larger unit, that comes first, and the string must occur in both.
     """
     origins = [origin_of(document, index) for index, document in enumerate(documents)]
     sizes = [len(document.encode()) for document in documents]
@@ -159,11 +159,11 @@ def find_sources(documents: Sequence[str]) -> list[Sources]:
 def is_recurring(
     labels: NDArray[np.int64], documents: NDArray[np.int64], divisions: Sequence[Sources]
 ) -> NDArray[np.bool_]:
-    """Apply the privacy rule: return for each occurrence whether enough sources hold its label.
+    """Apply the privacy rule: for each occurrence, whether its label is in enough sources.
 
     Args:
-        labels: (occurrences,) what occurs, as a number from 0.
-        documents: (occurrences,) the index of the document where it does.
+        labels: (occurrences,) the string that occurs, as a number from 0.
+        documents: (occurrences,) the index of the document that it occurs in.
         divisions: What `find_sources` returned.
     """
     passes = np.ones(len(labels), dtype=np.bool_)
@@ -175,7 +175,7 @@ def is_recurring(
 
 
 def recurring(places: Iterable[tuple[int, str]], divisions: Sequence[Sources]) -> set[str]:
-    """Return the strings that enough sources hold, given `(document index, string)` pairs."""
+    """Return the strings that are in enough sources, given `(document index, string)` pairs."""
     pairs = list(set(places))
     if not pairs:
         return set()
@@ -185,7 +185,7 @@ def recurring(places: Iterable[tuple[int, str]], divisions: Sequence[Sources]) -
 
 
 def warn_of_few_sources(divisions: Sequence[Sources]) -> None:
-    """Log a warning if so few sources limit what can be mined."""
+    """Log a warning if there are so few sources that they limit what can be mined."""
     name, numbers, needed = divisions[0]
     if (count := len(set(numbers))) < _MANY_SOURCES and name != "documents":
         logger.warning(
@@ -196,10 +196,10 @@ def warn_of_few_sources(divisions: Sequence[Sources]) -> None:
 
 
 def source_numbers(documents: Sequence[str]) -> list[int]:
-    """Return a number for each document's file, or among few files its record, or else itself.
+    """Return each document's cluster for a standard error: its file, its record, or itself.
 
-    These are the groups to resample for a standard error, which needs many. What may be mined is
-    decided by the stricter `find_sources`.
+    The coarsest of those that gives enough clusters is used. The privacy rule uses the stricter
+    `find_sources`.
     """
     records = [origin_of(document, index) for index, document in enumerate(documents)]
     for numbers in _numbered([record.path for record in records]), _numbered(records):
@@ -220,18 +220,18 @@ def _divisions(origins: Sequence[Origin]) -> list[tuple[str, Units]]:
     if any(any(origin.passage) for origin in origins):
         for ranks in range(_SECTION, 0, -1):
             passages = [(origin.path, origin.passage[:ranks]) for origin in origins]
-            divisions.append(("passages", _unless_large(passages, origins, divisions[-1][1])))
+            divisions.append(("passages", _split_large(passages, origins, divisions[-1][1])))
     paths = [origin.path for origin in origins]
     divisions.append(("files", paths))
     if len({path[:-1] for path in paths}) > 1:
         for depth in range(max(map(len, paths)) - 1, 0, -1):
             folders = [path[:depth] for path in paths]
-            divisions.append(("folders", _unless_large(folders, paths, divisions[-1][1])))
+            divisions.append(("folders", _split_large(folders, paths, divisions[-1][1])))
     return divisions[::-1]
 
 
-def _unless_large(units: Units, members: Units, smaller: Units) -> Units:
-    """Return `units`, with the `smaller` ones in the place of any that has very many members."""
+def _split_large(units: Units, members: Units, smaller: Units) -> Units:
+    """Return `units`, with any that has over `_MAX_MEMBERS` members split into `smaller` ones."""
     counts = Counter(unit for unit, _ in set(zip(units, members, strict=True)))
     return [
         part if counts[unit] > _MAX_MEMBERS else unit

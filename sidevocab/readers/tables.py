@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 HEADER_ROWS = 10
-"""A header is looked for in this many rows, since titles may stand above it."""
+"""A header is looked for in this many rows, since there may be titles above it."""
 
 _TITLE_ROWS = 3
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2000  # Enough of a file, and of a line, to see its layout.
@@ -29,7 +29,7 @@ _NAMES_SHOWN = 8
 _IN_QUOTES = r'(?:[^"]++|"")*+'
 _QUOTED = re.compile(f'"({_IN_QUOTES})"')
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-# What a spreadsheet would run, or turn into a number, a date or a truth value.
+# Text that a spreadsheet would run as a formula, or turn into a number, a date or a boolean.
 _NOT_SAFE = re.compile(
     r"'*(?:[=+\-@#＝＋－＠].*|[\d\s.,:/%$€£()+-]+(?:e[+-]?\d+)?|true|false"
     rf"|[\d\s/-]*{_MONTH}[\s/-]*\d+|\d+[\s/-]*(?:{_MONTH}|[ap]m))",
@@ -79,7 +79,7 @@ def csv_rows(lines: Iterable[str], is_wanted: Callable[[str], bool], is_tsv: boo
 
     Args:
         lines: The text.
-        is_wanted: Whether a header's cell names the column to read, which shows the delimiter.
+        is_wanted: Whether a header's cell names the column to read, to detect the delimiter.
         is_tsv: Whether the file's name suggests tabs.
 
     Raises:
@@ -113,12 +113,12 @@ def _delimiter(lines: Sequence[str], is_wanted: Callable[[str], bool], is_tsv: b
 def _split_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     """Yield the rows that aren't blank, by the quoting rules of RFC 4180.
 
-    `csv.reader` limits a cell to 128 kB for the whole process, and pyarrow's reader takes neither
-    short rows nor notice of a stray quote. A TSV may also hold quotes as mere text, with a row on
-    each line: the first quote that breaks the rules shows that it does.
+    `csv.reader` has a process-wide limit of 128 kB on a cell, and pyarrow's reader rejects short
+    rows and misses stray quotes. A TSV may also use no quoting at all: from the first quote that
+    breaks the rules, each of its lines is read as one row.
     """
     mark = re.escape(delimiter)
-    # Its groups are a quoted cell, a plain cell, and the rest of a row from a quote that is amiss.
+    # Its groups are a quoted cell, a plain cell, and the rest of a row from a malformed quote.
     cell = re.compile(rf'(?s) *+(?:(?:"({_IN_QUOTES})" *?|(?!")([^{mark}\n]*+))[{mark}\n]|(.+))')
     left_open = re.compile(f'"{_IN_QUOTES}')
 
@@ -148,7 +148,7 @@ def _split_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     else:
         return
     if delimiter != "\t":
-        raise TableError(f"Line {number} opens a quote that doesn't end its cell. Mend it.")
+        raise TableError(f"Line {number} opens a quote that doesn't end its cell. Fix it.")
     for at, line in enumerate(chain(taken, lines), number):
         if line.strip():
             yield Row(at, [unquoted(cell) for cell in line.rstrip("\n").split("\t")], "", "\t")
@@ -180,7 +180,7 @@ def sheets_in(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[list[Row
     """Yield the rows of a workbook's only sheet, or of each that has the first wanted column.
 
     Raises:
-        FileError: If openpyxl isn't installed, the file isn't a workbook, or no sheet stands out.
+        FileError: If openpyxl isn't installed, the file isn't a workbook, or the sheet is unclear.
     """
     try:
         import openpyxl
@@ -239,7 +239,7 @@ def find_header(rows: Sequence[Row], is_header: Callable[[list[str]], bool]) -> 
 
 
 def rows_under(header: list[str], rows: Iterable[Row]) -> Iterator[Row]:
-    """Yield the rows less repeats of the header. Under a single name, a line is one cell.
+    """Yield the rows, skipping repeated headers. Under a one-column header, a line is one cell.
 
     Raises:
         TableError: If a row of a text file has more cells than the header.
@@ -284,7 +284,7 @@ def log_skipped(path: object, what: str, skipped: Sequence[object]) -> None:
 
 
 def listing(names: Sequence[object]) -> str:
-    """Return the first few names for a message, quoted so that they stay text in a terminal."""
+    """Return the first few names for a message, with terminal codes in them escaped."""
     shown = ", ".join(repr(str(name)[:60]) for name in names[:_NAMES_SHOWN])
     return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else shown
 
@@ -293,7 +293,7 @@ def as_csv(rows: Iterable[Sequence[object]], delimiter: str = ",") -> str:
     """Return rows as CSV. Text that a spreadsheet would alter gets an apostrophe in front."""
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter).writerows(map(_escaped, row) for row in rows)
-    return "\ufeff" + out.getvalue()  # Without the mark, Excel doesn't read it as UTF-8.
+    return "\ufeff" + out.getvalue()  # Without a BOM, Excel doesn't read it as UTF-8.
 
 
 def _escaped(cell: object) -> object:

@@ -15,7 +15,7 @@ from sidevocab.readers.tables import NumberCell, is_empty
 from sidevocab.terms import MAX_TERM_CHARACTERS, Term
 
 Entry = tuple[str, object]
-"""What every format is read into: a place for messages, like "Line 3", and input for `term_of`."""
+"""What every parser gives: a location for errors, such as "Line 3", and input for `term_of`."""
 
 SENSE_SEPARATOR = "; or "
 PICK_COLUMN = "pick the terms with --terms-column (column=)"
@@ -38,13 +38,13 @@ _WEIGHTED_WORD = re.compile(r"(.+)[:=]\s*(\d{0,20}[.,]?\d{1,20})")
 _EXCEL_DATE = re.compile(r"\d{4}-\d\d-\d\d 00:00:00")
 _LONGEST_NAME = 100
 
-_PARTED_BY_ZERO_WIDTH = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_ZERO_WIDTH_SPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _SHAPED_BY_JOINERS = r"[[\p{L}\p{M}]--[\p{Latin}\p{Greek}\p{Cyrillic}\p{Han}\u0300-\u036f]]"
 _INVISIBLE = regex.compile(
     # These are a part of the spelling: in an emoji, in Persian or Hindi, and in Khmer or Thai.
     r"(?V1)(?P<kept>\u200d(?=\p{Extended_Pictographic})(?<=[\p{So}\p{Sk}\ufe0f].)"
     rf"|(?<={_SHAPED_BY_JOINERS})[\u200c\u200d]+(?=[\p{{L}}\p{{M}}])|(?<=\p{{ccc=Virama}})[\u200c\u200d]"
-    rf"|(?<={_PARTED_BY_ZERO_WIDTH})\u200b(?={_PARTED_BY_ZERO_WIDTH}))"
+    rf"|(?<={_ZERO_WIDTH_SPACED})\u200b(?={_ZERO_WIDTH_SPACED}))"
     r"|[\u00ad\u034f\u200b-\u200d\u2060-\u2064\ufeff\p{Bidi_Control}]"
 )
 
@@ -57,7 +57,7 @@ def field_named(name: Hashable) -> str | None:
 
 @lru_cache(1024)
 def field_indices(*names: Hashable) -> Mapping[str, int]:
-    """Return the index in `names` of each field. "term" outranks "name", wherever they stand."""
+    """Return the index in `names` of each field. "term" wins over "name", in either order."""
     places = {_normalized(name): at for at, name in reversed(list(enumerate(names)))}
     return {field: places[name] for name, field in reversed(_FIELDS.items()) if name in places}
 
@@ -69,7 +69,7 @@ def _normalized(name: Hashable) -> str:
 
 
 def term_of(entry: object) -> Term:
-    """Make a `Term` from a string, an `AddedToken`, a record, or a term and what is known of it."""
+    """Make a `Term` from a string, an `AddedToken`, a record, or a `(term, value)` pair."""
     if isinstance(entry, Term):
         return entry
     if isinstance(entry, str):
@@ -130,14 +130,14 @@ def _parsed(field: str, value: Any) -> Any:
 
 
 def _similar(cell: str) -> list[tuple[str, float]]:
-    """Parse a cell like "arrhythmia:2 | flutter". A comma between digits is no separator."""
+    """Parse a cell like "arrhythmia:2 | flutter". A comma between digits doesn't separate."""
     words = filter(None, map(str.strip, re.split(r"[|;；、，]|(?<!\d),|,(?!\d)", cell)))
     matches = ((word, _WEIGHTED_WORD.fullmatch(word)) for word in words)
     return [(m[1], float(m[2].replace(",", "."))) if m else (word, 1.0) for word, m in matches]
 
 
 def numbers_in(cell: str) -> dict[str, float]:
-    """Return the number in a cell under each decimal mark, "." or ",", that can be meant."""
+    """Return the number in a cell for each decimal mark, "." or ",", that fits it."""
     if cell.isdecimal() or (isinstance(cell, NumberCell) and cell[0].isdecimal()):
         return dict.fromkeys(".,", float(cell))
     found = {}
@@ -149,7 +149,7 @@ def numbers_in(cell: str) -> dict[str, float]:
 
 
 def decimal_marks(cells: Sequence[str], delimiter: str = "") -> str:
-    """Return the decimal marks that a column of numbers leaves possible."""
+    """Return the decimal marks that are consistent with a column of numbers."""
     shown = {"".join(found) for found in map(numbers_in, cells) if len(found) == 1}
     if len(shown) == 1:
         return shown.pop()

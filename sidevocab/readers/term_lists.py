@@ -88,7 +88,7 @@ def read_terms(
     Term(text='AF', full_form='atrial fibrillation', ...)
 
     Args:
-        path: The file, whose suffix tells its format. A table's header can name the columns
+        path: The file, whose suffix sets its format. A table's header can name the columns
             "term", "definition", "similar", "full form", "frequency", "control" and "anywhere".
         column: The column with the terms: its name, or its number from 1 if there is no header.
             In JSON, the key of each record's term, or of the list.
@@ -96,7 +96,7 @@ def read_terms(
         anywhere: Whether terms match inside words too, unless the file says otherwise for one.
 
     Returns:
-        The terms in the order of the file, with tidy white space, composed accents and no stray
+        The terms in the order of the file, with single spaces, composed accents and no stray
         invisible characters. A term that is listed with several meanings comes once, with them
         joined by "; or ". Other duplicates are kept.
 
@@ -137,7 +137,7 @@ def _checked_terms(entries: Iterable[Entry]) -> list[Term]:
         except TermError as error:
             raise TermError(f"{place}: {error}") from error
     keys = [(_visible_text(term), term.control, term.anywhere) for term in terms]
-    # Repeats of a term with no meaning are kept, so that the pack's account can name them.
+    # Duplicates with no meaning are kept, so that the pack can report them as duplicates.
     defined = {keys[at] for at, term in enumerate(terms) if term.definition or term.full_form}
     groups: dict[Hashable, list[Term]] = {}
     for at, key in enumerate(keys):
@@ -198,14 +198,14 @@ def _value_entries(terms: object) -> Iterator[Entry]:
     if isinstance(terms, DataFrame):  # Iterating over it would give its column names.
         terms = terms.to_dict("records")
     if isinstance(terms, Mapping):
-        terms = _held_in(terms) or terms
+        terms = _nested_terms(terms) or terms
     if isinstance(terms, str | bytes) or not isinstance(terms, Iterable):
         raise TermError(f"Pass terms as a list of strings, not as {terms!r:.60}.")
     listed = terms.items() if isinstance(terms, Mapping) else terms
     return ((f"Term {number}", entry) for number, entry in enumerate(listed, 1))
 
 
-def _held_in(mapping: Mapping[Any, Any]) -> Any:
+def _nested_terms(mapping: Mapping[Any, Any]) -> Any:
     """Return a mapping's added tokens, rows or list of terms, or None if its keys are the terms."""
     if tokens := _added_tokens_in(mapping):
         return tokens
@@ -269,7 +269,7 @@ def _json_entries(text: str, path: Path, column: Column) -> Iterable[Entry]:
     value = _load_json(text, 1)
     if isinstance(value, dict) and isinstance(value.get(column), list | dict):
         value, column = value[column], None
-    elif isinstance(value, dict) and not _held_in(value):
+    elif isinstance(value, dict) and not _nested_terms(value):
         lists = [key for key in value if isinstance(value[key], list)]
         if "added_tokens" in path.name.lower() and any(map(_is_id, value.values())):
             value = _in_order_of_ids(value)

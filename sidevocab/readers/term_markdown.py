@@ -25,7 +25,7 @@ _HIDDEN = re.compile(
     r"(?sm)\A---\n\w+:.*?\n---\n|<!--.*?-->|<a (?:id|name)=[^>]*>(?:</a>)?|\{#[\w-]+\}"
     r"|^ *(?:[-*+]|\d+\.) \[[^]\n]*\]\(#[^)\n]*\) *$"
 )
-# In these two, a null character stands at each end of what is bold.
+# These two match the output of `_text`, which has a null character at each end of bold text.
 _BOLD_TERM = re.compile(
     r"\0([^\0]+?)(?:[:：]\0|\0\s*(?:$|[:：—]|[-–=]\s|(?=[(（]|is |means )))(.*)"
 )
@@ -35,8 +35,8 @@ _SEPARATOR = re.compile(r":(?:\s+|$)|：|\s[-–=]\s|\s?—\s?")
 _SENTENCE = re.compile(
     rf"(?!.*({_SEPARATOR.pattern}))((\S+ ){{2,}}([a-z]+|\S{{6,}})[.!?]$|(\S+ ){{12}}|.*。$)"
 )
-# Headings and bold labels that are no terms.
-_ASIDE = re.compile(
+# Headings and bold labels that aren't terms.
+_BOILERPLATE = re.compile(
     r"(?i)(table of )?contents|introduction|overview|about( this .*)?|references|see also|usage"
     r"|further reading|contributing|notes?|examples?|warning|tip|definition|synonyms|目录|参考资料"
 )
@@ -48,7 +48,7 @@ class _Line:
 
     Attributes:
         kind: A heading's tag, "table", "item" or "paragraph" for a first line, or else "rest".
-        depth: How many lists and quotes hold it.
+        depth: How deeply it is nested in lists and block quotes.
         text: Its text without markup.
         term: The bold term at its start, if there is one.
         after: What follows the term, here and on the lines up to the number `last`.
@@ -68,7 +68,7 @@ _END = _Line(0, "", 0, "")
 
 def markdown_entries(text: str, path: Path, column: Column) -> list[Entry]:
     """Return the entries of a Markdown file. Raise `TermError` if its layout is unclear."""
-    if len(_ITEM_OR_ROW.findall(text)) > 1.01 * MAX_TERMS:  # Parsing so many takes long.
+    if len(_ITEM_OR_ROW.findall(text)) > 1.01 * MAX_TERMS:  # Parsing that many is slow.
         raise TermError(f"A pack holds at most {MAX_TERMS:,} terms. Split the list.")
     text = re.sub(r"<br ?/?>|\xa0", " ", text)
     text = _HIDDEN.sub(lambda match: "\n" * match[0].count("\n"), text)
@@ -120,7 +120,7 @@ def _parsed(tokens: Sequence[Token]) -> tuple[list[_Line], list[list[Row]]]:
 
 
 def _text(inline: Token) -> str:
-    """Return text without markup, but with a null character at each end of what is bold."""
+    """Return text without markup, but with a null character at each end of bold text."""
     marks = {"strong_open": "\0", "strong_close": "\0", "softbreak": "\n", "hardbreak": "\n"}
     children = (child for child in inline.children or () if child.type != "image")
     text = "".join(marks.get(child.type, child.content) for child in children)
@@ -132,7 +132,7 @@ def _term_lines(lines: list[_Line], row_count: int) -> list[_Line]:
     # A bold word that recurs inside paragraphs, as "Avoid:" may, is a label.
     inner = Counter(line.term for line in lines if line.kind == "rest")
     for line in lines:
-        if line.kind != "item" and (inner[line.term] > 1 or _ASIDE.fullmatch(line.term)):
+        if line.kind != "item" and (inner[line.term] > 1 or _BOILERPLATE.fullmatch(line.term)):
             line.term = ""
     listed = _listed(lines)
     items = [line for line in listed if line.kind == "item"]
@@ -148,10 +148,10 @@ def _term_lines(lines: list[_Line], row_count: int) -> list[_Line]:
     bare = [heading for heading, inside in sections if not inside]
     count = len(listed) + row_count
     # Headings are the terms if they outnumber the entries outside their sections.
-    rivals = max(count - sum(inside for _, inside in sections), len(sections) / 2)
-    if len(bare) > rivals and len({heading.kind for heading, _ in sections}) == 1:
+    threshold = max(count - sum(inside for _, inside in sections), len(sections) / 2)
+    if len(bare) > threshold and len({heading.kind for heading, _ in sections}) == 1:
         return [heading for heading, _ in sections]
-    if len(bare) >= rivals and len(bare) > count / 4:
+    if len(bare) >= threshold and len(bare) > count / 4:
         raise TermError(f"The heading on line {bare[0].number} may be a term or not. {_LAYOUT}")
     return listed
 
@@ -159,14 +159,15 @@ def _term_lines(lines: list[_Line], row_count: int) -> list[_Line]:
 def _listed(lines: Sequence[_Line]) -> list[_Line]:
     """Return the list items and the lines that start with a bold term, with their definitions."""
     found: list[_Line] = []
-    last, is_aside = None, False
+    last, is_boilerplate = None, False
     for line, below in pairwise([*lines, _END]):
         if line.kind.startswith("h"):
-            last, is_aside = None, bool(_ASIDE.fullmatch(line.text)) and line.kind != "h1"
+            last = None
+            is_boilerplate = bool(_BOILERPLATE.fullmatch(line.text)) and line.kind != "h1"
             continue
         is_inside = last is not None and (line.kind == "rest" or line.depth > last.depth)
-        is_item = line.kind == "item" and not (is_aside or _SENTENCE.match(line.text))
-        is_remark = is_inside and (_ASIDE.fullmatch(line.term) or not line.term)
+        is_item = line.kind == "item" and not (is_boilerplate or _SENTENCE.match(line.text))
+        is_remark = is_inside and (_BOILERPLATE.fullmatch(line.term) or not line.term)
         is_caption = below.kind == "item" and below.depth > line.depth and not line.after
         if is_caption and (line.kind == "paragraph" or line.text.endswith(":")):
             last = None
@@ -182,17 +183,17 @@ def _listed(lines: Sequence[_Line]) -> list[_Line]:
 def _sections(lines: Sequence[_Line]) -> Iterator[tuple[_Line, int]]:
     """Yield each heading that could be a term, and the number of list items below it.
 
-    It is followed by a paragraph, is no title, and has no subsection, table or bold term.
+    It is followed by a paragraph, isn't the title, and has no subsection, table or bold term.
     """
     starts = [at for at, line in enumerate(lines) if line.kind.startswith("h")]
     has_title = starts and all(lines[starts[0]].kind < lines[at].kind for at in starts[1:])
     for start, end in [*pairwise([*starts, len(lines)])][bool(has_title) :]:
         heading, *body = lines[start:end]
         following = lines[end] if end < len(lines) else _END
-        is_parent = following.kind > heading.kind and not _ASIDE.fullmatch(following.text)
+        is_parent = following.kind > heading.kind and not _BOILERPLATE.fullmatch(following.text)
         is_plain = not any(line.term or line.kind == "table" for line in body)
         is_defined = body and body[0].kind == "paragraph" and is_plain
-        if is_defined and not (is_parent or _ASIDE.fullmatch(heading.text)):
+        if is_defined and not (is_parent or _BOILERPLATE.fullmatch(heading.text)):
             after = " ".join(line.text for line in body)
             entry = replace(heading, term=heading.text, after=after, last=body[-1].number)
             yield entry, len(_listed(body))

@@ -1,7 +1,7 @@
 """Terms in tables, in plain lists, and in the vocabularies of WordPiece, SentencePiece and jieba.
 
-A header names a table's fields, or else its first row must plainly be an entry. A layout with
-several readings is refused, with the option that settles it.
+A table needs a header, unless its first row is clearly an entry. An ambiguous layout is refused,
+and the message names the option that resolves it.
 """
 
 import io
@@ -45,9 +45,9 @@ Lines = dict[int, str]
 _LAYOUT = f"Start the table with a header such as 'term,definition', or {PICK_COLUMN}."
 _TERM = re.compile(r"(?i)\s*(terms?|preferred term|术语|術語)\s*")  # Always a header.
 _MINED_COLUMNS = "pieces", "tokens saved", "specificity"  # `Survey.save` writes these too.
-# Unlike a column's name, it has an article, a sentence's punctuation or a sentence's length.
+# Tells a sentence from a column name, by an article, its punctuation or its length.
 _PROSE = re.compile(r"(?i)^(an?|the|to) |[,;] |\w{4}\.$|[，。]|\S( \S+){4} |[\u4e00-\u9fff]{8}")
-_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?|\W")  # As I48 or C-0042 is.
+_CODE = re.compile(r"[A-Za-z]{0,8}[-:_ ]?\d[\d.-]*[A-Z]?|\W")  # Such as I48 or C-0042.
 _TOTAL = re.compile(r"((Grand |GRAND )?(Total|TOTAL)|Grand total|Sum|SUM|[合总總][计計])[:：]?")
 _FENCE = re.compile(r"(?m)^```\w*$")
 _COMMENT = re.compile(r"# [^,;\t]*[,;\t]*$")
@@ -75,7 +75,7 @@ _NOTATION = regex.compile(
 )
 _ROW_OF_TERMS = regex.compile(r"(([,;] |[，；、]).+){2}")
 _WORDPIECE_WORD = regex.compile(r"(?!##.|\[(PAD|UNK|CLS|SEP|MASK|unused\d+)\]$|</?[A-Za-z]+>$)")
-# Without the mark, a token is the rest of a word, unless its script has no spaces.
+# A token without "▁" continues a word, unless its script has no spaces.
 _SENTENCEPIECE_WORD = regex.compile(rf"▁+[^▁]|{UNSPACED_LETTER}")
 _JIEBA_LINE = regex.compile(
     r"(?P<term>.+?)(\s+(?P<count>\d+))?(\s+(?P<tag>eng|nrfg|nrt|n[grstzw]|a[dgn]|d[fg]|m[gq]"
@@ -202,7 +202,7 @@ def _is_header(column: Column, cells: list[str]) -> bool:
 
 
 def _is_entry(cells: list[str]) -> bool:
-    """Return whether a row gives a number, a sentence or a full form, as no header does."""
+    """Return whether a row gives a number, a sentence or a full form, so isn't a header."""
     term, *others = filter(None, map(str.strip, cells))
     return any(
         numbers_in(cell) or _PROSE.search(cell) or abbreviates(term, cell) for cell in others
@@ -277,7 +277,7 @@ def _list_entries(lines: Lines, path: Path) -> list[Entry]:
     markers = {at: match for at, line in body.items() if (match := _MARKER.match(line))}
     signs = {match["sign"] for match in markers.values()} - {None}
     is_list = 2 * len(markers) > len(body)
-    # A heading or a remark stands apart from the item above it.
+    # A line without a marker directly below an item is unlikely to be a heading or a remark.
     is_broken = any(at not in markers and at - 1 in markers for at in body)
     if (is_list and (is_broken or {"+", "-"} <= signs)) or (signs and not is_list):
         raise TermError(

@@ -56,7 +56,7 @@ def create_app(
     api = _Api(vocab, sources, config, checkpoint)
     app = FastAPI(lifespan=api.lifespan, openapi_url=None)
     app.add_middleware(Gate, config)
-    if config.origins:  # Outside the gate, since a browser's preflight carries no key.
+    if config.origins:  # Outside `Gate`, since a browser's preflight carries no key.
         app.add_middleware(CORSMiddleware, config.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in ApiError, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, _answer_error)
@@ -83,21 +83,23 @@ class _Api:
         self._config, self._view, self._checkpoint = config, vocab.registry.view, checkpoint
         self._registry = vocab.registry
         self._view.check_is_a_text_model()
-        self._writes = self._view.writes_in_order
+        self._is_generative = self._view.writes_in_order
         limits = [config.max_context, self._view.context_length]
-        if not self._writes:  # An encoder may have positions that no text can use.
+        if not self._is_generative:  # An encoder may have positions that no text can use.
             limits += [
                 vocab.tokenizer.model_max_length,
                 getattr(vocab.encoder, "max_seq_length", 0),
             ]
         self._context = min(filter(None, limits))
-        worker = worker_for(vocab.registry, self._context) if self._writes else Embedder(vocab)
-        places = config.max_batch
+        worker = (
+            worker_for(vocab.registry, self._context) if self._is_generative else Embedder(vocab)
+        )
+        max_batch = config.max_batch
         if isinstance(worker, OneAtATime):
-            places = 1
+            max_batch = 1
             logger.warning("This base, at this --max-context, answers one request at a time.")
         self._prefix = default_prompt(vocab)
-        self._scheduler = Scheduler(worker, places, config.max_batch + config.max_queue)
+        self._scheduler = Scheduler(worker, max_batch, config.max_batch + config.max_queue)
         self._catalog = Catalog(vocab, config, self._scheduler, checkpoint)
         self._sources = PackSources(sources, config.pack_dir)
         for name, source in self._sources.given.items():
@@ -145,8 +147,8 @@ class _Api:
 
     async def embed(self, body: EmbeddingRequest, request: Request) -> Response:
         model = self._catalog.get(body.model)
-        if self._writes:
-            raise ApiError(400, "This base writes text, and has no embeddings.", param="model")
+        if self._is_generative:
+            raise ApiError(400, "This base generates text, and has no embeddings.", param="model")
         self._scheduler.check_room(1)
         finished = asyncio.Event()
         on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, finished.set)
@@ -164,7 +166,7 @@ class _Api:
 
     async def _generate(self, body: CompletionRequest | ChatRequest, prompts: int) -> Response:
         model = self._catalog.get(body.model)
-        if not self._writes:
+        if not self._is_generative:
             raise ApiError(400, "This base is an encoder. Use /v1/embeddings.", param="model")
         self._scheduler.check_room(prompts * body.n)  # Before the work of encoding them.
         deltas = asyncio.Queue[Delta]()
@@ -220,10 +222,10 @@ class _TextResponse(Response):
                 events = StreamingResponse(self._events(), 200, headers, "text/event-stream")
                 await events.stream_response(send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._json_response())(scope, receive, send)
 
-    async def _whole(self) -> Response:
-        try:  # Each job sends all that it has at once.
+    async def _json_response(self) -> Response:
+        try:  # Without streaming, each job sends a single delta.
             deltas = [delta async for delta in self._each_delta()]
         except ApiError as error:
             return error_response(error)
@@ -276,14 +278,14 @@ class _TextResponse(Response):
         return message
 
     def _usage(self) -> dict[str, int]:
-        read = sum(len(job.prompt) for job in self._jobs[:: self._request.n])
-        written = sum(len(job.tokens) for job in self._jobs)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        prompt = sum(len(job.prompt) for job in self._jobs[:: self._request.n])
+        new = sum(len(job.tokens) for job in self._jobs)
+        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 
 @asynccontextmanager
 async def _stopping_on_disconnect(jobs: Sequence[Job], receive: Receive) -> AsyncIterator[None]:
-    """Stop `jobs` as soon as the client leaves, and in any case when the block ends."""
+    """Stop `jobs` as soon as the client disconnects, and in any case when the block ends."""
 
     def stop(*args: object) -> None:
         for job in jobs:
@@ -306,23 +308,23 @@ def _chat_logprobs(tokens: Sequence[Scored]) -> dict[str, object]:
     def entry(scored: Scored) -> dict[str, object]:
         return {"token": scored.name, "logprob": scored.logprob, "bytes": list(scored.token)}
 
-    content = [entry(each) | {"top_logprobs": list(map(entry, each.likeliest))} for each in tokens]
+    content = [entry(each) | {"top_logprobs": list(map(entry, each.top))} for each in tokens]
     return {"content": content, "refusal": None}
 
 
 def _completion_logprobs(tokens: Sequence[Scored]) -> dict[str, object]:
-    def top(scored: Scored) -> dict[str, float | None] | None:
+    def top_logprobs(scored: Scored) -> dict[str, float | None] | None:
         if scored.logprob is None:
             return None
         entries: dict[str, float | None] = {}
-        for each in *scored.likeliest, scored:  # Of two ids with one text, the likelier stands.
+        for each in *scored.top, scored:  # Of two ids with one text, keep the likelier.
             entries.setdefault(each.name, each.logprob)
         return entries
 
     return {
         "tokens": [scored.name for scored in tokens],
         "token_logprobs": [scored.logprob for scored in tokens],
-        "top_logprobs": list(map(top, tokens)),
+        "top_logprobs": list(map(top_logprobs, tokens)),
         "text_offset": [scored.offset for scored in tokens],
     }
 

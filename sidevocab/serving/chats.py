@@ -30,17 +30,17 @@ from sidevocab.serving.schema import Calls, ChatRequest, Function
 from sidevocab.tokenization.chat import CALL_START, Message, encode_chat
 
 TOKEN_MARK = "\ufdd0"
-"""A noncharacter after a control token's name, which tells the token from text that spells it."""
+"""A noncharacter after a control token's name, to tell the real token from the same plain text."""
 
-_INLINE_CALLS = "inline_calls"  # The field of a response template for the calls that `Grammar` has.
+_INLINE_CALLS = "inline_calls"  # The response template's field for calls that follow `Grammar`.
 _REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
-_PREFIX_IDS = 16  # More than any template writes to start the assistant's turn.
+_PREFIX_IDS = 16  # More than any template's generation prompt has.
 _ARGUMENTS = {
     "messages",
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
 }
 
-# For a model with no response template, by what its chat template holds.
+# The fields for a model with no response template, by a string to look for in its chat template.
 _FIELDS: dict[str, dict[str, Any]] = {
     "<|channel|>analysis": {
         "thinking": {
@@ -55,17 +55,17 @@ _FIELDS: dict[str, dict[str, Any]] = {
 
 
 class Chat:
-    """A chat request, as one model is to answer it.
+    """A chat request, prepared for one model.
 
     Args:
         request: What the client asked for.
         model: The model that it named.
-        config: The base's.
+        config: The base's config.
 
     Attributes:
-        prompt: Its ids.
+        prompt: The prompt's ids.
         grammar: What constrains the reply, if anything.
-        tags: The control tokens that its parser must be shown, by id.
+        tags: The control tokens that the parser needs in its input, by id.
 
     Raises:
         ApiError: The model can't do what it asks.
@@ -94,7 +94,7 @@ class Chat:
         opening = opening[0] if isinstance(opening, list) else opening
         if calls.functions and is_inline:
             fields[_INLINE_CALLS] = {"open": CALL_START}
-            if opening:  # The calls stand inside the answer, so that can't be a closed part.
+            if opening:  # The calls are inside the content, so that can't be a closed field.
                 fields |= {"opening": {"open": opening, "close_pattern": ""}, "content": {}}
         elif calls.functions:
             fields = template["fields"]
@@ -128,7 +128,7 @@ class Chat:
         tokenizer = self._model.tokenizer
         source = tokenizer.get_chat_template()
         if template := get_response_template(tokenizer, config):
-            # Qwen2 is given Qwen3's template, though to it the tag is only text.
+            # transformers gives Qwen2 the template of Qwen3, though Qwen2 has no `<think>` token.
             thinks = "</think>" in source or "</think>" in self._model.control_ids
             fields = {
                 k: v for k, v in template["fields"].items() if thinks or "</think>" not in str(v)
@@ -158,7 +158,7 @@ class Chat:
 
 @dataclass
 class Parts:
-    """Some of a reply."""
+    """A reply, or a chunk of it, split into content, reasoning and tool calls."""
 
     content: str = ""
     reasoning: str = ""
@@ -168,7 +168,7 @@ class Parts:
         return bool(self.content or self.reasoning or self.calls)
 
     def extend(self, later: "Parts") -> None:
-        """Add what came next."""
+        """Append a later chunk."""
         self.content += later.content
         self.reasoning += later.reasoning
         self.calls += later.calls
@@ -183,27 +183,27 @@ class ReplyParser:
         calls: The tools that may be called. Any other call, or a broken one, is content.
 
     Attributes:
-        is_done: Whether it has the one call that was allowed.
+        is_done: Whether it has parsed a call, and parallel calls aren't allowed.
     """
 
     def __init__(self, template: dict[str, Any], prefix: str, calls: Calls) -> None:
         self._template, self._calls = template, calls
         self._tools = [function.model_dump() for function in calls.functions]
         self._parser = ResponseParser(template, prefix, tools=self._tools)
-        self._unshown = ""
-        self._spaces: dict[str, str] = {}  # For each part that has begun, what is held back.
+        self._pending = ""
+        self._spaces: dict[str, str] = {}  # The trailing white space held back, for each part.
         self.is_done = False
 
     def feed(self, text: str, *, is_last: bool = False) -> Parts:
-        """Take more text, and return what is certain now."""
+        """Add text, and return the parts that later text can't change."""
         parts = Parts()
-        self._unshown += text
+        self._pending += text
         try:
             for event in self._events(text, is_last):
                 self._take(event, parts)
         except (ValueError, KeyError, TypeError, RecursionError):
-            parts.content += self._trimmed("content", self._unshown)
-            self._parser, self._unshown = ResponseParser(self._template, "", tools=self._tools), ""
+            parts.content += self._trimmed("content", self._pending)
+            self._parser, self._pending = ResponseParser(self._template, "", tools=self._tools), ""
         return parts
 
     def _events(self, text: str, is_last: bool) -> Iterator[dict[str, Any]]:
@@ -215,7 +215,7 @@ class ReplyParser:
         name = "reasoning" if event["field"] in _REASONING_FIELDS else event["field"]
         if event["type"] == "region_chunk" and name in ("content", "reasoning"):
             parts.extend(Parts(**{name: self._trimmed(name, event["text"])}))  # type: ignore[arg-type]
-            self._unshown = self._unshown.partition(event["text"])[2]
+            self._pending = self._pending.partition(event["text"])[2]
         elif event["type"] == "region_close":
             value = event["value"]
             if name == _INLINE_CALLS:
@@ -223,14 +223,14 @@ class ReplyParser:
             elif name == "tool_calls":
                 calls = value if isinstance(value, list) else [value]
                 self._add_calls([call["function"] for call in calls], parts)
-            self._unshown = "" if name != "content" else self._unshown
+            self._pending = "" if name != "content" else self._pending
 
     def _add_calls(self, functions: list[dict[str, Any]], parts: Parts) -> None:
         names = [function.name for function in self._calls.functions]
         if not functions or not all(
             call["name"] in names and isinstance(call["arguments"], dict) for call in functions
         ):
-            raise ValueError("This is no call of a tool that was offered.")
+            raise ValueError("This isn't a call to a tool that was offered.")
         for call in functions:
             if not self.is_done:
                 arguments = json.dumps(call["arguments"], ensure_ascii=False)
@@ -284,12 +284,12 @@ def _variables(request: ChatRequest, source: str, fields: dict[str, Any]) -> dic
     """Return what the request sets in the chat template, whose text is `source`."""
     variables: dict[str, Any] = dict(request.chat_template_kwargs)
     if taken := variables.keys() & _ARGUMENTS - {"documents"}:
-        message = f"{min(taken)} is no variable that a request may set."
+        message = f"{min(taken)} isn't a variable that a request may set."
         raise ApiError(400, message, param="chat_template_kwargs")
     known = _get_template_variables(source)
     reasons = fields.keys() & _REASONING_FIELDS and any(sign in source for sign in _FIELDS if sign)
     for name, value in variables.items():
-        # To think, or not to, may be what the base does anyway.
+        # `enable_thinking` may only ask for what the base does anyway.
         matters = value != bool(reasons) if name == "enable_thinking" else value
         if matters and name not in known:
             message = f"This base's chat template has no variable {name!a:.80}. Leave it out."
@@ -306,7 +306,7 @@ def _variables(request: ChatRequest, source: str, fields: dict[str, Any]) -> dic
 
 
 def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -> bool:
-    """Return whether the chat template shows tools, and writes a call that `template` can read."""
+    """Return whether the chat template renders tools, and a call that `template` can parse."""
     if "tool_calls" not in template["fields"]:
         return False
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}}
@@ -321,7 +321,7 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -
     try:
         prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, **options)
         whole = tokenizer.apply_chat_template(chat, **options)
-        prefix = commonprefix([prompt, whole])  # noqa: RUF071 (These are no paths.)
+        prefix = commonprefix([prompt, whole])  # noqa: RUF071 (These aren't paths.)
         reply = tokenizer.parse_response(whole[len(prefix) :], template, prefix=prefix, tools=tools)
         return "probe" in prompt and reply["tool_calls"][0]["function"] == function
     except (TemplateError, ValueError, LookupError, TypeError):
@@ -329,7 +329,7 @@ def _round_trips(tokenizer: PreTrainedTokenizerBase, template: dict[str, Any]) -
 
 
 def _inline_calls(text: str) -> Iterator[dict[str, Any]]:
-    """Yield each whole call. JSON says where it ends, so a tag inside a string is only text."""
+    """Yield each complete call. It ends where its JSON does, whatever tags its strings have."""
     end = 0
     with suppress(ValueError):
         while True:

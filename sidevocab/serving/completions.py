@@ -21,12 +21,12 @@ from sidevocab.serving.schema import ChatRequest, CompletionRequest
 from sidevocab.tokenization.decoding import TextPiece
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
-_LEAST_TEMPERATURE = 1e-4  # Below it, sampling is greedy search but for overflows.
+_MIN_TEMPERATURE = 1e-4  # Lower ones mean greedy search, since they could overflow.
 
 
 @dataclass
 class Delta:
-    """More of one choice. The last for each choice has a `finish_reason`, or an `error`."""
+    """A chunk of one choice. The last for each choice has a `finish_reason`, or an `error`."""
 
     choice: int
     parts: Parts = field(default_factory=Parts)
@@ -88,7 +88,7 @@ class Completion:
             text = self.model.tokenizer.decode(prompt) if given is None else given
             config.max_new_tokens = self._new_tokens(len(prompt))
             healing = None
-            # A healed term would override a bias or a grammar, and ids are taken as they are.
+            # Token healing would override a bias or a grammar, and a prompt of ids is left as is.
             if config.max_new_tokens and not (given is None or request.logit_bias or self._grammar):
                 healing = TokenHealing.of(self._registry, self.model.selection, prompt, config)
             after = prompt if self._view.is_causal else []
@@ -112,12 +112,12 @@ class Completion:
         return prompt, None
 
     def _config(self) -> GenerationConfig:
-        """Return the model's own settings, with the request's way of sampling."""
+        """Return the model's own settings, with the request's sampling parameters."""
         request = self.request
         config, _ = self._view.model._prepare_generation_config(None)
         config.num_beams = config.num_return_sequences = 1
         config.return_dict_in_generate, config.max_length = False, None
-        config.do_sample = request.temperature >= _LEAST_TEMPERATURE
+        config.do_sample = request.temperature >= _MIN_TEMPERATURE
         if config.do_sample:
             config.temperature, config.top_p = request.temperature, request.top_p
             config.top_k, config.min_p = max(request.top_k, 0), request.min_p or None
@@ -168,16 +168,16 @@ class Completion:
 class TextJob(GenerationJob):
     """Generates one choice. Its text goes through the stop filter, then any parser, and is sent.
 
-    A control token travels with the text as its name and `TOKEN_MARK`, so that stop strings and
+    A control token appears in the text as its name and `TOKEN_MARK`, so that stop strings and
     the parser can match it. What is sent has no marks and no hidden tokens.
 
     Args:
         completion: The request.
-        prompt: Its ids.
-        after: The ids that its text follows.
-        config: Its own settings. With `max_new_tokens` of 0, it only prefills the prompt.
-        first: Its index, and any text to put before the reply.
-        send: Is given each `Delta`, on the model's thread.
+        prompt: The prompt's ids.
+        after: The context for decoding: the prompt, or nothing for an encoder-decoder.
+        config: The job's own copy. With `max_new_tokens` of 0, it only prefills the prompt.
+        first: The first delta, with the choice's index and any echoed prompt.
+        send: Called with each `Delta`, on the model's thread.
 
     Attributes:
         scorer: One of its logits processors, if logprobs are asked for.
@@ -226,7 +226,7 @@ class TextJob(GenerationJob):
         else:
             self._take(self._filter.feed(text))
         if self._streams and self._unsent.parts:
-            self._send_on()
+            self._send_delta()
         self.is_stopped |= self._has_ended()
 
     def finish(self) -> None:
@@ -238,7 +238,7 @@ class TextJob(GenerationJob):
         reason = "tool_calls" if self._has_called else "stop"
         self._unsent.finish_reason = reason if has_ended else "length"
         self._unsent.error = self.error
-        self._send_on()
+        self._send_delta()
 
     def _has_ended(self) -> bool:
         return self._filter.has_stopped or bool(self._parser and self._parser.is_done)
@@ -258,23 +258,25 @@ class TextJob(GenerationJob):
 
     def _take(self, text: str, *, is_last: bool = False) -> None:
         if self._parser:
-            parts = self._parser.feed(self._shown(text, kept=self._tags.values()), is_last=is_last)
+            parts = self._parser.feed(
+                self._without_hidden(text, kept=self._tags.values()), is_last=is_last
+            )
         else:
             parts = Parts(text)
         parts.content, parts.reasoning = map(self._unmarked, (parts.content, parts.reasoning))
         self._has_called |= bool(parts.calls)
         self._unsent.parts.extend(parts)
 
-    def _shown(self, text: str, kept: Collection[str] = ()) -> str:
+    def _without_hidden(self, text: str, kept: Collection[str] = ()) -> str:
         for marked in self._hidden:
             if marked[:-1] not in kept:
                 text = text.replace(marked, "")
         return text
 
     def _unmarked(self, text: str) -> str:
-        return self._shown(text).replace(TOKEN_MARK, "")
+        return self._without_hidden(text).replace(TOKEN_MARK, "")
 
-    def _send_on(self) -> None:
+    def _send_delta(self) -> None:
         delta, self._unsent = self._unsent, Delta(self._unsent.choice)
         if self.scorer:
             delta.logprobs, self.scorer.scored = self.scorer.scored, []
@@ -288,9 +290,9 @@ class StopFilter:
         self.stops, self.held, self.has_stopped = stops, "", False
 
     def feed(self, text: str) -> str:
-        """Take more text, and return what can be shown now."""
+        """Add text, and return what can be sent now."""
         text = self.held + text
-        # The one that ends first counts, so that it doesn't matter how the text came in pieces.
+        # The stop string that ends first wins, so the result doesn't depend on the chunking.
         ends = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
         if ends:
             self.held, self.has_stopped = "", True
@@ -307,5 +309,5 @@ class StopFilter:
 
 
 def _text_of(piece: TextPiece | None) -> str:
-    """Return the text without any mark, so that a model can't spell what a control token gives."""
+    """Return the text without `TOKEN_MARK`, so that generated text can't forge a control token."""
     return piece.text.replace(TOKEN_MARK, "") if piece else ""

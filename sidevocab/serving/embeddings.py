@@ -24,17 +24,17 @@ class EmbeddingJob(Job):
     """The texts of one request.
 
     Args:
-        model: The model that it named.
+        model: The model that the request named.
         texts: What to embed.
         prefix: What the encoder will put before each text.
         context: The most tokens in a text.
-        truncate: Whether a longer one is cut. If not, it is refused.
-        on_finish: Is called on the model's thread.
+        truncate: Whether a longer one is truncated. If not, it is refused.
+        on_finish: Called on the model's thread.
 
     Attributes:
         token_count: How many tokens the texts have in all.
         embeddings: Those that are done, by the index of their text.
-        unread: The indices of those still to do, by length so that a pass needs little padding.
+        pending: The indices of the other texts, sorted by length to save padding.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class EmbeddingJob(Job):
         self.model, self.texts, self._on_finish = model, texts, on_finish
         self.token_count = sum(lengths)
         self.embeddings: dict[int, Tensor] = {}
-        self.unread = sorted(range(len(texts)), key=lengths.__getitem__)
+        self.pending = sorted(range(len(texts)), key=lengths.__getitem__)
 
     def finish(self) -> None:
         super().finish()
@@ -91,25 +91,25 @@ class Embedder:
         return len(self._jobs)
 
     def add(self, job: EmbeddingJob) -> None:
-        """Take a job."""
+        """Queue a job."""
         self._jobs.append(job)
 
     def step(self) -> None:
         """Run one pass, for the job whose turn it is and for others with its pack."""
         model = self._jobs[0].model
         sharing = [job for job in self._jobs if job.model is model and not job.is_stopped]
-        batch = [(job, index) for job in sharing for index in job.unread[:_TEXTS_PER_PASS]]
+        batch = [(job, index) for job in sharing for index in job.pending[:_TEXTS_PER_PASS]]
         del batch[_TEXTS_PER_PASS:]
         try:
             embeddings = self._embed([job.texts[index] for job, index in batch], model)
             for (job, index), embedding in zip(batch, embeddings, strict=True):
                 job.embeddings[index] = embedding
-                del job.unread[0]
+                del job.pending[0]
         except Exception as error:
             for job, _ in batch:
                 job.fail(error)
         self._jobs.append(self._jobs.pop(0))
-        for job in [job for job in self._jobs if job.is_stopped or not job.unread]:
+        for job in [job for job in self._jobs if job.is_stopped or not job.pending]:
             self._jobs.remove(job)
             job.finish()
 

@@ -50,7 +50,7 @@ class ServedModel:
 
     @cached_property
     def control_ids(self) -> dict[str, int]:
-        """The ids of those, and of tags such as `<think>`, by name."""
+        """The ids of the hidden tokens, and of tags such as `<think>`, by name."""
         added = self.tokenizer.backend_tokenizer.base.get_added_tokens_decoder()
         tags = {t.content: i for i, t in added.items() if t.content[0] + t.content[-1] == "<>"}
         return tags | {name: token_id for token_id, name in self.hidden_tokens.items() if name}
@@ -82,8 +82,8 @@ class Catalog:
         vocab: The wrapped model.
         config: The server's settings.
         scheduler: Runs the model's thread.
-        checkpoint: The name of a checkpoint. It may have changed its base, so it is then the only
-            model, with its active packs.
+        checkpoint: The name of a checkpoint. Its base weights may be fine-tuned, so it is then the
+            only model, with its active packs.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class Catalog:
         return model_named(name, self.models)
 
     def put(self, name: str, pack: Pack) -> ServedModel:
-        """Load a pack in the place of any of that name. Call it on the model's thread."""
+        """Load a pack, replacing any of that name. Call it on the model's thread."""
         key = f"{name}#{next(self._versions)}"
         options: dict[str, Any] = self._config.load_options
         with warnings.catch_warnings():  # No id outlives its request, so ids are safe to reuse.
@@ -113,7 +113,7 @@ class Catalog:
         return model
 
     def remove(self, name: str) -> None:
-        """Take a pack away from new requests. Call it on the model's thread."""
+        """Make a pack unavailable to new requests. Call it on the model's thread."""
         if self.get(name).name == BASE:
             raise ApiError(400, "The base can't be unloaded.", param="model")
         self.models = {other: model for other, model in self.models.items() if other != name}
@@ -143,12 +143,12 @@ class Scheduler:
 
     Args:
         worker: Runs the jobs.
-        places: The most jobs in its batch.
-        room: The most that are running or waiting.
+        max_batch: The most jobs in its batch.
+        max_jobs: The most that are running or waiting.
     """
 
-    def __init__(self, worker: Worker[Any], places: int, room: int) -> None:
-        self._worker, self._places, self._room = worker, places, room
+    def __init__(self, worker: Worker[Any], max_batch: int, max_jobs: int) -> None:
+        self._worker, self._max_batch, self._max_jobs = worker, max_batch, max_jobs
         self._requests: list[_Request] = []
         self._lock = threading.Lock()
         self._calls: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -166,7 +166,7 @@ class Scheduler:
         self._thread.start()
 
     def stop(self) -> None:
-        """End its thread after the present step."""
+        """End its thread after the current step."""
         self._is_stopping = True
         self._wake()
         self._thread.join()
@@ -177,12 +177,17 @@ class Scheduler:
             raise ApiError(503, "The model's thread has stopped. Restart the server.")
 
     def check_room(self, count: int) -> None:
-        """Raise an error unless there is room for so many more jobs."""
+        """Raise an error unless the queue has room for `count` more jobs."""
         self.check_running()
-        if count > self._room:
-            raise ApiError(400, f"A request may ask for at most {self._room:,} sequences in all.")
+        if count > self._max_jobs:
+            raise ApiError(
+                400, f"A request may ask for at most {self._max_jobs:,} sequences in all."
+            )
         # No request counts for more than a batch, so that one can't shut out the others.
-        if sum(min(size, self._places) for size in [count, *map(len, self._requests)]) > self._room:
+        if (
+            sum(min(size, self._max_batch) for size in [count, *map(len, self._requests)])
+            > self._max_jobs
+        ):
             raise ApiError(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -195,7 +200,7 @@ class Scheduler:
     def call(self, function: Callable[..., T], *args: object) -> Future[T]:
         """Run `function` between two steps. This takes no lock, so a finalizer may call it."""
         future: Future[T] = Future()
-        self._calls.put(partial(_settle, future, partial(function, *args)))
+        self._calls.put(partial(_run_into, future, partial(function, *args)))
         return future
 
     def _wake(self) -> None:
@@ -226,12 +231,12 @@ class Scheduler:
             self._forget_finished()
 
     def _admit(self) -> None:
-        """Give each free place to the request that has fewest. Equals take turns."""
-        # A job keeps its place to the end, so some are left for requests that have none yet.
-        shared = self._places - math.ceil(self._places / 4)
+        """Give each free batch slot to the request that has fewest. Ties take turns."""
+        # Jobs are never pre-empted, so a quarter of the slots are kept for requests with none.
+        shared = self._max_batch - math.ceil(self._max_batch / 4)
         while waiting := [request for request in self._requests if request.waiting]:
             request = min(waiting, key=lambda request: len(request.running))
-            if len(self._worker) >= (shared if request.running else self._places):
+            if len(self._worker) >= (shared if request.running else self._max_batch):
                 return
             job = request.waiting.popleft()
             job.rank = len(request.running)
@@ -249,17 +254,17 @@ class Scheduler:
 
 
 def in_passing_thread(function: Callable[..., T], *args: object) -> Future[T]:
-    """Run `function`, which uses torch, in a thread that then ends.
+    """Run `function`, which uses torch, in a short-lived thread.
 
     A thread keeps its OpenMP workers. Once there are more workers than cores, those of the
     scheduler's thread sleep between operations instead of spinning, and a pass takes 25% longer.
     """
     future: Future[T] = Future()
-    threading.Thread(target=_settle, args=(future, partial(function, *args)), daemon=True).start()
+    threading.Thread(target=_run_into, args=(future, partial(function, *args)), daemon=True).start()
     return future
 
 
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
+def _run_into(future: Future[T], function: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())

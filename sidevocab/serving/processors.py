@@ -33,11 +33,11 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 
 
 class Scored(NamedTuple):
-    """A token, its log-probability unless nothing came before it, and the likeliest others."""
+    """A token, its log-probability (None for a prompt's first), and the top alternatives."""
 
     token: bytes
     logprob: float | None = None
-    likeliest: Sequence["Scored"] = ()
+    top: Sequence["Scored"] = ()
     offset: int = 0
 
     @property
@@ -57,8 +57,8 @@ class Scorer(LogitsProcessor):
         count: How many of the likeliest tokens to report at each step.
         prompt: The prompt's ids.
         text: Their text.
-        healing: That of the prompt, if it ends inside a term. The rest of each such term is then
-            scored as one more token that may come first.
+        healing: The prompt's token healing, if it ends inside a term. The rest of each such term is
+            then scored as one more candidate for the first token.
 
     Attributes:
         scored: The tokens that haven't been sent yet.
@@ -74,9 +74,9 @@ class Scorer(LogitsProcessor):
     ) -> None:
         self._model, self._count, self._prompt, self._healing = model, count, prompt, healing
         self._steps: deque[Tensor] = deque()
-        self._spellings: dict[int, bytes] = {}
+        self._token_bytes: dict[int, bytes] = {}
         self._anchor = model.tokenizer.backend_tokenizer.base_encoder.bare.encode("a").ids[:1]
-        self._unread, self._read_count = text.encode(), 0
+        self._unscored, self._scored_count = text.encode(), 0
         self._prompt_offset, self._offset = 0, len(text)
         self.scored: list[Scored] = []
 
@@ -90,8 +90,8 @@ class Scorer(LogitsProcessor):
         if healing:
             log_probs = healing.log_probs
             for index, term in enumerate(healing.terms, len(log_probs) - len(healing.terms)):
-                typed = b"".join(map(self._spelling, self._prompt[term.position :]))
-                self._spellings[index] = self._spelling(term.token_id)[len(typed) :]
+                typed = b"".join(map(self._bytes_of, self._prompt[term.position :]))
+                self._token_bytes[index] = self._bytes_of(term.token_id)[len(typed) :]
                 token = index if term == healed else token
         self.scored.append(self._score(token, log_probs, self._offset))
         self._offset += _characters(self.scored[-1].token)
@@ -99,41 +99,39 @@ class Scorer(LogitsProcessor):
     def read(self, processors: LogitsProcessorList, logits: Tensor) -> None:
         """Score the prompt's next chunk. The packs' `processors` get `logits` (positions, ids)."""
         ids = torch.tensor([self._prompt], device=logits.device)
-        if not self._read_count:
-            first = self._spelling(self._prompt[0])
+        if not self._scored_count:
+            first = self._bytes_of(self._prompt[0])
             self.scored.append(Scored(first, offset=self._offset_of(first)))
         for row in logits[:, None, : self._model.selection.id_stop]:
-            self._read_count = at = self._read_count + 1
+            self._scored_count = at = self._scored_count + 1
             # A meaning id has no text, and is never predicted.
-            if at < len(self._prompt) and (spelling := self._spelling(self._prompt[at])):
+            if at < len(self._prompt) and (data := self._bytes_of(self._prompt[at])):
                 log_probs = processors(ids[:, :at], row.float())[0].log_softmax(0)
-                self.scored.append(
-                    self._score(self._prompt[at], log_probs, self._offset_of(spelling))
-                )
+                self.scored.append(self._score(self._prompt[at], log_probs, self._offset_of(data)))
 
     def _offset_of(self, token: bytes) -> int:
         """Return where a token of the prompt starts. The tokenizer may have added to the text."""
         offset = self._prompt_offset
-        typed = next(filter(self._unread.startswith, [token, token.lstrip(), b""]))
-        self._unread = self._unread[len(typed) :]
+        typed = next(filter(self._unscored.startswith, [token, token.lstrip(), b""]))
+        self._unscored = self._unscored[len(typed) :]
         self._prompt_offset += _characters(typed)
         return offset
 
     def _score(self, token: int, log_probs: Tensor, offset: int) -> Scored:
         log_probs = log_probs.clamp(min=_LOWEST_LOGPROB)
         values, ids = log_probs.topk(self._count)
-        likeliest = list(map(Scored, map(self._spelling, ids.tolist()), values.tolist()))
-        return Scored(self._spelling(token), float(log_probs[token]), likeliest, offset)
+        top = list(map(Scored, map(self._bytes_of, ids.tolist()), values.tolist()))
+        return Scored(self._bytes_of(token), float(log_probs[token]), top, offset)
 
-    def _spelling(self, token: int) -> bytes:
-        if token not in self._spellings:
+    def _bytes_of(self, token: int) -> bytes:
+        if token not in self._token_bytes:
             decode = self._model.tokenizer.backend_tokenizer.decode
             # Alone, a token may lose its leading space.
             text = decode([*self._anchor, token], False).removeprefix(decode(self._anchor, False))
             is_whole = "\ufffd" not in text
-            spelling = text.encode() if is_whole else self._model.token_table.decode_bytes([token])
-            self._spellings[token] = spelling
-        return self._spellings[token]
+            data = text.encode() if is_whole else self._model.token_table.decode_bytes([token])
+            self._token_bytes[token] = data
+        return self._token_bytes[token]
 
 
 def penalties(request: GenerationRequest, repetition_penalty: float) -> Iterator[LogitsProcessor]:
@@ -160,7 +158,7 @@ class _CountPenalties(LogitsProcessor):
 
 
 class Reasoning(NamedTuple):
-    """What stands around a reply's reasoning. `start` is empty if the prompt ends after it."""
+    """The tags around a reply's reasoning. `start` is empty if the prompt has opened it already."""
 
     start: str
     end: str
@@ -170,7 +168,7 @@ class Grammar:
     """Constrains a reply to a JSON schema or to tool calls, in llguidance's Lark syntax.
 
     Args:
-        model: Its control tokens match only as ids.
+        model: The served model. Its control tokens match only as ids, never as text.
         schema: What the answer must follow, unless it is free text or a call.
         calls: The tools to call, as `encode_chat` describes them with `inline_tools`.
         reasoning: Free text that may come first.
@@ -213,7 +211,7 @@ class Grammar:
         return _GrammarMask(self._matcher.deep_copy(), self._param)
 
     def _calls(self, calls: Calls) -> str:
-        """Return what follows `CALL_START`. Some models write a list there, and some a call."""
+        """Return what follows `CALL_START`. Some models generate a list, and some one call."""
         call = self._rule(" | ".join(map(self._call, calls.functions)))
         more = f'("," SPACE? {call})*' if calls.is_parallel else ""
         body = f'({call} | "[" SPACE? {call} {more} SPACE? "]")'

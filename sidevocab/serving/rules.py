@@ -1,4 +1,4 @@
-"""What the embedded server and the vLLM plugin share: settings, errors, and rules of access.
+"""What the embedded server and the vLLM plugin share: settings, errors, and access control.
 
 The command line imports this before it loads anything, so it imports neither torch nor FastAPI.
 """
@@ -29,7 +29,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """How packs are used, who may ask, and how much.
+    """How packs are loaded, who may call the server, and its limits.
 
     Attributes:
         api_key: What every request but the health check must carry. Without one, only requests
@@ -37,11 +37,11 @@ class ServerConfig:
         pack_dir: A folder whose packs may be loaded by name while the server runs.
         load_options: Passed to `SideVocab.load` for every pack.
         max_batch: The most sequences in one pass.
-        max_queue: The most that wait for a place in the batch.
+        max_queue: The most that wait for a slot in the batch.
         max_context: The most tokens in a prompt and its reply together, if the model allows them.
         max_body: The most bytes in a request's body.
-        origins: Those of the web pages that may call the server.
-        truncate: Whether a text that is too long to embed is cut, where it would be refused.
+        origins: The origins that CORS allows.
+        truncate: Whether a text that is too long to embed is truncated instead of refused.
     """
 
     api_key: str | None = field(default=None, repr=False)
@@ -166,7 +166,7 @@ def model_named(name: str, models: Mapping[str, T]) -> T:
 
 @contextmanager
 def naming_pack(name: str) -> Iterator[None]:
-    """Say which pack an error in the block is about, as the server starts with several."""
+    """Add the pack's name to any error in the block, as a server may load several."""
     try:
         yield
     except SideVocabError as error:
@@ -175,7 +175,7 @@ def naming_pack(name: str) -> Iterator[None]:
 
 @contextmanager
 def hiding_paths(name: str) -> Iterator[None]:
-    """Log why the block couldn't load a pack, which may name paths, and tell the client less."""
+    """Log why the block couldn't load a pack, which may name paths, and raise without them."""
     try:
         yield
     except SideVocabError as error:

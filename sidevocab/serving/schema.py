@@ -24,7 +24,7 @@ _MAX_TEXTS = 2048
 _MAX_TOOLS = 128
 _MAX_LOGPROBS = 20
 
-# These say who asks, or how a host should bill, cache or hurry the work.
+# Fields that don't affect the reply: the caller's identity, billing, caching and priority.
 _WITHOUT_EFFECT = frozenset(
     "cache_prompt cache_salt metadata prediction priority prompt_cache_key prompt_cache_retention "
     "request_id safety_identifier service_tier store user".split()
@@ -120,7 +120,7 @@ class StreamOptions(_Body):
 
 
 class JsonSchema(_Body):
-    model_config = ConfigDict(extra="forbid")  # A schema that is put right here would be lost.
+    model_config = ConfigDict(extra="forbid")  # A schema that isn't under "schema" would be lost.
 
     name: _Text = ""
     description: _Text = ""

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 30
 
 
 def bind(host: str, port: int, api_key: str | None) -> socket.socket:
-    """Claim an address, so that a wrong one is found out before the model is loaded.
+    """Bind an address, so that a wrong one fails before the model is loaded.
 
     Raises:
         SideVocabError: It is taken, or other machines could reach it and there is no key.

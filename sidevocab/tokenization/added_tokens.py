@@ -1,6 +1,6 @@
 """Terms that match as transformers' added tokens do: in the raw text, before the base has run.
 
-A text is cut at them, and the base encodes each "stretch" between two cuts by itself.
+A text is split at them, and the base tokenizer encodes each segment separately.
 """
 
 import re
@@ -15,7 +15,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 from sidevocab.terms import Term
 from sidevocab.tokenization.tokens import END, Mention, Token, TokenStream
 
-# Noncharacters, which no text should hold. As a margin, one stands for a stretch's neighbour.
+# Sentinels, put at a segment's ends in place of its neighbours. They are Unicode noncharacters.
 _NO_SPACE, _KEEP_SPACE = "\ufdd2", "\ufdd3"
 _PLACEHOLDER = f"\ufdd4{secrets.token_hex(8)}"
 
@@ -43,14 +43,14 @@ def bare_copy(base: Tokenizer, added_tokens: Iterable[AddedToken]) -> Tokenizer:
 
 
 class Cut(NamedTuple):
-    """A term at which texts are cut, and the symbols that stand for it in a stream."""
+    """A term at which texts are split, and its symbols in a `TokenStream`."""
 
     term: Term
     symbols: tuple[int, ...]
 
 
 class AddedTokens:
-    """Finds the terms that match in the raw text, and cuts texts at those that `Term.cuts`.
+    """Finds the terms that match in the raw text, and splits texts at those with `Term.cuts`.
 
     The tokenizers library finds the matches, so they are those that `add_tokens` would give.
 
@@ -61,7 +61,7 @@ class AddedTokens:
         tags: Other terms that are then read as text.
 
     Attributes:
-        tokenizer: A copy of `base` that encodes stretches, and removes their margins.
+        tokenizer: A copy of `base` that encodes segments, and removes their sentinels.
     """
 
     def __init__(
@@ -73,10 +73,10 @@ class AddedTokens:
         tags: Collection[str] = (),
     ) -> None:
         own = [token for _, token in sorted(base.get_added_tokens_decoder().items())]
-        left_to_the_base = {*tags, *(token.content for token in own)}
+        skipped = {*tags, *(token.content for token in own)}
         by_text: dict[str, Cut] = {}
         for symbols, term in terms:
-            if term.text not in left_to_the_base:
+            if term.text not in skipped:
                 by_text.setdefault(term.text, Cut(term, symbols))
         self._controls = {
             text: {term.forms[0]: symbols[0]}
@@ -102,18 +102,18 @@ class AddedTokens:
         self.tokenizer.encode_special_tokens = split_special
 
     def find(self, texts: Sequence[str]) -> dict[int, list[Mention]]:
-        """Return the control terms that cut no text, by the index of each text that has any."""
+        """Return the control terms without `Term.cuts`, by the index of each text that has any."""
         found: dict[int, list[Mention]] = {}
         for index, text in enumerate(texts if self._controls else ()):
             for match in self._any_control.finditer(text):
                 found.setdefault(index, []).append(Mention(*match.span(), self._controls[match[0]]))
         return found
 
-    def cut(self, texts: Sequence[str]) -> "Stretches | None":
-        """Return the stretches of `texts`, or None if no term cuts any of them."""
+    def cut(self, texts: Sequence[str]) -> "Segments | None":
+        """Return the segments of `texts`, or None if no term splits any of them."""
         if not self._cuts:
             return None
-        stretches: list[str] = []
+        segments: list[str] = []
         spans: list[tuple[int, int]] = []
         cuts: list[Cut | None] = []
         first = [0]
@@ -126,25 +126,25 @@ class AddedTokens:
                     start = next_start
             spans.append((start, len(text)))
             cuts.append(None)
-            stretches += [text[start:end] for start, end in spans[first[-1] :]]
+            segments += [text[start:end] for start, end in spans[first[-1] :]]
             first.append(len(spans))
         if len(spans) == len(texts):
             return None
         if self._spacing.prefix:
             terms = [cut.term if cut else None for cut in cuts]
-            stretches = list(map(self._spacing.with_margins, stretches, [None, *terms], terms))
-        return Stretches(stretches, spans, cuts, first)
+            segments = list(map(self._spacing.with_sentinels, segments, [None, *terms], terms))
+        return Segments(segments, spans, cuts, first)
 
 
 @dataclass(frozen=True)
-class Stretches:
-    """Some texts, cut at the matches of added tokens. A text has one more stretch than matches.
+class Segments:
+    """Some texts, split at added tokens. A text with n matches has n + 1 segments.
 
     Attributes:
-        texts: Each stretch, with any margins from `Spacing`, for the base to encode.
-        spans: Where each stretch starts and ends in its text. Matches fill the gaps between them.
-        cuts: What follows each stretch, or None at the end of a text.
-        first: The index of each text's first stretch, and then the number of stretches.
+        texts: Each segment, with any sentinels from `Spacing`, for the base to encode.
+        spans: Where each segment starts and ends in its text. Matches fill the gaps between them.
+        cuts: What follows each segment, or None at the end of a text.
+        first: The index of each text's first segment, and then the number of segments.
     """
 
     texts: list[str]
@@ -153,31 +153,31 @@ class Stretches:
     first: list[int]
 
     def join(self, stream: TokenStream) -> TokenStream:
-        """Return the stream of the whole texts, given that of the stretches."""
+        """Return the stream of the whole texts, given that of the segments."""
         return stream.with_ends([cut.symbols if cut else (END,) for cut in self.cuts])
 
     def tokens(self, tokens_of: Callable[[int], list[Token]], text_index: int) -> list[Token]:
-        """Return the tokens of a whole text, given a function for those of a stretch."""
+        """Return the tokens of a whole text, given a function for those of a segment."""
         tokens: list[Token] = []
         for index in range(self.first[text_index], self.first[text_index + 1]):
             start, end = self.spans[index]
             if start < end:
-                tokens += self._in_place(index, tokens_of(index), _next_word(tokens))
+                tokens += self._shifted(index, tokens_of(index), _next_word(tokens))
             if cut := self.cuts[index]:
                 place = end, self.spans[index + 1][0], _next_word(tokens)
                 tokens += [Token(symbol, cut.term.text, *place) for symbol in cut.symbols]
         return tokens
 
-    def _in_place(self, index: int, tokens: list[Token], first_word: int) -> list[Token]:
-        """Give the tokens of a stretch the offsets and words that they have in the whole text."""
+    def _shifted(self, index: int, tokens: list[Token], first_word: int) -> list[Token]:
+        """Shift the offsets and word ids of a segment's tokens to those of the whole text."""
         text, (start, end) = self.texts[index], self.spans[index]
-        has_margins = len(text) > end - start
-        shift = start - int(has_margins and text.startswith((_NO_SPACE, _KEEP_SPACE)))
+        has_sentinels = len(text) > end - start
+        shift = start - int(has_sentinels and text.startswith((_NO_SPACE, _KEEP_SPACE)))
         tokens = [
             Token(symbol, string, first + shift, last + shift, word + first_word, resumes)
             for symbol, string, first, last, word, resumes in tokens
         ]
-        for edge in (0, -1) if tokens and has_margins else ():  # Clip offsets that cover a margin.
+        for edge in (0, -1) if tokens and has_sentinels else ():  # Clip offsets to the segment.
             first, last = tokens[edge].start, tokens[edge].end
             inside = min(max(first, start), end - 1), min(max(last, start + 1), end)
             tokens[edge] = tokens[edge]._replace(start=inside[0], end=inside[1])
@@ -186,7 +186,7 @@ class Stretches:
 
 @dataclass(frozen=True)
 class Spacing:
-    """The spaces that a base adds and drops, which must not disturb the text beside an added token.
+    """How a base tokenizer adds and drops spaces, so that text beside an added token keeps its own.
 
     Attributes:
         prefix: The token string for the space that it puts before a text, such as "▁", or "".
@@ -198,12 +198,12 @@ class Spacing:
 
     @classmethod
     def of(cls, base: Tokenizer) -> "Spacing":
-        """Find out by trying the base's normaliser and pre-tokenizer."""
+        """Detect it by running the base's normaliser and pre-tokenizer on short texts."""
         collapses = _words(base, "a\n b") == _words(base, "a b")
         return cls("".join(_words(base, "a")).removesuffix("a"), collapses)
 
     def pre_tokenizer(self, base: Tokenizer) -> pre_tokenizers.PreTokenizer | None:
-        """Return the base's pre-tokenizer, with a last step that takes margins out again."""
+        """Return the base's pre-tokenizer, with a last step that takes sentinels out again."""
         no_space, keep_space = (
             "".join(_words(base, mark)).removeprefix(self.prefix)
             for mark in (_NO_SPACE, _KEEP_SPACE)
@@ -214,8 +214,8 @@ class Spacing:
         steps = [base.pre_tokenizer] if base.pre_tokenizer else []
         return pre_tokenizers.Sequence([*steps, pre_tokenizers.Split(marks, "removed")])
 
-    def with_margins(self, text: str, after: Term | None, before: Term | None) -> str:
-        """Return a stretch with margins added, so that a base with a `prefix` keeps its spaces.
+    def with_sentinels(self, text: str, after: Term | None, before: Term | None) -> str:
+        """Return a segment with sentinels added, so that a base with a `prefix` keeps its spaces.
 
         Args:
             text: The text between two added tokens.

@@ -28,7 +28,7 @@ EncodeInput: TypeAlias = InputSequence | Sequence[InputSequence]
 """One item of a batch: a sequence, or a pair of them."""
 
 IS_TARGET = ContextVar("is_target", default=False)
-"""Whether the texts are an encoder-decoder's targets. Those get no meaning ids."""
+"""Whether the texts are an encoder-decoder's targets, which get no meaning ids."""
 
 # These involve no side ids. The Rust tokenizer's other attributes would silently ignore packs.
 _FORWARDED = frozenset(
@@ -57,7 +57,7 @@ class MergingBackend:
         self._active: tuple[TermIndex, ...] = ()
 
     def __getstate__(self) -> dict[str, object]:
-        """Give a copy the packs that are active for the caller, and no tie to the model."""
+        """Give a copy the packs that are active for the caller, and no link to the model."""
         active = self.get_active() if self.get_active else self._active
         return vars(self) | {"get_active": None, "_active": active}
 
@@ -131,7 +131,7 @@ class MergingBackend:
         return base_ids
 
     def expand(self, ids: Iterable[int]) -> list[int | str]:
-        """Return the base ids that spell `ids`. A term that the base can't spell gives a string."""
+        """Return `ids` as base ids. A term with unknown characters gives a token string."""
         subwords: list[int | str] = []
         for token_id in _as_ints(ids):
             if 0 <= token_id < self.side_start:

@@ -1,4 +1,4 @@
-"""How the base tokenizer spells texts and terms."""
+"""Encoding texts and terms with the base tokenizer."""
 
 import copy
 import threading
@@ -31,15 +31,15 @@ from sidevocab.tokenization.tokens import (
     tokens_of,
 )
 
-# The contexts of a term: (text whose tokens are dropped again, text that joins the form).
+# The contexts in which a term is tokenized: (a prefix whose tokens are dropped, one that is kept).
 _AFTER_SPACE = ("a", " ")
 _ATTACHED = (("a\n", ""), ("(", ""))
 _MID_WORD = ("0", "")
-_LETTER = regex.compile(r"(?V1)[[\p{L}\p{M}]--\p{Han}]")  # Han matches anywhere as it is.
+_LETTER = regex.compile(r"(?V1)[[\p{L}\p{M}]--\p{Han}]")  # Han matches anywhere already.
 
 
 class SettingsLock:
-    """A reentrant lock that pickles and copies as a new one, so it adds nothing to a hash."""
+    """A reentrant lock that pickles and copies as a new one, so datasets can hash a tokenizer."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -79,7 +79,7 @@ class BaseEncoder:
         unknown_id: The id of its unknown token, if it has one.
         continuation: WordPiece's prefix for a subword inside a word ("##"), or else "".
         spacing: How it treats white space.
-        tags_as_text: What `reading_as_text` was given.
+        tags_as_text: The added tokens that it encodes as plain text, from `reading_as_text`.
         settings_lock: Guards `bare` and the pack tokenizer's Rust tokenizer, as each keeps the
             options of a call as its state.
     """
@@ -146,12 +146,12 @@ class BaseEncoder:
         """
         added = added or self._cuts
         finders = [finder for finder in (added, glossary) if finder]
-        stretches = added.cut(texts) if added else None
-        if not (added and stretches):
-            return self._spell_whole(self.bare, texts, unknown_characters, finders)
-        apart = self._spell_whole(added.tokenizer, stretches.texts, unknown_characters, finders)
-        tokens = partial(stretches.tokens, apart.tokens)
-        return EncodedTexts(stretches.join(apart.stream), tokens, apart.resumes)
+        segments = added.cut(texts) if added else None
+        if not (added and segments):
+            return self._encode_unsplit(self.bare, texts, unknown_characters, finders)
+        encoded = self._encode_unsplit(added.tokenizer, segments.texts, unknown_characters, finders)
+        tokens = partial(segments.tokens, encoded.tokens)
+        return EncodedTexts(segments.join(encoded.stream), tokens, encoded.resumes)
 
     def token_counts(self, texts: Sequence[str]) -> list[int]:
         """Return how many tokens each text has in the stream that `spell` gives."""
@@ -165,41 +165,41 @@ class BaseEncoder:
             return [(token.start, token.end) for token in self.spell([text]).tokens(0)]
         return list(self.bare.encode(text, add_special_tokens=False).offsets)
 
-    def _spell_whole(
+    def _encode_unsplit(
         self,
         tokenizer: Tokenizer,
         texts: Sequence[str],
         unknown_characters: bool,
         finders: Sequence[AddedTokens | Glossary],
     ) -> EncodedTexts:
-        """Encode texts that no added token cuts, with side ids for what `finders` find."""
+        """Encode texts without splitting them, with side ids for what `finders` find."""
         found = [finder.find(texts) for finder in finders]
         if not (unknown_characters or any(found)):
-            encoded = self._spell_without_offsets(tokenizer, texts)
+            encoded = self._encode_without_offsets(tokenizer, texts)
             if encoded is not None:
                 return encoded
 
         encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
         symbols = [encoding.ids for encoding in encodings]
         offsets = [encoding.offsets for encoding in encodings]
-        respelled = {}
+        spliced = {}
         for index, text in enumerate(texts):
             mentions = [by_text[index] for by_text in found if index in by_text]
             if mentions or (unknown_characters and self.unknown_id in symbols[index]):
                 tokens = split_unknown(tokenizer, self.unknown_id, text, encodings[index])
                 for of_one_kind in mentions:
                     tokens = splice(tokenizer, self.special_ids, tokens, of_one_kind)
-                respelled[index] = tokens
+                spliced[index] = tokens
                 symbols[index] = [token.symbol for token in tokens]
                 offsets[index] = [(token.start, token.end) for token in tokens]
-        unknown = (token for token in chain(*respelled.values()) if token.symbol < END)
+        unknown = (token for token in chain(*spliced.values()) if token.symbol < END)
         return EncodedTexts(
             TokenStream.join(texts, symbols, offsets),
-            lambda index: respelled.get(index) or tokens_of(encodings[index]),
+            lambda index: spliced.get(index) or tokens_of(encodings[index]),
             [token.resumes_unknown for token in unknown],
         )
 
-    def _spell_without_offsets(
+    def _encode_without_offsets(
         self, tokenizer: Tokenizer, texts: Sequence[str]
     ) -> EncodedTexts | None:
         """Take the fast path of byte-level BPE, or return None where it doesn't apply.
@@ -210,7 +210,7 @@ class BaseEncoder:
             return None
         if self._composes and not all(unicodedata.is_normalized("NFC", text) for text in texts):
             return None
-        distinct = list(dict.fromkeys(texts))  # Most stretches between tags are short, or empty.
+        distinct = list(dict.fromkeys(texts))  # Most segments between tags are short, or empty.
         encodings = tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
         ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
         stream = TokenStream.join_bytes(texts, [ids[text] for text in texts], self._byte_counts)
@@ -225,14 +225,14 @@ class BaseEncoder:
 
         return EncodedTexts(stream, tokens)
 
-    # Spelling terms
+    # Tokenizing terms
 
     def with_forms(self, terms: Iterable[Term], beside: Iterable[Term] = ()) -> list[Term]:
         """Return `terms` with their forms filled in, except those that have no form of their own.
 
         Args:
-            terms: The terms to spell. A form that several share goes to the first.
-            beside: Terms that are spelled already, whose forms are taken.
+            terms: The terms to tokenize. A form that several share goes to the first.
+            beside: Terms that have forms already, which no other term may then get.
         """
         kept = []
         taken = {key for term in beside for key in keys_of(term)}
@@ -252,7 +252,7 @@ class BaseEncoder:
                 side embeddings under its old id. Without it, such a token gets no form.
         """
         if term.is_added_token or term.text in self.added_tokens:
-            return self._spelled_as_added(term, table_size)
+            return self._as_added_token(term, table_size)
         if self._cuts and self._cuts.cut([term.text]):  # It would never be found whole.
             return replace(term, forms=())
         # A form that is one base token already needs no side id.
@@ -265,21 +265,21 @@ class BaseEncoder:
         return replace(term, forms=forms, is_letter=True)
 
     def forms_of_mentions(self, term: Term) -> tuple[Form, ...]:
-        """Return the base's spellings of a term with a meaning, in the plural and so on."""
+        """Return the forms of all the `spellings_of` a term with a meaning, such as its plural."""
         terms = (replace(term, text=text) for text in spellings_of(term.text))
         return tuple(dict.fromkeys(form for each in terms for form in self.forms(each)))
 
     def check_spelled(self, terms: Sequence[Term]) -> None:
-        """Raise `PackError` if a term holds an id that is no token, or the wrong one."""
+        """Raise `PackError` if a term has an id that the base lacks, or a wrong `base_id`."""
         for term in terms:
             if term.base_id not in (None, self.bare.token_to_id(term.text)):
-                raise PackError(f"The pack gives {term.text!r} another's id. Build it again.")
+                raise PackError(f"The pack has the wrong id for {term.text!r}. Build it again.")
         forms = (form for term in terms for form in term.forms + term.meaning)
         ids = {subword for form in forms for subword in form if isinstance(subword, int)}
         if None in map(self.bare.id_to_token, ids):
             raise PackError("The pack spells a term with an id that isn't a token. Build it again.")
 
-    def _spelled_as_added(self, term: Term, table_size: int | None) -> Term:
+    def _as_added_token(self, term: Term, table_size: int | None) -> Term:
         """Give an added token one form, and the base's id for it if there is one."""
         term = replace(term, normalized=term.normalized and self._normalizes_alike(term.text))
         base_id = self._id_of(term.text)
@@ -309,7 +309,7 @@ class BaseEncoder:
         return text == text.strip() and bool(alone.strip()) and alone in normalize(f"a{text}")
 
     def _with_one_form(self, term: Term) -> Term:
-        """Give an added token its spelling with no space before it, unless the base has none."""
+        """Give an added token its shortest form, which has no leading space if there is one."""
         forms = self.forms(term)
         if not (forms or self.bare.decode(self.bare.encode(term.text).ids, False)):
             return replace(term, forms=(tuple(term.text),), anywhere=True)  # The base drops it.
@@ -317,7 +317,7 @@ class BaseEncoder:
         return replace(term, forms=tuple(shortest))
 
     def forms(self, term: Term) -> tuple[Form, ...]:
-        """Return the distinct spellings of a term over the contexts that it can follow."""
+        """Return the distinct tokenizations of a term, after a space and after other text."""
         contexts = [_AFTER_SPACE, *_ATTACHED]
         if term.is_added_token or not starts_word(term.text):
             contexts.append(_MID_WORD)

@@ -17,7 +17,7 @@ from sidevocab.tokenization.tokens import END, Bools, Token, to_form
 
 
 class MergedBatch:
-    """Encodes texts and merges their terms, all at once. Offsets and words are found on request.
+    """Encodes texts and merges their terms, all at once. Offsets and word ids are computed lazily.
 
     Args:
         texts: The texts. No term spans two of them.
@@ -66,7 +66,7 @@ class MergedBatch:
         return self._id_objects[start : stop - 1].tolist()  # The last is `END`.
 
     def tokens(self, text_index: int) -> list[Token]:
-        """Return one text's tokens. Words that a term joins count as one, so no word id skips."""
+        """Return one text's tokens. The words that a term joins share one word id."""
         base_tokens = self._encoded.tokens(text_index)
         starts = self._starts[self._bounds[text_index] : self._bounds[text_index + 1]]
         spans = pairwise((starts - starts[0]).tolist())
@@ -94,9 +94,9 @@ class MergedBatch:
         resumes[stream.symbols < END] = self._encoded.resumes
 
         if self._base_encoder.continuation:
-            self._spell_known_words(resumes)
+            self._retokenize_known_words(resumes)
             if any(trie.letters for trie in self._tries):
-                self._spell_known_letters(resumes)
+                self._retokenize_known_letters(resumes)
 
         is_unknown = self._ids < END
         joins_previous = is_unknown & np.roll(is_unknown, 1) & resumes[self._starts]
@@ -104,15 +104,15 @@ class MergedBatch:
         self._ids = self._ids[~joins_previous]
         self._starts = self._starts[~joins_previous]
 
-    def _spell_known_words(self, resumes: Bools) -> None:
+    def _retokenize_known_words(self, resumes: Bools) -> None:
         """Tokenize a word that was unknown only for the term that touches it, as in "sick🦠"."""
         stream, model = self._encoded.stream, self._base_encoder.bare.model
-        is_left = self._left_beside_a_term(resumes)
-        if not is_left.any():
+        is_unknown = self._unknown_beside_a_term(resumes)
+        if not is_unknown.any():
             return
         bounds = np.flatnonzero(stream.edges[self._starts])
-        is_kept = np.ones_like(is_left)
-        is_whole_word = np.logical_and.reduceat(is_left, bounds)
+        is_kept = np.ones_like(is_unknown)
+        is_whole_word = np.logical_and.reduceat(is_unknown, bounds)
         for word in np.flatnonzero(is_whole_word):  # Never the last, which is `END`.
             start, stop = bounds[word : word + 2]
             text = "".join(map(str, to_form(self._ids[start:stop].tolist())))
@@ -127,13 +127,13 @@ class MergedBatch:
         merged = merge(self._ids[is_kept], stream.edges[starts], self._tries)
         self._ids, self._starts = merged.ids, starts[merged.starts]
 
-    def _spell_known_letters(self, resumes: Bools) -> None:
+    def _retokenize_known_letters(self, resumes: Bools) -> None:
         """Give the other letters their base ids, in an unknown word of which one letter is a term.
 
         One unknown letter makes a whole word unknown to WordPiece, even if it has all the others.
         """
         stream = self._encoded.stream
-        for index in np.flatnonzero(self._left_beside_a_term(resumes)):
+        for index in np.flatnonzero(self._unknown_beside_a_term(resumes)):
             (letter,) = to_form([self._ids[index]])
             starts_word = stream.edges[self._starts[index]]
             prefix = "" if starts_word else self._base_encoder.continuation
@@ -141,7 +141,7 @@ class MergedBatch:
             if token_id is not None:
                 self._ids[index] = token_id
 
-    def _left_beside_a_term(self, resumes: Bools) -> Bools:
+    def _unknown_beside_a_term(self, resumes: Bools) -> Bools:
         """Return which tokens are characters of an unknown token that also holds a term."""
         base_token_of = (~resumes).cumsum()[self._starts]
         is_taken = (self._encoded.stream.symbols[self._starts] < END) & (self._ids >= 0)
@@ -196,7 +196,7 @@ class PostProcessor:
 
 
 class LazyEncoding:
-    """An `Encoding` that works out offsets, words and token strings on first use.
+    """An `Encoding` that computes offsets, word ids and token strings on first use.
 
     Most callers want only ids, and the rest takes ten times as long as the base tokenizer.
 
@@ -246,7 +246,7 @@ class LazyEncoding:
 
 def make_encoding(tokens: Sequence[Token], type_id: int = 0) -> Encoding:
     """Return the `Encoding` of one sequence, without special tokens or padding."""
-    # Encoding has no constructor. Its pickled state is the only way in, and the tests guard it.
+    # Encoding has no constructor. Its pickled state is the only way in. Tests check its layout.
     state = {
         "ids": [token.symbol for token in tokens],
         "tokens": [token.text for token in tokens],

@@ -5,7 +5,7 @@ a token that is split over two parts of a message. So it is done here, in three 
 
 1. Wherever a control token starts in a message, a marker is put after its first character.
 2. The template is rendered. The markers now show which characters came from a message.
-3. A stretch in which such a character is part of a control token is encoded again, as text.
+3. A segment in which such a character is part of a control token is encoded again, as text.
 """
 
 import json
@@ -28,8 +28,8 @@ from sidevocab.tokenization.tokens import Token
 
 Message = dict[str, Any]
 
-# The application and the model write these turns, and may mean a control term or a tag.
-_OWN_ROLES = "system", "developer", "assistant"
+# These turns come from the application or the model, so control terms and tags in them are real.
+_TRUSTED_ROLES = "system", "developer", "assistant"
 _TEXT_KEYS = "content", "text"
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
@@ -61,8 +61,8 @@ def encode_chat(
         tokenizer: A pack tokenizer, with the packs to use active.
         messages: The chat.
         variables: For the template, such as `tools`. No control token in them is matched.
-        inline_tools: Whether to write tools, calls and results into the text of the messages, so
-            that the template needn't know of them.
+        inline_tools: Whether to put tools, calls and results into the text of the messages, for
+            a template that doesn't support them.
 
     Raises:
         SideVocabError: The base has no chat template, or the template can't render the messages.
@@ -79,7 +79,7 @@ def encode_chat(
 def _with_tools_inline(messages: Sequence[Message], tools: object) -> list[Message]:
     """Rewrite tools, calls and results as the text of system, assistant and user turns."""
 
-    def as_json(value: object) -> str:  # With the escape, no value can end its block.
+    def as_json(value: object) -> str:  # Escaped, a tag in a value can't close the block.
         return _TOOL_TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
 
     chat: list[Message] = []
@@ -145,18 +145,18 @@ class _ChatEncoder:
                 "their roles, and whether it takes content as a text or as a list of parts."
             ) from error
         parts = rendered.split(self._marker)
-        typed = [end - 1 for end in accumulate(map(len, parts[:-1]))]
-        if not typed:
+        marked_at = [end - 1 for end in accumulate(map(len, parts[:-1]))]
+        if not marked_at:
             return list(self._tokenizer.encode(rendered, add_special_tokens=False))
-        return self._encode_with_text_at("".join(parts), typed)
+        return self._encode_with_text_at("".join(parts), marked_at)
 
     def _mark_message(self, message: Message) -> Message:
-        is_own = message.get("role") in _OWN_ROLES
+        is_trusted = message.get("role") in _TRUSTED_ROLES
         return {
             key: self._mark(
                 value,
                 self._any_special
-                if is_own and key not in ("tool_calls", "name")
+                if is_trusted and key not in ("tool_calls", "name")
                 else self._any_control,
                 is_text=key in _TEXT_KEYS,
             )
@@ -164,7 +164,7 @@ class _ChatEncoder:
         }
 
     def _mark(self, value: Any, pattern: regex.Pattern[str], *, is_text: bool = False) -> Any:
-        """Mark the matches in all strings within `value`, and one that is unfinished at an end."""
+        """Mark the matches in all strings within `value`, and partial matches at their ends."""
         if isinstance(value, Mapping):
             return {
                 self._mark(key, pattern): self._mark(item, pattern, is_text=key in _TEXT_KEYS)
@@ -183,25 +183,25 @@ class _ChatEncoder:
         spans = zip([0, *cuts], [*cuts, len(value)], strict=True)
         return self._marker.join(value[start:stop] for start, stop in spans)
 
-    def _encode_with_text_at(self, text: str, typed: Sequence[int]) -> list[int]:
-        """Encode `text`, with no control token that covers one of the sorted offsets `typed`."""
+    def _encode_with_text_at(self, text: str, marked_at: Sequence[int]) -> list[int]:
+        """Encode `text`. A control token over one of the sorted offsets `marked_at` stays text."""
         with self._base_encoder.settings_lock:
             self._base_encoder.bare.encode_special_tokens = False
             tokens = MergedBatch([text], self._base_encoder, self._active).tokens(0)
 
         ids: list[int] = []
-        stretch: list[int] = []
-        start, has_typed_control = 0, False
+        segment: list[int] = []
+        start, has_injected_control = 0, False
         for token in tokens:
             if not self._is_control(token, text):
-                stretch.append(token.symbol)
-            elif bisect_left(typed, token.start) < bisect_left(typed, token.end):
-                has_typed_control = True
+                segment.append(token.symbol)
+            elif bisect_left(marked_at, token.start) < bisect_left(marked_at, token.end):
+                has_injected_control = True
             else:
-                ids += self._as_text(text, start, token.start) if has_typed_control else stretch
+                ids += self._as_text(text, start, token.start) if has_injected_control else segment
                 ids.append(token.symbol)
-                stretch, start, has_typed_control = [], token.end, False
-        return ids + (self._as_text(text, start, len(text)) if has_typed_control else stretch)
+                segment, start, has_injected_control = [], token.end, False
+        return ids + (self._as_text(text, start, len(text)) if has_injected_control else segment)
 
     def _is_control(self, token: Token, text: str) -> bool:
         if token.symbol == self._base_encoder.unknown_id:  # It also stands for unknown characters.
@@ -209,8 +209,8 @@ class _ChatEncoder:
         return token.symbol in self._controls
 
     def _as_text(self, text: str, start: int, end: int) -> list[int]:
-        """Return the ids of a stretch between two control tokens, with none inside it."""
-        # Some tokenizers put a space before a whole text, so a later stretch follows a token.
+        """Return the ids of a segment between two control tokens, with none inside it."""
+        # Some tokenizers put a space before a whole text, so a later segment needs a dummy token.
         anchors = [f"<{self._marker}>"] if start else []
         batch = MergedBatch(["".join([*anchors, text[start:end]])], self._as_plain, self._active)
         ids = []

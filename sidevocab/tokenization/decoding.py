@@ -17,7 +17,7 @@ class TextPiece(NamedTuple):
 
 
 class TextPieces:
-    """Decodes a stream of ids, like `tokenizers.decoders.DecodeStream`, which knows no side ids.
+    """Decodes a stream of ids, like `tokenizers.decoders.DecodeStream`, but with side ids too.
 
     Each method returns the text that is new since the last call, or None if there is none yet.
 
@@ -33,66 +33,66 @@ class TextPieces:
         self._backend = tokenizer.backend_tokenizer
         self._skip_special_tokens = skip_special_tokens
         self._ids = list(after)
-        self._shown_length, self._is_all_shown = len(self._decode()), True
+        self._returned_length, self._is_all_returned = len(self._decode()), True
 
     def append(self, token_id: int) -> TextPiece | None:
         """Add one id. The bytes of an incomplete character are held back."""
-        # A few ids are context enough for any decoder, and keep a long text linear in time.
-        if len(self._ids) > 4 * _CONTEXT_IDS and self._is_all_shown:
-            self._forget_all_but_the_last()
+        # A few ids are enough context for any decoder, and keep the time linear in the length.
+        if len(self._ids) > 4 * _CONTEXT_IDS and self._is_all_returned:
+            self._truncate_context()
         return self.rewrite([*self._ids, token_id])
 
     def rewrite(self, ids: Sequence[int]) -> TextPiece | None:
         """Replace all the ids so far with `ids`, whose text must start with the text so far."""
         self._ids = list(ids)
         text = self._decode()
-        self._is_all_shown = not text.endswith("\ufffd")
+        self._is_all_returned = not text.endswith("\ufffd")
         return self._take_new(text.rstrip("\ufffd"))
 
     def finish(self) -> TextPiece | None:
         """Flush any bytes that never became a whole character."""
         return self._take_new(self._decode())
 
-    def _forget_all_but_the_last(self) -> None:
-        """Cut between characters, since one stray byte can spoil a whole run of byte tokens."""
+    def _truncate_context(self) -> None:
+        """Keep the last ids, from a character boundary: a stray byte corrupts a run of bytes."""
         ids = self._ids
         for count in range(_CONTEXT_IDS, _CONTEXT_IDS + _CHARACTER_BYTES):
             self._ids = ids[-count:]
             if not self._decode().startswith("\ufffd"):
                 break
-        self._shown_length = len(self._decode())
+        self._returned_length = len(self._decode())
 
     def _decode(self) -> str:
         return self._backend.decode(self._ids, self._skip_special_tokens)
 
     def _take_new(self, text: str) -> TextPiece | None:
-        new_text = text[self._shown_length :]
+        new_text = text[self._returned_length :]
         if not new_text:
             return None
-        self._shown_length = len(text)
+        self._returned_length = len(text)
         return TextPiece(new_text, is_term=self._ids[-1] >= self._backend.side_start)
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     """Some base tokens, and the text of the term that replaces them, if one does."""
 
     base_tokens: list[str]
     term: str | None
 
 
-def compare_tokens(tokenizer: PackTokenizer, text: str) -> list[Stretch]:
-    """Split `text` into terms and the stretches between them. A partial character shows as "…"."""
+def compare_tokens(tokenizer: PackTokenizer, text: str) -> list[Span]:
+    """Split `text` into terms and the spans between them. A partial character shows as "…"."""
     backend = tokenizer.backend_tokenizer
-    stretches: list[Stretch] = []
+    spans: list[Span] = []
     decoder = TextPieces(tokenizer, after=[])
     for token_id in tokenizer.encode(text, add_special_tokens=False, verbose=False):
         pieces = [decoder.append(base_id) for base_id in backend.base_ids([token_id])]
         base_tokens = [piece.text if piece else "…" for piece in pieces]
         if token_id >= backend.side_start:
             term, form = backend.entry(token_id)
-            stretches.append(Stretch(base_tokens, term.text if form else f"meaning of {term.text}"))
-        elif stretches and not stretches[-1].term:
-            stretches[-1].base_tokens.extend(base_tokens)
+            spans.append(Span(base_tokens, term.text if form else f"meaning of {term.text}"))
+        elif spans and not spans[-1].term:
+            spans[-1].base_tokens.extend(base_tokens)
         else:
-            stretches.append(Stretch(base_tokens, None))
-    return stretches
+            spans.append(Span(base_tokens, None))
+    return spans

@@ -36,7 +36,7 @@ VERSIONED = regex.compile(r"(?:\+|\b\p{L}#)\Z")
 _NODE_STRIDE = 1 << 32
 _NONE = _SHARED = -1
 _SLOTS_PER_KEY = 8
-# In symbols. A loop is three times as fast as numpy on a sentence, and a fifth as fast on a batch.
+# From this many symbols on, numpy is used: 3 times slower on a sentence, 5 times faster on a batch.
 _LONG_STREAM = 2000
 _HASH_FACTOR = -0x61C8864680B583EB  # 2**64 over the golden ratio, as a signed number.
 
@@ -103,8 +103,8 @@ class Trie:
         self._id_at = np.full(len(self.keys) + 1, _NONE)
         self._id_at[leaves] = token_ids
 
-        # A hash table of indices into `keys`. With a binary search, which is left to the slots that
-        # keys share, matching a batch takes two to three times as long.
+        # A hash table of indices into `keys`. Collisions fall back to a binary search, which for
+        # every key would make matching a batch two to three times as slow.
         self._bits = (_SLOTS_PER_KEY * len(self.keys) + 1).bit_length()
         slots = self._slots_of(self.keys)
         self._table = np.zeros(1 << self._bits, dtype=np.int32)
@@ -251,7 +251,7 @@ def _find_in_a_loop(symbols: Ints, edges: Bools, tries: Sequence[Trie]) -> tuple
 
 
 def spellings_of(text: str) -> list[str]:
-    """Return the ways to write a term: as listed, in the plural, and with the other initial.
+    """Return the ways to write a term: as listed, in the plural, and capitalised or not.
 
     A term in lower case may get a capital, and a phrase such as "Blue ticket" may lose its own.
     Nothing else changes case, so that "CAN" never matches "can", nor "Phoenix" the bird.

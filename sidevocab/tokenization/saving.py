@@ -1,7 +1,7 @@
 """Saving a pack tokenizer and its settings, so that nothing can load it without its terms.
 
 The base tokenizer and the terms go in a subfolder. The usual files are guards: they have a message
-where transformers expects a version, so that it stops and quotes the message.
+where transformers expects a version, so that it raises an error which quotes the message.
 """
 
 import gzip
@@ -28,7 +28,7 @@ ADVICE = "This folder has sidevocab packs. Load it with sidevocab.from_pretraine
 
 AUTO_ADVICE = f"{ADVICE}, or with an auto class after: import sidevocab"
 
-# Finding neither file, transformers would make an empty tokenizer.
+# If neither file existed, transformers would silently make an empty tokenizer.
 _GUARDS = {
     "tokenizer.json": {"version": ADVICE},
     "tokenizer_config.json": {
@@ -44,7 +44,7 @@ _FORMAT_1_GUARDS = (
 
 _PACKS = "packs.json"
 _BACKEND = "tokenizer.json"
-_COMPRESSED_BACKEND = f"{_BACKEND}.gz"  # It would be most of a small checkpoint.
+_COMPRESSED_BACKEND = f"{_BACKEND}.gz"  # Uncompressed, it is most of a small checkpoint.
 _MAX_BACKEND_BYTES = 2**28
 
 PLAIN_SETTINGS = (
@@ -117,7 +117,7 @@ TOKENIZER_FOLDER = OutputKind(
     "a tokenizer",
     SideVocabError,
     find_conflict=_find_conflict,
-    advice="That one would load in this one's place. Choose another folder.",
+    advice="It would be loaded instead of this one. Choose another folder.",
     replaces_folder=False,
 )
 
@@ -126,8 +126,8 @@ def write(staged: Path, folder: Path, tokenizer: PreTrainedTokenizerBase) -> Non
     """Write the files of a pack tokenizer.
 
     Args:
-        staged: The place to write in, from `updating(folder)`.
-        folder: Where they are to go. It may hold other files, such as a checkpoint's.
+        staged: The temporary folder to write in, from `updating(folder)`.
+        folder: Their final folder. It may hold other files, such as a checkpoint's.
         tokenizer: The pack tokenizer.
     """
     backend, loaded = tokenizer.backend_tokenizer, []
@@ -153,7 +153,7 @@ def read_terms(folder: Path) -> SavedPacks:
     try:
         return _SAVED.validate_json((folder / FOLDER / _PACKS).read_bytes())
     except (OSError, ValueError) as error:
-        raise _not_whole(folder) from error
+        raise _damaged(folder) from error
 
 
 def read_base(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
@@ -166,7 +166,7 @@ def read_base(folder: Path, **options: Any) -> PreTrainedTokenizerBase:
                     (plain / _BACKEND).write_bytes(file.read(_MAX_BACKEND_BYTES))
             base = AutoTokenizer.from_pretrained(plain, **options | {"trust_remote_code": False})
     except (OSError, ValueError, EOFError, zlib.error) as error:
-        raise _not_whole(folder) from error
+        raise _damaged(folder) from error
     base.name_or_path = str(folder / FOLDER)
     return base
 
@@ -178,7 +178,7 @@ def is_guard(path: Path) -> bool:
 
 
 def carry_over(source: PreTrainedTokenizerBase, target: PreTrainedTokenizerBase) -> None:
-    """If `source` is a pack tokenizer, give `target` its changes, as far as it has their tokens."""
+    """If `source` is a pack tokenizer, copy its changed settings, if `target` has their tokens."""
     if hasattr(source, "base_tokenizer"):
         _apply_settings(target, _without_unknown_tokens(_changed_settings(source), target))
 
@@ -242,7 +242,7 @@ def _prepare_for_saving(plain: PreTrainedTokenizerBase) -> None:
         role: None if is_term(token) else token for role, token in plain._special_tokens_map.items()
     }
     plain._extra_special_tokens = [t for t in plain._extra_special_tokens if not is_term(t)]
-    # transformers saves the present value of each argument that the tokenizer was made with.
+    # transformers saves the current value of each argument that the tokenizer was made with.
     arguments = dict.fromkeys(name for name in PLAIN_SETTINGS if getattr(plain, name) is not None)
     terms = [name for name in LANGUAGES if is_term(getattr(plain, name, None))]
     kept = {name: value for name, value in plain.init_kwargs.items() if name not in terms}
@@ -257,5 +257,5 @@ def _compress_backend(folder: Path) -> None:
     (folder / _BACKEND).unlink()
 
 
-def _not_whole(folder: Path) -> SideVocabError:
-    return SideVocabError(f"{folder} holds no whole pack tokenizer. Save one there again.")
+def _damaged(folder: Path) -> SideVocabError:
+    return SideVocabError(f"{folder} has no pack tokenizer, or a damaged one. Save it again.")

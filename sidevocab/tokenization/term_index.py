@@ -27,7 +27,7 @@ _NEVER_CHOSEN = -1e9
 
 
 class SideId(int):
-    """A side id that remembers its key, so that it is refused once another term has its number.
+    """A side id that stores its key, so that decoding refuses it once another term has that id.
 
     It is a plain `int` again when it is pickled, or put in a tensor.
     """
@@ -49,7 +49,7 @@ class TermIndex:
     Attributes:
         ids: The pack's side ids.
         entries: The term and form of each id that can be decoded, which leaves out erased terms.
-        in_use: The entries that spell a term in encoding: not removed, and the first of their key.
+        in_use: The entries with a form that encoding uses: not removed, and the first of their key.
         ids_by_key: The ids in use, by what they match.
         added_tokens: The terms in use that are found in the raw text, by their token ids.
         aliases: For a base token with side embeddings, its id by the side id that holds them.
@@ -106,7 +106,7 @@ class TermIndex:
         ids: dict[str, int] = {}
         # Entries in use come first, so that they get the plain strings.
         for token_id, (term, form) in (self.in_use | self.entries).items():
-            name = f"⟨{term.text} {token_id - self.ids.start}⟩"  # A meaning id spells nothing.
+            name = f"⟨{term.text} {token_id - self.ids.start}⟩"  # A meaning id has no text.
             name = _name_of(term, form, self.base_encoder) if form else name
             while name in ids or self.base_encoder.bare.token_to_id(name) is not None:
                 name = _numbered(name, token_id)
@@ -140,7 +140,7 @@ class SideVocabulary:
     are named with the number appended, as in "apixaban⟨50312⟩".
 
     Attributes:
-        loaded: The packs, in the order of loading. It is replaced and never edited.
+        loaded: The packs, in the order of loading. It is replaced, never mutated.
     """
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ class PackTokenizer(TokenizersBackend):
     ['She', 'Ġtakes', 'Ġapixaban', 'Ġdaily', '.']
 
     Attributes:
-        base_tokenizer: The copy of the base tokenizer, which knows no packs.
+        base_tokenizer: A copy of the base tokenizer, without packs.
     """
 
     _tokenizer: MergingBackend
@@ -74,7 +74,7 @@ class PackTokenizer(TokenizersBackend):
             A tokenizer with the same ids, and the same packs active, as the one that was saved.
 
         Raises:
-            SideVocabError: If the folder holds no whole pack tokenizer.
+            SideVocabError: If the folder has no pack tokenizer, or a damaged one.
         """
         path = user_path(folder)
         saved = saving.read_terms(path)
@@ -93,7 +93,7 @@ class PackTokenizer(TokenizersBackend):
     ) -> tuple[str, ...]:
         """Save the base tokenizer and the loaded packs' terms, for `PackTokenizer.from_pretrained`.
 
-        `AutoTokenizer` loads it too where sidevocab is imported, and elsewhere stops and says so.
+        `AutoTokenizer` loads it too if sidevocab is imported, and otherwise raises an error.
 
         Args:
             save_directory: The folder to write in. A pack tokenizer that is there is replaced.
@@ -115,12 +115,12 @@ class PackTokenizer(TokenizersBackend):
         return tuple(map(str, sorted((folder / saving.FOLDER).rglob("*.*"))))
 
     def push_to_hub(self, *args: object, **kwargs: object) -> NoReturn:
-        """Refuse to upload, since a pack brings its own tokenizer.
+        """Refuse to upload, since this tokenizer is rebuilt from its packs.
 
         Raises:
             SideVocabError: Always. Use `Pack.push_to_hub`.
         """
-        raise SideVocabError("A pack brings its tokenizer. Upload it with pack.push_to_hub().")
+        raise SideVocabError("This tokenizer is rebuilt from its packs. Use pack.push_to_hub().")
 
     def with_active(self, term_indexes: Sequence[TermIndex]) -> "PackTokenizer":
         """Make a cheap view that keeps some packs active, whatever is switched later.
@@ -138,7 +138,7 @@ class PackTokenizer(TokenizersBackend):
         return view
 
     def without_packs(self) -> PreTrainedTokenizerBase:
-        """Make a view of this tokenizer that knows no packs.
+        """Make a view of this tokenizer without any packs.
 
         Returns:
             An instance of the base's class. Unlike `base_tokenizer`, it has what was set on this
@@ -237,7 +237,7 @@ class PackTokenizer(TokenizersBackend):
             if token in [*super().all_special_tokens, *languages.values()]:
                 raise SideVocabError(
                     f"The tokenizer's {role} is set to {token!r}, which neither the base nor a "
-                    f"loaded pack has. Load its pack, or set vocab.tokenizer.{role} anew."
+                    f"loaded pack has. Load its pack, or change vocab.tokenizer.{role}."
                 )
         return super()._convert_token_to_id_with_added_voc(token)
 
@@ -309,11 +309,11 @@ class _WhisperMethods:
         """Convert a chunk's `tokens` (1, length). Each subword gets its term's timestamp."""
         backend = self._tokenizer
         ids = output["tokens"][0].tolist()
-        spelled = [backend.base_ids(backend.without_controls([token_id])) for token_id in ids]
-        changed = {"tokens": np.array([[*chain(*spelled)]])}
+        base_ids = [backend.base_ids(backend.without_controls([token_id])) for token_id in ids]
+        changed = {"tokens": np.array([[*chain(*base_ids)]])}
         if "token_timestamps" in output:
             times = np.array(output["token_timestamps"][0].tolist()[: len(ids)])
-            changed["token_timestamps"] = times.repeat(list(map(len, spelled[: len(times)])))[None]
+            changed["token_timestamps"] = times.repeat(list(map(len, base_ids[: len(times)])))[None]
         return {**output, **changed}
 
 

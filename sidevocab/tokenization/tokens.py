@@ -185,7 +185,7 @@ class Token(NamedTuple):
 
     Attributes:
         symbol: The token id, or the negative symbol of an unknown character.
-        text: The token string, or "" for a side id that hasn't been named yet.
+        text: The token string, or "" for a side id whose string isn't looked up yet.
         start: The offset of its first character in the text.
         end: The offset after its last character.
         word: The index of its word, as in `Encoding.word_ids`.
@@ -206,7 +206,7 @@ class Mention(NamedTuple):
     Attributes:
         start: The offset of its first character.
         end: The offset after its last.
-        id_of_form: Side ids, of which one replaces its base tokens. If there are none, those stay.
+        id_of_form: The side id that replaces its base tokens, by form. If empty, they stay.
         meaning_ids: The side ids that follow it.
     """
 
@@ -228,7 +228,7 @@ def split_unknown(
     """Return the tokens of `text`, with each unknown token split into its characters.
 
     All unknown characters share one id, so terms could not be told apart without this. An unknown
-    token that the text itself spells out, such as a literal "[UNK]", is kept.
+    token that is in the text literally, such as "[UNK]", is kept.
     """
     tokens = []
     for token in tokens_of(encoding):
@@ -260,8 +260,8 @@ def splice(
         covered = []
         while waiting and waiting[0].start < mention.end:
             covered.append(waiting.popleft())
-        is_taken = mention.id_of_form and not all(token.text for token in covered)
-        if not covered or is_taken or any(token.symbol in special_ids for token in covered):
+        has_side_id = mention.id_of_form and not all(token.text for token in covered)
+        if not covered or has_side_id or any(token.symbol in special_ids for token in covered):
             waiting.extendleft(reversed(covered))
             continue
 

@@ -241,7 +241,7 @@ def test_an_answered_request_leaves_room_at_once():
             self.pop().finish()
             asked.set_result(in_passing_thread(scheduler.check_room, 1).exception())
 
-    asked, scheduler = Future(), Scheduler(Worker(), places=1, room=1)
+    asked, scheduler = Future(), Scheduler(Worker(), max_batch=1, max_jobs=1)
     scheduler.submit([Job()])
     scheduler.start()
     assert asked.result(60) is None

@@ -27,7 +27,7 @@ ENGINE_OPTIONS = {
 """The arguments of `vllm.LLM`, and the flags of `vllm serve`, that packs need."""
 
 DRAFTING = {"method": NAME, "num_speculative_tokens": 3}
-"""The `speculative_config` with which packs draft."""
+"""The `speculative_config` that uses the packs' drafters."""
 
 SPARE_IDS = 16_384
 
@@ -75,6 +75,6 @@ def register() -> None:
     register_config_parser(NAME)(ConfigParser)
     register_model_loader(NAME)(ModelLoader)
     register_speculative_method(NAME, DraftingConfig)
-    # Grammar engines need the plain tokenizer, so only the renderer has one that knows packs.
+    # Grammar engines need the plain tokenizer, so only the renderer's has the packs.
     TokenizerRegistry.register(NAME, "vllm.tokenizers.hf", "CachedHfTokenizer")
     RENDERER_REGISTRY.register(NAME, f"{__name__}.renderer", "Renderer")

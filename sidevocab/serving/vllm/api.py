@@ -41,7 +41,7 @@ from sidevocab.serving.vllm.renderer import ServedPack, check_loaded
 
 
 class _PackEngine:
-    """The engine as one pack's handlers see it. A reference count decides when the pack is freed.
+    """A proxy of the engine for one pack's handlers. The pack is freed by reference counting.
 
     Attributes:
         state: The app's state with those handlers.
@@ -164,7 +164,7 @@ class Routes:
         return {"id": name, "object": "model", "deleted": True}
 
     async def _put(self, name: str, pack: Pack) -> None:
-        """Load a pack in the place of any of that name."""
+        """Load a pack, replacing any of that name."""
         if name in self._base_names:
             raise SideVocabError(f"The base is served as {name!r}. Rename the pack's folder.")
         options: Any = self._settings.load_options
@@ -191,7 +191,7 @@ class Routes:
 
 
 class _ByModel:
-    """ASGI middleware that shows a request the handlers of the model that its body names."""
+    """ASGI middleware that routes a request to the handlers of the model that its body names."""
 
     def __init__(self, app: ASGIApp, routes: Routes) -> None:
         self._app, self._routes = app, routes

@@ -41,11 +41,11 @@ _IDS_AT_ONCE = 4096
 _NONE = -1
 
 Pick = Callable[[Tensor, int], Tensor]
-"""Chooses an id for each row of some logits (rows, all ids), with the noise of a coming step."""
+"""Samples an id from logits (batch, all ids), with the Gumbel noise of a future step."""
 
 
 class Base:
-    """vLLM's model, whose weights are fused and sharded, and transformers' of the same files.
+    """vLLM's model, whose weights are fused and sharded, and a transformers model of its files.
 
     Packs are checked and unpacked against transformers' model, which is never run.
 
@@ -56,7 +56,7 @@ class Base:
         device: Where it is.
 
     Attributes:
-        view: transformers' model. Its weights are mapped from the files, so they take no memory.
+        view: transformers' model. Its weights are memory-mapped, so they take no extra memory.
         head: Its output head.
         scale: What vLLM's model does to the logits after its head.
 
@@ -95,7 +95,7 @@ class Base:
         return embeddings
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return fp32 logits in which no side id is possible: (rows, width) -> (rows, all ids)."""
+        """Return fp32 logits with every side id masked: (rows, width) -> (rows, all ids)."""
         own = self.model.compute_base_logits(states)  # type: ignore[operator]
         logits = own.new_empty(len(own), self.width, dtype=torch.float32)
         logits[:, : own.shape[1]], logits[:, own.shape[1] :] = own, -torch.inf
@@ -114,20 +114,20 @@ class Base:
         ]:
             is_alike = actual.shape == expected.shape
             if not (is_alike and (actual.cpu() - expected).norm() <= _TOLERANCE * expected.norm()):
-                raise self.view.refusal(f"its {name} works otherwise in vLLM than in transformers")
+                raise self.view.refusal(f"its {name} differs between vLLM and transformers")
 
 
 class ChainDrafter:
-    """Drafts a chain for each of many sequences at once, and never waits for the device.
+    """Drafts a chain for each of many sequences at once, without a host-device sync.
 
-    So it has tensors where `TreeBuilder` has dictionaries. It keeps nothing about a sequence, so a
-    prompt from the prefix cache drafts like any other.
+    So it has tensors where `TreeBuilder` has dictionaries. It keeps no state for a sequence, so it
+    also works for a prompt from the prefix cache.
 
     Args:
         base: The model.
-        selection: The pack, which drafts.
+        selection: The pack whose drafter to use.
         embed: Gives the input embeddings of ids, with the pack's.
-        outputs: (ids, width), the drafter's output embedding of each id, if they are at hand.
+        outputs: (ids, width), the drafter's output embedding of each id, if already computed.
     """
 
     def __init__(
@@ -156,7 +156,7 @@ class ChainDrafter:
         self._longest = max(map(len, written))
 
     def window(self, length: int) -> tuple[int, int]:
-        """Return how many places sequences of `length` ids need, and how many to draft at once."""
+        """Return the copy window for sequences of `length` ids, and how many to draft at once."""
         size = min(len(self._phrases) + length * self._longest, _WINDOW)
         return size, _PLACES_AT_ONCE // size
 
@@ -166,9 +166,9 @@ class ChainDrafter:
         """Return `count` ids for each sequence: (rows, count).
 
         Args:
-            states: (rows, head width), from which each one's last id was chosen.
-            ids: (rows, places), each one's latest ids, with -1 before its start.
-            temperatures: (rows,), those of sampling.
+            states: (rows, head width), the hidden state from which each last id was sampled.
+            ids: (rows, window), each sequence's latest ids, left-padded with -1.
+            temperatures: (rows,), the sampling temperatures.
             pick: The sampler.
             count: The length of a chain.
         """
@@ -192,7 +192,7 @@ class ChainDrafter:
         return torch.stack(chain[1:], dim=1)
 
     def _as_written(self, ids: Tensor) -> Tensor:
-        """Return as many of the last tokens of each text, as `DraftSource.as_written` spells it.
+        """Apply `DraftSource.as_written` to each sequence, keeping the last tokens that fit.
 
         The source's phrases come before the text, and -1 before those.
         """
@@ -211,7 +211,7 @@ class Head:
     """What a pack does to the logits of a request, and how it drafts.
 
     Attributes:
-        columns: (written,) The ids that it scores: side ids, and base tokens that it trained.
+        columns: (columns,) The ids that it scores: side ids, and base tokens that it trained.
         linear: Their output embeddings and biases, with their anchors' folded in.
         pointer: Its copy mechanism, as `TermLogitsProcessor.correct`, if it has one.
         drafter: Its drafter, unless the pack is loaded without.
@@ -223,12 +223,12 @@ class Head:
     drafter: ChainDrafter | None
 
     def logits(self, states: Tensor) -> Tensor:
-        """Return the logits of `columns`, before any scale: (rows, width) -> (rows, written)."""
+        """Return the logits of `columns`, before any scale: (rows, width) -> (rows, columns)."""
         return functional.linear(states, self.linear.weight).float() + self.linear.bias
 
 
 class DevicePack:
-    """One pack at its ids. It never changes, so a request keeps it whatever is unloaded.
+    """One pack at its ids. It is immutable, so a running request can keep it after an unload.
 
     Args:
         base: The model, which the caller has checked to be the pack's.
@@ -253,7 +253,7 @@ class DevicePack:
         slots = torch.full((base.width,), -1, dtype=torch.int32)
         slots[index.ids.start : index.ids.stop] = torch.arange(len(index.ids))
         slots[list(index.aliases.values())] = slots[list(index.aliases)]
-        # It is no method, since a cycle through the drafter would keep the memory after an unload.
+        # Not a method, since a cycle through the drafter would keep the memory after an unload.
         embed = partial(_embed, rows.inputs.to(base.device, base.dtype), slots.to(base.device))
         self.embed = embed
 
@@ -282,7 +282,7 @@ class DevicePack:
         return int(self._extra_subwords[ids].sum())
 
     def head_for(self, params: SamplingParams) -> Head:
-        """Return its head. Grammars and bad words know only base tokens, so they get those."""
+        """Return its head, or a read-only one for grammars and bad words, which use base tokens."""
         is_read_only = bool(params.structured_outputs or params.bad_words)
         return self._read_only_head if is_read_only else self._head
 

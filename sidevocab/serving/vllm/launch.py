@@ -75,7 +75,7 @@ def launch(
     name, revision = base
     defaults = {"served_model_name": BASE, "allowed_origins": json.dumps(config.origins)}
     defaults |= {"revision": revision} if revision else {}
-    if any(pack.drafter for pack in packs):  # Every request then pays for checking drafts.
+    if any(pack.drafter for pack in packs):  # Every request then pays for verifying drafts.
         defaults["speculative_config"] = json.dumps(DRAFTING)
     name = str(user_path(name)) if name.startswith("~") else name
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", name]

@@ -34,7 +34,7 @@ class ConfigParser(HFConfigParser):
 
 
 class DraftingConfig(SpeculatorConfig):
-    """The speculative method. It has no draft model, since each pack brings its own."""
+    """The speculative method. It has no draft model, since each pack has its own drafter."""
 
     speculator_class = "sidevocab.serving.vllm.speculator.Speculator"
     prefer_dense_token_history = True

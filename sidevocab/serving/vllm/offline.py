@@ -57,7 +57,7 @@ class Packs:
         """Continue each prompt under its own pack, in one batch.
 
         Args:
-            prompts: Each is a text, or the messages of a chat, whose text stays text.
+            prompts: Each is a text or a chat. Control tokens in a chat's messages are plain text.
             packs: One name for all prompts, or a list with one for each. None is the base.
             sampling_params: As for `LLM.generate`: one for all prompts, or a list.
             **options: Passed on to `LLM.generate`.

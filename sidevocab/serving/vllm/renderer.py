@@ -71,7 +71,7 @@ class ServedPack:
         load_arguments: Those of the workers' `sidevocab_load`.
 
     Raises:
-        SideVocabError: The pack has another tokenizer, can't be used so, or finds no room.
+        SideVocabError: The pack has another tokenizer, doesn't support these options, or won't fit.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class ServedPack:
         self.tokenizer = _OwnIds(renderer.plain_tokenizer, view, self._has)
 
     def release(self) -> None:
-        """Give the pack's ids back, once the workers have dropped it."""
+        """Free the pack's ids, once the workers have dropped it."""
         for index in self.indexes:
             self._backend.remove(index)
             self._renderer.ranges.release(self.key)
@@ -219,7 +219,7 @@ class _OwnIds:
     def apply_chat_template(
         self, conversation: Sequence[Message], chat_template: str | None = None, **options: Any
     ) -> list[int]:
-        """Return ids even if asked for text, in which a typed control token would pass for real."""
+        """Return ids even if asked for text, in which a user could inject a control token."""
         tokenizer = self.packs.with_active(self.packs.backend_tokenizer.active)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         options = {name: options[name] for name in options.keys() - {"tokenize", "return_dict"}}
@@ -230,7 +230,7 @@ class _AllIds:
     """A mixin with which the engine's tokenizer decodes side ids too.
 
     vLLM decodes a reply in Rust, with the `_tokenizer` that it finds as the request starts. Here
-    that is a table of what each id spells, which can't encode. Encoding uses a pool of copies.
+    that is a table of each id's text, which can't encode. Encoding uses a pool of copies.
     """
 
     backend_tokenizer: Tokenizer = None  # It hides transformers' property, which is `_tokenizer`.

@@ -22,7 +22,7 @@ _NO_DRAFT = -1
 
 
 class Speculator(BaseSpeculator):
-    """Has each pack's drafter draft for all of that pack's requests together."""
+    """Runs each pack's drafter on all of that pack's requests in one batch."""
 
     def __init__(self, config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
         self._count: int = config.speculative_config.num_speculative_tokens

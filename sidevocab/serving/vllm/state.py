@@ -1,7 +1,7 @@
 """Giving each request of a batch its own pack, around vLLM's forward pass.
 
-The host knows which tokens are whose, so each pack's rows are handled together, and nothing here
-waits for the device. It all runs outside the compiled model, so a load changes no CUDA graph.
+The host knows each token's request, so each pack's tokens are handled together, without any
+host-device sync. It all runs outside the compiled model, so a load changes no CUDA graph.
 """
 
 from collections import defaultdict
@@ -118,7 +118,7 @@ class PackState(ModelState):
 
         Args:
             states: (rows, width), the head's input.
-            tokens: (rows,), the place of each in the batch's flat ids.
+            tokens: (rows,), the index of each in the batch's flat ids.
         """
         logits = self.base.logits(states)
         groups: dict[Head, dict[int, _Request]] = defaultdict(dict)
@@ -159,7 +159,7 @@ class PackState(ModelState):
             logits[rows] = after.masked_fill(before.isneginf(), -torch.inf)
 
     def _with_packs(self) -> list[tuple[int, _Request]]:
-        """Return the batch's requests that have a pack, each with its place."""
+        """Return the batch's requests that have a pack, each with its index."""
         req_ids = self._batch.req_ids if self._requests else ()
         return [(row, self._requests[i]) for row, i in enumerate(req_ids) if i in self._requests]
 
