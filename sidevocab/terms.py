@@ -187,7 +187,7 @@ def keys_of(term: Term) -> tuple[Key, ...]:
     return tuple(key_of(term, form) for form in term.forms)
 
 
-def has_base_rows(term: Term) -> bool:
+def is_base_token(term: Term) -> bool:
     """Return whether a term is a base token, whose base embeddings initialise its side ones."""
     return term.forms == ((term.base_id,),)
 

@@ -28,7 +28,7 @@ from sidevocab.integrations.peft import PeftIntegration
 from sidevocab.integrations.trainers import TrainerIntegration
 from sidevocab.integrations.whisper import WhisperIntegration
 from sidevocab.model.architectures import tokenizer_of
-from sidevocab.model.hooks import RouterHooks, cloned_rows
+from sidevocab.model.hooks import RouterHooks, cloned_embeddings
 from sidevocab.model.nearest import Neighbour, nearest_tokens
 from sidevocab.model.patches import ModelPatches, SpecialIds
 from sidevocab.model.router import Router
@@ -125,7 +125,7 @@ class SideVocab(nn.Module):
             self.processor.tokenizer = self.tokenizer
         self.router = Router(
             view.side_start,
-            cloned_rows(view, []),
+            cloned_embeddings(view, []),
             view.embedding.num_embeddings,
             view.tokenizer.pad_token_id,
         )

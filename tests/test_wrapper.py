@@ -81,8 +81,8 @@ def test_freezing_the_head_leaves_a_batch_step_bit_identical(model, tokenizer, d
 def test_side_ids_act_as_rows_of_a_resized_model(any_model, tokenizer):
     pack = Pack.from_terms(any_model, tokenizer, ["apixaban", "atrial fibrillation"])
     view = ModelView(any_model, tokenizer)
-    ((weights, pieces),) = pack.unpack(view)
-    table = torch.cat([view.embed(torch.arange(view.side_start)), weights.fold(pieces).inputs])
+    ((weights, subwords),) = pack.unpack(view)
+    table = torch.cat([view.embed(torch.arange(view.side_start)), weights.fold(subwords).inputs])
     plain = copy.deepcopy(any_model)
     vocab = sidevocab.wrap(any_model, tokenizer)
     vocab.load(pack)

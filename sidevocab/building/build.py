@@ -13,7 +13,7 @@ from sidevocab.building.job import Job, deferred_interrupt
 from sidevocab.building.meaning.recipe import teach_meanings, with_abbreviations
 from sidevocab.building.merged.pipeline import MergingOptions, build_merged_terms
 from sidevocab.building.mining.text import WindowedText
-from sidevocab.building.transcripts import write_transcripts
+from sidevocab.building.transcripts import sample_transcripts
 from sidevocab.config import BuildConfig, BuildOptions
 from sidevocab.distributed import Distributed
 from sidevocab.errors import BudgetError, ConfigError, SideVocabError, TermError
@@ -174,7 +174,7 @@ def _build_drafter(job: Job, documents: Sequence[str]) -> Pack:
     documents = Corpus.whole(documents, job.config.seed).train
     encoder = BaseEncoder(job.view.tokenizer)
     corpus = WindowedText.of(documents, encoder, job.frozen.max_window_tokens)
-    texts = write_transcripts(job, documents, job.transcript_tokens(len(corpus.stream.symbols)))
+    texts = sample_transcripts(job, documents, job.transcript_tokens(len(corpus.stream.symbols)))
     with deferred_interrupt() as interrupt:
         drafter = train_drafter(job, texts, corpus, interrupt)
     return job.pack(Version(change="drafter"), (), drafter)
@@ -200,7 +200,7 @@ def _start_job(
         raise SideVocabError("extend must be a pack. Open it with Pack.from_pretrained.")
     if extend:
         extend.manifest.base.check(view)
-        history.check_can_follow(extend, view.writes_in_order, _MAX_NEW_PARTS)
+        history.check_can_follow(extend, view.is_autoregressive, _MAX_NEW_PARTS)
 
     config = (config or BuildConfig()).replace(**options)
     if not view.is_causal:

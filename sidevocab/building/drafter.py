@@ -208,7 +208,7 @@ def _windows(frozen: FrozenModel, drafter: Drafter, text: Transcript) -> Iterato
     for start in range(0, len(text.ids) - _DEPTH, _WINDOW_TOKENS):
         span = slice(start, start + _WINDOW_TOKENS)
         ids, hidden = text.ids[span], text.hidden[span]
-        is_unoffered = torch.ones(frozen.view.head_rows, dtype=torch.uint8, device=frozen.device)
+        is_unoffered = torch.ones(frozen.view.head_size, dtype=torch.uint8, device=frozen.device)
         is_unoffered[drafter.tokens] = is_unoffered[ids] = 0
         # Other tokens fill the list up to one length, as `_pad` does the positions.
         offered = is_unoffered.argsort(stable=True)[: len(drafter.tokens) + _WINDOW_TOKENS]

@@ -138,7 +138,7 @@ class Job:
         """Return what a step has made as one version, after those of any pack that it extends."""
         weights, record = drafter or (None, None)
         versions = (version.model_copy(update={"drafting": record}),)
-        manifest = Manifest(base=self.base, anchored=self.view.writes_in_order, versions=versions)
+        manifest = Manifest(base=self.base, anchored=self.view.is_autoregressive, versions=versions)
         new = Pack(manifest, parts, weights)
         return history.merged(self.extend, new) if self.extend else new
 

@@ -125,13 +125,13 @@ def _pulled_packs(pack: Pack, poor_terms: list[Term], sources: Sources) -> Itera
 def _pull_embeddings(part: Part, pack: Pack, sources: Sources) -> Part:
     """Refit the input network alone, so that the terms are still generated as they were."""
     weights = part.weights(pack.manifest.base)
-    pieces = weights.pieces(part.terms, sources.view.embed, anchored=False)
-    all_forms = torch.arange(len(pieces))
-    targets = weights.input_rows(pieces, all_forms).detach()
+    subwords = weights.subword_views(part.terms, sources.view.embed, anchored=False)
+    all_forms = torch.arange(len(subwords))
+    targets = weights.input_embeddings(subwords, all_forms).detach()
     for index, term in enumerate(part.terms):
         related = related_embedding(term, sources)
         if related is not None:
-            is_own_form = pieces.terms == index
+            is_own_form = subwords.terms == index
             targets[is_own_form] = targets[is_own_form].lerp(related.cpu(), _PULL_FRACTION)
 
     optimizer = torch.optim.LBFGS(
@@ -144,8 +144,8 @@ def _pull_embeddings(part: Part, pack: Pack, sources: Sources) -> Part:
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        errors = (weights.input_rows(pieces, all_forms) - targets) / weights.embedding_spread
-        loss = errors.square().sum()
+        errors = weights.input_embeddings(subwords, all_forms) - targets
+        loss = (errors / weights.embedding_spread).square().sum()
         loss.backward()
         return loss.detach()
 

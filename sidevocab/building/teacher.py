@@ -56,7 +56,7 @@ class SideInputs(NamedTuple):
 
     Attributes:
         embeddings: (side ids, width), the input embeddings.
-        stand_ins: (side ids,), as in `Rows`. Gemma 4's per-layer embeddings are looked up by them.
+        stand_ins: (side ids,), the base ids for other tables, such as Gemma 4's per-layer ones.
     """
 
     embeddings: Tensor

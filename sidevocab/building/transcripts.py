@@ -68,7 +68,7 @@ class Transcript(NamedTuple):
     document: int | None = None
 
 
-def write_transcripts(job: Job, documents: Sequence[str], tokens: int) -> list[Transcript]:
+def sample_transcripts(job: Job, documents: Sequence[str], tokens: int) -> list[Transcript]:
     """Return this process's share of about `tokens` tokens of prompts and replies."""
     frozen, seed, distributed = job.frozen, job.config.seed, job.distributed
     reply = min(_REPLY_TOKENS, frozen.max_window_tokens // 3)

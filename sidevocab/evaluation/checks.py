@@ -85,8 +85,8 @@ def _keeps_known_text(tokenizer: PackTokenizer, base_ids: list[int], pack_ids: l
 
 def finite_weights(pack: Pack, view: ModelView) -> Check:
     """Check for NaN and infinity in the pack itself, since loading would refuse it."""
-    rows = pack.rows(view)
-    values, _ = einops.pack([rows.inputs, rows.outputs, rows.bias], "ids *")
+    side = pack.fold(view)
+    values, _ = einops.pack([side.inputs, side.outputs, side.bias], "ids *")
     is_finite = values.isfinite().all(1)
     detail = f"{int(is_finite.sum()):,} of {len(is_finite):,} ids"
     return Check(label="Finite weights", passed=bool(is_finite.all()), detail=detail)
@@ -102,7 +102,7 @@ def sample_logits(view: ModelView, pack: Pack) -> Tensor:
     listed = {term.base_id for term in pack.terms}
     ids = view.tokenizer.encode(SAMPLE_TEXT, verbose=False)[: view.context_length]
     output: Tensor = view.run(torch.tensor([[i for i in ids if i not in listed]]))[0]
-    columns = [column for column in range(view.head_rows) if column not in listed]
+    columns = [column for column in range(view.head_size) if column not in listed]
     return output[..., columns] if view.head else output
 
 

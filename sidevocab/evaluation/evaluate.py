@@ -19,7 +19,7 @@ from sidevocab.evaluation.meaning import report_meanings
 from sidevocab.evaluation.predictor import WrappedPredictor
 from sidevocab.evaluation.report import Check, Figure, Report
 from sidevocab.evaluation.stats import evenly_spaced, rate_of
-from sidevocab.evaluation.synthetic import write_continuations, write_ordinary
+from sidevocab.evaluation.synthetic import sample_continuations, sample_out_of_domain
 from sidevocab.loading import temporary_pack, unwrapped
 from sidevocab.model.view import ModelView
 from sidevocab.pack import Pack, history
@@ -157,9 +157,9 @@ class _TokenEvaluation:
         self._continuations: list[str] = []
         count = max(figures.PROMPT_COUNT, passages // 2)
         if self._is_synthetic:
-            self._ordinary = write_ordinary(view, texts, count, show=show)
+            self._ordinary = sample_out_of_domain(view, texts, count, show=show)
         if view.is_causal and not pack.read_only:
-            self._continuations = write_continuations(view, texts, count, show=show)
+            self._continuations = sample_continuations(view, texts, count, show=show)
 
     def run(self, predictor: WrappedPredictor, report: Report) -> Report:
         """Return `report` with the figures, checks and terms of the loaded pack."""

@@ -223,7 +223,7 @@ def _score(
             targets = ids[positions + 1, None]
             log_probs = predictor.logits(outputs[span], with_pack=with_pack).log_softmax(1)
             base_mass = (1 - log_probs[:, side_start:].exp().sum(1)).clamp(min=1e-6)
-            first_subwords = table.piece(targets, 0) if table else targets
+            first_subwords = table.subword(targets, 0) if table else targets
             first_subword_nll = base_mass.log() - log_probs.gather(1, first_subwords)[:, 0]
             if pointer and context:
                 log_probs = pointer.predict(context, positions, log_probs)

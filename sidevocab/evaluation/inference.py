@@ -105,7 +105,7 @@ def sample_ids(
     Returns:
         (prompts, longest prompt + tokens), padded on the left.
     """
-    suppressed = [token_id for token_id in suppressed if token_id < view.head_rows]
+    suppressed = [token_id for token_id in suppressed if token_id < view.head_size]
 
     def draw_from_top_k(input_ids: Tensor, scores: Tensor) -> Tensor:
         """Leave one sampled token for greedy search, which is much faster than `do_sample`."""

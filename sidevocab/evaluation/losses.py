@@ -235,7 +235,7 @@ def _score_causal(predictor: Predictor, passages: Sequence[Passage]) -> Iterator
 
 def _score_masked(predictor: Predictor, passages: Sequence[Passage]) -> Iterator[PassageScore]:
     """Mask base tokens all over each passage, the same ones with and without the pack."""
-    encoder, base_size = predictor.encoder, predictor.view.head_rows
+    encoder, base_size = predictor.encoder, predictor.view.head_size
     encoded = [encoder.encode_to_fit(passage.text) for passage in passages]
     examples = [
         encoder.example(ids, MEASURING_RATES, _generator_for(passage))

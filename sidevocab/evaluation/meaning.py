@@ -82,7 +82,7 @@ def score_meanings(
     view: ModelView, tokenizer: PackTokenizer, terms: Sequence[Term], wordings: Wordings
 ) -> list[Score]:
     """Return a score for each of `terms`, which have meanings in a wrapped model's active packs."""
-    if view.writes_in_order:
+    if view.is_autoregressive:
         return _score_replies(view, tokenizer, terms, wordings.questions)
     return _score_embeddings(view, tokenizer, terms, wordings.queries)
 
@@ -92,14 +92,14 @@ def report_meanings(
 ) -> tuple[Figure, Check, list[str]]:
     """Return the figure and the check of `evaluate`, and the terms that weren't learned."""
     view = vocab.registry.view
-    asked = evenly_spaced(terms, passages * (1 if view.writes_in_order else _QUERIES_PER_PASSAGE))
+    asked = evenly_spaced(terms, passages * (1 if view.is_autoregressive else _QUERIES_PER_PASSAGE))
     openings = _OPENINGS[: math.ceil(MIN_CASES / len(asked) / len(_EVAL_WORDINGS.questions))]
     varied = (tuple(a + b for a in openings for b in texts) for texts in _EVAL_WORDINGS)
     scores = score_meanings(view, vocab.tokenizer, asked, Wordings(*varied))
     mean = summarize(scores)
     unlearned = [t.text for t, score in zip(asked, scores, strict=True) if not score.is_learned]
 
-    what = "Key words in replies" if view.writes_in_order else "Queries that find the meaning"
+    what = "Key words in replies" if view.is_autoregressive else "Queries that find the meaning"
     label = f"{what}, {len(asked):,} terms (%)"
     figure = Figure(label=label, base=mean.plain, pack=mean.pack, pasted=mean.pasted)
     # The plain model may score enough too, as it must with only one meaning to find.

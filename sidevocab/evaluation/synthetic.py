@@ -72,7 +72,7 @@ _UNSPACED_TEMPLATES = (
 )
 
 
-def write_ordinary(
+def sample_out_of_domain(
     view: ModelView,
     documents: Sequence[str],
     count: int,
@@ -102,7 +102,7 @@ def write_ordinary(
     return sampler.infill([(word, "") for word in random.Random(seed).choices(known, k=count)])
 
 
-def write_continuations(
+def sample_continuations(
     view: ModelView,
     documents: Sequence[str],
     count: int,
@@ -119,7 +119,7 @@ def write_continuations(
     return sampler.complete([opening.rstrip("\ufffd") for opening in openings])
 
 
-def write_for(
+def sample_for_terms(
     terms: Sequence[Term],
     view: ModelView,
     tokens: float,
@@ -159,7 +159,7 @@ def write_for(
 
 
 def terms_without_text(terms: Sequence[Term], tokens: float) -> list[Term]:
-    """Return the terms that get no text when `write_for` has only `tokens`."""
+    """Return the terms that get no text when `sample_for_terms` has only `tokens`."""
     return by_importance(terms)[_text_count(terms, tokens) :]
 
 

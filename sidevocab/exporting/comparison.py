@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from sidevocab.distributed import Distributed
 from sidevocab.evaluation.fidelity import measure_recall
-from sidevocab.evaluation.synthetic import TEXT_TOKENS, write_for, write_ordinary
+from sidevocab.evaluation.synthetic import TEXT_TOKENS, sample_for_terms, sample_out_of_domain
 from sidevocab.model.router import MASKED
 from sidevocab.model.view import SAMPLE_TEXT, ModelView, evaluating
 from sidevocab.pack.manifest import MIN_RECALL_RATIO, Rate
@@ -293,9 +293,9 @@ def _texts_for_fitting(
     tokens = _SYNTHETIC_TOKENS_PER_DIMENSION * base.head_width
     in_domain = list(passages)
     if len(in_domain) < _MIN_FITTING_TEXTS:
-        in_domain += write_for(terms, base, tokens, 0, Distributed(), show=progress)
+        in_domain += sample_for_terms(terms, base, tokens, 0, Distributed(), show=progress)
     count = max(_MIN_FITTING_TEXTS, tokens // TEXT_TOKENS)
-    out_of_domain = write_ordinary(base, in_domain, count, show=progress)
+    out_of_domain = sample_out_of_domain(base, in_domain, count, show=progress)
     if base.tokenizer.chat_template is None:
         return [in_domain, out_of_domain]
 

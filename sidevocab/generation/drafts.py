@@ -146,7 +146,7 @@ class DraftSource:
             device
         )
         self.phrases: list[int] = []
-        if not (pack.drafter or owner.is_written.any()):
+        if not (pack.drafter or owner.is_generated.any()):
             # The latest places count for most, so the best terms go last.
             forms = (term.forms[0] for term in reversed(most_saving(pack.terms, _PHRASES)))
             self.phrases = [int(i) for form in forms if not has_unknown(form) for i in form]
@@ -156,7 +156,7 @@ class DraftSource:
         self.slots = {token: slot for slot, token in enumerate(self.tokens.tolist())}
         self.head = self.drafter.output_embeddings(self.tokens, embed(self.tokens))
 
-    def as_written(self, ids: Sequence[int]) -> list[int]:
+    def as_generated(self, ids: Sequence[int]) -> list[int]:
         """Return `ids` as the model would copy them: a term that it can't generate is subwords."""
         runs = ([i] if i in self._written else self.forms.get(i, [i]) for i in ids)
         return [token for run in runs for token in run]
@@ -274,7 +274,7 @@ class TreeBuilder:
 
     def _read(self) -> None:
         """Make places of the tokens since the last draft."""
-        new, self._unread = self._source.as_written(self._unread), []
+        new, self._unread = self._source.as_generated(self._unread), []
         self._ids = torch.cat([self._ids, self._ids.new_tensor(new)])
         self._slots = torch.cat([self._slots, self._slots_of(new)])
         self._embeddings = torch.cat([self._embeddings, self._source.output_embeddings(new)])

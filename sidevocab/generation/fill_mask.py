@@ -38,7 +38,7 @@ def fill_masks(
     """
     view, tokenizer = vocab.registry.view, vocab.registry.tokenizer
     if not view.is_masked or tokenizer.mask_token is None:
-        advice = " Use generate." if view.writes_in_order else ""
+        advice = " Use generate." if view.is_autoregressive else ""
         raise SideVocabError(f"This pack's base isn't a masked language model.{advice}")
     ids = torch.tensor(tokenizer.encode(_ANY_MASK.sub(tokenizer.mask_token, text), verbose=False))
     is_mask = ids == tokenizer.mask_token_id

@@ -101,7 +101,7 @@ class TermLogitsProcessor(LogitsProcessor):
             )
         if scores.shape[1] < self.table.size or input_ids.shape[1] == 0:
             return scores  # They are an assistant model's, or the prompt was given as embeddings.
-        device, (rows, length) = self.table.written_ids.device, input_ids.shape
+        device, (rows, length) = self.table.generated_ids.device, input_ids.shape
         ids, logits = input_ids.to(device), scores.to(device, torch.float32)
         last = ids.new_full((rows,), length - 1)
         room = max(_LEAST_GRAPHED_LENGTH, 1 << (length - 1).bit_length())

@@ -177,7 +177,7 @@ class PromptBatch:
         self, options: dict[str, Any]
     ) -> tuple[dict[str, Any], GenerationConfig, dict[int, UnfinishedTerm]]:
         """Return the arguments of `generate`, its settings, and each healed sequence's term."""
-        if not self._view.writes_in_order:
+        if not self._view.is_autoregressive:
             raise SideVocabError("This model doesn't write text. Use vocab.request() to run it.")
         options = {"tokenizer": self._tokenizer, "pad_token_id": self._pad_id} | options
         config, others = self._view.model._prepare_generation_config(
@@ -253,7 +253,7 @@ class Continuation:
         self, vocab: Wrapped, prompt: str, *, chat: bool = False, max_new_tokens: int = 100
     ) -> None:
         registry, view = vocab.registry, vocab.registry.view
-        if not view.writes_in_order:
+        if not view.is_autoregressive:
             raise SideVocabError("This pack's base is a masked language model. Use fill.")
         messages = [{"role": "user", "content": prompt}]
         self._batch = PromptBatch(registry, [messages if chat else prompt], [registry.active])

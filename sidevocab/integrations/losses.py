@@ -51,7 +51,7 @@ class LabelCheck(Attachment):
             return
         for loaded in self._registry.loaded.values():
             if loaded.options.read_only or loaded.term_index.meanings:
-                ignored = (~loaded.is_written).nonzero().flatten() + loaded.ids.start
+                ignored = (~loaded.is_generated).nonzero().flatten() + loaded.ids.start
                 for name in "labels", "shift_labels":
                     if isinstance(labels := batch.get(name), Tensor):
                         is_ignored = torch.isin(labels, ignored.to(labels))
@@ -72,7 +72,7 @@ class LabelCheck(Attachment):
 
     def _refuse_added_tokens(self, labels: Tensor) -> None:
         ids = self._registry.router.with_aliases(labels)
-        added = ids[(ids >= self._view.head_rows) & (ids < self._view.side_start)]
+        added = ids[(ids >= self._view.head_size) & (ids < self._view.side_start)]
         if len(added):
             token = self._view.tokenizer.convert_ids_to_tokens(int(added[0]))
             raise SideVocabError(

@@ -21,8 +21,8 @@ from sidevocab.terms import (
     Term,
     count_embeddings,
     embedding_indices,
-    has_base_rows,
     has_unknown,
+    is_base_token,
 )
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def end_views(subwords: Sequence[T]) -> tuple[T, ...]:
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialEmbeddings:
     """The initial input embeddings: a mix of each form's views, interpolated towards a seed.
 
     A seed is an embedding from an initialiser that doesn't use the term's subwords.
@@ -67,7 +67,7 @@ class Start:
     mix: Sequence[float] = WEIGHTED_MIX
 
 
-class Pieces(nn.Module):
+class SubwordViews(nn.Module):
     """The adapter's input for every form of some terms, in the order of their side ids.
 
     Nothing in it is trained or saved.
@@ -75,18 +75,18 @@ class Pieces(nn.Module):
     Args:
         terms: The terms, with their forms.
         embed: Gives the base's input embeddings, less their mean.
-        start: The seeds that the views are interpolated towards.
+        initial: The seeds that the views are interpolated towards.
         anchored: Whether a form's logit is added to that of its first subword.
 
     Attributes:
         terms: (forms,) The index of each form's term.
         table_indices: (forms,) The index of each form's entry in the input side table.
-        anchors: (forms,) As in `Rows`.
-        stand_ins: (forms,) As in `Rows`. Each is the form's last subword.
+        anchors: (forms,) As in `SideEmbeddings`.
+        stand_ins: (forms,) As in `SideEmbeddings`. Each is the form's last subword.
     """
 
     def __init__(
-        self, terms: Sequence[Term], embed: Embed, start: Start, *, anchored: bool
+        self, terms: Sequence[Term], embed: Embed, initial: InitialEmbeddings, *, anchored: bool
     ) -> None:
         super().__init__()
         subwords = [ids for term in terms for ids in _known_subwords(term)]
@@ -114,15 +114,15 @@ class Pieces(nn.Module):
         self.stand_ins = _buffer(indices([ids[-1] if ids else 0 for ids in subwords]))
 
         # A term without a seed points at the seed before it, or at the zeros, with a share of 0.
-        shares = start.shares.to(embeddings)
-        self._seeds = _buffer(_after_zeros(start.seeds.to(embeddings)))
+        shares = initial.shares.to(embeddings)
+        self._seeds = _buffer(_after_zeros(initial.seeds.to(embeddings)))
         self._seed_indices = _buffer((shares > 0).cumsum(0)[self.terms])
         self._shares = _buffer(shares[self.terms])
 
     def __len__(self) -> int:
         return len(self.terms)
 
-    def views(self, forms: Tensor) -> Tensor:
+    def at(self, forms: Tensor) -> Tensor:
         """Return the views of the forms at these indices: (forms,) -> (forms, views, width)."""
         views = torch.cat([self._embeddings[self._ends[forms]], self._means[forms, None]], dim=1)
         if len(self._seeds) == 1:  # No term has a seed.
@@ -260,7 +260,7 @@ class EmbeddingNetwork(nn.Module):
         """Return an embedding for each form.
 
         Args:
-            views: (forms, views, width) From `Pieces.views`.
+            views: (forms, views, width) From `SubwordViews.at`.
             terms: (forms,) The index of each form's entry in the table.
             clusters: (forms,) The cluster of each form's term.
 
@@ -294,7 +294,7 @@ def _known_subwords(term: Term) -> list[list[int]]:
 def _anchor(term: Term, form: Form, anchored: bool) -> int:
     # An erased term has empty forms, and a control token is no alternative to its own spelling.
     has_anchor = anchored and form and not (term.control or has_unknown(form))
-    return int(form[0]) if has_anchor or has_base_rows(term) else NO_ANCHOR
+    return int(form[0]) if has_anchor or is_base_token(term) else NO_ANCHOR
 
 
 def _after_zeros(embeddings: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ NO_ANCHOR = -1
 
 
 @dataclass(frozen=True)
-class Rows:
+class SideEmbeddings:
     """The embeddings of some side ids, and all else that inference needs for them.
 
     Attributes:
@@ -31,7 +31,7 @@ class Rows:
     stand_ins: Tensor
 
     @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+    def join(cls, parts: Sequence["SideEmbeddings"]) -> "SideEmbeddings":
         """Concatenate `parts` along the side ids."""
         return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
@@ -41,7 +41,7 @@ class Rows:
         tensors = [tensor for tensor in (self.inputs, self.outputs, self.bias) if tensor.numel()]
         return all(tensor.min() > -limit and tensor.max() < limit for tensor in tensors)
 
-    def for_head(self, width: int, factor: float) -> "Rows":
+    def for_head(self, width: int, factor: float) -> "SideEmbeddings":
         """Adapt the side head to one model.
 
         Args:
@@ -99,7 +99,7 @@ def side_logits(
         hidden: (..., width) The input of the base's head.
         base_logits: (..., base ids) Its output.
         own: The side head.
-        anchors: (side ids,) As in `Rows`.
+        anchors: (side ids,) As in `SideEmbeddings`.
         any_free: False if no anchor is `NO_ANCHOR`, which saves a mean over the base logits.
 
     Returns:
@@ -117,7 +117,7 @@ def fold_anchors(
     Args:
         base: The base's head.
         own: The side head.
-        anchors: (side ids,) As in `Rows`.
+        anchors: (side ids,) As in `SideEmbeddings`.
         center: (width,) If given, both `own` and the result take the hidden state less this.
     """
     anchor = base.at(anchors)

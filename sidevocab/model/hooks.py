@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.model.architectures import id_readers
-from sidevocab.model.head import Rows
+from sidevocab.model.head import SideEmbeddings
 from sidevocab.model.patches import Attachment, ModelPatches
 from sidevocab.model.request import LogitMask
 from sidevocab.model.router import Router
@@ -91,12 +91,13 @@ class RouterHooks(Attachment):
         bias.extend(self._router.side_part_of(bias.values))
 
 
-def cloned_rows(view: ModelView, base_ids: list[int]) -> Rows:
+def cloned_embeddings(view: ModelView, base_ids: list[int]) -> SideEmbeddings:
     """Return the tensors for side ids that should behave exactly as `base_ids` do."""
     anchors = torch.tensor(base_ids, dtype=torch.long, device=view.device)
     inputs = view.embed(anchors)
     outputs = inputs.new_zeros(len(anchors), view.head_width if view.head else 0)
-    return Rows(inputs, outputs, inputs.new_zeros(len(anchors)), anchors, stand_ins=anchors)
+    bias = inputs.new_zeros(len(anchors))
+    return SideEmbeddings(inputs, outputs, bias, anchors, stand_ins=anchors)
 
 
 def check_routing(view: ModelView, router: Router, patches: ModelPatches) -> None:
@@ -115,7 +116,7 @@ def check_routing(view: ModelView, router: Router, patches: ModelPatches) -> Non
         expected = _first_output(view, base_ids)
         has_loss = view.head is not None and _gives_a_loss(view, base_ids)
         router.resize(clones.stop)
-        router.place(clones, cloned_rows(view, originals))
+        router.place(clones, cloned_embeddings(view, originals))
         router.logit_mask = LogitMask(router.owned, (router.slots(clones),))
         patches.set_width(clones.stop)
         actual = _first_output(view, mixed_ids)

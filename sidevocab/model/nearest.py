@@ -60,7 +60,7 @@ def nearest_tokens(
             f"No active pack has the term {text!r}. `sidevocab inspect` lists them."
         )
 
-    mean = view.sample_rows().mean(0)
+    mean = view.sample_embeddings().mean(0)
 
     def directions(ids: Tensor) -> Tensor:
         return centred_directions(view.embedding(ids.to(view.device)), mean)

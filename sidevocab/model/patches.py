@@ -95,7 +95,7 @@ class ModelPatches(Attachment):
         self._freeze_embedding_and_head()
         self._copy_configs()
         if view.head:
-            vars(view.head)[BASE_HEAD_SIZE] = view.head_rows
+            vars(view.head)[BASE_HEAD_SIZE] = view.head_size
             self._original_sizes = _reported_sizes(view)
         for name, advice in _REFUSED_METHODS.items():
             self._overrides.set(view.model, name, partial(_refuse, name, advice))

@@ -67,8 +67,8 @@ class Pointer(NamedTuple):
         # Where an id occurs twice, `scatter_` must get the value of the first for both.
         is_same = candidates.ids[:, :, None] == candidates.ids[:, None, :]
         new = new.gather(1, is_same.byte().argmax(2))
-        shifts = term_shift[:, None].expand(-1, len(table.written_ids))
-        shifted = log_probs.index_add(1, table.written_ids, shifts)
+        shifts = term_shift[:, None].expand(-1, len(table.generated_ids))
+        shifted = log_probs.index_add(1, table.generated_ids, shifts)
         return shifted.scatter_(1, candidates.ids, new).sub_(total[:, None])
 
     def nll(

@@ -52,7 +52,7 @@ class TermTable:
     Attributes:
         size: One more than the highest id in `forms`.
         longest: The most subwords that an id has.
-        written_ids: (generated,) The ids that may be generated.
+        generated_ids: (generated,) The ids that may be generated.
         continues_word: (size + 1,) Whether an id starts with a letter or digit, and no space.
     """
 
@@ -78,10 +78,10 @@ class TermTable:
         self._lengths = (blank + 1).index_put((ids,), lengths)
         self._starts = blank.index_put((ids,), lengths.cumsum(0) - lengths)
 
-        self.written_ids = tensor(generated)
-        self._is_generated = blank.bool().index_fill(0, self.written_ids, True)
+        self.generated_ids = tensor(generated)
+        self._is_generated = blank.bool().index_fill(0, self.generated_ids, True)
         # Terms with one first subword form a group. Group 0 is empty, and is that of all other ids.
-        first_subwords, groups = self.piece(self.written_ids, 0).unique(return_inverse=True)
+        first_subwords, groups = self.subword(self.generated_ids, 0).unique(return_inverse=True)
         self._groups, self._group_count = groups + 1, len(first_subwords) + 1
         self._group_of = blank.index_put((first_subwords,), tensor(range(1, self._group_count)))
 
@@ -96,19 +96,19 @@ class TermTable:
         self.continues_word, self._ends_in_word = (
             functional.pad(flags, (0, self.size + 1 - len(flags))) for flags in (continues, ends)
         )
-        self.continues_word[word_ids] = self.continues_word[self.piece(word_ids, 0)]
+        self.continues_word[word_ids] = self.continues_word[self.subword(word_ids, 0)]
         self._ends_in_word[word_ids] = self._ends_in_word[self._last_subword(word_ids)]
 
     def length(self, ids: Tensor) -> Tensor:
         """Return how many base tokens each of `ids` stands for."""
         return self._lengths[ids.clamp(0, self.size)]
 
-    def piece(self, ids: Tensor, offsets: Tensor | int) -> Tensor:
+    def subword(self, ids: Tensor, offsets: Tensor | int) -> Tensor:
         """Return the subword of each of `ids` that lies at its offset."""
         subwords = self._subwords[self._starts[ids.clamp(0, self.size)] + offsets]
         return torch.where(self.length(ids) > 1, subwords, ids)
 
-    def is_written(self, ids: Tensor) -> Tensor:
+    def is_generated(self, ids: Tensor) -> Tensor:
         """Return which of `ids` are terms that may be generated."""
         return self._is_generated[ids.clamp(0, self.size)]
 
@@ -132,11 +132,11 @@ class TermTable:
     def term_mass(self, log_probs: Tensor, subwords: Tensor) -> tuple[Tensor, Tensor]:
         """Sum the probabilities of terms: by first subword (queries, n), and in all (queries,)."""
         masses = log_probs.new_zeros(len(log_probs), self._group_count)
-        masses.index_add_(1, self._groups, log_probs.index_select(1, self.written_ids).exp())
+        masses.index_add_(1, self._groups, log_probs.index_select(1, self.generated_ids).exp())
         return masses.gather(1, self._group_of[subwords.clamp(max=self.size)]), masses.sum(1)
 
     def _last_subword(self, ids: Tensor) -> Tensor:
-        return self.piece(ids, self.length(ids) - 1)
+        return self.subword(ids, self.length(ids) - 1)
 
 
 def _other_spellings(terms: Mapping[int, Term]) -> dict[int, int]:
@@ -208,9 +208,9 @@ class Context:
         owners = torch.searchsorted(self._ends, indices, right=True).clamp(max=ids.shape[1] - 1)
         units, sizes = ids.gather(1, owners), lengths.gather(1, owners)
         self._offsets = torch.minimum(indices - self._ends.gather(1, owners) + sizes, sizes - 1)
-        self._subwords = table.piece(units, self._offsets)
+        self._subwords = table.subword(units, self._offsets)
         self._is_merged = sizes > 1
-        starts_term = (self._offsets == 0) & table.is_written(units)
+        starts_term = (self._offsets == 0) & table.is_generated(units)
         # What to generate to copy each position: the term that starts there, or the subword.
         self._tokens = torch.where(starts_term, units, self._subwords)
         self._ids, self._units = ids, units
@@ -237,8 +237,8 @@ class Context:
         echo = _masked(_same(ids, recalled), last_log_probs[:, None]).amax(2)
 
         # What the model gives each candidate, its first subword, and the terms that start so.
-        lengths, is_term = table.length(ids), table.is_written(ids)
-        first_subwords, own = table.piece(ids, 0), log_probs.gather(1, ids)
+        lengths, is_term = table.length(ids), table.is_generated(ids)
+        first_subwords, own = table.subword(ids, 0), log_probs.gather(1, ids)
         first = log_probs.gather(1, first_subwords).clamp(min=_LOG_FLOOR)
         mass_by_subword, term_mass = table.term_mass(log_probs, first_subwords)
         term_share = mass_by_subword / first.exp()
@@ -268,7 +268,7 @@ class Context:
         ]
 
         logs = [own, first, echo, log_probs.amax(1, keepdim=True), term_share.log()]
-        can_generate = is_term.new_full((), len(table.written_ids) > 0)
+        can_generate = is_term.new_full((), len(table.generated_ids) > 0)
         counts = [lengths, uses, subword_uses, continues[..., 0]]
         flags = [is_term, uses > 0, can_generate]
         scalars = [value.clamp(min=_LOG_FLOOR) / 4 for value in logs]
@@ -292,7 +292,7 @@ class Context:
         word. The share is small enough to decide only where the model is unsure.
         """
         table, last = self.table, _at(self._ids, positions[:, None])
-        is_in_word, terms = table.ends_in_word(last), table.written_ids
+        is_in_word, terms = table.ends_in_word(last), table.generated_ids
         continues = table.continues_word[: log_probs.shape[1]]
         continues = functional.pad(continues, (0, log_probs.shape[1] - len(continues)))
         log_probs = log_probs.index_add(1, terms, _LOG_FLOOR * (is_in_word & continues[terms]))
@@ -344,8 +344,8 @@ class Context:
         """
         table, found = self.table, []
         for ids in self._units, table.respelled(self._units):
-            first_subwords = table.piece(ids, 0)
-            tokens = ids.where(table.is_written(ids), first_subwords)
+            first_subwords = table.subword(ids, 0)
+            tokens = ids.where(table.is_generated(ids), first_subwords)
             first, last, own = (
                 _at_ids(log_probs, each) for each in (first_subwords, table.echo(ids), tokens)
             )
@@ -367,8 +367,8 @@ class Context:
         ids = torch.cat([evidence.tokens[:, :_BY_MATCH], recalled, likeliest], dim=1)
         ids = torch.where((ids == _NONE) | (ids > last_column), likeliest[:, :1], ids)
         # A term that can't be generated, such as a read-only one, becomes its first subword.
-        first_subwords = self.table.piece(ids, 0)
-        tokens = ids.where(self.table.is_written(ids), first_subwords)
+        first_subwords = self.table.subword(ids, 0)
+        tokens = ids.where(self.table.is_generated(ids), first_subwords)
         ids = torch.cat([tokens, first_subwords], dim=1)
         return ids, ~_same(ids, ids).tril(-1).any(2)
 

@@ -13,7 +13,7 @@ from sidevocab.errors import SideVocabError, UnknownIdError
 from sidevocab.model.head import (
     NO_ANCHOR,
     LinearHead,
-    Rows,
+    SideEmbeddings,
     at_anchors,
     fold_anchors,
     side_logits,
@@ -36,11 +36,11 @@ class Router(nn.Module):
     """Sends side ids to the side tables, and appends their logits to the base's.
 
     The tables are buffers that are in no state dict. They have the names and meanings of the fields
-    of `Rows`, and an entry for each slot, which is a side id less `side_start`.
+    of `SideEmbeddings`, and an entry for each slot, which is a side id less `side_start`.
 
     Args:
         side_start: The first side id.
-        empty: `Rows` for no ids, from which the tables take their widths, dtypes and device.
+        empty: Embeddings of no ids, from which the tables take their widths, dtypes and device.
         base_size: How many embeddings the base has. The tokenizer may have more tokens.
         pad_id: The one token that needs no embedding, since it is masked. It is read as id 0.
 
@@ -58,7 +58,9 @@ class Router(nn.Module):
     anchors: Tensor
     stand_ins: Tensor
 
-    def __init__(self, side_start: int, empty: Rows, base_size: int, pad_id: int | None) -> None:
+    def __init__(
+        self, side_start: int, empty: SideEmbeddings, base_size: int, pad_id: int | None
+    ) -> None:
         super().__init__()
         self.side_start = side_start
         self._base_size = base_size
@@ -99,11 +101,11 @@ class Router(nn.Module):
                 table[: len(old)] = old[:size]
                 setattr(self, name, table)
 
-    def place(self, ids: range, rows: Rows) -> None:
-        """Store `rows` for `ids`. Passes may run meanwhile, as they don't use these ids yet."""
-        self._has_unanchored_ids |= bool((rows.anchors == NO_ANCHOR).any())
+    def place(self, ids: range, embeddings: SideEmbeddings) -> None:
+        """Store the embeddings of `ids`. Passes may run meanwhile, as none uses these ids yet."""
+        self._has_unanchored_ids |= bool((embeddings.anchors == NO_ANCHOR).any())
         slots = self.slots(ids)
-        for name, values in vars(rows).items():
+        for name, values in vars(embeddings).items():
             getattr(self, name)[slots] = values
         self.owned[slots] = True
 

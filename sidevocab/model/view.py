@@ -114,9 +114,9 @@ class ModelView:
         if table and len(table.weight) != embedding.num_embeddings:
             raise self.refusal("its encoder and its decoder have different vocabularies")
         self.head: nn.Linear | None = head
-        self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_rows)
+        self.side_start = max(len(self.tokenizer), embedding.num_embeddings, self.head_size)
         self.head_width: int = head.in_features if head else embedding.embedding_dim
-        self.outside_bias = OutsideBias.find(model, head, self.head_rows) if head else None
+        self.outside_bias = OutsideBias.find(model, head, self.head_size) if head else None
 
     @property
     def generator(self) -> PreTrainedModel:
@@ -125,7 +125,7 @@ class ModelView:
         return self.peft_model if has_prompt else self.model
 
     @property
-    def head_rows(self) -> int:
+    def head_size(self) -> int:
         """How many logits the base's head gives, without any pack's. It is 0 with no head."""
         return getattr(self.head, BASE_HEAD_SIZE, self.head.out_features) if self.head else 0
 
@@ -133,7 +133,7 @@ class ModelView:
     def token_count(self) -> int:
         """How many ids have a token, an input embedding and, if there is a head, a logit."""
         count = min(len(self.tokenizer), self.embedding.num_embeddings)
-        return min(count, self.head_rows or count)
+        return min(count, self.head_size or count)
 
     @property
     def head_bias(self) -> Tensor | None:
@@ -174,13 +174,13 @@ class ModelView:
     @property
     def is_masked(self) -> bool:
         """Whether this is an encoder with its masked-language-modelling head."""
-        return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.writes_in_order
+        return self._is_lm_of(MODEL_FOR_MASKED_LM_MAPPING_NAMES) and not self.is_autoregressive
 
     @property
     def is_seq2seq(self) -> bool:
         """Whether this is an encoder-decoder from text to text, with its head."""
         reads_text = self.model.main_input_name not in _NON_TEXT_INPUTS
-        return self.writes_in_order and reads_text and not self.is_causal
+        return self.is_autoregressive and reads_text and not self.is_causal
 
     @property
     def is_tagger(self) -> bool:
@@ -194,7 +194,7 @@ class ModelView:
         return body.get_encoder() if body.config.is_encoder_decoder else body
 
     @property
-    def writes_in_order(self) -> bool:
+    def is_autoregressive(self) -> bool:
         """Whether the model is autoregressive, so that a term is anchored to its first subword."""
         return self.is_causal or bool(self.head and self.model.config.is_encoder_decoder)
 
@@ -214,7 +214,7 @@ class ModelView:
         setattr(ids, AS_THE_BASE, True)
         return self.embedding(ids).float()
 
-    def sample_rows(self) -> Tensor:
+    def sample_embeddings(self) -> Tensor:
         """Return enough evenly spaced embeddings to estimate their statistics: (n, width)."""
         size = min(len(self.tokenizer), self.embedding.num_embeddings)
         return self.embed(torch.arange(0, size, 1 + size // _SAMPLE_EMBEDDINGS))
@@ -253,7 +253,7 @@ class ModelView:
             inputs["decoder_input_ids"] = ids
         if with_loss:
             inputs["labels"] = ids
-        uncached = {"use_cache": False} if self.writes_in_order else {}
+        uncached = {"use_cache": False} if self.is_autoregressive else {}
         with torch.no_grad(), evaluating(model):
             return model(**inputs, return_dict=True, **uncached)
 

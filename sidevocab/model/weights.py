@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from sidevocab.config import Table
-from sidevocab.model.adapter import Contrast, Embed, EmbeddingNetwork, Pieces, Start
-from sidevocab.model.head import LinearHead, Rows, with_side_embeddings
+from sidevocab.model.adapter import (
+    Contrast,
+    Embed,
+    EmbeddingNetwork,
+    InitialEmbeddings,
+    SubwordViews,
+)
+from sidevocab.model.head import LinearHead, SideEmbeddings, with_side_embeddings
 from sidevocab.model.pointer import Pointer
 from sidevocab.terms import Term, count_embeddings, count_forms
 
@@ -33,7 +39,7 @@ class Sizes:
         width: The width of the base's input embedding.
         head_width: The input width of the base's head.
         table: The kind of side table.
-        seeds: How many terms have a seed, as in `Start`.
+        seeds: How many terms have a seed, as in `InitialEmbeddings`.
         clusters: The number of clusters, which is 0 unless `table` is "clusters".
         copying: Whether there is a `Contrast` and a `Pointer`, which a causal build trains.
         compact: As in `EmbeddingNetwork`. It needs a "full" table.
@@ -63,8 +69,8 @@ class SideWeights(nn.Module):
         hidden_spread: (head width,) What the centred input of the head is divided by.
         projected: (forms,) 1 where the output embedding was trained. Where it is 0, the logit is
             the anchor's plus the bias.
-        seeds: (seeded terms, width) As in `Start`.
-        seed_shares: (terms,) As in `Start`.
+        seeds: (seeded terms, width) As in `InitialEmbeddings`.
+        seed_shares: (terms,) As in `InitialEmbeddings`.
         clusters: (terms,) Each term's index in the cluster tables.
         pointer_hidden: With `pointer_output`, the matrices of the `pointer`.
     """
@@ -103,11 +109,11 @@ class SideWeights(nn.Module):
 
     @classmethod
     @torch.no_grad()
-    def starting(
+    def initial(
         cls,
         terms: Sequence[Term],
-        start: Start,
-        base_rows: Tensor,
+        initial: InitialEmbeddings,
+        base_embeddings: Tensor,
         embed: Embed,
         head_width: int,
         table: Table = "full",
@@ -120,8 +126,8 @@ class SideWeights(nn.Module):
 
         Args:
             terms: The terms, with their forms.
-            start: The input embeddings that the weights must give.
-            base_rows: (n, width) A sample of the base's input embeddings.
+            initial: The input embeddings that the weights must give.
+            base_embeddings: (n, width) A sample of the base's input embeddings.
             embed: Gives the base's input embeddings.
             head_width: The input width of the base's head.
             table: The kind of side table.
@@ -132,18 +138,20 @@ class SideWeights(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         clusters, cluster_count = torch.zeros(len(terms), dtype=torch.int32), 0
         if table == "clusters":
-            clusters = _cluster(Pieces(terms, embed, start, anchored=False).by_term(), generator)
+            means = SubwordViews(terms, embed, initial, anchored=False).by_term()
+            clusters = _cluster(means, generator)
             cluster_count = int(clusters.max()) + 1
-        shape = base_rows.shape[1], head_width, table, len(start.seeds), cluster_count
+        shape = base_embeddings.shape[1], head_width, table, len(initial.seeds), cluster_count
         weights = cls(terms, Sizes(*shape, copying, compact))
         if not any(term.meaning for term in terms):  # Otherwise they may stay zero, and unsaved.
             weights.inputs.draw(generator)
             weights.outputs.draw(generator)
-        weights.inputs.mix.copy_(torch.tensor(start.mix)[:, None])
-        weights.seeds, weights.seed_shares, weights.clusters = start.seeds, start.shares, clusters
-        weights.embedding_mean = base_rows.mean(0)
-        weights.embedding_spread = (base_rows - weights.embedding_mean).std()
-        return weights.to(base_rows.device)
+        weights.inputs.mix.copy_(torch.tensor(initial.mix)[:, None])
+        weights.seeds, weights.seed_shares = initial.seeds, initial.shares
+        weights.clusters = clusters
+        weights.embedding_mean = base_embeddings.mean(0)
+        weights.embedding_spread = (base_embeddings - weights.embedding_mean).std()
+        return weights.to(base_embeddings.device)
 
     @property
     def pointer(self) -> Pointer:
@@ -163,33 +171,33 @@ class SideWeights(nn.Module):
         self.hidden_mean, self.hidden_spread = self.head_units(sample_states.to(self.hidden_mean))
 
     @torch.no_grad()
-    def tie_head(self, pieces: Pieces) -> None:
+    def tie_head(self, subwords: SubwordViews) -> None:
         """Zero the bias and, if the widths allow, copy the centred input embeddings to the head."""
         self.projected.fill_(1)
         self.bias.zero_()
         if self.outputs.mix.numel():
             # A layer norm hides the norm of an input embedding, but a logit grows with it.
-            centred = self._all_inputs(pieces) - self.embedding_mean
+            centred = self._all_inputs(subwords) - self.embedding_mean
             spread = centred.square().mean().sqrt() / self.embedding_spread
             scale = self.embedding_spread * (_MAX_TIED_SPREAD / spread).clamp(max=1)
             self.outputs.copy_from(self.inputs, scale * self.hidden_spread)
 
-    def pieces(self, terms: Sequence[Term], embed: Embed, *, anchored: bool) -> Pieces:
+    def subword_views(self, terms: Sequence[Term], embed: Embed, *, anchored: bool) -> SubwordViews:
         """Return the standardised views of `terms`, which are the input of both networks."""
 
         def standardise(values: Tensor) -> Tensor:
             return (values.to(self.embedding_mean) - self.embedding_mean) / self.embedding_spread
 
-        start = Start(standardise(self.seeds), self.seed_shares)
-        return Pieces(terms, lambda ids: standardise(embed(ids)), start, anchored=anchored)
+        initial = InitialEmbeddings(standardise(self.seeds), self.seed_shares)
+        return SubwordViews(terms, lambda ids: standardise(embed(ids)), initial, anchored=anchored)
 
-    def input_rows(self, pieces: Pieces, forms: Tensor) -> Tensor:
+    def input_embeddings(self, subwords: SubwordViews, forms: Tensor) -> Tensor:
         """Return the input embeddings of the forms at these indices: (forms,) -> (forms, width)."""
-        clusters = self.clusters[pieces.terms[forms]]
-        standardised = self.inputs(pieces.views(forms), pieces.table_indices[forms], clusters)
+        clusters = self.clusters[subwords.terms[forms]]
+        standardised = self.inputs(subwords.at(forms), subwords.table_indices[forms], clusters)
         return self.embedding_mean + self.embedding_spread * standardised
 
-    def output_rows(self, views: Tensor, terms: Tensor) -> Tensor:
+    def output_embeddings(self, views: Tensor, terms: Tensor) -> Tensor:
         """Return the output embeddings of some forms, for the hidden state less `hidden_mean`.
 
         Args:
@@ -201,30 +209,32 @@ class SideWeights(nn.Module):
         """
         return self.outputs(views, terms, self.clusters[terms]) / self.hidden_spread
 
-    def head(self, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    def head(self, subwords: SubwordViews) -> tuple[Tensor, Tensor]:
         """Return the side head's weight (forms, head width) and bias, for the raw hidden state."""
         chunks = [
-            self.output_rows(pieces.views(forms), pieces.terms[forms]) * self.projected[forms, None]
-            for forms in self._chunks(pieces)
+            self.output_embeddings(subwords.at(forms), subwords.terms[forms])
+            * self.projected[forms, None]
+            for forms in self._chunks(subwords)
         ]
         weight = torch.cat(chunks)
         return weight, self.bias - weight @ self.hidden_mean
 
     @torch.no_grad()
-    def fold(self, pieces: Pieces) -> Rows:
+    def fold(self, subwords: SubwordViews) -> SideEmbeddings:
         """Run the networks once, so that inference is one look-up and one matrix product."""
-        inputs = self._all_inputs(pieces)
+        inputs = self._all_inputs(subwords)
         if self.projected.any():
-            outputs, bias = self.head(pieces)
+            outputs, bias = self.head(subwords)
         else:
             outputs, bias = inputs.new_zeros(len(inputs), len(self.hidden_mean)), self.bias.clone()
-        return Rows(inputs, outputs, bias, pieces.anchors, pieces.stand_ins)
+        return SideEmbeddings(inputs, outputs, bias, subwords.anchors, subwords.stand_ins)
 
-    def _all_inputs(self, pieces: Pieces) -> Tensor:
-        return torch.cat([self.input_rows(pieces, forms) for forms in self._chunks(pieces)])
+    def _all_inputs(self, subwords: SubwordViews) -> Tensor:
+        chunks = self._chunks(subwords)
+        return torch.cat([self.input_embeddings(subwords, forms) for forms in chunks])
 
-    def _chunks(self, pieces: Pieces) -> Sequence[Tensor]:
-        return torch.arange(len(pieces), device=self.bias.device).split(_FORMS_PER_CHUNK)
+    def _chunks(self, subwords: SubwordViews) -> Sequence[Tensor]:
+        return torch.arange(len(subwords), device=self.bias.device).split(_FORMS_PER_CHUNK)
 
 
 class TrainablePack(nn.Module):
@@ -232,7 +242,7 @@ class TrainablePack(nn.Module):
 
     Args:
         weights: The side weights to train.
-        pieces: Their input.
+        subwords: Their input.
         first_slot: The slot of the part's first side id.
         logit_factor: What the model multiplies its logits by after the head.
         trains_head: Whether the model may generate these ids. If not, the side head's parameters
@@ -242,7 +252,7 @@ class TrainablePack(nn.Module):
     def __init__(
         self,
         weights: SideWeights,
-        pieces: Pieces,
+        subwords: SubwordViews,
         first_slot: int,
         logit_factor: float,
         *,
@@ -250,7 +260,7 @@ class TrainablePack(nn.Module):
     ) -> None:
         super().__init__()
         self.weights = weights
-        self.pieces = pieces
+        self.subwords = subwords
         self.first_slot = first_slot
         self._logit_factor = logit_factor
         if not trains_head:
@@ -261,15 +271,17 @@ class TrainablePack(nn.Module):
 
         def look_up(forms: Tensor) -> Tensor:
             with torch.autocast(forms.device.type, enabled=False):
-                return self.weights.input_rows(self.pieces, forms.flatten()).view_as(embeddings)
+                own = self.weights.input_embeddings(self.subwords, forms.flatten())
+            return own.view_as(embeddings)
 
-        return with_side_embeddings(embeddings, slots - self.first_slot, look_up, len(self.pieces))
+        count = len(self.subwords)
+        return with_side_embeddings(embeddings, slots - self.first_slot, look_up, count)
 
     def put_head(self, head: LinearHead) -> LinearHead:
         """Return `head`, which has an entry for each slot, with this part's entries put in."""
         with torch.autocast(head.weight.device.type, enabled=False):
-            weight, bias = (each / self._logit_factor for each in self.weights.head(self.pieces))
-        start, stop = self.first_slot, self.first_slot + len(self.pieces)
+            weight, bias = (each / self._logit_factor for each in self.weights.head(self.subwords))
+        start, stop = self.first_slot, self.first_slot + len(self.subwords)
         return LinearHead(
             head.weight.slice_scatter(weight.to(head.weight), 0, start, stop),
             head.bias.slice_scatter(bias.to(head.bias), 0, start, stop),

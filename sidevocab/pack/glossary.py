@@ -15,12 +15,12 @@ import regex
 import torch
 
 from sidevocab.config import Table
-from sidevocab.model.adapter import LAST_MIX, PLAIN_MIX, Start
+from sidevocab.model.adapter import LAST_MIX, PLAIN_MIX, InitialEmbeddings
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import history
 from sidevocab.pack.account import AccountEntry, Outcome
-from sidevocab.pack.initializers import quiet_bias
+from sidevocab.pack.initializers import untrained_bias
 from sidevocab.pack.manifest import Meanings
 from sidevocab.pack.weights import Part
 from sidevocab.readers.term_fields import as_in_running_text
@@ -77,8 +77,8 @@ def spell_meanings(
     for listed in as_in_running_text(terms):
         term = _within_limit(listed, encoder)
         forms, ids = encoder.forms_of_mentions(term), encoder.known_ids(term.gloss)
-        is_spelled = ids and (forms or view.writes_in_order)
-        if view.writes_in_order:
+        is_spelled = ids and (forms or view.is_autoregressive)
+        if view.is_autoregressive:
             forms, ids = (), encoder.bare.encode(f" ({term.gloss})").ids
         runs = [(token_id,) for token_id in ids if token_id not in encoder.special_ids]
         del runs[MAX_MEANING_TOKENS:]
@@ -140,10 +140,11 @@ def with_even_runs(term: Term, share: float) -> Term:
 @torch.no_grad()
 def starting_weights(terms: Sequence[Term], view: ModelView, table: Table) -> SideWeights:
     """Return weights that embed each id as its run's last token, or on an encoder its mean."""
-    sample = view.sample_rows()
-    start = Start(sample[:0], torch.zeros(len(terms)), LAST_MIX if view.is_causal else PLAIN_MIX)
-    weights = SideWeights.starting(terms, start, sample, view.embed, view.head_width, table)
-    weights.bias.fill_(quiet_bias(count_forms(terms), view))
+    sample = view.sample_embeddings()
+    mix = LAST_MIX if view.is_causal else PLAIN_MIX
+    initial = InitialEmbeddings(sample[:0], torch.zeros(len(terms)), mix)
+    weights = SideWeights.initial(terms, initial, sample, view.embed, view.head_width, table)
+    weights.bias.fill_(untrained_bias(count_forms(terms), view))
     return weights
 
 

@@ -73,7 +73,7 @@ class Sources:
     @cached_property
     def table(self) -> Tensor:
         """An evenly spaced sample of the base's input embeddings: (tokens, width)."""
-        return self.view.sample_rows()
+        return self.view.sample_embeddings()
 
     @cached_property
     def table_mean(self) -> Tensor:
@@ -178,7 +178,7 @@ def blend(embeddings: Iterable[tuple[Tensor | None, float]]) -> Tensor | None:
     return torch.stack([embedding * weight / total for embedding, weight in present]).sum(0)
 
 
-def quiet_bias(id_count: int, view: ModelView) -> float:
+def untrained_bias(id_count: int, view: ModelView) -> float:
     """Return an initial bias so low that `id_count` untrained ids are hardly ever predicted."""
     # No side logit exceeds a base logit by more than the bias, so their probability is bounded.
     bias = math.log(_UNTRAINED_PROBABILITY / id_count)

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.config import BuildConfig, Table
 from sidevocab.errors import PackError, WrongBaseError
 from sidevocab.files import FileStamp, user_path, write_folder
-from sidevocab.model.adapter import Pieces
+from sidevocab.model.adapter import SubwordViews
 from sidevocab.model.architectures import tokenizer_of
-from sidevocab.model.head import Rows
+from sidevocab.model.head import SideEmbeddings
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights
 from sidevocab.pack import card, history, hub, merged_terms, storage, untrained
@@ -423,7 +423,7 @@ class Pack:
         start = self._first_slots[term]
         return range(start, start + len(term.forms))
 
-    def unpack(self, view: ModelView) -> list[tuple[SideWeights, Pieces]]:
+    def unpack(self, view: ModelView) -> list[tuple[SideWeights, SubwordViews]]:
         """Return, for each part, a copy of its weights and the base embeddings of its subwords.
 
         Raises:
@@ -438,12 +438,14 @@ class Pack:
         unpacked = []
         for part in self.parts:
             weights = part.weights(base)
-            unpacked.append((weights, weights.pieces(part.terms, view.embed, anchored=anchored)))
+            subwords = weights.subword_views(part.terms, view.embed, anchored=anchored)
+            unpacked.append((weights, subwords))
         return unpacked
 
-    def rows(self, view: ModelView) -> Rows:
+    def fold(self, view: ModelView) -> SideEmbeddings:
         """Return the input embedding, output embedding and bias of every side id."""
-        return Rows.join([weights.fold(pieces) for weights, pieces in self.unpack(view)])
+        parts = self.unpack(view)
+        return SideEmbeddings.join([weights.fold(subwords) for weights, subwords in parts])
 
     def with_weights(self, weights: Sequence[SideWeights]) -> "Pack":
         """Return the pack with fine-tuned weights for each part, or itself if none has changed.

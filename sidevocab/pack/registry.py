@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from sidevocab.errors import PackError, SideVocabError
-from sidevocab.model.adapter import Pieces
-from sidevocab.model.head import Rows
-from sidevocab.model.hooks import check_routing, cloned_rows
+from sidevocab.model.adapter import SubwordViews
+from sidevocab.model.head import SideEmbeddings
+from sidevocab.model.hooks import check_routing, cloned_embeddings
 from sidevocab.model.patches import ModelPatches
 from sidevocab.model.request import Request, open_requests
 from sidevocab.model.router import Router
@@ -20,7 +20,7 @@ from sidevocab.model.weights import SideWeights, TrainablePack
 from sidevocab.pack import Pack
 from sidevocab.pack.fingerprint import BaseFingerprint
 from sidevocab.pack.selection import LoadedPack, LoadOptions, Selection, Switches
-from sidevocab.terms import has_base_rows, key_of
+from sidevocab.terms import is_base_token, key_of
 from sidevocab.tokenization.term_index import TermIndex
 from sidevocab.tokenization.tokenizer import PackTokenizer
 
@@ -176,9 +176,9 @@ class PackRegistry:
         parts = [] if options.exact else pack.unpack(self.view)
         for (weights, _), state in zip(parts, exact_states, strict=False):
             weights.load_state_dict(state)
-        rows = self._fold(parts)
+        side = self._fold(parts)
         if parts:  # An exact load has no side embeddings.
-            self._keep_untrained_embeddings(pack, rows)
+            self._keep_untrained_embeddings(pack, side)
         trains_head = bool(self.view.head) and not options.read_only
         for weights, _ in parts if options.is_trainable and trains_head else ():
             if not weights.projected.any():  # An untrained head can be standardised in any way.
@@ -187,14 +187,14 @@ class PackRegistry:
 
         with self._lock:
             self._check_new_name(name)
-            ids = self.ranges.claim(name, len(rows.bias), first_id)
+            ids = self.ranges.claim(name, len(side.bias), first_id)
             trainable = (
                 self._make_trainable(parts, ids, trains_head) if options.is_trainable else []
             )
             term_index = backend.add(options.terms_of(pack), ids.start)
             loaded = LoadedPack(pack, term_index, options, trainable)
             self.router.resize(self.ranges.stop)
-            self.router.place(ids, rows)
+            self.router.place(ids, side)
             for part in trainable:
                 self.router.add_trainable(part)
             self.loaded = {**self.loaded, name: loaded}
@@ -308,34 +308,35 @@ class PackRegistry:
                 f"A pack named {name!r} is loaded already. Pass another name, or unload it."
             )
 
-    def _fold(self, parts: Sequence[tuple[SideWeights, Pieces]]) -> Rows:
+    def _fold(self, parts: Sequence[tuple[SideWeights, SubwordViews]]) -> SideEmbeddings:
         """Return the tensors for all of a pack's ids, adapted to this model's head."""
-        folded = [weights.fold(pieces) for weights, pieces in parts]
-        rows = Rows.join(folded) if folded else cloned_rows(self.view, [])
-        rows = rows.for_head(self.router.outputs.shape[1], self._logit_factor)
-        if not rows.fit_in(self.router.inputs.dtype):
+        folded = [weights.fold(subwords) for weights, subwords in parts]
+        side = SideEmbeddings.join(folded) if folded else cloned_embeddings(self.view, [])
+        side = side.for_head(self.router.outputs.shape[1], self._logit_factor)
+        if not side.fit_in(self.router.inputs.dtype):
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
-        return rows
+        return side
 
-    def _keep_untrained_embeddings(self, pack: Pack, rows: Rows) -> None:
+    def _keep_untrained_embeddings(self, pack: Pack, side: SideEmbeddings) -> None:
         """Give a base token exactly its old input embedding, if only rounding has changed it."""
-        slots = [pack.slots(term).start for term in pack.terms if has_base_rows(term)]
+        slots = [pack.slots(term).start for term in pack.terms if is_base_token(term)]
         if slots:
-            old, new = self.view.embed(rows.anchors[slots]), rows.inputs[slots]
-            scale = old.norm(dim=1) + self.view.sample_rows().norm(dim=1).mean()  # It may be zeros.
+            old, new = self.view.embed(side.anchors[slots]), side.inputs[slots]
+            typical_norm = self.view.sample_embeddings().norm(dim=1).mean()
+            scale = old.norm(dim=1) + typical_norm  # The old embedding may be zeros.
             is_unchanged = (new - old).norm(dim=1) <= _ROUNDING * scale
-            rows.inputs[slots] = old.where(is_unchanged[:, None], new)
+            side.inputs[slots] = old.where(is_unchanged[:, None], new)
 
     def _make_trainable(
-        self, parts: Sequence[tuple[SideWeights, Pieces]], ids: range, trains_head: bool
+        self, parts: Sequence[tuple[SideWeights, SubwordViews]], ids: range, trains_head: bool
     ) -> list[TrainablePack]:
         modules = []
         slot = self.router.slots(ids).start
-        for weights, pieces in parts:
+        for weights, subwords in parts:
             modules.append(
-                TrainablePack(weights, pieces, slot, self._logit_factor, trains_head=trains_head)
+                TrainablePack(weights, subwords, slot, self._logit_factor, trains_head=trains_head)
             )
-            slot += len(pieces)
+            slot += len(subwords)
         return modules
 
     def _update_model(self) -> None:

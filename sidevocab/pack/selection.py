@@ -109,7 +109,7 @@ class LoadedPack:
         ids: The token ids that it owns.
         keys: What its terms match, to find those that another pack has too.
         trainable_parts: A module for each of its parts if it is trainable, and otherwise none.
-        is_written: (ids,) Whether the model may generate the id, or the token whose alias it is.
+        is_generated: (ids,) Whether the model may generate the id, or the token whose alias it is.
         is_built: (ids,) Whether the id is from a causal build, and so uses the copy mechanism.
         pointer: The copy mechanism of its latest causal build, if it has one.
     """
@@ -128,9 +128,9 @@ class LoadedPack:
         self.ids = term_index.ids
         self.keys = frozenset(term_index.ids_by_key)
         in_use = [token_id in term_index.in_use for token_id in self.ids]
-        self.is_written = torch.tensor(in_use, dtype=torch.bool)
-        self.is_written &= not options.read_only
-        self.is_written[[token_id - self.ids.start for token_id in term_index.aliases]] = True
+        self.is_generated = torch.tensor(in_use, dtype=torch.bool)
+        self.is_generated &= not options.read_only
+        self.is_generated[[token_id - self.ids.start for token_id in term_index.aliases]] = True
 
         self.is_built = torch.zeros(len(self.ids), dtype=torch.bool)
         self.pointer: Pointer | None = None
@@ -178,7 +178,7 @@ class Selection:
         spans = []
         for position, loaded in enumerate(stack):
             slots = slice(loaded.ids.start - side_ids.start, loaded.ids.stop - side_ids.start)
-            mask[slots] = loaded.is_written
+            mask[slots] = loaded.is_generated
             for earlier in stack[:position]:
                 shared = [loaded.term_index.ids_by_key[key] for key in earlier.keys & loaded.keys]
                 mask[torch.tensor(shared, dtype=torch.long) - side_ids.start] = False

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from sidevocab.config import Table
 from sidevocab.errors import SideVocabError, TermError
 from sidevocab.files import user_path
-from sidevocab.model.adapter import Start
+from sidevocab.model.adapter import InitialEmbeddings
 from sidevocab.model.view import ModelView
 from sidevocab.model.weights import SideWeights, nearest_cluster
 from sidevocab.pack import glossary, history
@@ -41,15 +41,15 @@ from sidevocab.pack.initializers import (
     blend,
     noise,
     parse,
-    quiet_bias,
     run_initializer,
+    untrained_bias,
 )
 from sidevocab.pack.manifest import Manifest
 from sidevocab.pack.weights import Part
 from sidevocab.readers.corpus import sample_documents
 from sidevocab.readers.documents import Documents
 from sidevocab.readers.term_lists import Terms, clean_terms
-from sidevocab.terms import Term, count_forms, has_base_rows, has_unknown
+from sidevocab.terms import Term, count_forms, has_unknown, is_base_token
 from sidevocab.tokenization.base_encoder import BaseEncoder
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ _ENOUGH_USES = 8  # A term that occurs this often in training needs no predicted
 def empty_manifest(view: ModelView) -> Manifest:
     """Return the manifest from which a new pack starts. With no version yet, it can't be saved."""
     base = BaseFingerprint.of(view)
-    return Manifest.model_construct(base=base, anchored=view.writes_in_order, versions=())
+    return Manifest.model_construct(base=base, anchored=view.is_autoregressive, versions=())
 
 
 def prepare(
@@ -121,12 +121,12 @@ def with_terms(
         pack = glossary.with_untrained(pack, meanings, view)
     # The base's own tokens get a new part, since trained networks would move their embeddings.
     can_join = bool(pack.parts) and not pack.parts[-1].teaches
-    if joining := [term for term in tokens if can_join and not has_base_rows(term)]:
+    if joining := [term for term in tokens if can_join and not is_base_token(term)]:
         pack = _in_last_part(pack, joining, mixture, sources)
-    if apart := [term for term in tokens if not can_join or has_base_rows(term)]:
+    if apart := [term for term in tokens if not can_join or is_base_token(term)]:
         compact = table == "full" and len(apart) <= _MAX_COMPACT_TERMS
         weights, description = initial_weights(apart, mixture, sources, table, compact=compact)
-        part = _with_low_bias(apart, table, weights, quiet_bias(count_forms(apart), view))
+        part = _with_low_bias(apart, table, weights, untrained_bias(count_forms(apart), view))
         pack = history.with_part(pack, part, initializer=description)
     return replace(pack, account=account)
 
@@ -183,12 +183,12 @@ def initial_weights(
     Raises:
         SideVocabError: If no initialiser in `mixture` applies, or one gives a bad embedding.
     """
-    start, counts = _initial_embeddings(terms[skipped:], mixture, sources)
-    start = replace(start, shares=torch.nn.functional.pad(start.shares, (skipped, 0)))
+    initial, counts = _initial_embeddings(terms[skipped:], mixture, sources)
+    initial = replace(initial, shares=torch.nn.functional.pad(initial.shares, (skipped, 0)))
     view = sources.view
-    weights = SideWeights.starting(
+    weights = SideWeights.initial(
         terms,
-        start,
+        initial,
         sources.table,
         view.embed,
         view.head_width,
@@ -215,24 +215,24 @@ def _in_last_part(
     description = re.sub("|".join(FROM_SUBWORDS), "adapter", description)
     if last.table == "clusters":  # Each term joins the nearest cluster that the part has.
         old = last.weights(pack.manifest.base)
-        members = old.pieces(last.terms, view.embed, anchored=False).by_term()
-        new = weights.pieces(terms, view.embed, anchored=False).by_term().cpu()
+        members = old.subword_views(last.terms, view.embed, anchored=False).by_term()
+        new = weights.subword_views(terms, view.embed, anchored=False).by_term().cpu()
         center = members.mean(0)
         weights.clusters = nearest_cluster(new - center, members - center, old.clusters)
-    bias = quiet_bias(count_forms([*pack.all_terms, *terms]), view)
+    bias = untrained_bias(count_forms([*pack.all_terms, *terms]), view)
     part = _with_low_bias(terms, last.table, weights, bias)
     return history.with_last_part_extended(pack, part, description)
 
 
 def _with_low_bias(terms: Sequence[Term], table: Table, weights: SideWeights, bias: float) -> Part:
     """Return a part whose new tokens have `bias`. A token of the base keeps its logit."""
-    biases = [0.0 if has_base_rows(term) else bias for term in terms for _ in term.forms]
+    biases = [0.0 if is_base_token(term) else bias for term in terms for _ in term.forms]
     return Part.of(terms, table, weights.state_dict() | {"bias": torch.tensor(biases).float()})
 
 
 def _initial_embeddings(
     terms: Sequence[Term], mixture: Mixture | None, sources: Sources
-) -> tuple[Start, Counter[str]]:
+) -> tuple[InitialEmbeddings, Counter[str]]:
     """Return the initial embeddings, and how many terms each initialiser applied to."""
     is_masked = sources.view.is_masked
     mixtures = [mixture or _default_mixture(term, is_masked) for term in terms]
@@ -262,11 +262,12 @@ def _initial_embeddings(
     mix = blend((torch.tensor(FROM_SUBWORDS[name]), w) for name, w in subword_weights.items())
     assert mix is not None
     stacked = torch.stack(stored) if stored else sources.table[:0]
-    return Start(stacked.cpu(), torch.tensor(shares, dtype=torch.float32), mix.tolist()), counts
+    seed_shares = torch.tensor(shares, dtype=torch.float32)
+    return InitialEmbeddings(stacked.cpu(), seed_shares, mix.tolist()), counts
 
 
 def _default_mixture(term: Term, is_masked: bool) -> Mixture:
-    if has_base_rows(term):  # Its one subword is itself, whose embedding may well be trained.
+    if is_base_token(term):  # Its one subword is itself, whose embedding may well be trained.
         return _DEFAULT_BASE_TOKEN
     if any(map(has_unknown, term.forms)):
         return _DEFAULT_UNKNOWN

@@ -83,7 +83,7 @@ class _Api:
         self._config, self._view, self._checkpoint = config, vocab.registry.view, checkpoint
         self._registry = vocab.registry
         self._view.check_is_a_text_model()
-        self._is_generative = self._view.writes_in_order
+        self._is_generative = self._view.is_autoregressive
         limits = [config.max_context, self._view.context_length]
         if not self._is_generative:  # An encoder may have positions that no text can use.
             limits += [

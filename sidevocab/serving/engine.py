@@ -120,7 +120,7 @@ class Catalog:
 
     def _served(self, name: str, *keys: str) -> ServedModel:
         vocab, end_ids = self._vocab, []
-        if vocab.registry.view.writes_in_order:
+        if vocab.registry.view.is_autoregressive:
             # A reply may have no limit but the context, so it needs an end token if there is one.
             end_ids = end_token_ids(vocab.model.generation_config) or end_token_ids(vocab.tokenizer)
         return ServedModel(name, vocab.registry.select(keys), vocab.tokenizer_for(*keys), end_ids)

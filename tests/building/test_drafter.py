@@ -10,7 +10,7 @@ from models import domain_documents, save_base, tiny_model, tiny_tokenizer
 import sidevocab
 from sidevocab import BuildConfig
 from sidevocab.building.job import Job
-from sidevocab.building.transcripts import domain_prompts, write_transcripts
+from sidevocab.building.transcripts import domain_prompts, sample_transcripts
 from sidevocab.distributed import Distributed
 from sidevocab.model.loading import load_model
 from sidevocab.model.view import ModelView, has_fast_bfloat16
@@ -59,7 +59,7 @@ def test_a_corpus_of_chats_is_read_as_chats(tokenizer, tmp_path, column, role, c
 def test_each_state_is_the_one_that_precedes_its_token(tokenizer, model_type):
     job = job_for(tiny_model(model_type, tokenizer), tokenizer, precision="float32")
     frozen, documents = job.frozen, domain_documents(9)
-    texts = write_transcripts(job, documents, 1500)
+    texts = sample_transcripts(job, documents, 1500)
     assert len({len(text.ids) for text in texts}) > 1  # Some were padded.
     for text in texts:
         expected = frozen.states_before([text.ids]).final

@@ -10,7 +10,7 @@ import sidevocab
 from sidevocab import Outcome, Pack
 from sidevocab.building.merged import budget, encoder
 from sidevocab.errors import BudgetError
-from sidevocab.evaluation.synthetic import write_ordinary
+from sidevocab.evaluation.synthetic import sample_out_of_domain
 from sidevocab.model.view import ModelView
 
 TERMS = ["apixaban", "renal stenosis", "warfarin"]
@@ -100,5 +100,5 @@ def test_high_side_logits_are_lowered_before_any_term_is_left_out(base, monkeypa
 
 
 def test_no_synthetic_text_is_made_around_what_the_base_cannot_read(base):
-    texts = write_ordinary(ModelView(*base), ["𬭊𬬻", "one day"] * 4, 12, show=False)
+    texts = sample_out_of_domain(ModelView(*base), ["𬭊𬬻", "one day"] * 4, 12, show=False)
     assert all("one" in text and "𬭊" not in text for text in texts)

@@ -50,7 +50,7 @@ def test_pulling_moves_an_embedding_half_way_and_leaves_the_head_as_it_was(model
     pulled = sidevocab.mend(
         model, tokenizer, pack, report.model_copy(update={"terms": poor}), "pull"
     )
-    before, after = pack.rows(view), pulled.rows(view)
+    before, after = pack.fold(view), pulled.fold(view)
     for old, new in zip([pack.terms[at] for at in (1, 3, -1)], pulled.terms[-3:], strict=True):
         assert old == new and (old in pack.trained_terms) == (new in pulled.trained_terms)
         was, now = list(pack.slots(old)), list(pulled.slots(new))

@@ -88,7 +88,7 @@ def test_a_listed_term_of_one_source_is_not_counted(model, tokenizer, tmp_path, 
     biases, to_part = [], Student.to_part
 
     def note_biases(student, *args, **options):
-        biases.extend(student.starting_bias.split([len(term.forms) for term in student.terms]))
+        biases.extend(student.initial_bias.split([len(term.forms) for term in student.terms]))
         return to_part(student, *args, **options)
 
     monkeypatch.setattr(Student, "to_part", note_biases)

@@ -20,7 +20,7 @@ from sidevocab.model.view import ModelView
 def test_training_reads_side_ids_as_the_wrapped_model_does(kind, model_type):
     model, tokenizer = shrunk_model(kind, model_type), character_tokenizer()
     view, pack = ModelView(model, tokenizer), sidevocab.Pack.from_terms(model, tokenizer, ["apixa"])
-    frozen, rows = FrozenModel(view, torch.float32), pack.rows(view)
+    frozen, rows = FrozenModel(view, torch.float32), pack.fold(view)
     vocab = sidevocab.wrap(model, tokenizer)
     vocab.load(pack)
     ids = torch.tensor(vocab.tokenizer.encode("apixa or apixa it is"))

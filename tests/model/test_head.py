@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from sidevocab.model.head import NO_ANCHOR, LinearHead, Rows, fold_anchors, side_logits
+from sidevocab.model.head import NO_ANCHOR, LinearHead, SideEmbeddings, fold_anchors, side_logits
 
 BASE_IDS = 7
 
@@ -55,7 +55,7 @@ def test_a_side_logit_starts_from_its_anchor_or_from_the_mean():
 @pytest.mark.parametrize("value", [1e5, -1e5, torch.nan])
 def test_rows_that_would_not_be_finite_in_a_dtype_dont_fit_it(field, value):
     ids = torch.zeros(2, dtype=torch.long)
-    rows = Rows(torch.ones(2, 3), torch.ones(2, 3), torch.ones(2), ids, ids)
+    rows = SideEmbeddings(torch.ones(2, 3), torch.ones(2, 3), torch.ones(2), ids, ids)
     assert rows.fit_in(torch.float16) and rows.for_head(0, 1.0).fit_in(torch.float16)
     spoiled = getattr(rows, field).clone()
     spoiled.view(-1)[1] = value

@@ -55,7 +55,7 @@ def test_scoring_a_whole_text_agrees_with_generating_it_step_by_step(ids, seed):
 
     targets = torch.tensor([*ids[1:], 0])
     rows = torch.arange(len(ids))
-    nll = pointer.nll(found, targets, log_probs[rows, targets], table_of().is_written(targets))
+    nll = pointer.nll(found, targets, log_probs[rows, targets], table_of().is_generated(targets))
     torch.testing.assert_close(nll, -whole[rows, targets], atol=1e-4, rtol=1e-4)
 
 

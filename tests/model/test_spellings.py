@@ -68,7 +68,7 @@ def test_what_the_tokenizer_gives_is_never_ruled_out(speller):
 
 def test_a_term_that_was_read_after_a_space_is_offered_without_one(speller):
     term = speller.next_id("we (", "apixaban")
-    odds = {int(speller.table.piece(torch.tensor(term), 0)): 1.0}
+    odds = {int(speller.table.subword(torch.tensor(term), 0)): 1.0}
     assert speller.predict("we saw apixaban and (", odds)[term] > 0.05
     assert speller.predict("we saw VACUUM and (", odds)[term] < 1e-6
 

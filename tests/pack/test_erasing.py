@@ -31,10 +31,10 @@ def test_erased_text_leaves_other_terms_and_their_seeds(model, tokenizer, tmp_pa
     assert "'JMQ', 'patient zero', 'AFib'" in caplog.text
 
     view = ModelView(model, tokenizer)
-    plain = Pack.from_terms(model, tokenizer, [term.text for term in holders]).rows(view).inputs
-    rows = erased.rows(view).inputs[-len(plain) - 2 :]
+    plain = Pack.from_terms(model, tokenizer, [term.text for term in holders]).fold(view).inputs
+    rows = erased.fold(view).inputs[-len(plain) - 2 :]
     torch.testing.assert_close(rows[:-2], plain, atol=1e-4, rtol=0)
-    assert torch.equal(rows[-2:], pack.rows(view).inputs[-2:])
+    assert torch.equal(rows[-2:], pack.fold(view).inputs[-2:])
 
 
 def test_a_term_that_was_added_again_isnt_erased_from_others(model, tokenizer):

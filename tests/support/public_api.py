@@ -29,7 +29,7 @@ INTERNAL = {
         "state_files",
         "slots",
         "unpack",
-        "rows",
+        "fold",
         "with_weights",
     },
     "PackTokenizer": {"over", "with_active"},

@@ -91,7 +91,7 @@ class MeaningRecipe:
         frozen, config, view = self.job.frozen, self.job.config, self.job.frozen.view
         teacher: Teacher = (
             ReplyTeacher(frozen)
-            if view.writes_in_order
+            if view.is_autoregressive
             else EmbeddingTeacher(frozen, uses_in(documents, terms))
         )
         chosen, steps = self._plan(teacher, terms)
@@ -128,7 +128,7 @@ class MeaningRecipe:
                 for text, score in scores.items()
             }
             unchecked = [term for term in chosen if term.text in left and term.text not in scores]
-            if unchecked and view.writes_in_order and not self._is_interrupted():
+            if unchecked and view.is_autoregressive and not self._is_interrupted():
                 scores |= self._check(part, unchecked)
             yield self._with_scores(part, scores)
 
@@ -147,7 +147,7 @@ class MeaningRecipe:
         """Train the side table and the adapter, on `steps` examples of each term."""
         frozen, network, rng = self.job.frozen, weights.inputs, random.Random(self.job.config.seed)
         network.draw(torch.Generator().manual_seed(self.job.config.seed))
-        pieces = weights.pieces(terms, frozen.view.embed, anchored=False)
+        subwords = weights.subword_views(terms, frozen.view.embed, anchored=False)
         stops = accumulate(len(term.forms) for term in terms)
         # A term's spellings share an embedding, so its last forms have each of its embeddings.
         forms = [range(s - len(t.meaning), s) for t, s in zip(terms, stops, strict=True)]
@@ -166,7 +166,7 @@ class MeaningRecipe:
             for batch in batch_by_length(texts, lambda text: len(text[0]), limit):
                 ids, owners, own_examples = zip(*batch, strict=True)
                 own = torch.tensor([f for i in owners for f in forms[i]], device=frozen.device)
-                side = SideInputs(weights.input_rows(pieces, own), pieces.stand_ins[own])
+                side = SideInputs(weights.input_embeddings(subwords, own), subwords.stand_ins[own])
                 states = frozen.states(ids, side).final.split(list(map(len, ids)))
                 teacher.loss(own_examples, states).backward()
 

@@ -233,7 +233,7 @@ def largest_within(
 def _without_harmful(result: Validation) -> Validation:
     """Leave out any listed term that does great harm, and then the costliest until the rest fit."""
     student, view, uses = result.student, result.student.side.frozen.view, result.harms()
-    owners, harms = student.side.pieces.terms.tolist(), defaultdict(list)
+    owners, harms = student.side.subwords.terms.tolist(), defaultdict(list)
     for token_id, cost in uses:
         harms[owners[token_id - student.side.side_start]].append(cost)
     typical = fmean([use.cost for use in uses] or [0])

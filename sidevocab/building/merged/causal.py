@@ -118,7 +118,7 @@ class HeadFit(Stage[CausalStudent]):
         in_corpus = torch.from_numpy(student.counts.by_form.nonzero()[0])
         in_store = self.distributed.gather((self._ids[self._ids >= start] - start).unique())
         self._forms = torch.cat([in_corpus, *in_store]).unique().to(side.frozen.device)
-        self._views = side.pieces.views(self._forms).to(side.frozen.dtype)
+        self._views = side.subwords.at(self._forms).to(side.frozen.dtype)
         side.weights.projected[self._forms] = 1
 
         tokens = _HEAD_EPOCHS * sum(self.distributed.gather(len(self._ids)))
@@ -143,7 +143,7 @@ class HeadFit(Stage[CausalStudent]):
 
     def head(self) -> SideHead:
         """Return the side head for the forms that occur in the text."""
-        return self.side.head(self.student.starting_bias, self._forms, self._views)
+        return self.side.head(self.student.initial_bias, self._forms, self._views)
 
     def store(self, batch: Sequence[MergedWindow], hidden: Tensor, log_normalizer: Tensor) -> None:
         """Replace the stored states of `batch`, at first the teacher's, with the student's own."""
@@ -194,7 +194,7 @@ class Distillation(Stage[CausalStudent]):
         all_ids = torch.tensor([drill.ids[:length] for drill in drills])
         for ids in all_ids.split(max(1, self.config.micro_batch_tokens // all_ids.shape[1])):
             states = side.states_before(list(ids)).final.unflatten(0, ids.shape)
-            first_subwords = side.pieces.anchors[ids[:, answers].flatten() - side.side_start]
+            first_subwords = side.subwords.anchors[ids[:, answers].flatten() - side.side_start]
             nll = side.frozen.head.nll(states[:, answers].flatten(0, 1), first_subwords)
             self._backward(self._drill_weight * nll.sum() / max(1, len(answers) * len(drills)))
 

@@ -23,7 +23,7 @@ from sidevocab.building.mining.selection import CostModel
 from sidevocab.building.mining.text import Usage, WindowedText
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.losses import LONG_PASSAGE_BYTES, SHORT_PASSAGE_BYTES, Passage
-from sidevocab.evaluation.synthetic import write_continuations
+from sidevocab.evaluation.synthetic import sample_continuations
 from sidevocab.progress import track
 from sidevocab.tokenization.matching import merge
 from sidevocab.tokenization.tokens import Ints
@@ -41,7 +41,7 @@ _MOST_RESERVED = 0.2  # Of the corpus.
 _SAMPLE_WINDOWS = 100
 _HEAD_BATCH_TOKENS = 2048
 
-_HIGHEST_STARTING_BIAS = -0.1
+_MAX_INITIAL_BIAS = -0.1
 _HIGHEST_INPUT_ONLY_BIAS = -1.0
 _NATS_PER_UNSEEN_SUBWORD = 4.0
 
@@ -114,7 +114,7 @@ class CausalData:
         continuations = []
         if not job.config.read_only:
             arguments = text.train.windows, text.causal_text_count, job.config.seed, job.distributed
-            continuations = write_continuations(job.frozen.view, *arguments, show=job.show)
+            continuations = sample_continuations(job.frozen.view, *arguments, show=job.show)
         checked_continuations, continuations = _first_third(continuations)
         self.continuations = share(checked_continuations)
 
@@ -280,8 +280,8 @@ class CausalStudent(Student):
         cost_model = self.data.cost_model
         if self.trains_head:
             # Compare how often a form is used with how often the base expects its first subword.
-            expected = cost_model.expected[self.side.pieces.anchors[: len(uses)].cpu().numpy()]
-            return np.log(uses / (expected + 1)).clip(max=_HIGHEST_STARTING_BIAS)
+            expected = cost_model.expected[self.side.subwords.anchors[: len(uses)].cpu().numpy()]
+            return np.log(uses / (expected + 1)).clip(max=_MAX_INITIAL_BIAS)
         # Make a term as likely as the base, on average, finds its subwords.
         starts, bias = Usage(self.side.terms, self.stream).starts, []
         for term in self.terms:

@@ -235,7 +235,7 @@ class PointerFit(Stage[CausalStudent]):
                     *vars(replace(found, features=found.features.half())).values(),
                     targets,
                     log_probs.gather(1, targets[:, None])[:, 0],
-                    context.table.is_written(targets),
+                    context.table.is_generated(targets),
                     log_probs.new_full((len(targets),), item.weight),
                 )
 

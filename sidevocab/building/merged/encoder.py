@@ -159,7 +159,7 @@ class InputStage(Stage[EncoderStudent]):
         return [[next(turns[term]) for term in terms_of_a_step()] for _ in range(steps)]
 
     def _uses_by_term(self) -> dict[int, list[Use]]:
-        owners, start = self.side.pieces.terms.tolist(), self.side.side_start
+        owners, start = self.side.subwords.terms.tolist(), self.side.side_start
         uses = defaultdict(list)
         for window in self.student.data.train + self.student.data.synthetic:
             ids = self.student.encoder.encode_to_fit(window.text)

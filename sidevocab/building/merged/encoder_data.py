@@ -36,7 +36,7 @@ from sidevocab.evaluation.predictor import (
 )
 from sidevocab.evaluation.readouts import Readout, readout_of
 from sidevocab.evaluation.synthetic import common_words
-from sidevocab.pack.initializers import quiet_bias
+from sidevocab.pack.initializers import untrained_bias
 from sidevocab.terms import Term
 
 TOKENS_SEARCHED_PER_TOKEN_READ = 3  # Windows are chosen for their terms.
@@ -198,8 +198,8 @@ class MaskedStudent(EncoderStudent):
     def tie_head(self) -> None:
         """Tie the output embeddings to the inputs, with mean odds of 1 against base tokens."""
         side, states = self.side, self.data.sample_final
-        side.weights.tie_head(side.pieces)
-        head = side.head(starting_bias=torch.zeros_like(side.weights.bias))
+        side.weights.tie_head(side.subwords)
+        head = side.head(initial_bias=torch.zeros_like(side.weights.bias))
         log_odds = side.logits(head, states) - side.frozen.head.log_normalizer(states)[:, None]
         side.weights.bias.copy_(np.log(len(states)) - log_odds.logsumexp(0))
 
@@ -258,7 +258,7 @@ class ReadoutStudent(EncoderStudent):
         return common_words(self.side.frozen.view)
 
     def _bias_for(self, uses: NDArray[np.floating]) -> NDArray[np.floating]:
-        return np.full(len(uses), quiet_bias(len(uses), self.side.frozen.view))
+        return np.full(len(uses), untrained_bias(len(uses), self.side.frozen.view))
 
 
 class DecodingStudent(ReadoutStudent):

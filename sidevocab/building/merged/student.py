@@ -17,7 +17,7 @@ from sidevocab.building.mining.text import in_few_sources, with_usage
 from sidevocab.building.teacher import FrozenModel, HiddenStates, SideInputs
 from sidevocab.evaluation.inference import batch_by_length
 from sidevocab.evaluation.predictor import Predictor, TextEncoder, TokenScores
-from sidevocab.model.head import LinearHead, Rows, fold_anchors
+from sidevocab.model.head import LinearHead, SideEmbeddings, fold_anchors
 from sidevocab.model.pointer_features import TermTable
 from sidevocab.model.router import MASKED
 from sidevocab.model.weights import SideWeights
@@ -68,7 +68,7 @@ class SideModel:
         view, given = self.frozen.view, text.given
         self.side_start = view.side_start
         self.inherited_count, self.fixed_count = len(given.inherited), len(given.fixed)
-        self.pieces = weights.pieces(terms, view.embed, anchored=view.writes_in_order)
+        self.subwords = weights.subword_views(terms, view.embed, anchored=view.is_autoregressive)
         counted = given.listed if text.has_corpus else ()
         self.uncounted = in_few_sources(counted, text.train, text.stream)
         self.base_scores: dict[tuple[int, ...], TokenScores] = {}
@@ -76,7 +76,7 @@ class SideModel:
         tokenizer = PackTokenizer.over(view.tokenizer, self.side_start)
         self._encoder = TextEncoder(tokenizer, self.frozen.max_window_tokens)
         self._encoded_terms: tuple[int, frozenset[int]] = 0, frozenset()
-        self._inherited: Rows | None = None
+        self._inherited: SideEmbeddings | None = None
         if given.extended and given.inherited:
             _copy_input_adapter(given.extended, weights)
             self._inherited = _finished_embeddings(given.extended, given.inherited, self.frozen)
@@ -101,29 +101,29 @@ class SideModel:
         return self.frozen.states_before(windows, inputs, final=final)
 
     def head(
-        self, starting_bias: Tensor, forms: Tensor | None = None, views: Tensor | None = None
+        self, initial_bias: Tensor, forms: Tensor | None = None, views: Tensor | None = None
     ) -> SideHead:
         """Run the output network, and return the side head.
 
         Args:
-            starting_bias: By form, for the leading forms: what the learned bias is added to.
+            initial_bias: By form, for the leading forms: what the learned bias is added to.
             forms: The forms that get a logit. By default all that have an initial bias.
-            views: `pieces.views(forms)`, if the caller keeps it.
+            views: `subwords.at(forms)`, if the caller keeps it.
         """
         weights, base, device = self.weights, self.frozen.head, self.frozen.device
         if forms is None:
-            forms = torch.arange(len(starting_bias), device=device)
+            forms = torch.arange(len(initial_bias), device=device)
         with self.frozen.autocast():
-            views = self.pieces.views(forms) if views is None else views
-            outputs = weights.output_rows(views, self.pieces.terms[forms])
+            views = self.subwords.at(forms) if views is None else views
+            outputs = weights.output_embeddings(views, self.subwords.terms[forms])
         outputs = outputs * weights.projected[forms, None]
-        bias = starting_bias[forms] + weights.bias[forms]
+        bias = initial_bias[forms] + weights.bias[forms]
         if old := self._inherited:
             outputs = _unless_inherited(outputs, forms, old.outputs)
             bias = _unless_inherited(bias, forms, old.bias + old.outputs @ weights.hidden_mean)
         own = LinearHead(outputs / base.scale.factor, bias / base.scale.factor)
-        folded = fold_anchors(base.linear, own, self.pieces.anchors[forms], weights.hidden_mean)
-        column_of = torch.zeros(len(self.pieces), dtype=torch.long, device=device)
+        folded = fold_anchors(base.linear, own, self.subwords.anchors[forms], weights.hidden_mean)
+        column_of = torch.zeros(len(self.subwords), dtype=torch.long, device=device)
         column_of[forms] = torch.arange(len(forms), device=device)
         return SideHead(folded.weight, folded.bias, column_of)
 
@@ -158,10 +158,10 @@ class SideModel:
     def _inputs(self, ids: Tensor) -> SideInputs:
         """Return what the model reads for the side ids among `ids`."""
         forms = (ids[ids >= self.side_start] - self.side_start).to(self.frozen.device)
-        embeddings = self.weights.input_rows(self.pieces, forms)
+        embeddings = self.weights.input_embeddings(self.subwords, forms)
         if self._inherited:
             embeddings = _unless_inherited(embeddings, forms, self._inherited.inputs)
-        return SideInputs(embeddings, self.pieces.stand_ins[forms])
+        return SideInputs(embeddings, self.subwords.stand_ins[forms])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -226,7 +226,7 @@ class Student(ABC):
         return TokenCounts(by_form, unmerged=len(ids) - int(by_form.sum()))
 
     @cached_property
-    def starting_bias(self) -> Tensor:
+    def initial_bias(self) -> Tensor:
         """By form: the initial bias, from its frequency. Training learns an offset from it."""
         is_counted = [term not in self.side.uncounted for term in self.terms for _ in term.forms]
         bias = self._bias_for(self.counts.by_form * is_counted + _UNSEEN_USES)
@@ -234,7 +234,7 @@ class Student(ABC):
 
     def head(self) -> SideHead:
         """Return the side head for all the forms in use."""
-        return self.side.head(self.starting_bias)
+        return self.side.head(self.initial_bias)
 
     def to_part(self) -> Part:
         """Return the terms in use that aren't inherited, with their weights as a pack has them."""
@@ -246,8 +246,8 @@ class Student(ABC):
                 if terms[index] not in self.side.uncounted:
                     terms[index] = term
         state = self.side.weights.state_dict()
-        unused = len(state["bias"]) - len(self.starting_bias)
-        state["bias"] = state["bias"] + functional.pad(self.starting_bias, (0, unused))
+        unused = len(state["bias"]) - len(self.initial_bias)
+        state["bias"] = state["bias"] + functional.pad(self.initial_bias, (0, unused))
         return Part.of(terms, self.side.job.config.table, state).only(self.new_indices)
 
     @abstractmethod
@@ -310,10 +310,10 @@ def _copy_input_adapter(pack: Pack, weights: SideWeights) -> None:
 
 
 @torch.no_grad()
-def _finished_embeddings(pack: Pack, terms: Sequence[Term], frozen: FrozenModel) -> Rows:
+def _finished_embeddings(pack: Pack, terms: Sequence[Term], frozen: FrozenModel) -> SideEmbeddings:
     slots = [slot for term in terms for slot in pack.slots(term)]
-    tensors = vars(pack.rows(frozen.view)).values()
-    return Rows(*(tensor[slots].to(frozen.view.device) for tensor in tensors))
+    tensors = vars(pack.fold(frozen.view)).values()
+    return SideEmbeddings(*(tensor[slots].to(frozen.view.device) for tensor in tensors))
 
 
 def _unless_inherited(values: Tensor, forms: Tensor, inherited: Tensor) -> Tensor:

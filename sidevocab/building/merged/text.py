@@ -12,9 +12,9 @@ from sidevocab.building.mining.text import Usage, WindowedText, with_usage
 from sidevocab.evaluation.losses import Passage
 from sidevocab.evaluation.synthetic import (
     TEXT_TOKENS,
+    sample_for_terms,
+    sample_out_of_domain,
     terms_without_text,
-    write_for,
-    write_ordinary,
 )
 from sidevocab.pack import Pack
 from sidevocab.pack.manifest import OrdinaryText
@@ -125,7 +125,7 @@ class TrainingText:
         if ordinary is None and (job.view.is_causal or job.view.is_masked):
             count = self.causal_text_count if job.view.is_causal else _MASKED_ORDINARY_TEXTS
             arguments = self.train.windows, count, job.config.seed, job.distributed
-            self.ordinary = write_ordinary(job.frozen.view, *arguments, show=job.show)
+            self.ordinary = sample_out_of_domain(job.frozen.view, *arguments, show=job.show)
             self.ordinary_source = "written by the base"
 
     @property
@@ -162,7 +162,7 @@ class TrainingText:
         job, tokens = self.job, share * self.tokens
         self.terms_without_text = terms_without_text(terms, tokens)
         arguments = tokens, job.config.seed, job.distributed
-        return write_for(terms, job.frozen.view, *arguments, show=job.show)
+        return sample_for_terms(terms, job.frozen.view, *arguments, show=job.show)
 
 
 def choose_windows(

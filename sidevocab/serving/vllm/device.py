@@ -21,8 +21,8 @@ from sidevocab.generation.drafts import NOISE_WEIGHT, DraftSource
 from sidevocab.generation.logits_processors import TermLogitsProcessor
 from sidevocab.model.architectures import id_readers
 from sidevocab.model.drafter import UNSEEN, Places, extend_matches
-from sidevocab.model.head import LinearHead, Rows, fold_anchors
-from sidevocab.model.hooks import cloned_rows
+from sidevocab.model.head import LinearHead, SideEmbeddings, fold_anchors
+from sidevocab.model.hooks import cloned_embeddings
 from sidevocab.model.loading import class_named, load_config
 from sidevocab.model.view import LogitScale, ModelView
 from sidevocab.pack import Pack
@@ -78,7 +78,7 @@ class Base:
         if view.embedding.weight.is_meta or view.head.weight.is_meta:
             raise view.refusal("its files hold no plain embedding and head")
         view.embedding.to(self.dtype)  # One that scales its output rounds in its own precision.
-        bias = view.head.bias if view.head.bias is not None else torch.zeros(view.head_rows)
+        bias = view.head.bias if view.head.bias is not None else torch.zeros(view.head_size)
         self.head = LinearHead(view.head.weight, bias)
         steps = (module for module in model.modules() if isinstance(module, LogitsProcessor))
         self.scale = next((LogitScale(step.scale, step.soft_cap) for step in steps), LogitScale())
@@ -146,14 +146,14 @@ class ChainDrafter:
         self.outputs = outputs
         self._phrases = source.tokens.new_tensor([_NONE, *source.phrases])
 
-        # `DraftSource.input_embeddings` and `as_written`, as lookup tables.
-        written = [source.as_written([token_id]) for token_id in every_id]
+        # `DraftSource.input_embeddings` and `as_generated`, as lookup tables.
+        generated = [source.as_generated([token_id]) for token_id in every_id]
         tensor = source.tokens.new_tensor
         self._last_subwords = tensor([source.forms.get(i, [i])[-1] for i in every_id])
-        self._subwords = tensor([token for run in written for token in run])
-        self._lengths = tensor(list(map(len, written)))
+        self._subwords = tensor([token for run in generated for token in run])
+        self._lengths = tensor(list(map(len, generated)))
         self._ends = self._lengths.cumsum(0)
-        self._longest = max(map(len, written))
+        self._longest = max(map(len, generated))
 
     def window(self, length: int) -> tuple[int, int]:
         """Return the copy window for sequences of `length` ids, and how many to draft at once."""
@@ -172,7 +172,7 @@ class ChainDrafter:
             pick: The sampler.
             count: The length of a chain.
         """
-        source, ids = self._source, self._as_written(ids)
+        source, ids = self._source, self._as_generated(ids)
         is_unseen, places = ids[:, None] == _NONE, Places.before_end(ids, self.outputs[ids].float())
         slot_ids = torch.cat([source.tokens.expand(len(ids), -1), ids.clamp(min=0)], dim=1)
         # This weighs the drafter's guess against the noise as `TreeBuilder` does.
@@ -191,8 +191,8 @@ class ChainDrafter:
             places = places._replace(matches=matches)
         return torch.stack(chain[1:], dim=1)
 
-    def _as_written(self, ids: Tensor) -> Tensor:
-        """Apply `DraftSource.as_written` to each sequence, keeping the last tokens that fit.
+    def _as_generated(self, ids: Tensor) -> Tensor:
+        """Apply `DraftSource.as_generated` to each sequence, keeping the last tokens that fit.
 
         The source's phrases come before the text, and -1 before those.
         """
@@ -244,9 +244,9 @@ class DevicePack:
     def __init__(self, base: Base, pack: Pack, options: LoadOptions, first_id: int) -> None:
         view, encoder = base.view, base.tokenizer.backend_tokenizer.base_encoder
         index = TermIndex(options.terms_of(pack), first_id, encoder)
-        rows = cloned_rows(view, []) if options.exact else pack.rows(view)
-        rows = rows.for_head(view.head_width, base.scale.factor)
-        if not rows.fit_in(base.dtype):
+        side = cloned_embeddings(view, []) if options.exact else pack.fold(view)
+        side = side.for_head(view.head_width, base.scale.factor)
+        if not side.fit_in(base.dtype):
             raise PackError("The pack's weights overflow. Get a fresh copy, or build it again.")
 
         # An id that isn't this pack's has the slot -1.
@@ -254,7 +254,7 @@ class DevicePack:
         slots[index.ids.start : index.ids.stop] = torch.arange(len(index.ids))
         slots[list(index.aliases.values())] = slots[list(index.aliases)]
         # Not a method, since a cycle through the drafter would keep the memory after an unload.
-        embed = partial(_embed, rows.inputs.to(base.device, base.dtype), slots.to(base.device))
+        embed = partial(_embed, side.inputs.to(base.device, base.dtype), slots.to(base.device))
         self.embed = embed
 
         self._extra_subwords = np.zeros(base.width, dtype=np.int32)
@@ -271,11 +271,11 @@ class DevicePack:
 
         selection = selected(options)
         drafter = ChainDrafter(base, selection, embed_all) if options.drafting else None
-        self._head = self._read_only_head = _head(base, selection, rows, drafter)
+        self._head = self._read_only_head = _head(base, selection, side, drafter)
         if selection.logit_mask.spans:
             selection = selected(options.model_copy(update={"read_only": True}))
             drafter = drafter and ChainDrafter(base, selection, embed_all, drafter.outputs)
-            self._read_only_head = _head(base, selection, rows, drafter)
+            self._read_only_head = _head(base, selection, side, drafter)
 
     def extra_subwords(self, ids: list[int]) -> int:
         """Return how many more base tokens than ids there are in `ids`."""
@@ -328,14 +328,16 @@ def _embed(table: Tensor, slots: Tensor, ids: Tensor, of_base: Tensor) -> Tensor
     return torch.where(own[:, None] >= 0, table[own], of_base) if len(table) else of_base
 
 
-def _head(base: Base, selection: Selection, rows: Rows, drafter: ChainDrafter | None) -> Head:
+def _head(
+    base: Base, selection: Selection, side: SideEmbeddings, drafter: ChainDrafter | None
+) -> Head:
     loaded = selection.packs[NAME]
     index, device = loaded.term_index, base.device
-    slots = loaded.is_written.nonzero()[:, 0]
+    slots = loaded.is_generated.nonzero()[:, 0]
     ids = [index.ids[slot] for slot in slots.tolist()]
     columns = torch.tensor([index.aliases.get(i, i) for i in ids], dtype=torch.long, device=device)
-    own = LinearHead(rows.outputs[slots], rows.bias[slots])
-    linear = fold_anchors(base.head, own, rows.anchors[slots])
+    own = LinearHead(side.outputs[slots], side.bias[slots])
+    linear = fold_anchors(base.head, own, side.anchors[slots])
     linear = LinearHead(linear.weight.to(device, base.dtype), linear.bias.to(device))
     pointer = TermLogitsProcessor(selection, device).correct if selection.pointer else None
     return Head(columns, linear, pointer, drafter)
