@@ -242,7 +242,8 @@ class Pack:
     ) -> "Pack":
         """Add untrained terms. The existing ones keep their ids and embeddings.
 
-        If the pack teaches meanings, a term that has one is added as in `from_glossary`.
+        A term with a meaning is added as in `from_glossary` if the pack teaches meanings, or if it
+        has only a drafter and you name no `initializer`. Any other term becomes one token.
         To train new terms, use `sidevocab.build(..., extend=pack)`.
 
         Args:

@@ -100,7 +100,8 @@ def with_terms(
     view = sources.view
     meanings: list[Term] = []
     account: tuple[AccountEntry, ...] = ()
-    if any(part.teaches for part in pack.parts):
+    only_drafts = pack.drafter is not None and not pack.parts
+    if any(part.teaches for part in pack.parts) or (only_drafts and mixture is None):
         listed = clean_terms(terms)
         defined = filter(glossary.has_meaning, listed)
         meanings, account = glossary.spell_meanings(defined, view, pack.terms)

@@ -118,6 +118,14 @@ def test_an_interrupted_pack_is_extended_by_a_whole_build(model, tokenizer, monk
     assert merged.manifest.training.recall and not (tmp_path / "state").exists()
 
 
+def test_a_glossary_that_is_added_to_a_drafter_is_taught_and_not_merged(model, tokenizer):
+    drafter = sidevocab.build(model, tokenizer, domain_documents(8), exact=True, **QUIETLY)
+    added = drafter.add_terms(model, tokenizer, TERMS)
+    assert added.terms == Pack.from_glossary(model, tokenizer, TERMS).terms and added.drafter
+    tokens = drafter.add_terms(model, tokenizer, TERMS, initializer="pieces")
+    assert not any(term.meaning for term in tokens.terms)
+
+
 def test_a_single_meaning_is_not_passed_for_being_the_only_one_to_find():
     tokenizer = masked_tokenizer()
     model = tiny_bert(tokenizer).bert
