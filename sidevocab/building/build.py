@@ -131,7 +131,7 @@ def _build_from_corpus(job: Job, documents: Documents | None, merging: MergingOp
     corpus = sample_documents(documents, job.config.seed)
     _warn_of_unused(job.config, merging)
     pack = _build_drafter(job, corpus)
-    if job.config.exact or job.was_interrupted(pack):
+    if job.config.exact or history.was_interrupted(pack, job.extend):
         return pack
     return with_abbreviations(job, pack, corpus)
 

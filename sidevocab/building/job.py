@@ -142,12 +142,6 @@ class Job:
         new = Pack(manifest, parts, weights)
         return history.merged(self.extend, new) if self.extend else new
 
-    def was_interrupted(self, pack: Pack) -> bool:
-        """Return whether this build's steps in `pack` were stopped, and not an earlier build's."""
-        own = pack.versions[len(self.extend.versions) if self.extend else 0 :]
-        records = (record for v in own for record in (v.training, v.meanings, v.drafting))
-        return any(record and not record.completed for record in records)
-
     @property
     def _parameters(self) -> int:
         return int(self.view.model.num_parameters(exclude_embeddings=not self.view.is_causal))

@@ -121,6 +121,7 @@ def build(
 ) -> None:
     """Train a pack that teaches a glossary, speeds up generation, or makes terms single tokens."""
     from sidevocab.distributed import Distributed
+    from sidevocab.pack.history import was_interrupted
     from sidevocab.readers.corpus import Corpus
 
     # Each field of the config is an option of the same name.
@@ -160,13 +161,14 @@ def build(
         state_file=state_file,
         config=config,
     )
+    is_interrupted = was_interrupted(pack, extended_pack)
     if distributed.is_main:
-        if _is_finished(pack) or not _holds_finished_pack(out):
+        if not is_interrupted or _is_finished(pack) or not _holds_finished_pack(out):
             save_trained(pack, out, overwrite=overwrite)
             report_saved(pack, out, account, overwrite=overwrite)
         else:
             console().print(f"Interrupted. The pack in {out} is as it was.")
-    if pack.interrupted:
+    if is_interrupted:
         options = "--resume --overwrite" if state_file.exists() else "--overwrite"
         if distributed.is_main:
             console().print(f"To continue, repeat the command with {options}.")

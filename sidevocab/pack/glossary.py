@@ -138,7 +138,7 @@ def with_even_runs(term: Term, share: float) -> Term:
 
 
 @torch.no_grad()
-def starting_weights(terms: Sequence[Term], view: ModelView, table: Table) -> SideWeights:
+def initial_weights(terms: Sequence[Term], view: ModelView, table: Table) -> SideWeights:
     """Return weights that embed each id as its run's last token, or on an encoder its mean."""
     sample = view.sample_embeddings()
     mix = LAST_MIX if view.is_causal else PLAIN_MIX
@@ -152,7 +152,7 @@ def with_untrained(
     pack: "Pack", terms: Sequence[Term], view: ModelView, record: Meanings | None = None
 ) -> "Pack":
     """Add `terms` as `spell_meanings` returned them. They need no stored embeddings."""
-    part = Part.of(terms, "none", starting_weights(terms, view, "none").state_dict())
+    part = Part.of(terms, "none", initial_weights(terms, view, "none").state_dict())
     last = pack.parts[-1] if pack.parts else None
     if last and last.teaches and last.shares_networks_with(part) and not record:
         return history.with_last_part_extended(pack, part)

@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+def was_interrupted(pack: "Pack", extended: "Pack | None") -> bool:
+    """Return whether the build that made `pack` was stopped. What it `extended` doesn't count."""
+    own = pack.versions[len(extended.versions) if extended else 0 :]
+    records = (record for v in own for record in (v.training, v.meanings, v.drafting))
+    return any(record and not record.completed for record in records)
+
+
 def addition(before: Sequence[Term], added: Sequence[Term], **fields: Any) -> Version:
     """Return the version that records `added` after `before`, with any other `fields`."""
     _check_term_count(len(before) + len(added))

@@ -154,6 +154,17 @@ def test_ctrl_c_while_the_drafter_trains_keeps_the_finished_terms(run, monkeypat
     assert finished.terms == stopped.terms and not finished.interrupted
 
 
+def test_a_finished_build_replaces_a_pack_though_it_extends_an_interrupted_one(run, monkeypatch):
+    build = "build", "base", "--tokens", "1000"
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter, "optimizer_step", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert run(*build, "corpus.txt", "--exact", "--out", "stopped")[0] == 130
+    Path("glossary.csv").write_text("term,definition\nKestrel,the day that they had one\n")
+    options = "--terms", "glossary.csv", "--extend", "stopped", "--out", "pack", "--overwrite"
+    assert run(*build, *options)[0] == 0
+    assert [term.text for term in Pack.from_pretrained("pack").terms] == ["Kestrel"]
+
+
 def test_a_build_whose_folder_is_taken_meanwhile_is_not_lost(run, monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(Distillation, "step", lambda *_: Path("new").write_text("mine"))
@@ -352,7 +363,7 @@ def test_generate_takes_a_checkpoint_but_none_of_the_options_that_it_brings(run)
     sidevocab.from_pretrained("pack", "base").model.save_pretrained("checkpoint")
     command = "generate checkpoint hello --model base --max-new-tokens 3".split()
     assert run(*command)[0] == 0
-    assert "its own options" in run(*command, "--read-only")[0]
+    assert "its saved options" in run(*command, "--read-only")[0]
 
 
 def test_the_demo_builds_two_packs_and_asks_each(run, monkeypatch):

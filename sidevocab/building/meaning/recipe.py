@@ -61,7 +61,7 @@ def teach_meanings(
     """
     pack = earlier or Pack(empty_manifest(job.view))
     with deferred_interrupt() as interrupt:
-        if earlier and job.was_interrupted(earlier):
+        if earlier and history.was_interrupted(earlier, job.extend):
             interrupt.set()
         for part, record in MeaningRecipe(job, interrupt).teach(terms, documents):
             pack = history.with_part(pack, part, meanings=record)
@@ -107,7 +107,7 @@ class MeaningRecipe:
             tried = [term for term in shortened if len(term.meaning) < len(left[term.text].meaning)]
             if not tried or self._is_interrupted():
                 continue
-            weights = glossary.starting_weights(tried, view, "full")
+            weights = glossary.initial_weights(tried, view, "full")
             self.train(teacher, tried, weights, steps)
             if self._is_interrupted():
                 break
@@ -121,7 +121,7 @@ class MeaningRecipe:
 
         if rest := list(left.values()):
             table: Table = "full" if head else "none"
-            part = _stored(rest, table, glossary.starting_weights(rest, view, table), head)
+            part = _stored(rest, table, glossary.initial_weights(rest, view, table), head)
             # With an id for each token, the model reads just what it does with the meaning pasted.
             scores = {
                 text: score._replace(pack=score.pasted, is_learned=score.can_be_learned)

@@ -27,6 +27,7 @@ from sidevocab.pack.account import (
     warn_of_surprises,
     with_outcome,
 )
+from sidevocab.pack.history import was_interrupted
 from sidevocab.pack.initializers import Mixture, Sources
 from sidevocab.pack.manifest import Training
 from sidevocab.pack.untrained import initial_weights
@@ -116,7 +117,7 @@ def build_merged_terms(
     account = with_outcome(account, harmful, Outcome.HARMFUL)
     warn_of_surprises(entry for entry in account if entry.outcome is Outcome.HARMFUL)
     pack = _pack(fit, training, initializers, drafter)
-    state_files = () if job.was_interrupted(pack) else state.stamps()
+    state_files = () if was_interrupted(pack, job.extend) else state.stamps()
     return replace(pack, account=account, state_files=state_files)
 
 
@@ -211,7 +212,7 @@ def _pack(
         return job.pack(version, (part,), drafter)
 
     pack = pack_with(training)
-    if job.was_interrupted(pack) or not job.view.is_causal:
+    if was_interrupted(pack, job.extend) or not job.view.is_causal:
         return pack
     announce("Measuring recall", show=job.show)
     options = {"allow_other_weights": True, "drafting": False}  # The copy may be rounded.
