@@ -286,7 +286,7 @@ def related_embedding(term: Term, sources: Sources) -> Tensor | None:
     return sources.row(term.text) if listed is None else listed
 
 
-def with_change(label: str, base: float, pack: float, digits: int = 4) -> Figure:
+def with_change(label: str, base: float, pack: float, *, digits: int = 4) -> Figure:
     """Return a figure with the pack's relative change. One over 100 is a whole number."""
     digits = 0 if base > 100 else digits
     change = percent(pack - base, base) if base else None

@@ -152,7 +152,7 @@ def export_saved(
     loading: dict[str, Any] = {"dtype": dtype} if dtype else {}
     if (source / INDEX).exists():
         if merge_terms is not None:
-            raise ExportError("A checkpoint brings its own options. Leave out --merge-terms.")
+            raise ExportError("A checkpoint keeps its saved options. Leave out --merge-terms.")
         if not torch.accelerator.is_available():  # Merging in bf16 would round small updates away.
             loading.setdefault("dtype", "float32")
         loaded = from_pretrained(source, model, allow_other_weights=allow_other_weights, **loading)

@@ -180,14 +180,10 @@ class Scheduler:
         """Raise an error unless the queue has room for `count` more jobs."""
         self.check_running()
         if count > self._max_jobs:
-            raise ApiError(
-                400, f"A request may ask for at most {self._max_jobs:,} sequences in all."
-            )
+            raise ApiError(400, f"A request may ask for at most {self._max_jobs:,} sequences.")
         # No request counts for more than a batch, so that one can't shut out the others.
-        if (
-            sum(min(size, self._max_batch) for size in [count, *map(len, self._requests)])
-            > self._max_jobs
-        ):
+        sizes = [count, *map(len, self._requests)]
+        if sum(min(size, self._max_batch) for size in sizes) > self._max_jobs:
             raise ApiError(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
 
     def submit(self, jobs: Sequence[Job]) -> None:

@@ -179,7 +179,7 @@ def test_a_damaged_tokenizer_is_refused(saved, tmp_path):
     folder = shutil.copytree(saved[0] / "tokenizer", tmp_path / "tokenizer")
     (backend,) = folder.rglob("*.gz")
     backend.write_bytes(backend.read_bytes()[:200])
-    with pytest.raises(SideVocabError, match="no whole pack tokenizer"):
+    with pytest.raises(SideVocabError, match="or a damaged one"):
         sidevocab.from_pretrained(folder)
 
 

@@ -192,7 +192,7 @@ def test_a_special_token_whose_pack_is_gone_is_refused(vocab, role, tmp_path):
     tokenizer.add_special_tokens({role: "[PAD]"})
     vocab.unload("a")
     vocab.load(packs()["b"], "b")
-    with pytest.raises(SideVocabError, match=f"set vocab.tokenizer.{role}"):
+    with pytest.raises(SideVocabError, match=f"change vocab.tokenizer.{role}"):
         getattr(tokenizer, f"{role}_id")
     tokenizer.save_pretrained(tmp_path)
     assert getattr(PackTokenizer.from_pretrained(tmp_path), role) != "[PAD]"
