@@ -130,7 +130,7 @@ def test_a_batch_gets_the_chains_that_transformers_drafts(gemma, monkeypatch):
             expected.append(
                 [node.token for node in builder.build(state, 4, 3, branching=False)[1:]]
             )
-            spelled = drafter._as_written(ids)[len(expected) - 1]
+            spelled = drafter._as_generated(ids)[len(expected) - 1]
             assert spelled[spelled >= 0].tolist() == builder._ids.tolist()
         assert chains.tolist() == expected or name == "meanings"  # Its fixed rule has many ties.
         texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids] for output in outputs]
