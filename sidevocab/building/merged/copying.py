@@ -32,7 +32,7 @@ _REPEATED_TOKENS = 20, 100
 _READ_ONLY_PROBABILITY = 0.3
 _WHOLE_PASSAGE_PROBABILITY = 0.2
 _SHORT_TOKENS = 200
-_DRILL_WEIGHT = 0.25  # Real text repeats itself much less than copying tasks do.
+_REPEAT_WEIGHT = 0.25  # Real text repeats itself much less than these passages do.
 _SYNTHETIC_WEIGHT = 1.5
 
 _BATCH = 512
@@ -202,7 +202,7 @@ class PointerFit(Stage[CausalStudent]):
             quote = ids[start : start + length]
             repeat = quote[rng.randint(0, length // 3) :]
             sequence = continued(quote + line_ends, repeat, draw_read_only())
-            yield replace(sequence, weight=_DRILL_WEIGHT)
+            yield replace(sequence, weight=_REPEAT_WEIGHT)
             left -= 2 * len(quote)
 
         drills, left = Drills(self.student), _RECORD_SHARE * tokens
@@ -210,7 +210,8 @@ class PointerFit(Stage[CausalStudent]):
             read_only = draw_read_only()
             ids, answers = drills.records(rng, spell_answers=read_only)
             targets = [answer for answer in answers if answer < encoder.max_tokens]
-            yield _Sequence(ids[: encoder.max_tokens], targets, read_only, _DRILL_WEIGHT)
+            # These have few targets. At a lower weight, recall depends on the seed.
+            yield _Sequence(ids[: encoder.max_tokens], targets, read_only)
             left -= len(ids)
 
         for ids in map(encoder.encode, data.synthetic_reserved):
