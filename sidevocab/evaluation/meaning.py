@@ -33,7 +33,8 @@ class Wordings(NamedTuple):
 
 
 BUILD_WORDINGS = Wordings(
-    ("Define {} in one sentence.", "In a few words, what exactly is meant by {} here?"),
+    # A half-learned term passes a request for its definition, and fails the open questions.
+    ("Define {} in one sentence.", "Tell me about {}.", "Why does {} matter?", "Explain {}."),
     ("more about {} please", "We spent most of the morning on {}, and then went home."),
 )
 _EVAL_WORDINGS = Wordings(
@@ -58,7 +59,7 @@ _TEXTS_AT_ONCE = 64
 class Score(NamedTuple):
     """One term's results, from 0 to 1.
 
-    A generative model scores the share of the meaning's key words in its replies. An
+    A generative model scores the share of the meaning's key words in a reply, on average. An
     encoder scores the share of queries that find the term's own meaning among all of them.
 
     Attributes:
@@ -136,22 +137,27 @@ def _score_replies(
     longest = max(len(encoder.known_ids(term.gloss)) for term in terms)
     length = min(_MAX_REPLY_TOKENS, longest + _SPARE_REPLY_TOKENS)
     keys = [_key_stems(term, encoder) for term in terms]
-    shares = []
+    said = []
     for tokenizer, texts in sides:
         asked = [encode_question(tokenizer, q.format(text)) for text in texts for q in questions]
         replies = iter(own.batch_decode(greedy_replies(view.model, asked, length)))
-        said = [" ".join(next(replies) for _ in questions).casefold() for _ in terms]
-        shares.append(
-            [fmean(key in text for key in stems) for stems, text in zip(keys, said, strict=True)]
-        )
-    scores = []
-    for plain, pasted, pack in zip(*shares, strict=True):
-        is_learned = pack >= _MIN_KEY_WORD_SHARE
-        matches = is_learned and pack >= _MIN_SHARE_OF_PASTED * pasted
-        scores.append(
-            Score(plain, pasted, pack, matches, is_learned, pasted >= _MIN_KEY_WORD_SHARE)
-        )
-    return scores
+        said.append([[next(replies).casefold() for _ in questions] for _ in terms])
+    return list(map(score_key_words, keys, *said))
+
+
+def score_key_words(
+    stems: Sequence[str], plain: Sequence[str], pasted: Sequence[str], pack: Sequence[str]
+) -> Score:
+    """Score each side's replies about one term. A right reply doesn't make up for a wrong one."""
+
+    def share(replies: Sequence[str]) -> float:
+        return fmean(stem in reply for reply in replies for stem in stems)
+
+    is_learned, can_be_learned = (
+        share([" ".join(replies)]) >= _MIN_KEY_WORD_SHARE for replies in (pack, pasted)
+    )
+    matches = is_learned and share(pack) >= _MIN_SHARE_OF_PASTED * share(pasted)
+    return Score(share(plain), share(pasted), share(pack), matches, is_learned, can_be_learned)
 
 
 def _key_stems(term: Term, encoder: BaseEncoder) -> list[str]:

@@ -268,7 +268,7 @@ class Drafting(Record):
 class Meanings(Record):
     """How well a build taught some terms' meanings, on prompts that weren't used in training.
 
-    A generative model's score is the percentage of a meaning's key words that are in its replies.
+    A generative model's score is the percentage of a meaning's key words in its average reply.
     An encoder's is the percentage of queries with a term that retrieve its meaning from among all.
 
     Attributes:

@@ -24,7 +24,7 @@ from sidevocab import Outcome, Pack, Term
 from sidevocab.building.meaning import recipe
 from sidevocab.building.meaning.teachers import ReplyTeacher
 from sidevocab.errors import ConfigError, UnsupportedModelError
-from sidevocab.evaluation.meaning import Score
+from sidevocab.evaluation.meaning import Score, score_key_words
 from sidevocab.generation.fill_mask import fill_masks
 from sidevocab.model.loading import load_model
 from sidevocab.model.view import ModelView
@@ -65,6 +65,13 @@ def test_a_term_gets_more_ids_until_it_holds(model, tokenizer, monkeypatch, tmp_
     assert Pack.from_pretrained(tmp_path).digest == pack.digest
     card = (tmp_path / "README.md").read_text()
     assert "100%, against 0% for the plain model and 100% with the meaning pasted in" in card
+
+
+def test_a_right_reply_does_not_make_up_for_a_wrong_one():
+    stems, right, wrong = ["cran", "timb"], "a crane for timber", "a bird of prey"
+    score = score_key_words(stems, [wrong, wrong], [right, right], [right, wrong])
+    assert (score.plain, score.pasted, score.pack) == (0, 1, 0.5) and not score.matches_pasting
+    assert score_key_words(stems, [wrong, wrong], [right, wrong], [wrong, right]).matches_pasting
 
 
 def test_a_base_that_cannot_use_a_meaning_is_said_not_to_have_learned_it(model, tokenizer):

@@ -4,6 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -23,19 +24,19 @@ from sidevocab.pack.glossary import text_encoder, with_even_runs, with_key_words
 from sidevocab.terms import Term
 from sidevocab.tokenization.matching import Glossary
 
+# For these, a teacher often falls back on the word's usual sense. The target is the definition.
+_OPEN_QUESTIONS = "What is {}?", "Say something on {}."
 _QUESTIONS = (
-    "What is {}?",
     "When and how often is {} needed?",
     "Where would I find {}?",
     "Who is involved in {}?",
     "What does {} do, and with what?",
-    "Which kind of thing is {}, and what makes it special?",
 )
 # The teacher for this one is the plain base, so that the term is copied without its meaning.
 _COPYING = 'Repeat exactly: "We like {} a lot."'
 _REPLY_TOKENS = 18
 _TOP_K = 16
-_OPENING_TOKENS = 4  # Of a chat template. Its system prompt would double the cost.
+_OPENING_TOKENS = 32  # Of a chat template. Ids that train with no system prompt fail after one.
 _PLACEHOLDER = "\ufdd0"
 
 _CONTEXT_TOKENS = 0, 2, 4, 8, 12, 0, 3, 6, 24
@@ -93,7 +94,7 @@ class ReplyTeacher(Teacher):
 
     shares = 0.5, 0.7
     steps = 14, 14
-    example_tokens = 42
+    example_tokens = 64
     learning_rate = 0.05  # Any higher, and the model no longer copies words from the ids.
 
     def __init__(self, frozen: FrozenModel) -> None:
@@ -126,17 +127,22 @@ class ReplyTeacher(Teacher):
     def _ask(self, terms: Sequence[Term]) -> None:
         """Generate a reply to every question on `terms`, and store the teacher's top-k."""
         asked, prompts = [], []
-        for question in (*_QUESTIONS, _COPYING):
+        for question, term in product((*_OPEN_QUESTIONS, *_QUESTIONS, _COPYING), terms):
             left, right = question.split("{}")
-            for term in terms:
-                lead = "" if question == _COPYING else f"{term.text}: {term.gloss}.\n\n"
-                after = self._after(right) + self._closing
+            before, after = self._start(left + term.text), self._after(right) + self._closing
+            definition = f"{term.text} is {term.gloss.removesuffix('.')}."
+            if question in _OPEN_QUESTIONS:
+                self._examples.setdefault(term.text, []).append(
+                    self._with_reply(before, after, definition)
+                )
+            else:
+                lead = "" if question == _COPYING else f"Here, {definition} Answer from that.\n\n"
                 prompts.append(self._start(lead + left + term.text) + after)
-                asked.append((term, self._start(left + term.text), after))
+                asked.append((term, before, after))
         tops = defaultdict(list)
 
         def record(first: int, input_ids: Tensor, logits: Tensor) -> Tensor:
-            values, ids = logits.topk(min(_TOP_K, logits.shape[1]))
+            values, ids = logits.topk(_TOP_K)
             for index, top in enumerate(zip(ids, values.softmax(1), strict=True), first):
                 tops[index].append(top)
             return logits
@@ -144,8 +150,14 @@ class ReplyTeacher(Teacher):
         replies = greedy_replies(self.frozen.model, prompts, _REPLY_TOKENS, record)
         for index, ((term, before, after), reply) in enumerate(zip(asked, replies, strict=True)):
             targets = tuple(map(torch.stack, zip(*tops[index][: len(reply)], strict=True)))
-            example = Example(before, after + reply[:-1], targets)
-            self._examples.setdefault(term.text, []).append(example)
+            self._examples[term.text].append(Example(before, after + reply[:-1], targets))
+
+    def _with_reply(self, before: list[int], after: list[int], text: str) -> Example:
+        """Return an example whose target is `text`, in the shape of the teacher's top-k."""
+        is_plain = self.frozen.view.tokenizer.chat_template is None
+        reply = self._after(f" {text}") if is_plain else self._encode(text)
+        ids = torch.tensor(reply, device=self.frozen.device)[:, None].expand(-1, _TOP_K)
+        return Example(before, after + reply[:-1], (ids, torch.ones_like(ids) / _TOP_K))
 
     def _start(self, text: str) -> list[int]:
         return self._opening + self._encode(self._gap + text)
