@@ -32,8 +32,8 @@ _QUESTIONS = (
     "Who is involved in {}?",
     "What does {} do, and with what?",
 )
-# The teacher for this one is the plain base, so that the term is copied without its meaning.
-_COPYING = 'Repeat exactly: "We like {} a lot."'
+# The teacher for these is the plain base, so that the term is copied without its meaning.
+_COPYING = 'Repeat exactly: "We like {} a lot."', "Copy this line: Tom left {} until later."
 _REPLY_TOKENS = 18
 _TOP_K = 16
 _OPENING_TOKENS = 32  # Of a chat template. Ids that train with no system prompt fail after one.
@@ -93,7 +93,7 @@ class ReplyTeacher(Teacher):
     """
 
     shares = 0.5, 0.7
-    steps = 14, 14
+    steps = 16, 16
     example_tokens = 64
     learning_rate = 0.05  # Any higher, and the model no longer copies words from the ids.
 
@@ -127,7 +127,7 @@ class ReplyTeacher(Teacher):
     def _ask(self, terms: Sequence[Term]) -> None:
         """Generate a reply to every question on `terms`, and store the teacher's top-k."""
         asked, prompts = [], []
-        for question, term in product((*_OPEN_QUESTIONS, *_QUESTIONS, _COPYING), terms):
+        for question, term in product((*_OPEN_QUESTIONS, *_QUESTIONS, *_COPYING), terms):
             left, right = question.split("{}")
             before, after = self._start(left + term.text), self._after(right) + self._closing
             definition = f"{term.text} is {term.gloss.removesuffix('.')}."
@@ -136,7 +136,7 @@ class ReplyTeacher(Teacher):
                     self._with_reply(before, after, definition)
                 )
             else:
-                lead = "" if question == _COPYING else f"Here, {definition} Answer from that.\n\n"
+                lead = "" if question in _COPYING else f"Here, {definition} Answer from that.\n\n"
                 prompts.append(self._start(lead + left + term.text) + after)
                 asked.append((term, before, after))
         tops = defaultdict(list)
