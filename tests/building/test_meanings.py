@@ -35,7 +35,7 @@ TERMS = [
     Term("CAN", full_form="with a saw and for that we had to"),
     Term("drovel", definition="in one day is of the saw that was with it"),
 ]
-QUIETLY = {"progress": False, "tokens": 2000}
+QUIETLY = {"progress": False, "tokens": 3200}
 
 
 def passing(monkeypatch, *rounds):
